@@ -1,0 +1,76 @@
+cmake_minimum_required(VERSION 3.24)
+project(jaxmps LANGUAGES CXX)
+
+option(JAXMPS_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(warnings -Wall -Wextra)
+
+if(JAXMPS_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# jaxlib is located, not imported: the build needs its headers and nothing else.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+          "import importlib.metadata as m; d = m.distribution('jaxlib'); print(d.locate_file('jaxlib/include'), d.version, sep=';')"
+  OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+list(GET jaxlib 0 jaxlib_include)
+list(GET jaxlib 1 jaxlib_version)
+
+file(GLOB runtime_sources CONFIGURE_DEPENDS native/runtime/*.cc)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${runtime_sources})
+target_include_directories(_native PRIVATE native/compat)
+target_include_directories(_native SYSTEM PRIVATE "${jaxlib_include}")
+target_compile_definitions(_native PRIVATE JAXMPS_JAXLIB_VERSION="${jaxlib_version}")
+target_compile_options(_native PRIVATE ${warnings})
+target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+install(TARGETS _native LIBRARY DESTINATION jaxmps)
+
+# Every .metal file is translated to C++ at configure time, and again whenever an input changes.
+file(GLOB_RECURSE generator_inputs CONFIGURE_DEPENDS native/kernels/* jaxmps/_msl/*.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${generator_inputs})
+foreach(backend cpu simulator)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -B -m _msl.generate ${backend}
+            "${PROJECT_SOURCE_DIR}/native/kernels" "${PROJECT_BINARY_DIR}/${backend}"
+    WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}/jaxmps"
+    OUTPUT_VARIABLE ${backend}_sources OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+endforeach()
+
+# One library per instruction set, so that no wider instruction can leak into shared code.
+function(add_kernel_library name backend)
+  add_library(${name} MODULE ${${backend}_sources})
+  set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX ".so")
+  target_include_directories(${name} PRIVATE native/compat)
+  # None of these flags changes a result. Contraction is off so that only fma() fuses.
+  target_compile_options(${name} PRIVATE ${warnings} -ffp-contract=off -fno-math-errno
+                         -fno-trapping-math -fno-strict-aliasing ${ARGN})
+  # Lanes beyond a span's count stay unset by design, which GCC cannot follow. The simulator's
+  # results would show a real use of one.
+  target_compile_options(${name} PRIVATE
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -fno-tree-loop-distribute-patterns>)
+  install(TARGETS ${name} LIBRARY DESTINATION jaxmps/host-kernels)
+endfunction()
+
+add_kernel_library(simulator simulator -O1)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
+  add_kernel_library(baseline cpu)
+  add_kernel_library(avx2 cpu -mavx2 -mfma -mf16c)
+  add_kernel_library(avx512 cpu -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c
+                     -mprefer-vector-width=512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64" OR CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
+  add_kernel_library(neon cpu)
+else()
+  add_kernel_library(baseline cpu)
+endif()
+
+# GPUs compile the same text at run time.
+install(DIRECTORY native/kernels native/compat DESTINATION jaxmps)

@@ -1,0 +1,130 @@
+"""Argument checks. Each error names the function, the argument, what came and what would work."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ._geometry.broadcast import with_rank_of
+from ._runtime.backends import requested_backend
+
+FLOAT_TYPES = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16, jnp.float64)))
+_FLOAT_NAMES = "float32, float16, bfloat16 or float64"
+
+
+def real_type(*arrays: jax.Array | None) -> np.dtype:
+    """The type of the arithmetic: float32 unless an array, and no mere Python scalar, is float64."""
+    types = [jax.typeof(array) for array in arrays if array is not None]
+    strong = [t for t in types if not t.weak_type and jnp.issubdtype(t.dtype, jnp.floating)]
+    return np.dtype("float64" if any(t.dtype == "float64" for t in strong or types) else "float32")
+
+
+@dataclasses.dataclass(frozen=True)
+class Checker:
+    function: str
+
+    def value_error(self, message: str) -> ValueError:
+        return ValueError(f"jaxmps.{self.function}: {message}")
+
+    def type_error(self, message: str) -> TypeError:
+        return TypeError(f"jaxmps.{self.function}: {message}")
+
+    def backend(self, backend: str | None) -> str | None:
+        return requested_backend(self.function, backend)
+
+    def array(self, name: str, value: Any) -> jax.Array:
+        """An array of bools, integers or one of the four float types."""
+        expected = f"{name} must be an array of {_FLOAT_NAMES}, or of integers"
+        if value is None:
+            raise self.type_error(f"{expected}; got None")
+        try:
+            array = jnp.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise self.type_error(f"{expected}; got {type(value).__name__} ({error})") from None
+        is_whole = jnp.issubdtype(array.dtype, jnp.integer) or array.dtype == jnp.bool_
+        if not is_whole and array.dtype not in FLOAT_TYPES:
+            raise self.type_error(f"{expected}; got {array.dtype}")
+        return array
+
+    def floating(self, name: str, value: Any) -> jax.Array:
+        """Integer data becomes float32."""
+        if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+            # On the host, since JAX would first wrap 64-bit integers to 32 bits.
+            value = value.astype(np.float32)
+        array = self.array(name, value)
+        return array if array.dtype in FLOAT_TYPES else array.astype(jnp.float32)
+
+    def dtype(self, name: str, value: Any) -> np.dtype:
+        try:
+            dtype = np.dtype(value)
+        except TypeError:
+            dtype = None
+        if dtype is None or dtype not in FLOAT_TYPES:
+            raise self.type_error(f"{name} must be {_FLOAT_NAMES}; got {dtype or value!r}")
+        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+            raise self.type_error(f"{name} is float64, which needs jax_enable_x64 to be set")
+        return dtype
+
+    def _static(self, name: str, value: Any, kind: type, noun: str) -> Any:
+        if isinstance(value, jax.core.Tracer):
+            raise self.type_error(
+                f"{name} must be a static Python {noun}, but it is traced. Close over it, or mark "
+                "it static with jax.jit's static_argnames."
+            )
+        if isinstance(value, np.ndarray | np.generic | jax.Array) and value.ndim == 0:
+            value = value.item()
+        if isinstance(value, bool) or not isinstance(value, kind):
+            raise self.type_error(f"{name} must be a Python {noun}; got {value!r}")
+        return value
+
+    def number(
+        self, name: str, value: Any, low: float = -math.inf, high: float = math.inf
+    ) -> float:
+        number = float(self._static(name, value, numbers.Real, "number"))
+        if not (math.isfinite(number) and low <= number <= high):
+            bounds = f" from {low:g} to {high:g}" if math.isfinite(high) else f", {low:g} or more"
+            raise self.value_error(
+                f"{name} must be a finite number{bounds if math.isfinite(low) else ''}; got {value}"
+            )
+        return number
+
+    def limit(self, name: str, value: Any) -> float | None:
+        """A number that may also be infinite, or None."""
+        if value is None:
+            return None
+        number = float(self._static(name, value, numbers.Real, "number"))
+        if math.isnan(number):
+            raise self.value_error(f"{name} must be a number, or None for no limit; got nan")
+        return number
+
+    def integer(self, name: str, value: Any) -> int:
+        return int(self._static(name, value, numbers.Integral, "integer"))
+
+    def choice(self, name: str, value: Any, choices: Collection[str]) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise self.value_error(
+                f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}"
+            )
+        return value
+
+    def axis(self, name: str, value: Any, shape: Sequence[int]) -> int:
+        axis, rank = self.integer(name, value), len(shape)
+        if not -rank <= axis < rank:
+            raise self.value_error(
+                f"{name} must be from {-rank} to {rank - 1} for shape {tuple(shape)}; got {axis}"
+            )
+        return axis % rank
+
+    def broadcasts(self, name: str, array: jax.Array, shape: Sequence[int], to: str) -> jax.Array:
+        """The array with the rank of `shape`, to which it must broadcast."""
+        pairs = zip(reversed(array.shape), reversed(shape), strict=False)
+        if array.ndim > len(shape) or any(own not in (1, size) for own, size in pairs):
+            raise self.value_error(
+                f"{name} must broadcast to {to}, {tuple(shape)}; got shape {array.shape}"
+            )
+        return with_rank_of(array, shape)

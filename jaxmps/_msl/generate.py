@@ -1,0 +1,34 @@
+"""Writes the C++ files of a host kernel library. The build runs this as a script."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from .source import Source, read_sources
+from .translate import to_host
+from .variants import VARIANTS, Variant
+
+
+def write_library(
+    sources: Sequence[Source], variants: Sequence[Variant], directory: Path
+) -> list[Path]:
+    tables = [f"kernels_{v.real}_{v.width}_{v.layout.lower()}" for v in variants]
+    texts = {table: to_host(sources, v, table) for table, v in zip(tables, variants, strict=True)}
+    texts["tables"] = (
+        '#include "host_abi.h"\n'
+        + "".join(f"extern const jaxmps::HostKernel {table}[];\n" for table in tables)
+        + 'extern "C" __attribute__((visibility("default"))) const jaxmps::HostKernel* const '
+        + f"jaxmps_kernel_tables[] = {{{', '.join(tables)}, nullptr}};\n"
+    )
+    directory.mkdir(parents=True, exist_ok=True)
+    paths = [directory / f"{name}.cc" for name in texts]
+    for path, text in zip(paths, texts.values(), strict=True):
+        # An unchanged file keeps its time stamp, and is not compiled again.
+        if not path.exists() or path.read_text("utf-8") != text:
+            path.write_text(text, "utf-8")
+    return paths
+
+
+if __name__ == "__main__":
+    backend, kernels, output = sys.argv[1:]
+    print(*write_library(read_sources(Path(kernels)), VARIANTS[backend], Path(output)), sep=";")

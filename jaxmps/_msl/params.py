@@ -1,0 +1,59 @@
+"""Packs a kernel's parameter struct from its declaration, so that the layout is stated once."""
+
+import ctypes
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .source import Source
+
+_SCALARS: dict[str, Any] = {
+    "int": ctypes.c_int32,
+    "uint": ctypes.c_uint32,
+    "ulong": ctypes.c_uint64,
+    "float": ctypes.c_float,
+    "double": ctypes.c_double,
+}
+
+
+@functools.cache
+def _ctype(source: Source, name: str, real: str) -> Any:
+    if name == "real" or name in _SCALARS:
+        return _SCALARS[real if name == "real" else name]
+    fields = []
+    for field in source.structs[name]:
+        element = _ctype(source, field.type, real)
+        fields.append((field.name, element if field.length is None else element * field.length))
+    return type(name, (ctypes.Structure,), {"_fields_": fields})
+
+
+def _assign(struct: Any, values: Mapping[str, Any], source: Source) -> None:
+    for name, value in values.items():
+        current = getattr(struct, name)
+        if isinstance(current, ctypes.Structure):
+            _assign(current, value, source)
+        elif isinstance(current, ctypes.Array):
+            current[: len(value)] = value
+        else:
+            number = source.enumerators[value] if isinstance(value, str) else value
+            setattr(struct, name, number)
+            if isinstance(current, int) and getattr(struct, name) != number:
+                raise ValueError(f"jaxmps: the array is too large: {name} would be {number}")
+
+
+def _as_initializer(struct: Any) -> Iterator[str]:
+    for name, _ in struct._fields_:
+        value = getattr(struct, name)
+        nested = isinstance(value, ctypes.Structure)
+        yield "{" + ",".join(_as_initializer(value)) + "}" if nested else str(value)
+
+
+def pack(source: Source, struct: str, real: str, values: Mapping[str, Any]) -> tuple[bytes, str]:
+    """The struct's bytes, and its `options` field as the text of an initializer.
+
+    Fields left out are zero. A string names an enumerator in snake case.
+    """
+    packed = _ctype(source, struct, real)()
+    _assign(packed, values, source)
+    options = getattr(packed, "options", None)
+    return bytes(packed), "0" if options is None else ",".join(_as_initializer(options))

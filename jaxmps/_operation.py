@@ -1,0 +1,270 @@
+"""The JAX rules that every operation shares: three primitives, which an `Operation` parameterises.
+
+    forward(inputs) -> outputs, saved                 runs the forward kernels
+    tangent(inputs, saved, tangents) -> tangents      linear; runs as plain JAX
+    backward(inputs, saved, cotangents) -> gradients  the transpose of tangent; runs the kernels
+
+So reverse mode uses the hand-written kernels, and forward mode works too. Higher derivatives come
+from the reference, which ignores `saved` and recomputes it: a saved value is no constant.
+"""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+
+from ._runtime.backends import REFERENCE, choose_backend
+from ._runtime.native import PLATFORMS
+from ._runtime.primitive import batched_primitive, result_type
+from ._runtime.target import Target
+from ._sharding import vary_together
+
+
+class Operation(abc.ABC):
+    """A hashable description of a function of one item. Its methods take pytrees of arrays.
+
+    An absent input, a zero tangent or cotangent, and a gradient that is not wanted are all None.
+    """
+
+    @abc.abstractmethod
+    def reference(self, inputs: Any) -> tuple[Any, Any]:
+        """The outputs, and what the backward kernels need saved, in plain JAX."""
+
+    @abc.abstractmethod
+    def forward(self, target: Target, inputs: Any, save: bool) -> tuple[Any, Any]:
+        """The same from kernels. What is saved is ignored unless `save` is set."""
+
+    @abc.abstractmethod
+    def backward(
+        self, target: Target, inputs: Any, saved: Any, cotangents: Any, wanted: Any
+    ) -> Any:
+        """The gradients, from kernels. `wanted` has the form of `inputs`, with bools or None."""
+
+
+def _is_none(value: Any) -> bool:
+    return value is None
+
+
+def _is_differentiable(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.inexact)
+
+
+def _keep(tree: Any, flags: Sequence[bool]) -> Any:
+    """The tree with None for each leaf whose flag is false."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten([x if flag else None for x, flag in zip(leaves, flags, strict=True)])
+
+
+def _overlay(base: Any, changes: Any) -> Any:
+    return jax.tree.map(
+        lambda new, old: old if new is None else new, changes, base, is_leaf=_is_none
+    )
+
+
+def _floating_outputs(operation: Operation, inputs: Any, changes: Any) -> Any:
+    outputs, _ = operation.reference(_overlay(inputs, changes))
+    outputs = jax.tree.map(lambda y: y if _is_differentiable(y) else None, outputs)
+    return vary_together((outputs, inputs))[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Forward:
+    operation: Operation
+    save: bool
+
+    def reference(self, inputs: Any) -> Any:
+        outputs, saved = self.operation.reference(inputs)
+        return outputs, saved if self.save else None
+
+    def kernels(self, target: Target, inputs: Any) -> Any:
+        outputs, saved = self.operation.forward(target, inputs, self.save)
+        return outputs, saved if self.save else None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tangent:
+    operation: Operation
+
+    def reference(self, inputs: Any, saved: Any, tangents: Any) -> Any:
+        varied = jax.tree.map(
+            lambda t, x: t if t is None else x, tangents, inputs, is_leaf=_is_none
+        )
+        function = functools.partial(_floating_outputs, self.operation, inputs)
+        return jax.jvp(function, (varied,), (tangents,))[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Backward:
+    operation: Operation
+    wanted: tuple[bool, ...]  # for each leaf of the inputs
+
+    def reference(self, inputs: Any, saved: Any, cotangents: Any) -> Any:
+        def function(varied: Any) -> Any:
+            outputs = _floating_outputs(self.operation, inputs, varied)
+            return jax.tree.map(
+                lambda g, y: g if g is None else y, cotangents, outputs, is_leaf=_is_none
+            )
+
+        return jax.vjp(function, _keep(inputs, self.wanted))[1](cotangents)[0]
+
+    def kernels(self, target: Target, inputs: Any, saved: Any, cotangents: Any) -> Any:
+        wanted = jax.tree.structure(inputs).unflatten(self.wanted)
+        gradients = self.operation.backward(target, inputs, saved, cotangents, wanted)
+        return jax.tree.map(
+            lambda want, g: g if want else None, wanted, gradients, is_leaf=_is_none
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """A stage, with the structure of its arguments and the backend that was asked for."""
+
+    stage: Any
+    arguments: Any
+    backend: str | None
+
+    def reference(self, batch_rank: int, *leaves: jax.Array) -> Any:
+        function = self.stage.reference
+        for _ in range(batch_rank):
+            function = jax.vmap(function)
+        return function(*self.arguments.unflatten(leaves))
+
+    def kernels(self, target: Target, batch_rank: int, *leaves: jax.Array) -> Any:
+        if batch_rank == 0:
+            return self.stage.kernels(target, *self.arguments.unflatten(leaves))
+        item_target = target.mapped(leaves[0].shape[0])
+        return jax.vmap(functools.partial(self.kernels, item_target, batch_rank - 1))(*leaves)
+
+    def results(self, batch_rank: int, operands: Sequence[Any]) -> Any:
+        """The shapes and types of one item's results."""
+        return _item_results(self, tuple((x.shape[batch_rank:], x.dtype) for x in operands))
+
+
+@functools.lru_cache(maxsize=4096)
+def _item_results(call: _Call, operands: tuple[Any, ...]) -> Any:
+    types = [jax.ShapeDtypeStruct(*operand) for operand in operands]
+    return jax.eval_shape(functools.partial(call.reference, 0), *types)
+
+
+def _bind(stage: Any, arguments: Any, backend: str | None, batch_rank: int = 0) -> Any:
+    leaves, structure = jax.tree.flatten(vary_together(arguments))
+    call = _Call(stage, structure, backend)
+    results = _PRIMITIVES[type(stage)].bind(*leaves, call=call, batch_rank=batch_rank)
+    return jax.tree.structure(call.results(batch_rank, leaves)).unflatten(results)
+
+
+def apply(operation: Operation, inputs: Any, backend: str | None) -> Any:
+    """The operation's outputs, differentiable to any order."""
+    return _bind(_Forward(operation, False), (inputs,), backend)[0]
+
+
+def apply_and_save(operation: Operation, inputs: Any, backend: str | None) -> tuple[Any, Any]:
+    """For a custom JVP rule that spans several operations: the outputs, and what `tangent` needs."""
+    return _bind(_Forward(operation, True), (inputs,), backend)
+
+
+def tangent(
+    operation: Operation, inputs: Any, saved: Any, tangents: Any, backend: str | None
+) -> Any:
+    """The tangents of the floating outputs. Reverse mode turns this into the backward kernels."""
+    return _bind(_Tangent(operation), (inputs, saved, tangents), backend)
+
+
+def _without_zeros(values: Sequence[Any]) -> list[Any]:
+    return [None if type(value) is ad.Zero else value for value in values]
+
+
+def _with_zeros(primals: Any, tangents: Any) -> list[Any]:
+    """One tangent for each leaf of `primals`, symbolic where `tangents` has None."""
+    leaves, structure = jax.tree.flatten(primals)
+    return [
+        ad.Zero(jax.typeof(primal).to_tangent_aval()) if t is None else t
+        for primal, t in zip(leaves, structure.flatten_up_to(tangents), strict=True)
+    ]
+
+
+def _forward_jvp(primals: Any, tangents: Any, *, call: _Call, batch_rank: int) -> Any:
+    operation = call.stage.operation
+    (inputs,) = call.arguments.unflatten(primals)
+    (input_tangents,) = call.arguments.unflatten(_without_zeros(tangents))
+    outputs, saved = _bind(_Forward(operation, True), (inputs,), call.backend, batch_rank)
+    arguments = (inputs, saved, input_tangents)
+    output_tangents = _bind(_Tangent(operation), arguments, call.backend, batch_rank)
+    results = (outputs, saved if call.stage.save else None)
+    no_tangents = jax.tree.map(lambda _: None, results[1])
+    return jax.tree.leaves(results), _with_zeros(results, (output_tangents, no_tangents))
+
+
+def _reference_jvp(primals: Any, tangents: Any, *, call: _Call, batch_rank: int) -> Any:
+    tangents = _without_zeros(tangents)
+    varied = _keep(list(primals), [t is not None for t in tangents])
+
+    def function(changes: Any) -> Any:
+        results = call.reference(batch_rank, *_overlay(list(primals), changes))
+        return jax.tree.leaves(vary_together((results, primals))[0])
+
+    results = _PRIMITIVES[type(call.stage)].bind(*primals, call=call, batch_rank=batch_rank)
+    return results, jax.jvp(function, (varied,), (tangents,))[1]
+
+
+def _transpose(cotangents: Any, *operands: Any, call: _Call, batch_rank: int) -> list[Any]:
+    if all(type(cotangent) is ad.Zero for cotangent in cotangents):
+        return [None] * len(operands)
+    types = [x.aval if ad.is_undefined_primal(x) else x for x in operands]
+    outputs = jax.tree.structure(call.results(batch_rank, types))
+    inputs, saved, tangents = call.arguments.unflatten(operands)
+    per_input = jax.tree.structure(inputs).flatten_up_to(tangents)
+    stage = _Backward(call.stage.operation, tuple(map(ad.is_undefined_primal, per_input)))
+    arguments = (inputs, saved, outputs.unflatten(_without_zeros(cotangents)))
+    gradients = iter(jax.tree.leaves(_bind(stage, arguments, call.backend, batch_rank)))
+    return [next(gradients) if ad.is_undefined_primal(x) else None for x in operands]
+
+
+def _result_types(*operands: Any, call: _Call, batch_rank: int) -> list[Any]:
+    batch = operands[0].shape[:batch_rank]
+    results = jax.tree.leaves(call.results(batch_rank, operands))
+    return [result_type(operands, (*batch, *r.shape), r.dtype) for r in results]
+
+
+def _automatic_devices(context: Any) -> int:
+    """How many devices XLA may spread a call over; shard_map's own axes are already split."""
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape
+        return math.prod(sizes[name] for name in sizes if name not in context.manual_axes)
+    return context.num_devices
+
+
+def _lower(ctx: Any, *operands: Any, call: _Call, batch_rank: int, platform: str | None) -> Any:
+    backend = choose_backend(call.backend, platform)
+    # With an empty array there is nothing to launch, and the results are constants.
+    is_empty = any(0 in aval.shape for aval in ctx.avals_in)
+    if backend == REFERENCE or is_empty or isinstance(call.stage, _Tangent):
+        function = functools.partial(call.reference, batch_rank)
+    else:
+        target = Target(backend, _automatic_devices(ctx.module_context.axis_context))
+        function = functools.partial(call.kernels, target, batch_rank)
+    return mlir.lower_fun(lambda *leaves: jax.tree.leaves(function(*leaves)))(ctx, *operands)
+
+
+def _define(name: str, jvp: Any) -> Primitive:
+    primitive = batched_primitive(name)
+    primitive.def_abstract_eval(_result_types)
+    ad.primitive_jvps[primitive] = jvp
+    for platform in {None, *(platform for platform, _ in PLATFORMS.values())}:
+        mlir.register_lowering(primitive, functools.partial(_lower, platform=platform), platform)
+    return primitive
+
+
+_PRIMITIVES: dict[type, Primitive] = {
+    _Forward: _define("jaxmps_forward", _forward_jvp),
+    _Tangent: _define("jaxmps_tangent", _reference_jvp),
+    _Backward: _define("jaxmps_backward", _reference_jvp),
+}
+ad.primitive_transposes[_PRIMITIVES[_Tangent]] = _transpose

@@ -1,0 +1,1 @@
+"""From a plan of launches to an XLA custom call. Knows nothing of norms or losses."""

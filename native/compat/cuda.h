@@ -1,0 +1,57 @@
+// Metal's types and functions on NVIDIA GPUs. NVRTC supplies uint3 and the maths functions.
+#pragma once
+
+#if __CUDA_ARCH__ >= 700
+#define JAXMPS_PARAMS __grid_constant__ const
+#else
+#define JAXMPS_PARAMS const
+#endif
+
+namespace metal {
+
+template <typename To, typename From>
+inline To as_type(From from) {
+  static_assert(sizeof(To) == sizeof(From), "as_type needs types of one size");
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+struct half {
+  half() = default;
+  explicit half(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
+  operator float() const {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+  ushort bits;
+};
+
+enum class mem_flags { mem_none, mem_device, mem_threadgroup };
+
+inline void threadgroup_barrier(mem_flags) { __syncthreads(); }
+
+namespace fast {
+inline float divide(float a, float b) { return __fdividef(a, b); }
+inline double divide(double a, double b) { return a / b; }
+inline float exp(float x) { return __expf(x); }
+inline double exp(double x) { return ::exp(x); }
+}  // namespace fast
+
+}  // namespace metal
+
+namespace compat {
+
+inline void prefetch(const uchar*, uint) {}
+
+#if __CUDA_ARCH__ >= 800
+#define JAXMPS_BFLOAT_PAIRS
+inline uint bfloat_pair(float low, float high) {
+  uint bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+#endif
+
+}  // namespace compat

@@ -1,0 +1,186 @@
+// The losses with one term per position, of predictions y shaped (outer, classes, inner).
+//
+// Softmax cross entropy, with a the smoothed label times the class weight, M = max(y) and
+// S = sum(exp(y - M)):
+//   term = sum(a * (M - y)) + sum(a) * log(S)        dy = exp(y - M) * sum(a) / S - a
+// M and sum(a) / S are saved apart: their log-sum-exp would lose log(S) beside a large M.
+//
+// Cosine distance: term = 1 - sum(y * label).
+#pragma once
+
+#include "broadcast.h"
+#include "walk.h"
+
+// Two kinds of thread: in a row kernel lanes run along the classes of one position; in a position
+// kernel each lane is a position, and the thread steps through the classes.
+struct ChannelLossOptions {
+  uint cosine;
+  uint one_hot;  // class indices, with neither smoothing nor class weights
+  uint staged;   // position kernels: rows pass through threadgroup memory
+  uint padded;   // and are spread there, for class counts that would hit one bank
+  uint y_type;
+  uint label_type;  // kAbsent for class indices
+  uint class_weight_type;
+  uint class_weight_spread;
+  uint weight_type;
+  uint weight_spread;
+  uint cotangent_spread;
+  uint summed;         // forward: write partial sums and counts in place of the terms
+  uint count_weights;  // forward: count non-zero weights, not terms
+  uint saves;          // forward: write the maxima and ratios
+  uint saves_logs;     // forward: write log(S)
+  uint y_gradient;     // backward: which gradients to write
+  uint label_gradient;
+  uint class_weight_gradient;
+};
+
+struct ChannelLossParams {
+  ChannelLossOptions options;
+  Walk walk;
+  Broadcast class_weights;  // against the predictions
+  Broadcast weights;        // against the positions
+  ulong positions;
+  ulong inner;
+  uint classes;
+  uint ignores;
+  int ignore_index;
+  real smoothing;
+  real largest_real;
+};
+
+// One item's inputs.
+struct LossInputs {
+  Source y;
+  Source labels;
+  device const int* indices;
+  Source class_weights;
+  Source weights;
+};
+
+INLINE LossInputs inputs_of(constant ChannelLossParams& p, ChannelLossOptions o, uint item,
+                            device const uchar* y, device const uchar* labels,
+                            device const uchar* class_weights, device const uchar* weights) {
+  const ulong first = item * p.positions * p.classes;
+  return LossInputs{source(y, o.y_type, first), source(labels, o.label_type, first),
+                    (device const int*)labels + item * p.positions,
+                    source(class_weights, o.class_weight_type, item * p.class_weights.size),
+                    source(weights, o.weight_type, item * p.weights.size)};
+}
+
+INLINE int index_at(LossInputs in, ChannelLossOptions o, ulong position) {
+  return o.label_type == kAbsent ? in.indices[position] : 0;
+}
+
+INLINE bool is_ignored(constant ChannelLossParams& p, int index) {
+  return (p.ignores != 0) & (index == p.ignore_index);
+}
+
+INLINE real weight_at(constant ChannelLossParams& p, ChannelLossOptions o, LossInputs in,
+                      ulong position) {
+  if (o.weight_type == kAbsent) return 1;
+  return read(in.weights, o.weight_spread == kFull ? position : operand_index(p.weights, position));
+}
+
+struct Targets {
+  Pack label;  // smoothed
+  Pack class_weight;
+  Pack product;
+};
+
+// For class indices, the caller has put the one-hot values in `targets.label`.
+INLINE void load_targets(thread Targets& targets, constant ChannelLossParams& p,
+                         ChannelLossOptions o, LossInputs in, Span span) {
+  if (o.label_type != kAbsent) load(targets.label, in.labels, span);
+  const real kept = 1 - p.smoothing;
+  const real spread = p.smoothing / real(p.classes);
+  EACH_LANE (i, span) {
+    targets.product.lane[i] = targets.label.lane[i] = fma(targets.label.lane[i], kept, spread);
+  }
+  if (o.class_weight_type == kAbsent) return;
+  load(targets.class_weight, in.class_weights, o.class_weight_spread, p.class_weights, span);
+  EACH_LANE (i, span) {
+    targets.product.lane[i] = times(targets.class_weight.lane[i], targets.label.lane[i]);
+  }
+}
+
+// Row kernels: the class of lane 0, and the one-hot values of a span.
+INLINE uint first_class(constant ChannelLossParams& p, thread const Place& at, Span span) {
+  return uint(span.offset - ulong(at.channel) * p.classes);
+}
+
+INLINE real is_class(uint first, uint lane, Span span, int index) {
+  return first + (LAYOUT == INTERLEAVED ? lane * span.stride : lane) == uint(index) ? 1 : 0;
+}
+
+// Position kernels walk the positions, as (outer, inner) or, if inner is 1, as a single run.
+// This gives the elements of class 0 at a span of positions.
+INLINE Span first_elements(constant ChannelLossParams& p, thread const Place& at, Span positions) {
+  if (positions.count == 0) return positions;
+  if (p.inner == 1) {
+    return Span{positions.offset * p.classes, positions.count, positions.stride * p.classes};
+  }
+  return Span{positions.offset + ulong(at.channel) * (p.classes - 1) * p.inner, positions.count,
+              positions.stride};
+}
+
+// Short rows that a threadgroup holds in its memory, so that device memory sees only wide,
+// adjacent accesses. Each thread has one row.
+struct Stage {
+  threadgroup uchar* memory;
+  ulong first;  // byte, counted from the start of the buffer
+  uint bytes;
+  bool padded;
+};
+
+INLINE Stage stage_of(constant ChannelLossParams& p, ChannelLossOptions o, thread const Place& at,
+                      threadgroup real* memory) {
+  const ulong row = ulong(at.slice) * p.walk.across;
+  const uint row_bytes = p.classes * bytes_of(o.y_type);
+  return Stage{(threadgroup uchar*)memory, (at.item * p.positions + row) * row_bytes,
+               uint(min(p.positions - row, ulong(p.walk.across))) * row_bytes, o.padded != 0};
+}
+
+INLINE threadgroup uchar* staged_byte(Stage stage, uint byte) {
+  return stage.memory + (stage.padded ? byte + byte / 128 * 16 : byte);
+}
+
+INLINE uint wide_bytes(Stage stage) { return stage.first % 16 == 0 ? stage.bytes / 16 * 16 : 0; }
+
+INLINE void stage_in(Stage stage, device const uchar* from, uint index, uint threads) {
+  typedef Wide<uint, 4> Block;
+  from += stage.first;
+  for (uint byte = 16 * index; byte < wide_bytes(stage); byte += 16 * threads) {
+    *(threadgroup Block*)staged_byte(stage, byte) = *(device const Block*)(from + byte);
+  }
+  for (uint byte = wide_bytes(stage) + 2 * index; byte < stage.bytes; byte += 2 * threads) {
+    *(threadgroup ushort*)staged_byte(stage, byte) = *(device const ushort*)(from + byte);
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+INLINE void stage_out(Stage stage, device uchar* to, uint index, uint threads) {
+  typedef Wide<uint, 4> Block;
+  to += stage.first;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  for (uint byte = 16 * index; byte < wide_bytes(stage); byte += 16 * threads) {
+    *(device Block*)(to + byte) = *(threadgroup const Block*)staged_byte(stage, byte);
+  }
+  for (uint byte = wide_bytes(stage) + 2 * index; byte < stage.bytes; byte += 2 * threads) {
+    *(device ushort*)(to + byte) = *(threadgroup const ushort*)staged_byte(stage, byte);
+  }
+}
+
+INLINE threadgroup uchar* staged_element(Stage stage, constant ChannelLossParams& p,
+                                         ChannelLossOptions o, uint row, uint c) {
+  return staged_byte(stage, (row * p.classes + c) * bytes_of(o.y_type));
+}
+
+// Position kernels: class `c` of the predictions at this thread's positions.
+INLINE void load_class(thread Pack& y, constant ChannelLossParams& p, ChannelLossOptions o,
+                       LossInputs in, Stage stage, uint row, uint c, Span elements) {
+  if (o.staged != 0) {
+    y.lane[0] = read_staged(staged_element(stage, p, o, row, c), o.y_type, 0);
+  } else {
+    load(y, in.y, Span{elements.offset + c * p.inner, elements.count, elements.stride});
+  }
+}

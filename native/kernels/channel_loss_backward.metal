@@ -1,0 +1,195 @@
+// The backward pass of softmax cross entropy and cosine distance. It is elementwise, given the two
+// numbers that the forward pass saved for each position.
+#include "channel_loss.h"
+
+struct SavedArrays {
+  device const real* cotangent;
+  device const real* maxima;
+  device const real* ratios;
+  device const real* logs;
+};
+
+// For each lane, what belongs to its position.
+struct Saved {
+  Pack factor;  // cotangent times weight; 0 if ignored
+  Pack maximum;
+  Pack ratio;
+  Pack logarithm;
+};
+
+INLINE bool needs_logs(ChannelLossOptions o) {
+  return o.cosine == 0 && (o.label_gradient != 0 || o.class_weight_gradient != 0);
+}
+
+INLINE void load_saved(thread Saved& saved, uint lane, ulong position, int index,
+                       SavedArrays arrays, constant ChannelLossParams& p, ChannelLossOptions o,
+                       LossInputs in, uint item) {
+  const ulong at = item * p.positions + position;
+  const real cotangent = arrays.cotangent[o.cotangent_spread == kFull ? at : item];
+  const real factor = times(weight_at(p, o, in, position), cotangent);
+  saved.factor.lane[lane] = is_ignored(p, index) ? real(0) : factor;
+  saved.maximum.lane[lane] = o.cosine == 0 ? arrays.maxima[at] : real(0);
+  saved.ratio.lane[lane] = o.cosine == 0 ? arrays.ratios[at] : real(0);
+  saved.logarithm.lane[lane] = needs_logs(o) ? arrays.logs[at] : real(0);
+}
+
+struct TargetGradients {
+  Sink labels;
+  Sink class_weights;  // per element, to be summed afterwards
+};
+
+// Replaces y with its gradient, and writes the others. For class indices, the caller has put the
+// one-hot values in `targets.label`.
+INLINE void differentiate(thread Pack& y, thread Targets& targets, thread const Saved& saved,
+                          Span span, TargetGradients out, constant ChannelLossParams& p,
+                          ChannelLossOptions o, LossInputs in) {
+  thread const Pack& f = saved.factor;
+  if (o.one_hot != 0) {
+    EACH_LANE (i, span) {
+      const real e = fast::exp(y.lane[i] - saved.maximum.lane[i]);
+      y.lane[i] = times(f.lane[i], fma(e, saved.ratio.lane[i], -targets.label.lane[i]));
+    }
+    return;
+  }
+  load_targets(targets, p, o, in, span);
+  Pack result;
+  if (o.cosine != 0) {
+    if (o.label_gradient != 0) {
+      EACH_LANE (i, span) result.lane[i] = times(f.lane[i], -y.lane[i]);
+      store(out.labels, span, result);
+    }
+    EACH_LANE (i, span) y.lane[i] = times(f.lane[i], -targets.label.lane[i]);
+    return;
+  }
+  if (needs_logs(o)) {
+    // An index out of range left NaN in the ratio.
+    Pack surprise;
+    EACH_LANE (i, span) {
+      const real minus_log_p = (saved.maximum.lane[i] - y.lane[i]) + saved.logarithm.lane[i];
+      surprise.lane[i] = times(f.lane[i], minus_log_p + 0 * saved.ratio.lane[i]);
+    }
+    if (o.class_weight_gradient != 0) {
+      EACH_LANE (i, span) result.lane[i] = times(targets.label.lane[i], surprise.lane[i]);
+      store(out.class_weights, span, result);
+    }
+    if (o.label_gradient != 0) {
+      if (o.class_weight_type == kAbsent) fill(targets.class_weight, span, 1);
+      EACH_LANE (i, span) {
+        result.lane[i] = times(targets.class_weight.lane[i] * (1 - p.smoothing), surprise.lane[i]);
+      }
+      store(out.labels, span, result);
+    }
+  }
+  EACH_LANE (i, span) {
+    const real e = fast::exp(y.lane[i] - saved.maximum.lane[i]);
+    y.lane[i] = times(f.lane[i], times(saved.ratio.lane[i], e) - targets.product.lane[i]);
+  }
+}
+
+kernel void loss_rows_backward(
+    constant ChannelLossParams& p [[buffer(0)]], device const uchar* y [[buffer(1)]],
+    device const uchar* labels [[buffer(2)]], device const uchar* class_weights [[buffer(3)]],
+    device const uchar* weights [[buffer(4)]], device const real* cotangent [[buffer(5)]],
+    device const real* maxima [[buffer(6)]], device const real* ratios [[buffer(7)]],
+    device const real* logs [[buffer(8)]], device uchar* dy [[buffer(9)]],
+    device uchar* dlabels [[buffer(10)]], device uchar* dclass_weights [[buffer(11)]],
+    uint3 group [[threadgroup_position_in_grid]], uint3 groups [[threadgroups_per_grid]],
+    uint index [[thread_index_in_threadgroup]]) {
+  const ChannelLossOptions o = OPTIONS(p);
+  const uint depth = DEPTH(4);
+  const Place at = place_of(p.walk, true, group, groups, index);
+  if (at.steps == 0) return;
+  const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
+  const ulong before = at.item * p.positions * p.classes;
+  const TargetGradients out = {sink(dlabels, o.label_type, before),
+                               sink(dclass_weights, kReal, before)};
+
+  const int label = index_at(in, o, at.channel);
+  Saved saved;
+  load_saved(saved, 0, at.channel, label, SavedArrays{cotangent, maxima, ratios, logs}, p, o, in,
+             at.item);
+  fill(saved.factor, at.lanes, saved.factor.lane[0]);
+  fill(saved.maximum, at.lanes, saved.maximum.lane[0]);
+  fill(saved.ratio, at.lanes, saved.ratio.lane[0]);
+  if (needs_logs(o)) fill(saved.logarithm, at.lanes, saved.logarithm.lane[0]);
+
+  for (uint k = 0; k < at.steps; k += depth) {
+    Span spans[depth];
+    Pack ys[depth];
+    UNROLL
+    for (uint d = 0; d < depth; ++d) {
+      spans[d] = span_at(p.walk, at, k + d);
+      load(ys[d], in.y, spans[d]);
+    }
+    UNROLL
+    for (uint d = 0; d < depth; ++d) {
+      const Span span = spans[d];
+      if (span.count == 0) continue;
+      Targets targets;
+      const uint first = first_class(p, at, span);
+      if (o.label_type == kAbsent) {
+        EACH_LANE (i, span) targets.label.lane[i] = is_class(first, i, span, label);
+      }
+      differentiate(ys[d], targets, saved, span, out, p, o, in);
+      if (o.y_gradient != 0) store(sink(dy, o.y_type, before), span, ys[d]);
+    }
+  }
+}
+
+// Each thread takes a single step of its walk.
+kernel void loss_positions_backward(
+    constant ChannelLossParams& p [[buffer(0)]], device const uchar* y [[buffer(1)]],
+    device const uchar* labels [[buffer(2)]], device const uchar* class_weights [[buffer(3)]],
+    device const uchar* weights [[buffer(4)]], device const real* cotangent [[buffer(5)]],
+    device const real* maxima [[buffer(6)]], device const real* ratios [[buffer(7)]],
+    device const real* logs [[buffer(8)]], device uchar* dy [[buffer(9)]],
+    device uchar* dlabels [[buffer(10)]], device uchar* dclass_weights [[buffer(11)]],
+    threadgroup real* memory [[threadgroup(0)]], uint3 group [[threadgroup_position_in_grid]],
+    uint3 groups [[threadgroups_per_grid]], uint index [[thread_index_in_threadgroup]]) {
+  const ChannelLossOptions o = OPTIONS(p);
+  const uint depth = DEPTH(4);
+  const Place at = place_of(p.walk, true, group, groups, index);
+  const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
+  const ulong before = at.item * p.positions * p.classes;
+  const TargetGradients out = {sink(dlabels, o.label_type, before),
+                               sink(dclass_weights, kReal, before)};
+  const Span positions = span_at(p.walk, at, 0);
+  const Span elements = first_elements(p, at, positions);
+  const Stage stage = stage_of(p, o, at, memory);
+
+  Saved saved;
+  int label[WIDTH];
+  EACH_LANE (i, positions) {
+    const ulong position = positions.offset + i * positions.stride;
+    label[i] = index_at(in, o, position);
+    load_saved(saved, i, position, label[i], SavedArrays{cotangent, maxima, ratios, logs}, p, o, in,
+               at.item);
+  }
+  if (o.staged != 0) stage_in(stage, y, index, p.walk.across);
+
+  for (uint first = 0; first < p.classes && positions.count != 0; first += depth) {
+    Pack ys[depth];
+    UNROLL
+    for (uint d = 0; d < depth; ++d) {
+      load_class(ys[d], p, o, in, stage, index, min(first + d, p.classes - 1), elements);
+    }
+    UNROLL
+    for (uint d = 0; d < depth; ++d) {
+      const uint c = first + d;
+      if (c >= p.classes) continue;
+      const Span span = {elements.offset + c * p.inner, elements.count, elements.stride};
+      Targets targets;
+      if (o.label_type == kAbsent) {
+        EACH_LANE (i, span) targets.label.lane[i] = uint(label[i]) == c ? real(1) : real(0);
+      }
+      differentiate(ys[d], targets, saved, span, out, p, o, in);
+      if (o.y_gradient == 0) continue;
+      if (o.staged != 0) {
+        write_staged(staged_element(stage, p, o, index, c), o.y_type, 0, ys[d].lane[0]);
+      } else {
+        store(sink(dy, o.y_type, before), span, ys[d]);
+      }
+    }
+  }
+  if (o.staged != 0 && o.y_gradient != 0) stage_out(stage, dy, index, p.walk.across);
+}

@@ -1,0 +1,249 @@
+// The forward pass of softmax cross entropy and cosine distance, in one read of the predictions.
+#include "channel_loss.h"
+
+// A maximum starts at the lowest finite number, so that y = -inf gives exp(-inf) and not NaN.
+#define LOWEST (-p.largest_real)
+
+// What is known of one position after some of its classes.
+struct Running {
+  real maximum;
+  real exponentials;  // sum(exp(y - maximum))
+  real mass;          // sum(a)
+  real distance;      // sum(a * (maximum - y)); for cosine distance, sum(a * y)
+  real weighted;      // how many classes have a weight
+};
+
+INLINE void raise_maximum(thread Running& r, real maximum) {
+  r.exponentials *= fast::exp(r.maximum - maximum);
+  r.distance += times(r.mass, maximum - r.maximum);
+  r.maximum = maximum;
+}
+
+INLINE Running combine(Running a, Running b) {
+  const real maximum = fmax(a.maximum, b.maximum);
+  raise_maximum(a, maximum);
+  raise_maximum(b, maximum);
+  return Running{maximum, a.exponentials + b.exponentials, a.mass + b.mass, a.distance + b.distance,
+                 a.weighted + b.weighted};
+}
+
+struct LossOutputs {
+  device real* terms;
+  device real* maxima;
+  device real* ratios;
+  device real* logs;
+};
+
+// Writes a position's results, and gives its term and what it adds to the divisor.
+INLINE Sums conclude(Running r, real logarithm, int index, ulong position,
+                     constant ChannelLossParams& p, ChannelLossOptions o, LossInputs in,
+                     LossOutputs out, uint item) {
+  const bool has_class_weights = o.class_weight_type != kAbsent;
+  const bool ignored = is_ignored(p, index);
+  const bool invalid = uint(index) >= p.classes && (!has_class_weights || r.weighted != 0);
+  const real weight = weight_at(p, o, in, position);
+  real term = o.cosine != 0 ? 1 - r.distance : r.distance + times(r.mass, logarithm);
+  term = ignored ? real(0) : times(weight, invalid ? real(NAN) : term);
+
+  position += item * p.positions;
+  if (o.summed == 0) out.terms[position] = term;
+  if (o.saves != 0) {
+    out.maxima[position] = r.maximum;
+    out.ratios[position] = invalid ? real(NAN) : times(r.mass, 1 / r.exponentials);
+  }
+  if (o.saves_logs != 0) out.logs[position] = logarithm;
+  const real weights = has_class_weights ? r.weighted : real(weight != 0);
+  return Sums{term, ignored ? real(0) : (o.count_weights != 0 ? weights : real(1))};
+}
+
+// Each threadgroup leaves one partial sum and one partial count.
+INLINE void store_sums(Sums own, device real* sums, device real* counts, constant Walk& walk,
+                       uint3 group, uint3 groups, uint index, threadgroup real* memory) {
+  const Sums total = reduce(own, Team{index, index, walk.across * walk.down, 1}, memory);
+  if (index != 0) return;
+  sums[ulong(group.y) * groups.x + group.x] = total.first;
+  counts[ulong(group.y) * groups.x + group.x] = total.second;
+}
+
+INLINE void observe_row(thread Running& r, thread Pack& y, Span span, uint first, int index,
+                        constant ChannelLossParams& p, ChannelLossOptions o, LossInputs in) {
+  if (o.cosine == 0) raise_maximum(r, max_lanes(y, span, r.maximum));
+  if (o.one_hot == 0) {
+    Targets targets;
+    thread Pack& a = targets.product;
+    if (o.label_type == kAbsent) {
+      EACH_LANE (i, span) targets.label.lane[i] = is_class(first, i, span, index);
+    }
+    load_targets(targets, p, o, in, span);
+    if (o.cosine != 0) {
+      EACH_LANE (i, span) a.lane[i] *= y.lane[i];
+      r.distance += sum_lanes(a, span);
+      return;
+    }
+    r.mass += sum_lanes(a, span);
+    EACH_LANE (i, span) a.lane[i] = times(a.lane[i], r.maximum - y.lane[i]);
+    r.distance += sum_lanes(a, span);
+    if (o.class_weight_type != kAbsent) {
+      EACH_LANE (i, span) a.lane[i] = targets.class_weight.lane[i] != 0 ? real(1) : real(0);
+      r.weighted += sum_lanes(a, span);
+    }
+  }
+  EACH_LANE (i, span) y.lane[i] = fast::exp(y.lane[i] - r.maximum);
+  r.exponentials += sum_lanes(y, span);
+}
+
+kernel void loss_rows(constant ChannelLossParams& p [[buffer(0)]],
+                      device const uchar* y [[buffer(1)]], device const uchar* labels [[buffer(2)]],
+                      device const uchar* class_weights [[buffer(3)]],
+                      device const uchar* weights [[buffer(4)]], device real* terms [[buffer(5)]],
+                      device real* counts [[buffer(6)]], device real* maxima [[buffer(7)]],
+                      device real* ratios [[buffer(8)]], device real* logs [[buffer(9)]],
+                      threadgroup real* memory [[threadgroup(0)]],
+                      uint3 group [[threadgroup_position_in_grid]],
+                      uint3 groups [[threadgroups_per_grid]],
+                      uint index [[thread_index_in_threadgroup]]) {
+  const ChannelLossOptions o = OPTIONS(p);
+  const uint depth = DEPTH(4);
+  const Place at = place_of(p.walk, true, group, groups, index);
+  const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
+  const int label = at.steps != 0 ? index_at(in, o, at.channel) : 0;
+  const bool picks = o.one_hot != 0 && leads(p.walk, at) && uint(label) < p.classes;
+  const real picked = picks ? read(in.y, ulong(at.channel) * p.classes + label) : real(0);
+
+  Running r = {LOWEST, 0, 0, 0, 0};
+  for (uint k = 0; k < at.steps; k += depth) {
+    Span spans[depth];
+    Pack ys[depth];
+    UNROLL
+    for (uint d = 0; d < depth; ++d) {
+      spans[d] = span_at(p.walk, at, k + d);
+      load(ys[d], in.y, spans[d]);
+    }
+    UNROLL
+    for (uint d = 0; d < depth; ++d) {
+      if (spans[d].count == 0) continue;
+      observe_row(r, ys[d], spans[d], first_class(p, at, spans[d]), label, p, o, in);
+    }
+  }
+  r = reduce(r, team_of(p.walk, at), memory);
+
+  Sums own = {0, 0};
+  if (leads(p.walk, at)) {
+    if (o.one_hot != 0) r = Running{r.maximum, r.exponentials, 1, r.maximum - picked, 0};
+    const LossOutputs out = {terms, maxima, ratios, logs};
+    own = conclude(r, log(r.exponentials), label, at.channel, p, o, in, out, at.item);
+  }
+  if (o.summed != 0) store_sums(own, terms, counts, p.walk, group, groups, index, memory);
+}
+
+// Running, with a lane for each position. With one-hot labels `distance` holds the label's y.
+struct RunningLanes {
+  Pack maximum;
+  Pack exponentials;
+  Pack mass;
+  Pack distance;
+  Pack weighted;
+  int index[WIDTH];
+};
+
+INLINE void observe_class(thread RunningLanes& r, thread const Pack& y, uint c, Span span,
+                          constant ChannelLossParams& p, ChannelLossOptions o, LossInputs in) {
+  if (o.one_hot != 0) {
+    EACH_LANE (i, span) {
+      const real value = y.lane[i], before = r.distance.lane[i];
+      r.distance.lane[i] = uint(r.index[i]) == c ? value : before;
+    }
+  } else {
+    Targets targets;
+    thread const Pack& a = targets.product;
+    if (o.label_type == kAbsent) {
+      EACH_LANE (i, span) targets.label.lane[i] = uint(r.index[i]) == c ? real(1) : real(0);
+    }
+    load_targets(targets, p, o, in, span);
+    if (o.cosine != 0) {
+      EACH_LANE (i, span) r.distance.lane[i] = fma(a.lane[i], y.lane[i], r.distance.lane[i]);
+      return;
+    }
+    EACH_LANE (i, span) {
+      const real maximum = fmax(r.maximum.lane[i], y.lane[i]);
+      r.distance.lane[i] += times(r.mass.lane[i], maximum - r.maximum.lane[i]) +
+                            times(a.lane[i], maximum - y.lane[i]);
+      r.mass.lane[i] += a.lane[i];
+    }
+    if (o.class_weight_type != kAbsent)
+      EACH_LANE (i, span) {
+        r.weighted.lane[i] += targets.class_weight.lane[i] != 0 ? real(1) : real(0);
+      }
+  }
+  // One exponential serves both cases: a new maximum shrinks the sum, and any other y adds to it.
+  EACH_LANE (i, span) {
+    const real gap = y.lane[i] - r.maximum.lane[i];
+    const real small = fast::exp(-fabs(gap));
+    const real sum = r.exponentials.lane[i];
+    r.exponentials.lane[i] = fma(small, gap > 0 ? sum : real(1), gap > 0 ? real(1) : sum);
+    r.maximum.lane[i] = fmax(r.maximum.lane[i], y.lane[i]);
+  }
+}
+
+// Each thread takes a single step of its walk.
+kernel void loss_positions(
+    constant ChannelLossParams& p [[buffer(0)]], device const uchar* y [[buffer(1)]],
+    device const uchar* labels [[buffer(2)]], device const uchar* class_weights [[buffer(3)]],
+    device const uchar* weights [[buffer(4)]], device real* terms [[buffer(5)]],
+    device real* counts [[buffer(6)]], device real* maxima [[buffer(7)]],
+    device real* ratios [[buffer(8)]], device real* logs [[buffer(9)]],
+    threadgroup real* memory [[threadgroup(0)]], uint3 group [[threadgroup_position_in_grid]],
+    uint3 groups [[threadgroups_per_grid]], uint index [[thread_index_in_threadgroup]]) {
+  const ChannelLossOptions o = OPTIONS(p);
+  const uint depth = DEPTH(4);
+  const Place at = place_of(p.walk, true, group, groups, index);
+  const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
+  const Span positions = span_at(p.walk, at, 0);
+  const Span elements = first_elements(p, at, positions);
+  const Stage stage = stage_of(p, o, at, memory);
+
+  RunningLanes r;
+  EACH_LANE (i, positions) {
+    r.maximum.lane[i] = LOWEST;
+    r.exponentials.lane[i] = r.mass.lane[i] = r.distance.lane[i] = r.weighted.lane[i] = 0;
+    r.index[i] = index_at(in, o, positions.offset + i * positions.stride);
+  }
+  if (o.staged != 0) stage_in(stage, y, index, p.walk.across);
+
+  Sums own = {0, 0};
+  if (positions.count != 0) {
+    for (uint c = 0; c < p.classes; c += depth) {
+      Pack ys[depth];
+      UNROLL
+      for (uint d = 0; d < depth; ++d) {
+        load_class(ys[d], p, o, in, stage, index, min(c + d, p.classes - 1), elements);
+      }
+      UNROLL
+      for (uint d = 0; d < depth; ++d) {
+        const Span span = {elements.offset + (c + d) * p.inner, elements.count, elements.stride};
+        if (c + d < p.classes) observe_class(r, ys[d], c + d, span, p, o, in);
+      }
+    }
+    if (o.one_hot != 0)
+      EACH_LANE (i, positions) {
+        r.mass.lane[i] = 1;
+        r.distance.lane[i] = r.maximum.lane[i] - r.distance.lane[i];
+      }
+    Pack logarithm, values, divisors;
+    EACH_LANE (i, positions) logarithm.lane[i] = log(r.exponentials.lane[i]);
+    const LossOutputs out = {terms, maxima, ratios, logs};
+    EACH_LANE (i, positions) {
+      const Running lane = {r.maximum.lane[i], r.exponentials.lane[i], r.mass.lane[i],
+                            r.distance.lane[i], r.weighted.lane[i]};
+      const Sums result = conclude(lane, logarithm.lane[i], r.index[i],
+                                   positions.offset + i * positions.stride, p, o, in, out, at.item);
+      values.lane[i] = result.first;
+      divisors.lane[i] = result.second;
+    }
+    own = Sums{sum_lanes(values, positions), sum_lanes(divisors, positions)};
+  }
+  if (o.summed == 0) return;
+  // The sum reuses the memory that held the rows.
+  if (o.staged != 0) threadgroup_barrier(mem_flags::mem_threadgroup);
+  store_sums(own, terms, counts, p.walk, group, groups, index, memory);
+}

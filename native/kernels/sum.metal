@@ -1,0 +1,31 @@
+// Finishes sums from their partial results.
+#include "partials.h"
+#include "storage.h"
+
+struct SumOptions {
+  uint first_type;
+  uint second_type;  // kAbsent if there is only one sum
+};
+
+struct SumParams {
+  SumOptions options;
+  Partials partials;
+};
+
+kernel void sum_partials(constant SumParams& p [[buffer(0)]],
+                         device const real* first_partials [[buffer(1)]],
+                         device const real* second_partials [[buffer(2)]],
+                         device uchar* first [[buffer(3)]], device uchar* second [[buffer(4)]],
+                         threadgroup real* memory [[threadgroup(0)]],
+                         uint3 group [[threadgroup_position_in_grid]],
+                         uint index [[thread_index_in_threadgroup]]) {
+  const SumOptions o = OPTIONS(p);
+  const Gather gather = gather_of(p.partials, group, index);
+  const bool both = o.second_type != kAbsent;
+  const Sums sums =
+      sum_both(first_partials, both ? second_partials : first_partials, p.partials, gather, memory);
+  if (gather.count == 0 || gather.team.member != 0) return;
+  const ulong output = ulong(group.y) * p.partials.blocks * p.partials.outputs + gather.output;
+  write_element(first, o.first_type, output, sums.first);
+  if (both) write_element(second, o.second_type, output, sums.second);
+}

@@ -1,0 +1,195 @@
+// The cuda backend: kernels compiled by NVRTC and enqueued on XLA's stream.
+#include <algorithm>
+#include <future>
+#include <mutex>
+#include <unordered_map>
+
+#include "ffi_call.h"
+#include "handlers.h"
+#include "nvrtc.h"
+#include "registry.h"
+#include "shared_library.h"
+
+namespace jaxmps {
+namespace {
+
+using Stream = struct OpaqueStream*;
+using Context = struct OpaqueContext*;
+using Module = struct OpaqueModule*;
+using Function = struct OpaqueFunction*;
+
+constexpr int kComputeCapabilityMajor = 75;
+constexpr int kComputeCapabilityMinor = 76;
+constexpr uint64_t kMaxGridY = 65535;
+constexpr uintptr_t kWideLoadBytes = 16;
+
+struct Driver : SharedLibrary {
+  Driver() : SharedLibrary("libcuda.so.1") {}
+
+#define JAXMPS_IMPORT(name, ...) \
+  int (*const name)(__VA_ARGS__) = function<int(__VA_ARGS__)>("cu" #name)
+  JAXMPS_IMPORT(GetErrorString, int, const char**);
+  JAXMPS_IMPORT(StreamGetCtx, Stream, Context*);
+  JAXMPS_IMPORT(CtxPushCurrent_v2, Context);
+  JAXMPS_IMPORT(CtxPopCurrent_v2, Context*);
+  JAXMPS_IMPORT(CtxGetDevice, int*);
+  JAXMPS_IMPORT(DeviceGetAttribute, int*, int, int);
+  JAXMPS_IMPORT(ModuleLoadData, Module*, const void*);
+  JAXMPS_IMPORT(ModuleGetFunction, Function*, Module, const char*);
+  JAXMPS_IMPORT(LaunchKernel, Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                unsigned, Stream, void**, void**);
+#undef JAXMPS_IMPORT
+};
+
+const Driver& driver() {
+  static const Driver instance;
+  return instance;
+}
+
+void check(int status, std::string_view doing) {
+  if (status == 0) return;
+  const char* text = nullptr;
+  driver().GetErrorString(status, &text);
+  throw Failure("CUDA failed at " + std::string(doing) + ": " + (text ? text : "unknown error"));
+}
+
+// Makes a stream's context current for a scope.
+struct CurrentContext {
+  explicit CurrentContext(Stream stream) {
+    check(driver().StreamGetCtx(stream, &context), "finding the stream's context");
+    check(driver().CtxPushCurrent_v2(context), "entering the stream's context");
+  }
+  ~CurrentContext() { driver().CtxPopCurrent_v2(&context); }
+  CurrentContext(const CurrentContext&) = delete;
+
+  Context context = nullptr;
+};
+
+int current_architecture() {
+  int device = 0, major = 0, minor = 0;
+  check(driver().CtxGetDevice(&device), "finding the device");
+  check(driver().DeviceGetAttribute(&major, kComputeCapabilityMajor, device), "reading the device");
+  check(driver().DeviceGetAttribute(&minor, kComputeCapabilityMinor, device), "reading the device");
+  return 10 * major + minor;
+}
+
+// Compiles each kernel once per architecture, and loads it once per context.
+class KernelCache {
+ public:
+  std::vector<Function> functions(const Plan& plan, Context context) {
+    std::vector<Function> found;
+    std::vector<std::pair<size_t, std::shared_future<std::string>>> pending;
+    std::unique_lock lock(mutex_);
+    auto& loaded = functions_[context];
+    for (const Launch& launch : plan.launches) {
+      found.push_back(loaded[key(launch)]);
+      if (!found.back()) pending.emplace_back(found.size() - 1, start_compiling(launch));
+    }
+    for (const auto& [index, cubin] : pending) {
+      lock.unlock();
+      cubin.wait();
+      lock.lock();
+      Function& function = loaded[key(plan.launches[index])];
+      if (!function) function = load(cubin.get(), std::string(plan.launches[index].kernel));
+      found[index] = function;
+    }
+    return found;
+  }
+
+ private:
+  static std::string key(const Launch& launch) {
+    return launch.key().append(" ").append(launch.options);
+  }
+
+  std::shared_future<std::string> start_compiling(const Launch& launch) {
+    const int architecture = current_architecture();
+    auto& cubin = cubins_[architecture][key(launch)];
+    if (!cubin.valid()) {
+      cubin =
+          std::async(std::launch::async, compile_cubin, program_text("cuda", launch), architecture);
+    }
+    return cubin;
+  }
+
+  static Function load(const std::string& cubin, const std::string& name) {
+    Module module = nullptr;
+    Function function = nullptr;
+    check(driver().ModuleLoadData(&module, cubin.data()), "loading " + name);
+    check(driver().ModuleGetFunction(&function, module, name.c_str()), "finding " + name);
+    return function;
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<int, std::unordered_map<std::string, std::shared_future<std::string>>> cubins_;
+  std::unordered_map<Context, std::unordered_map<std::string, Function>> functions_;
+};
+
+KernelCache& kernel_cache() {
+  static auto* instance = new KernelCache;
+  return *instance;
+}
+
+void enqueue(const Call& call, const Launch& launch, Function function, uint64_t first_item,
+             unsigned items, Stream stream) {
+  // CUDA takes the address of each argument, and the parameter struct is passed by value.
+  Arguments pointers = call.arguments(launch, first_item);
+  Arguments addresses{};
+  for (size_t i = 0; i < launch.slots.size(); ++i) {
+    addresses[i] = launch.slots[i] == kParamsSlot ? pointers[i] : &pointers[i];
+  }
+  check(driver().LaunchKernel(function, launch.groups, items, 1, launch.threads, 1, 1,
+                              launch.threadgroup_bytes, stream, addresses.data(), nullptr),
+        launch.kernel);
+}
+
+void run(const Call& call, Stream stream) {
+  for (const Buffer& buffer : call.buffers) {
+    if (reinterpret_cast<uintptr_t>(buffer.data) % kWideLoadBytes != 0) {
+      throw Failure("a buffer is not aligned to 16 bytes");
+    }
+  }
+  const CurrentContext current(stream);
+  const std::vector<Function> functions = kernel_cache().functions(call.plan, current.context);
+  // A whole number of wide loads keeps the alignment of each wave's first item.
+  const uint64_t limit = kMaxGridY / kWideLoadBytes * kWideLoadBytes;
+  const uint64_t wave = call.plan.wave == 0 ? limit : std::min<uint64_t>(call.plan.wave, limit);
+  for (uint64_t first = 0; first < call.items; first += wave) {
+    const auto items = static_cast<unsigned>(std::min(wave, call.items - first));
+    for (size_t i = 0; i < functions.size(); ++i) {
+      enqueue(call, call.plan.launches[i], functions[i], first, items, stream);
+    }
+  }
+}
+
+// Loading happens here so that the execute stage only enqueues, and can be captured in a graph.
+ffi::Error initialize(Stream stream, ffi::RemainingArgs, ffi::RemainingRets,
+                      std::string_view plan) {
+  return report_failures([&] {
+    const CurrentContext current(stream);
+    kernel_cache().functions(parse_plan(plan), current.context);
+  });
+}
+
+ffi::Error execute(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   std::string_view plan) {
+  return report_failures([&] { run(bind_call(plan, operands, results), stream); });
+}
+
+template <ffi::ExecutionStage stage>
+auto binding() {
+  return ffi::Ffi::Bind<stage>()
+      .template Ctx<ffi::PlatformStream<Stream>>()
+      .RemainingArgs()
+      .RemainingRets()
+      .template Attr<std::string_view>("plan");
+}
+
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmps_cuda_initialize, initialize,
+                              binding<ffi::ExecutionStage::kInitialize>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmps_cuda_execute, execute,
+                              binding<ffi::ExecutionStage::kExecute>(),
+                              {ffi::Traits::kCmdBufferCompatible});
+
+}  // namespace jaxmps

@@ -1,0 +1,21 @@
+// The FFI handlers, and what Python asks of each backend.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "xla/ffi/api/c_api.h"
+
+extern "C" {
+XLA_FFI_Error* jaxmps_cpu_execute(XLA_FFI_CallFrame*);
+XLA_FFI_Error* jaxmps_simulator_execute(XLA_FFI_CallFrame*);
+XLA_FFI_Error* jaxmps_cuda_initialize(XLA_FFI_CallFrame*);
+XLA_FFI_Error* jaxmps_cuda_execute(XLA_FFI_CallFrame*);
+}
+
+namespace jaxmps {
+
+// The instruction sets that this processor runs, best first.
+std::vector<std::string> instruction_sets();
+
+}  // namespace jaxmps

@@ -1,0 +1,57 @@
+// A plan is the list of launches that one custom call runs. jaxmps/_runtime/plan.py writes it.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace jaxmps {
+
+// Anything that stops a call. The handlers turn it into an FFI error.
+struct Failure : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+enum class Role { kInput, kOutput, kScratch };
+
+// Sizes are for one item of the leading batch axes: XLA may hand each device only some items.
+struct BufferSpec {
+  Role role;
+  std::string_view name;
+  std::string_view dtype;
+  uint64_t elements;
+};
+
+constexpr int kUnusedSlot = -1;
+constexpr int kParamsSlot = -2;
+constexpr size_t kMaxSlots = 31;
+
+struct Launch {
+  std::string_view source;   // a .metal file's name and the hash of its text
+  std::string_view kernel;   // a kernel in that file
+  std::string_view variant;  // macro definitions, as "A=1;B=2"
+  std::string_view options;  // the options again, for backends that compile them in
+  uint32_t groups;           // threadgroups per item; the grid's y axis counts items
+  uint32_t threads;          // per threadgroup
+  uint32_t threadgroup_bytes;
+  uint64_t cost;                 // roughly the elements touched per item
+  std::vector<uint64_t> params;  // in words, so that the struct is aligned
+  size_t params_bytes;
+  std::vector<int> slots;  // for each [[buffer(n)]], an index into the buffers or a k...Slot
+
+  // Names the kernel apart from its options.
+  std::string key() const;
+};
+
+// Views into the text it was parsed from.
+struct Plan {
+  uint32_t wave;  // how many items pass through all the launches together; 0 means all
+  std::vector<BufferSpec> buffers;
+  std::vector<Launch> launches;
+};
+
+Plan parse_plan(std::string_view text);
+
+}  // namespace jaxmps

@@ -1,0 +1,175 @@
+// The simulator backend. It runs a plan twice, with different poison in unwritten memory and
+// opposite thread orders, and reports any difference as the kernel's fault.
+#include "simulator.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <optional>
+#include <random>
+
+#include "ffi_call.h"
+#include "float_mode.h"
+#include "handlers.h"
+#include "registry.h"
+#include "threadgroup.h"
+
+namespace jaxmps {
+namespace {
+
+constexpr uint32_t kMaxThreads = 1024;
+constexpr uint32_t kMaxThreadgroupBytes = 32 << 10;
+
+// Repeated, these make a NaN and a finite number in every float type: a maximum ignores the one,
+// and a product with zero hides the other.
+constexpr unsigned char kPoison = 0xff;
+constexpr unsigned char kOtherPoison = 0x5a;
+
+// Poisoned memory between two guard zones.
+class GuardedMemory {
+ public:
+  GuardedMemory(size_t bytes, unsigned char poison)
+      : bytes_(bytes), poison_(poison), storage_(bytes + 2 * kGuardBytes, poison) {}
+
+  char* data() { return storage_.data() + kGuardBytes; }
+  size_t size() const { return bytes_; }
+
+  void check_guards(const Launch& launch, std::string_view name) const {
+    const auto intact = [&](auto from) {
+      return std::all_of(from, from + kGuardBytes, [&](char byte) { return byte == poison_; });
+    };
+    if (intact(storage_.begin()) && intact(storage_.rbegin())) return;
+    throw Failure(std::string(launch.kernel) + " writes " +
+                  (intact(storage_.begin()) ? "past the end" : "before the start") + " of " +
+                  std::string(name));
+  }
+
+ private:
+  static constexpr size_t kGuardBytes = 4096;
+  size_t bytes_;
+  char poison_;
+  std::vector<char> storage_;
+};
+
+template <typename Index>
+std::vector<Index> shuffled(Index count, bool reversed) {
+  std::vector<Index> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), std::minstd_rand());
+  if (reversed) std::reverse(order.begin(), order.end());
+  return order;
+}
+
+using Memory = std::vector<GuardedMemory>;
+
+// Runs the plan on private copies of its buffers.
+Memory run_trial(const Call& call, unsigned char device_poison, Conditions conditions) {
+  const std::vector<BufferSpec>& specs = call.plan.buffers;
+  Call copy = call;
+  Memory memory;
+  memory.reserve(specs.size());
+  for (size_t i = 0; i < specs.size(); ++i) {
+    GuardedMemory& own =
+        memory.emplace_back(call.buffers[i].item_bytes * call.items, device_poison);
+    if (specs[i].role == Role::kInput) std::copy_n(call.buffers[i].data, own.size(), own.data());
+    copy.buffers[i].data = own.data();
+  }
+  for (const Launch& launch : call.plan.launches) {
+    simulate_launch(find_host_kernel("simulator", launch), launch, copy.arguments(launch, 0).data(),
+                    static_cast<uint32_t>(call.items), conditions);
+    for (size_t i = 0; i < specs.size(); ++i) {
+      memory[i].check_guards(launch, "'" + std::string(specs[i].name) + "'");
+    }
+  }
+  return memory;
+}
+
+struct Difference {
+  std::string where;
+  bool unwritten;
+};
+
+std::optional<Difference> compare_outputs(const Call& call, Memory& first, Memory& second) {
+  for (size_t i = 0; i < first.size(); ++i) {
+    if (call.plan.buffers[i].role != Role::kOutput) continue;
+    const char* a = first[i].data();
+    const char* b = second[i].data();
+    const size_t byte = std::mismatch(a, a + first[i].size(), b).first - a;
+    if (byte == first[i].size()) continue;
+    const size_t width = call.buffers[i].element_bytes;
+    const size_t element = byte / width;
+    const auto holds = [&](const char* data, unsigned char poison) {
+      data += element * width;
+      return std::count(data, data + width, static_cast<char>(poison)) == ptrdiff_t(width);
+    };
+    return Difference{"element " + std::to_string(element) + " of output '" +
+                          std::string(call.plan.buffers[i].name) + "'",
+                      holds(a, kPoison) && holds(b, kOtherPoison)};
+  }
+  return std::nullopt;
+}
+
+// Changes one condition at a time to find which of them the outputs depend on.
+[[noreturn]] void diagnose(const Call& call, Memory& first, const std::string& where) {
+  Memory trial = run_trial(call, kPoison, {kPoison, true});
+  if (const auto difference = compare_outputs(call, first, trial)) {
+    throw Failure(difference->where +
+                  " depends on the order in which threads run: a barrier is missing, or "
+                  "threadgroups race");
+  }
+  trial = run_trial(call, kOtherPoison, {kPoison, false});
+  if (const auto difference = compare_outputs(call, first, trial)) {
+    throw Failure(difference->where + (difference->unwritten
+                                           ? " is never written"
+                                           : " depends on a read of unwritten scratch, or of "
+                                             "memory outside a buffer"));
+  }
+  throw Failure(where +
+                " depends on a read of unwritten threadgroup memory: a barrier or a write is "
+                "missing");
+}
+
+void run(const Call& call) {
+  Memory first = run_trial(call, kPoison, {kPoison, false});
+  Memory second = run_trial(call, kOtherPoison, {kOtherPoison, true});
+  if (const auto difference = compare_outputs(call, first, second)) {
+    diagnose(call, first, difference->where);
+  }
+  for (size_t i = 0; i < first.size(); ++i) {
+    if (call.plan.buffers[i].role == Role::kInput) continue;
+    std::copy_n(first[i].data(), first[i].size(), call.buffers[i].data);
+  }
+}
+
+ffi::Error execute(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view plan) {
+  return report_failures([&] { run(bind_call(plan, operands, results)); });
+}
+
+}  // namespace
+
+void simulate_launch(const HostKernel& kernel, const Launch& launch, void* const* arguments,
+                     uint32_t items, Conditions conditions) {
+  if (launch.threads > kMaxThreads || launch.threadgroup_bytes > kMaxThreadgroupBytes) {
+    throw Failure(std::string(launch.kernel) +
+                  " asks for more than 1024 threads or 32 KiB of memory per threadgroup");
+  }
+  const FlushSubnormals flush;
+  const auto threads = shuffled(launch.threads, conditions.reversed);
+  for (const uint64_t index : shuffled(uint64_t{launch.groups} * items, conditions.reversed)) {
+    GuardedMemory memory(launch.threadgroup_bytes, conditions.threadgroup_poison);
+    const HostThread group{{uint32_t(index % launch.groups), uint32_t(index / launch.groups), 0},
+                           {launch.groups, items, 1},
+                           {},
+                           {launch.threads, 1, 1},
+                           memory.data(),
+                           nullptr};
+    run_threadgroup(kernel, arguments, group, threads);
+    memory.check_guards(launch, "its threadgroup memory");
+  }
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxmps_simulator_execute, execute,
+    ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<std::string_view>("plan"));
+
+}  // namespace jaxmps
