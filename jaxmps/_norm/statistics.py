@@ -1,0 +1,44 @@
+"""Per-channel moments, and how to merge those of several parts."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+class Moments(NamedTuple):
+    """Statistics per channel. `variance` is biased, and `count` is an integer."""
+
+    mean: jax.Array
+    variance: jax.Array
+    count: jax.Array  # type: ignore[assignment]
+
+
+def merge(
+    parts: Moments,
+    total: Callable[[jax.Array], jax.Array],
+    largest: Callable[[jax.Array], jax.Array],
+) -> Moments:
+    """The moments of the union of the parts, given a sum and a maximum over them."""
+    count = total(parts.count)
+    share = parts.count.astype(parts.mean.dtype) / jnp.maximum(count, 1).astype(parts.mean.dtype)
+    # Relative to one part's mean, so that equal means merge exactly and large ones lose nothing.
+    pivot = largest(lax.stop_gradient(jnp.where(parts.count > 0, parts.mean, -jnp.inf)))
+    pivot = jnp.where(jnp.isfinite(pivot), pivot, 0)
+    gap = jnp.where(parts.count > 0, parts.mean - pivot, 0)
+    offset = total(share * gap)
+    variance = total(share * (parts.variance + jnp.square(gap - offset)))
+    return Moments(pivot + offset, variance, count)
+
+
+def merge_stacked(parts: Moments) -> Moments:
+    """Merges along axis 0."""
+    if parts.mean.shape[0] != 1:
+        parts = merge(
+            parts,
+            lambda a: a.sum(0, dtype=a.dtype, keepdims=True),
+            lambda a: a.max(0, keepdims=True),
+        )
+    return Moments(*(part[0] for part in parts))

@@ -1,0 +1,213 @@
+"""Every operation and its gradients in float64 NumPy, derived by hand. Shares no code with jaxmps."""
+
+import numpy as np
+from scipy import special
+
+
+def sum_to(array, shape):
+    array = np.asarray(array)
+    array = array.sum(tuple(range(array.ndim - len(shape))))
+    return array.sum(tuple(i for i, n in enumerate(shape) if n == 1), keepdims=True).reshape(shape)
+
+
+def activation_and_slope(z, activation):
+    name, leak = activation if isinstance(activation, tuple) else (activation, 0.01)
+    if name is None:
+        return z, np.ones_like(z)
+    if name == "relu":
+        return np.maximum(z, 0), 1.0 * (z > 0)
+    if name == "relu6":
+        return np.clip(z, 0, 6), 1.0 * ((z > 0) & (z < 6))
+    if name == "leaky_relu":
+        return np.where(z >= 0, z, leak * z), np.where(z >= 0, 1, leak)
+    if name == "silu":
+        s = special.expit(z)
+        return z * s, s + z * s * (1 - s)
+    c = np.sqrt(2 / np.pi)
+    t = np.tanh(c * (z + 0.044715 * z**3))
+    return z * (1 + t) / 2, (1 + t) / 2 + z * (1 - t * t) * c * (1 + 3 * 0.044715 * z * z) / 2
+
+
+class Norm:
+    """Batch norm; with `groups`, per-image norm; with `mean` and `variance`, inference."""
+
+    def __init__(
+        self,
+        x,
+        gamma=1.0,
+        beta=0.0,
+        residual=0.0,
+        mean=None,
+        variance=None,
+        *,
+        mask=True,
+        groups=None,
+        epsilon=1e-5,
+        channel_axis=-1,
+        activation=None,
+    ):
+        self.shape, self.axis, self.groups = x.shape, channel_axis % x.ndim, groups
+        self.parameter_shapes = np.shape(gamma), np.shape(beta)
+        self.frozen = mean is not None
+        self.keep = self.arrange(np.broadcast_to(mask, x.shape))
+        x = self.arrange(x)
+        self.count = self.total(self.keep)
+        self.divisor = np.maximum(self.count, 1)
+        if self.frozen:
+            self.mean, self.variance = mean[:, None], variance[:, None]
+        else:
+            self.mean = self.total(np.where(self.keep, x, 0)) / self.divisor
+            self.variance = self.total(np.where(self.keep, x - self.mean, 0) ** 2) / self.divisor
+        self.deviation = np.sqrt(self.variance + epsilon)
+        self.standard = (x - self.mean) / self.deviation
+        self.gamma = np.asarray(gamma)[..., None]
+        self.z = self.restore(self.gamma * self.standard + np.asarray(beta)[..., None]) + residual
+        self.y, self.slope = activation_and_slope(self.z, activation)
+
+    def arrange(self, array):
+        """As (channels, the rest), or per image (images, channels, the rest)."""
+        lead = 1 if self.groups else 0
+        moved = np.moveaxis(array, self.axis, lead)
+        self.moved_shape = moved.shape
+        return moved.reshape(*moved.shape[: lead + 1], np.prod(moved.shape[lead + 1 :], dtype=int))
+
+    def restore(self, array):
+        return np.moveaxis(array.reshape(self.moved_shape), 1 if self.groups else 0, self.axis)
+
+    def total(self, array):
+        sums = array.sum(-1, keepdims=True)
+        if not self.groups:
+            return sums
+        size = sums.shape[1] // self.groups
+        return np.repeat(sums.reshape(len(sums), self.groups, size).sum(2, keepdims=True), size, 1)
+
+    def gradients(self, dy, dmean=0.0, dvariance=0.0):
+        dz = dy * self.slope
+        g = self.arrange(dz)
+        u = g * self.gamma / self.deviation
+        to_mean = np.asarray(dmean)[..., None] - self.total(u)
+        to_variance = np.asarray(dvariance)[..., None]
+        to_variance = to_variance - self.total(u * self.standard) / self.deviation / 2
+        through = (to_mean + 2 * to_variance * self.standard * self.deviation) / self.divisor
+        return dict(
+            x=self.restore(u if self.frozen else u + np.where(self.keep, through, 0)),
+            gamma=sum_to((g * self.standard).sum(-1), self.parameter_shapes[0]),
+            beta=sum_to(g.sum(-1), self.parameter_shapes[1]),
+            residual=dz,
+            mean=to_mean[..., 0],
+            variance=to_variance[..., 0],
+        )
+
+
+def _elementwise(kind, y, t, smoothing, epsilon, delta):
+    """The term, and its slopes by y and by t."""
+    gap = y - t
+    if kind == "mean_absolute_error":
+        return np.abs(gap), np.sign(gap), -np.sign(gap)
+    if kind == "mean_squared_error":
+        return gap**2, 2 * gap, -2 * gap
+    if kind == "sigmoid_cross_entropy":
+        t = t * (1 - smoothing) + smoothing / 2
+        return np.logaddexp(0, y) - y * t, special.expit(y) - t, -y * (1 - smoothing)
+    if kind == "categorical_cross_entropy":
+        return -special.xlogy(t, y), -t / y, -np.log(y)
+    if kind == "hinge":
+        margin = 1 - (2 * t - 1) * y
+        return np.maximum(margin, 0), (margin > 0) * (1 - 2 * t), (margin > 0) * -2 * y
+    if kind == "huber":
+        slope = np.clip(gap, -delta, delta)
+        return special.huber(delta, gap), slope, -slope
+    if kind == "log":
+        yes, no = y + epsilon, 1 - y + epsilon
+        return -t * np.log(yes) - (1 - t) * np.log(no), (1 - t) / no - t / yes, np.log(no / yes)
+    assert kind == "kl_divergence"
+    return special.xlogy(t, t) - t * y, -t, np.log(t) + 1 - y
+
+
+def loss(
+    predictions,
+    labels,
+    weights=None,
+    *,
+    kind,
+    reduction="mean",
+    channel_axis=-1,
+    label_smoothing=0.0,
+    ignore_index=None,
+    epsilon=1e-7,
+    delta=1.0,
+):
+    """The loss, and a function from its cotangent to the gradients."""
+    y, t, axis = predictions, labels, channel_axis
+    w = np.ones(()) if weights is None else weights
+    per_position = kind in ("softmax_cross_entropy", "cosine_distance")
+    per_class = kind == "softmax_cross_entropy" and w.ndim == y.ndim
+
+    def spread(array):
+        return np.expand_dims(array, axis) if per_position else array
+
+    terms_shape = y.sum(axis).shape if per_position else y.shape
+    used = np.ones(terms_shape, bool)
+    if kind == "softmax_cross_entropy":
+        if t.shape != y.shape:
+            used = t != ignore_index
+            t = np.moveaxis(t[..., None] == np.arange(y.shape[axis]), -1, axis)
+        t = t * (1 - label_smoothing) + label_smoothing / y.shape[axis]
+        log_p = special.log_softmax(y, axis)
+        parts, by_t = -t * log_p, -log_p * (1 - label_smoothing)
+    elif kind == "cosine_distance":
+        parts, by_y, by_t = 1 / y.shape[axis] - y * t, -t, -y
+    else:
+        parts, by_y, by_t = _elementwise(kind, y, t, label_smoothing, epsilon, delta)
+
+    applied = np.broadcast_to(w, y.shape) if per_class else spread(np.broadcast_to(w, terms_shape))
+    applied = applied * spread(used)
+    terms = (applied * parts).sum(axis) if per_position else applied * parts
+    counts = {"mean": used.sum(), "sum_by_nonzero_weights": np.count_nonzero(applied)}
+    divisor = max(counts.get(reduction, 1), 1)
+
+    def gradients(cotangent):
+        g = spread(np.broadcast_to(cotangent / divisor, terms_shape))
+        if kind == "softmax_cross_entropy":
+            dy = g * (np.exp(log_p) * (applied * t).sum(axis, keepdims=True) - applied * t)
+        else:
+            dy = g * applied * by_y
+        dw = g * spread(used) * parts
+        return dict(
+            predictions=dy,
+            labels=sum_to(g * applied * by_t, labels.shape if labels.ndim == 0 else y.shape),
+            weights=sum_to(dw.sum(axis) if per_position and not per_class else dw, w.shape),
+        )
+
+    return terms if reduction == "none" else terms.sum() / divisor, gradients
+
+
+def arithmetic(
+    name,
+    primary,
+    secondary,
+    *,
+    primary_scale=1.0,
+    secondary_scale=1.0,
+    bias=0.0,
+    minimum=-np.inf,
+    maximum=np.inf,
+):
+    """The result, the result before the clamp, and a function from a cotangent to the gradients."""
+    a, b = np.broadcast_arrays(primary_scale * primary, secondary_scale * secondary)
+    z, by_a, by_b = {
+        "add": lambda: (a + b, 1, 1),
+        "subtract": lambda: (a - b, 1, -1),
+        "multiply": lambda: (a * b, b, a),
+        "divide": lambda: (a / b, 1 / b, -a / b**2),
+    }[name]()
+    z = z + bias
+
+    def gradients(cotangent):
+        g = cotangent * ((z > minimum) & (z < maximum))
+        return dict(
+            primary=sum_to(g * by_a * primary_scale, primary.shape),
+            secondary=sum_to(g * by_b * secondary_scale, secondary.shape),
+        )
+
+    return np.clip(z, minimum, maximum), z, gradients
