@@ -1,0 +1,1 @@
+"""Times jaxmps beside XLA, PyTorch and the memory floor. Run `python -m benchmarks --help`."""

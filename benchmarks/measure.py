@@ -1,0 +1,72 @@
+"""Turns workloads into rows of milliseconds."""
+
+import importlib.util
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from .suites import SUITES
+from .timing import copy_rate, jax_runner, median_milliseconds, on_gpu
+from .workloads import Workload, forward_and_backward
+
+Row = dict[str, Any]
+
+
+def _workload_row(workload: Workload, with_torch: bool) -> Row:
+    arrays = workload.arrays()
+    runners = {
+        "jaxmps": jax_runner(forward_and_backward(workload.with_jaxmps), *arrays),
+        "XLA": jax_runner(forward_and_backward(workload.with_xla), *arrays),
+    }
+    if with_torch:
+        from .torch_peer import torch_runner
+
+        runners["PyTorch"] = torch_runner(workload, compiled=False)
+        if on_gpu():
+            runners["torch.compile"] = torch_runner(workload, compiled=True)
+    floor = {"floor": 1e3 * workload.floor_bytes / copy_rate()} if workload.floor_bytes else {}
+    return {"workload": workload.label, **floor, **median_milliseconds(runners)}
+
+
+def _step_rows() -> Iterator[Row]:
+    from .models import model_sizes, training_step
+
+    for model, shape, dtype in model_sizes(on_gpu()):
+        steps = {
+            name: training_step(model, shape, dtype, name == "jaxmps") for name in ("jaxmps", "XLA")
+        }
+        times = median_milliseconds(
+            {name: jax_runner(step, *args) for name, (step, args) in steps.items()}
+        )
+        memory = {
+            f"{name} MiB": step.memory_analysis().temp_size_in_bytes >> 20
+            for name, (step, _) in steps.items()
+        }
+        yield {"workload": Workload(model.__name__, shape, dtype).label, **times, **memory}
+
+
+def _first_call_rows() -> Iterator[Row]:
+    """Tracing, compiling and one run: of an operation's first layer, then of one of another size."""
+    for operation in ("batch norm", "instance norm", "group norm", "cross entropy", "huber"):
+        row: Row = {"workload": operation}
+        for name, shape in {"first layer": (8, 32, 32, 64), "next layer": (8, 16, 16, 32)}.items():
+            workload = Workload(operation, shape, "float16")
+            arrays = jax.block_until_ready(workload.arrays())
+            start = time.perf_counter()
+            jax.block_until_ready(forward_and_backward(workload.with_jaxmps)(*arrays))
+            row[name] = 1e3 * (time.perf_counter() - start)
+        yield row
+
+
+SUITE_NAMES = ("first-call", *SUITES, "steps")
+
+
+def rows_of(suite: str, with_torch: bool, only: str) -> Iterator[Row]:
+    if suite == "steps":
+        return _step_rows()
+    if suite == "first-call":
+        return _first_call_rows()
+    with_torch = with_torch and suite == "layers" and importlib.util.find_spec("torch") is not None
+    return (_workload_row(w, with_torch) for w in SUITES[suite](on_gpu()) if only in w.label)

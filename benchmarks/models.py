@@ -1,0 +1,111 @@
+"""Whole training steps: the same networks with flax's layers and with jaxmps's fused ones."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxmps
+from jaxmps import linen
+
+
+class ResNet50(nn.Module):
+    fused: bool
+    dtype: Any
+
+    def norm(self, x: jax.Array, relu: bool = True, residual: Any = None) -> jax.Array:
+        options: Any = dict(use_running_average=False, momentum=0.9, dtype=self.dtype)
+        if self.fused:
+            return linen.BatchNorm(activation="relu" if relu else None, **options)(
+                x, residual=residual
+            )
+        x = nn.BatchNorm(**options)(x)
+        x = x if residual is None else x + residual
+        return nn.relu(x) if relu else x
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        conv = functools.partial(nn.Conv, use_bias=False, dtype=self.dtype)
+        x = self.norm(conv(64, (7, 7), 2, [(3, 3), (3, 3)])(x))
+        x = nn.max_pool(x, (3, 3), (2, 2), "SAME")
+        for stage, blocks in enumerate([3, 4, 6, 3]):
+            width = 64 << stage
+            for block in range(blocks):
+                stride = 2 if stage > 0 and block == 0 else 1
+                y = self.norm(conv(width, (1, 1))(x))
+                y = self.norm(conv(width, (3, 3), stride)(y))
+                if block == 0:
+                    x = self.norm(conv(4 * width, (1, 1), stride)(x), relu=False)
+                x = self.norm(conv(4 * width, (1, 1))(y), residual=x)
+        return nn.Dense(1000, dtype=self.dtype)(x.mean((1, 2)))
+
+
+class UNet(nn.Module):
+    fused: bool
+    dtype: Any
+    widths: tuple[int, ...] = (64, 128, 256, 512)
+
+    def block(self, x: jax.Array, width: int) -> jax.Array:
+        for _ in range(2):
+            x = nn.Conv(width, (3, 3), use_bias=False, dtype=self.dtype)(x)
+            if self.fused:
+                x = linen.GroupNorm(32, activation="silu", dtype=self.dtype)(x)
+            else:
+                x = nn.silu(nn.GroupNorm(32, dtype=self.dtype)(x))
+        return x
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        skips = []
+        for width in self.widths[:-1]:
+            skips.append(self.block(x, width))
+            x = nn.avg_pool(skips[-1], (2, 2), (2, 2))
+        x = self.block(x, self.widths[-1])
+        for skip in reversed(skips):
+            x = nn.Conv(skip.shape[-1], (1, 1), dtype=self.dtype)(x).repeat(2, 1).repeat(2, 2)
+            x = self.block(jnp.concatenate([x, skip], -1), skip.shape[-1])
+        return nn.Dense(21, dtype=self.dtype)(x)
+
+
+def model_sizes(gpu: bool) -> list[tuple[type, tuple[int, ...], str]]:
+    if gpu:
+        return [(ResNet50, (128, 224, 224, 3), "bfloat16"), (UNet, (16, 256, 256, 3), "bfloat16")]
+    return [(ResNet50, (8, 96, 96, 3), "float32"), (UNet, (2, 64, 64, 3), "float32")]
+
+
+def training_step(
+    model_class: type, shape: tuple[int, ...], dtype: str, fused: bool
+) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """The compiled loss, running statistics and gradients, with its arguments."""
+    model, key = model_class(fused, dtype), jax.random.key(0)
+    images = jax.random.normal(key, shape, dtype)
+    logits, shapes = jax.eval_shape(model.init_with_output, key, images)
+    labels = jax.random.randint(key, logits.shape[:-1], 0, logits.shape[-1])
+
+    # Drawn on the host: compiling the initialisation would take as long as compiling the step.
+    def draw(path: Any, like: Any) -> jax.Array:
+        fan_in = like.size // like.shape[-1]
+        spread = 0.1 if like.ndim == 1 else fan_in**-0.5
+        mean = float(path[-1].key in ("scale", "var"))
+        return jnp.asarray(
+            np.random.default_rng(0).normal(mean, spread, like.shape).astype(like.dtype)
+        )
+
+    variables = jax.tree.map_with_path(draw, shapes)
+
+    def loss(params: Any, statistics: Any, images: jax.Array, labels: jax.Array) -> Any:
+        logits, updated = model.apply(
+            {"params": params, **statistics}, images, mutable=["batch_stats"]
+        )
+        if fused:
+            return jaxmps.loss(logits, labels, kind="softmax_cross_entropy"), updated
+        terms = optax.softmax_cross_entropy_with_integer_labels(logits.astype("float32"), labels)
+        return terms.mean(), updated
+
+    args = (variables.pop("params"), variables, images, labels)
+    return jax.jit(jax.value_and_grad(loss, has_aux=True)).lower(*args).compile(), args

@@ -1,0 +1,69 @@
+"""Which workloads are timed."""
+
+from .workloads import OTHER_LOSSES, Workload
+
+
+def layers(gpu: bool) -> list[Workload]:
+    batch, images, groups = (256, 64, 32) if gpu else (32, 8, 8)
+    rows = [
+        ("batch norm", (batch, 56, 56, 64), -1),
+        ("batch norm", (batch, 14, 14, 1024), -1),
+        ("batch norm", (batch, 64, 56, 56), 1),
+        ("instance norm", (images, 128, 128, 64), -1),
+        ("instance norm", (images, 64, 128, 128), 1),
+        ("group norm", (groups, 64, 64, 320), -1),
+        ("cross entropy", (8192 if gpu else 512, 32000), -1),
+        ("cross entropy", (4194304 if gpu else 131072, 21), -1),
+    ]
+    dtypes = ["float32", "bfloat16"] if gpu else ["float32"]
+    return [Workload(name, shape, dtype, axis) for name, shape, axis in rows for dtype in dtypes]
+
+
+def others(gpu: bool) -> list[Workload]:
+    shape = (65536 if gpu else 8192, 1024)
+    return [
+        *(Workload(kind, shape) for kind in OTHER_LOSSES),
+        *(
+            Workload(name, shape, secondary_shape=shape)
+            for name in ("add", "subtract", "multiply", "divide")
+        ),
+        Workload("add", shape, secondary_shape=shape[1:]),
+        Workload("multiply", shape, secondary_shape=shape[1:]),
+        Workload("multiply", shape, secondary_shape=(shape[0], 1)),
+    ]
+
+
+def small(gpu: bool) -> list[Workload]:
+    shape = (8, 8, 8, 32)
+    names = ["batch norm", "instance norm", "group norm", "cross entropy", "mean_squared_error"]
+    return [
+        *(Workload(name, shape) for name in names),
+        Workload("multiply", shape, secondary_shape=shape),
+    ]
+
+
+def shapes(gpu: bool) -> list[Workload]:
+    """Neighbours of the main rows, which should have no cliff, and one row at ten times its size."""
+    n, dtype = (8, "bfloat16") if gpu else (1, "float32")
+    rows = [
+        ("batch norm", (32 * n, 55, 55, 63), -1),
+        ("batch norm", (32 * n, 45, 45, 100), -1),
+        ("batch norm", (40 * n, 224, 224, 3), -1),
+        ("batch norm", (32 * n, 63, 55, 55), 1),
+        ("batch norm", (64 * n, 2048, 7, 7), 1),
+        ("batch norm", (320 * n, 56, 56, 64), -1),
+        ("instance norm", (1, 1023 * n, 2047, 3), -1),
+        ("instance norm", (1, 3, 1023 * n, 2047), 1),
+        ("instance norm", (8 * n, 63, 127, 127), 1),
+        ("instance norm", (4096 * n, 8, 8, 32), -1),
+        ("group norm", (1, 64 * n, 512, 320), -1),
+        ("cross entropy", (256 * n, 50257), -1),
+        ("cross entropy", (8192 * n, 1000), -1),
+        ("cross entropy", (65536 * n, 100), -1),
+        ("cross entropy", (1048576 * n, 3), -1),
+        ("cross entropy", (8 * n, 21, 256, 256), 1),
+    ]
+    return [Workload(name, shape, dtype, axis) for name, shape, axis in rows]
+
+
+SUITES = {"layers": layers, "others": others, "small": small, "shapes": shapes}

@@ -1,0 +1,73 @@
+"""The norms and cross entropy in PyTorch, eager and compiled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from .timing import Runner, on_gpu
+from .workloads import GROUPS, Workload
+
+
+def _forward(workload: Workload) -> tuple[Callable[..., Any], list[Any], Any]:
+    """The function, the tensors to differentiate, and the cotangent."""
+    device, dtype = "cuda" if on_gpu() else "cpu", getattr(torch, workload.dtype)
+
+    def data() -> Any:
+        # PyTorch keeps channels second, and takes channels-last memory as strides.
+        tensor = torch.randn(workload.shape, device=device, dtype=dtype)
+        return tensor.movedim(workload.channel_axis, 1)
+
+    x = data().requires_grad_()
+    if workload.operation == "cross entropy":
+        labels = torch.randint(x.shape[1], (x.shape[0], *x.shape[2:]), device=device)
+        return lambda x: functional.cross_entropy(x, labels), [x], None
+
+    # Its group norm wants parameters of x's type.
+    parameter_type = dtype if workload.operation == "group norm" else torch.float32
+    gamma, beta = (
+        torch.randn(x.shape[1], device=device, dtype=parameter_type, requires_grad=True)
+        for _ in range(2)
+    )
+    function = {
+        "batch norm": lambda x, g, b: functional.batch_norm(x, None, None, g, b, training=True),
+        "instance norm": lambda x, g, b: functional.instance_norm(x, weight=g, bias=b),
+        "group norm": lambda x, g, b: functional.group_norm(x, GROUPS, g, b),
+    }[workload.operation]
+    return function, [x, gamma, beta], data()
+
+
+def _replayed(step: Callable[[], Any]) -> Callable[[], Any]:
+    """From a CUDA graph, since PyTorch's dispatch takes longer than its kernels."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    # The graph reads the tensors that `step` holds, so it must outlive every replay.
+    return lambda: (graph.replay(), step)
+
+
+def torch_runner(workload: Workload, compiled: bool) -> Runner:
+    function, tensors, cotangent = _forward(workload)
+    if compiled:
+        torch.compiler.reset()
+        function = torch.compile(function, dynamic=False)
+
+    def step() -> Any:
+        return torch.autograd.grad(function(*tensors), tensors, cotangent)
+
+    once = _replayed(step) if on_gpu() else step
+
+    def run(repeats: int) -> None:
+        for _ in range(repeats):
+            once()
+        if on_gpu():
+            torch.cuda.synchronize()
+
+    return run
