@@ -75,6 +75,9 @@ Call bind_call(std::string_view plan, ffi::RemainingArgs operands, ffi::Remainin
   }
   call.items = items.value_or(0);
   if (call.items > UINT32_MAX) throw Failure("more than 2^32 - 1 items in one call");
+  for (const Launch& launch : call.plan.launches) {
+    if (launch.grid && call.items != 1) throw Failure("a grid of threads runs on a single item");
+  }
   return call;
 }
 

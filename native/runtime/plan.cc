@@ -78,6 +78,26 @@ Launch read_launch(Reader& reader, size_t buffers) {
   return launch;
 }
 
+// Reads a record that adds to the launch before it, if `word` starts one.
+bool read_addition(std::string_view word, Reader& reader, Launch& launch) {
+  if (word == "grid") {
+    ThreadGrid& grid = launch.grid.emplace();
+    for (auto* size : {&grid.threads, &grid.threadgroup}) {
+      for (uint32_t& extent : *size) extent = to_number<uint32_t>(reader.word());
+      if (std::count(size->begin(), size->end(), 0u) != 0) unexpected(word);
+    }
+  } else if (word == "definition") {
+    launch.definition = reader.word();
+  } else if (word == "fast_math") {
+    launch.fast_math = true;
+  } else if (word == "order_dependent") {
+    launch.order_dependent = true;
+  } else {
+    return false;
+  }
+  return true;
+}
+
 Role to_role(std::string_view word) {
   if (word == "input") return Role::kInput;
   if (word == "output") return Role::kOutput;
@@ -104,7 +124,7 @@ Plan parse_plan(std::string_view text) {
     const std::string_view word = reader.word();
     if (word == "launch") {
       plan.launches.push_back(read_launch(reader, plan.buffers.size()));
-    } else {
+    } else if (plan.launches.empty() || !read_addition(word, reader, plan.launches.back())) {
       plan.buffers.push_back(
           {to_role(word), reader.word(), reader.word(), to_number<uint64_t>(reader.word())});
     }

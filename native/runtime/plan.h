@@ -1,7 +1,9 @@
 // A plan is the list of launches that one custom call runs. jaxmps/_runtime/plan.py writes it.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -28,6 +30,13 @@ constexpr int kUnusedSlot = -1;
 constexpr int kParamsSlot = -2;
 constexpr size_t kMaxSlots = 31;
 
+// A grid counted in threads, whose edge groups may be partial. Metal dispatches it as it stands.
+// Other backends launch `groups` x `threads`, and the entry point works out each thread's place.
+struct ThreadGrid {
+  std::array<uint32_t, 3> threads;
+  std::array<uint32_t, 3> threadgroup;
+};
+
 struct Launch {
   std::string_view source;   // a .metal file's name and the hash of its text
   std::string_view kernel;   // a kernel in that file
@@ -40,6 +49,12 @@ struct Launch {
   std::vector<uint64_t> params;  // in words, so that the struct is aligned
   size_t params_bytes;
   std::vector<int> slots;  // for each [[buffer(n)]], an index into the buffers or a k...Slot
+
+  // Only users' kernels have the rest.
+  std::optional<ThreadGrid> grid;  // a call with one has a single item
+  std::string_view definition;     // encoded; Python rebuilds the source from it in any process
+  bool fast_math = false;
+  bool order_dependent = false;  // by design, through atomics
 
   // Names the kernel apart from its options.
   std::string key() const;
