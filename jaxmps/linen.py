@@ -1,0 +1,125 @@
+"""flax.linen's norms on fused kernels.
+
+Each layer is a subclass of flax's, with the same name, arguments, variables and result type. It
+adds `activation` and `backend` to the constructor and `residual` to the call, as in
+`jaxmps.batch_norm`. Statistics are always computed stably and in at least float32, whatever
+`use_fast_variance` and `force_float32_reductions` say.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from . import _layers
+from ._checks import Checker
+from ._layers import call
+from ._norm.api import Activation
+
+with _layers.extra("flax", __name__):
+    from flax import linen as nn
+
+__all__ = ["BatchNorm", "GroupNorm", "InstanceNorm"]
+
+
+def _call(
+    check: Checker, layer: Any, given: call.Elements, sizes: tuple[int, ...], axis_name: Any
+) -> call.Call:
+    """Declares the parameters in flax's order, so that each gets the same random key."""
+    scale = bias = None
+    if layer.use_scale:
+        scale = layer.param("scale", layer.scale_init, sizes, layer.param_dtype)
+    if layer.use_bias:
+        bias = layer.param("bias", layer.bias_init, sizes, layer.param_dtype)
+    dtype = layer.dtype
+    if dtype is None:
+        dtype = call.result_type(given.x, given.residual, scale, bias)
+    return call.Call(check, layer, given, scale, bias, dtype, axis_name)
+
+
+class BatchNorm(nn.BatchNorm):
+    """`flax.linen.BatchNorm`, computing `activation(norm(x) + residual)`."""
+
+    activation: Activation = None
+    backend: str | None = None
+
+    @nn.compact
+    def __call__(
+        self,
+        x: ArrayLike,
+        use_running_average: bool | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        residual: ArrayLike | None = None,
+    ) -> jax.Array:
+        check = Checker("linen.BatchNorm")
+        frozen = nn.merge_param(
+            "use_running_average", self.use_running_average, use_running_average
+        )
+        given = call.elements(check, x, residual, mask)
+        features = call.batch_features(check, self.axis, given.x)
+        stored = jnp.float32 if self.force_float32_reductions else self.param_dtype
+        mean = self.variable("batch_stats", "mean", jnp.zeros, features.sizes, stored)
+        var = self.variable("batch_stats", "var", jnp.ones, features.sizes, stored)
+
+        # init runs outside the vmap or shard_map that binds the axis.
+        axis_name = None if self.is_initializing() else self.axis_name
+        norm = _call(check, self, given, features.sizes, axis_name)
+        if frozen:
+            return norm.frozen_norm(features, mean.value, var.value)
+
+        y, *of_batch = norm.batch_norm(features)
+        if not self.is_initializing():
+            measured = given.x.dtype if self.dtype is None else self.dtype
+            for running, new in zip((mean, var), of_batch, strict=True):
+                updated = self.momentum * running.value + (1 - self.momentum) * new
+                running.value = updated.astype(jnp.result_type(running.value, measured, stored))
+        return y
+
+
+class InstanceNorm(nn.InstanceNorm):
+    """`flax.linen.InstanceNorm`, computing `activation(norm(x) + residual)`."""
+
+    activation: Activation = None
+    backend: str | None = None
+
+    @nn.compact
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
+    ) -> jax.Array:
+        check = Checker("linen.InstanceNorm")
+        given = call.elements(check, x, residual, mask)
+        features = call.instance_features(check, self.feature_axes, given.x)
+        return _call(check, self, given, features.sizes, self.axis_name).instance_norm(features)
+
+
+class GroupNorm(nn.GroupNorm):
+    """`flax.linen.GroupNorm`, computing `activation(norm(x) + residual)`."""
+
+    activation: Activation = None
+    backend: str | None = None
+
+    @nn.compact
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
+    ) -> jax.Array:
+        check = Checker("linen.GroupNorm")
+        given = call.elements(check, x, residual, mask)
+        channels = given.x.shape[check.axis("the feature axis", -1, given.x.shape)]
+        num_groups = _count_groups(check, self.num_groups, self.group_size, channels)
+        return _call(check, self, given, (channels,), self.axis_name).group_norm(num_groups)
+
+
+def _count_groups(check: Checker, num_groups: Any, group_size: Any, channels: int) -> int:
+    if (num_groups is None) == (group_size is None):
+        raise check.value_error(
+            f"exactly one of num_groups and group_size must be set; got {num_groups} and "
+            f"{group_size}. With group_size, pass num_groups=None, since its default is 32."
+        )
+    name, value = ("num_groups", num_groups) if group_size is None else ("group_size", group_size)
+    if check.integer(name, value) < 1 or channels % value != 0:
+        raise check.value_error(
+            f"{name} must be a positive divisor of the {channels} channels; got {value}"
+        )
+    return num_groups if group_size is None else channels // group_size
