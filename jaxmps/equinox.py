@@ -1,0 +1,172 @@
+"""equinox.nn's norms on fused kernels.
+
+Each layer is a subclass of equinox's, with the same arguments, leaves, state and result type. It
+takes one example with channels first, and is mapped over a batch with `jax.vmap`. It adds
+`activation` and `backend` to the constructor and `residual` to the call, as in `jaxmps.batch_norm`.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from . import _layers
+from ._checks import Checker
+from ._layers import call
+from ._norm import api
+from ._norm.api import Activation
+
+with _layers.extra("equinox", __name__):
+    import equinox as eqx
+
+__all__ = ["BatchNorm", "GroupNorm"]
+
+_NO_STATE: Any = object()
+
+
+def _batch_of_one(check: Checker, x: Any, residual: Any, channels: int | None) -> call.Elements:
+    given = call.elements(check, x, residual, None)
+    shape = given.x.shape
+    if not shape or channels not in (None, shape[0]):
+        raise check.value_error(
+            f"x must be one example, of shape ({channels or 'channels'}, ...); got shape {shape}. "
+            "Map the layer over a batch with jax.vmap."
+        )
+    return given.map(lambda array: array[None])
+
+
+def _options(layer: Any, residual: jax.Array | None, dtype: Any) -> dict[str, Any]:
+    return dict(
+        channel_axis=1,
+        epsilon=layer.eps,
+        activation=layer.activation,
+        residual=residual,
+        dtype=dtype,
+        backend=layer.backend,
+    )
+
+
+class BatchNorm(eqx.nn.BatchNorm):
+    """`equinox.nn.BatchNorm`, computing `activation(norm(x) + residual)`.
+
+    Prefer `mode="batch"`: the default, "ema", trains on the running statistics and is slower.
+    """
+
+    activation: Activation = eqx.field(static=True)
+    backend: str | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        input_size: int,
+        axis_name: Hashable | Sequence[Hashable],
+        eps: float = 1e-5,
+        channelwise_affine: bool = True,
+        momentum: float = 0.99,
+        inference: bool = False,
+        dtype: DTypeLike | None = None,
+        mode: Literal["ema", "batch", "legacy"] = "legacy",
+        *,
+        activation: Activation = None,
+        backend: str | None = None,
+    ) -> None:
+        super().__init__(
+            input_size, axis_name, eps, channelwise_affine, momentum, inference, dtype, mode
+        )
+        self.activation = _layers.checked_activation("equinox.BatchNorm", activation)
+        self.backend = backend
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        state: eqx.nn.State,
+        *,
+        key: jax.Array | None = None,
+        inference: bool | None = None,
+        residual: ArrayLike | None = None,
+    ) -> tuple[jax.Array, eqx.nn.State]:
+        check = Checker("equinox.BatchNorm")
+        x, residual, _ = _batch_of_one(check, x, residual, self.input_size)
+        if self.inference if inference is None else inference:
+            statistics = self._running_statistics(state)
+        else:
+            dtype = call.result_type(x, residual, self.weight, self.bias)
+            options = _options(self, residual, dtype)
+            y, moments = api.batch_norm(
+                x, self.weight, self.bias, axis_name=self.axis_name, **options
+            )
+            state = self._updated(state, moments[:2])
+            if self.mode == "batch":
+                return y[0], state
+            statistics = self._running_statistics(state)
+
+        dtype = call.result_type(x, residual, self.weight, self.bias, *statistics)
+        options = _options(self, residual, dtype)
+        return api.batch_norm_inference(x, self.weight, self.bias, *statistics, **options)[0], state
+
+    def _indices(self) -> tuple[Any, Any]:
+        """Where the state holds the running statistics, and how far training has gone."""
+        if self.mode == "ema":
+            return self.ema_state_index, self.ema_first_time_index
+        return self.batch_state_index, self.batch_counter
+
+    def _running_statistics(self, state: eqx.nn.State) -> tuple[jax.Array, jax.Array]:
+        (mean, variance), steps = map(state.get, self._indices())
+        if self.mode == "ema":
+            return mean, variance
+        weight = jnp.where(steps == 0, 1, 1 - self.momentum**steps)
+        return mean / weight, variance / weight
+
+    def _updated(self, state: eqx.nn.State, of_batch: tuple[jax.Array, ...]) -> eqx.nn.State:
+        running_index, progress_index = self._indices()
+        progress = state.get(progress_index)
+
+        def blend(old: jax.Array, new: jax.Array) -> jax.Array:
+            blended = self.momentum * old + (1 - self.momentum) * new
+            if self.mode == "ema":
+                blended = jnp.where(progress, new, blended)
+            return blended.astype(old.dtype)
+
+        state = state.set(running_index, tuple(map(blend, state.get(running_index), of_batch)))
+        return state.set(progress_index, jnp.array(False) if self.mode == "ema" else progress + 1)
+
+
+class GroupNorm(eqx.nn.GroupNorm):
+    """`equinox.nn.GroupNorm`, computing `activation(norm(x) + residual)` in x's type.
+
+    `groups=channels` is instance norm.
+    """
+
+    activation: Activation = eqx.field(static=True)
+    backend: str | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        groups: int,
+        channels: int | None = None,
+        eps: float = 1e-5,
+        channelwise_affine: bool = True,
+        dtype: DTypeLike | None = None,
+        *,
+        activation: Activation = None,
+        backend: str | None = None,
+    ) -> None:
+        super().__init__(groups, channels, eps, channelwise_affine, dtype)
+        self.activation = _layers.checked_activation("equinox.GroupNorm", activation)
+        self.backend = backend
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        state: eqx.nn.State = _NO_STATE,
+        *,
+        key: jax.Array | None = None,
+        residual: ArrayLike | None = None,
+    ) -> Any:
+        """The result, or `(result, state)` if a state is passed."""
+        channels = self.channels if self.channelwise_affine else None
+        x, residual, _ = _batch_of_one(Checker("equinox.GroupNorm"), x, residual, channels)
+        options = _options(self, residual, call.result_type(x, residual))
+        y = api.group_norm(x, self.weight, self.bias, num_groups=self.groups, **options)[0]
+        return y if state is _NO_STATE else (y, state)

@@ -1,0 +1,143 @@
+"""flax.nnx's norms on fused kernels.
+
+Each layer is a subclass of flax's, with the same name, arguments, state and result type, so
+`train()`, `eval()` and `nnx.view` reach it. It adds `activation` and `backend` to the constructor
+and `residual` to the call, as in `jaxmps.batch_norm`. `dtype` is the type of the result: unlike
+flax, the layers do not first round x, the parameters and the running statistics to it.
+"""
+
+from typing import Any
+
+import jax
+from jax import lax
+from jax.typing import ArrayLike
+
+from . import _layers
+from ._checks import Checker
+from ._layers import call
+from ._norm.api import Activation
+
+with _layers.extra("flax", __name__):
+    from flax import nnx
+    from flax.nnx.nn.dtypes import promote_dtype as _default_promotion
+
+__all__ = ["BatchNorm", "GroupNorm", "InstanceNorm"]
+
+
+def _call(
+    check: Checker, layer: Any, given: call.Elements, *statistics: Any
+) -> tuple[call.Call, list[jax.Array]]:
+    """The call, and the values of the statistics."""
+    variables = (*statistics, layer.scale, layer.bias)
+    arrays = (given.x, *(None if v is None else v[...] for v in variables))
+    is_custom = layer.promote_dtype is not _default_promotion
+    if is_custom:
+        arrays = layer.promote_dtype(arrays, dtype=layer.dtype)
+    x, *values, scale, bias = arrays
+    dtype = layer.dtype
+    if dtype is None:
+        dtype = call.result_type(x, given.residual, scale, bias, *(() if is_custom else values))
+    return call.Call(check, layer, given._replace(x=x), scale, bias, dtype, layer.axis_name), values
+
+
+class BatchNorm(nnx.BatchNorm):
+    """`flax.nnx.BatchNorm`, computing `activation(norm(x) + residual)`."""
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        activation: Activation = None,
+        backend: str | None = None,
+        **flax_arguments: Any,
+    ) -> None:
+        super().__init__(num_features, **flax_arguments)
+        self.activation = _layers.checked_activation("nnx.BatchNorm", activation)
+        self.backend = backend
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        use_running_average: bool | None = None,
+        *,
+        mask: ArrayLike | None = None,
+        residual: ArrayLike | None = None,
+    ) -> jax.Array:
+        check = Checker("nnx.BatchNorm")
+        frozen = self.use_running_average if use_running_average is None else use_running_average
+        if frozen is None:
+            raise check.value_error(
+                "use_running_average is None. Pass it to the constructor or the call, or set it "
+                "with train(), eval() or nnx.view."
+            )
+        given = call.elements(check, x, residual, mask)
+        features = call.batch_features(check, self.axis, given.x)
+        if features.sizes != (self.num_features,):
+            raise check.value_error(
+                f"x must have num_features={self.num_features} along axis={self.axis}; got shape "
+                f"{given.x.shape}"
+            )
+        norm, statistics = _call(check, self, given, self.mean, self.var)
+        if frozen:
+            return norm.frozen_norm(features, *statistics)
+
+        y, *of_batch = norm.batch_norm(features)
+        for running, new in zip((self.mean, self.var), of_batch, strict=True):
+            updated = self.momentum * running[...] + (1 - self.momentum) * new
+            running[...] = lax.stop_gradient(updated)
+        return y
+
+
+class InstanceNorm(nnx.InstanceNorm):
+    """`flax.nnx.InstanceNorm`, computing `activation(norm(x) + residual)`."""
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        activation: Activation = None,
+        backend: str | None = None,
+        **flax_arguments: Any,
+    ) -> None:
+        super().__init__(num_features, **flax_arguments)
+        self.activation = _layers.checked_activation("nnx.InstanceNorm", activation)
+        self.backend = backend
+
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
+    ) -> jax.Array:
+        check = Checker("nnx.InstanceNorm")
+        given = call.elements(check, x, residual, mask)
+        features = call.instance_features(check, self.feature_axes, given.x)
+        return _call(check, self, given)[0].instance_norm(features)
+
+
+class GroupNorm(nnx.GroupNorm):
+    """`flax.nnx.GroupNorm`, computing `activation(norm(x) + residual)`."""
+
+    def __init__(
+        self,
+        num_features: int,
+        num_groups: int | None = 32,
+        group_size: int | None = None,
+        *,
+        activation: Activation = None,
+        backend: str | None = None,
+        **flax_arguments: Any,
+    ) -> None:
+        super().__init__(num_features, num_groups, group_size, **flax_arguments)
+        self.activation = _layers.checked_activation("nnx.GroupNorm", activation)
+        self.backend = backend
+
+    def __call__(
+        self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
+    ) -> jax.Array:
+        check = Checker("nnx.GroupNorm")
+        given = call.elements(check, x, residual, mask)
+        channels = self.num_groups * self.group_size
+        if given.x.shape[-1:] != (channels,):
+            raise check.value_error(
+                f"x must have num_features={channels} along its last axis; got shape "
+                f"{given.x.shape}"
+            )
+        return _call(check, self, given)[0].group_norm(self.num_groups)
