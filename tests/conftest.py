@@ -12,6 +12,16 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
+# Run by tests/apple/check.sh, which installs their tools.
+collect_ignore = ["apple"]
+
+# "wrapped" or "copied": gives Linux a metal backend, for the tests that take any backend.
+METAL_DOUBLE = None
+if path := os.environ.get("JAXMPS_TEST_METAL_DOUBLE"):
+    from apple.double import Double, install
+
+    METAL_DOUBLE = install(Double(wraps={"wrapped": True, "copied": False}[path]))
+
 import harness  # noqa: E402
 
 hypothesis.settings.register_profile(
@@ -23,6 +33,19 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        result = yield
+    except ValueError as error:
+        if harness.NO_FLOAT64 in str(error):
+            pytest.skip(harness.NO_FLOAT64)
+        raise
+    if METAL_DOUBLE:
+        assert not METAL_DOUBLE.violations
+    return result
 
 
 @pytest.fixture(params=harness.BACKENDS)
@@ -40,8 +63,8 @@ def kernel_backend(request):
 
 @pytest.fixture
 def native_backend():
-    """The one that users get by default: cuda on a machine with a GPU, else cpu."""
-    with harness.on("cuda" if "cuda" in harness.BACKENDS else "cpu") as name:
+    """The one that users get by default for large arrays: the GPU's if there is one, else cpu."""
+    with harness.on(next((n for n in ("cuda", "metal") if n in harness.BACKENDS), "cpu")) as name:
         yield name
 
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 
+import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +13,7 @@ import jaxmps
 
 BACKENDS = os.environ.get("JAXMPS_TEST_BACKENDS", ",".join(jaxmps.backends())).split(",")
 DTYPES = ["float32", "float16", "bfloat16", "float64"]
+NO_FLOAT64 = "Apple GPUs have no float64"
 
 
 @contextlib.contextmanager
@@ -35,7 +37,13 @@ def custom_calls_in(compiled_text):
 
 def run(function, *args, backend, calls=1):
     """The results under jit, after checking that the backend's custom calls are in the program."""
-    compiled = jax.jit(function).lower(*args).compile()
+    try:
+        compiled = jax.jit(function).lower(*args).compile()
+    except ValueError as error:
+        # conftest.py would skip the whole test, and with it the other examples.
+        if NO_FLOAT64 in str(error) and hypothesis.currently_in_test_context():
+            hypothesis.reject()
+        raise
     targets = custom_calls_in(compiled.as_text())
     if backend == "reference":
         assert not targets
@@ -65,7 +73,7 @@ def normal(rng, shape, dtype="float32", mean=0.0, spread=1.0):
 
 
 def assert_close(actual, expected, name="", real=None, scale=1.0):
-    """One rounding to the stored type, plus arithmetic that keeps five digits, or twelve in float64.
+    """One rounding to the stored type, plus arithmetic that keeps five digits, or 12 in float64.
 
     The digits are those of the largest expected value, or of `scale` if that is larger: a sum can
     be far smaller than its terms.

@@ -3,13 +3,18 @@
 import functools
 import os
 import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 
+from . import metal
 from .native import PLATFORMS, extension
 
 REFERENCE = "reference"
 NAMES = (*PLATFORMS, REFERENCE)
+
+_Result = TypeVar("_Result")
 
 
 def _devices(platform: str) -> list[jax.Device]:
@@ -34,19 +39,28 @@ def _cuda_problem() -> str | None:
     return None
 
 
-def _problem(backend: str) -> str | None:
+def _problem(backend: str, arrays: Sequence[Any] = ()) -> str | None:
     """Why a backend cannot run even on its own platform."""
+    if backend == "metal":
+        return metal.device_problem() or metal.type_problem(arrays)
     return _cuda_problem() if backend == "cuda" else None
+
+
+def why_unusable(backend: str) -> str | None:
+    """None for a backend that this machine can run."""
+    if backend == REFERENCE:
+        return None
+    platform = PLATFORMS[backend][0]
+    return _problem(backend) if _devices(platform) else f"JAX has no {platform} device"
 
 
 def backends() -> list[str]:
     """The names that `backend=` accepts on this machine.
 
-    `cpu` and `simulator` run on arrays that are on a CPU device, `cuda` on an NVIDIA GPU, and
-    `reference` anywhere.
+    `cpu`, `simulator` and `metal` run on arrays that are on a CPU device, `cuda` on an NVIDIA GPU,
+    and `reference` anywhere.
     """
-    usable = [n for n, (platform, _) in PLATFORMS.items() if _devices(platform) and not _problem(n)]
-    return [*usable, REFERENCE]
+    return [name for name in NAMES if why_unusable(name) is None]
 
 
 def requested_backend(function: str, backend: str | None) -> str | None:
@@ -54,9 +68,8 @@ def requested_backend(function: str, backend: str | None) -> str | None:
     origin = "backend" if backend is not None else "JAXMPS_BACKEND"
     name = backend if backend is not None else os.environ.get("JAXMPS_BACKEND") or None
     if name is not None and name not in NAMES:
-        raise ValueError(
-            f"jaxmps.{function}: {origin} must be one of {', '.join(map(repr, NAMES))}; got {name!r}"
-        )
+        names = ", ".join(map(repr, NAMES))
+        raise ValueError(f"jaxmps.{function}: {origin} must be one of {names}; got {name!r}")
     return name
 
 
@@ -65,10 +78,15 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def choose_backend(requested: str | None, platform: str | None) -> str:
-    """The backend for a call that is being lowered; `platform` is None if it has no kernels."""
+def choose_backend(requested: str | None, platform: str | None, arrays: Sequence[Any] = ()) -> str:
+    """The backend for a call that is being lowered.
+
+    `platform` is None if it has no kernels. `arrays` are the types of the operands and results.
+    """
     if requested == REFERENCE or (requested is None and platform is None):
         return REFERENCE
+    if requested is None and platform == "cpu":
+        return "metal" if metal.automatic.suits(arrays) else "cpu"
     backend = requested or str(platform)
     needed = PLATFORMS[backend][0]
     if needed != platform:
@@ -77,10 +95,32 @@ def choose_backend(requested: str | None, platform: str | None) -> str:
             f"for {platform or 'another one'}. Put the arrays on a {needed} device, or choose "
             f"another of {backends()}."
         )
-    problem = _problem(backend)
+    problem = _problem(backend, arrays)
     if problem is None:
         return backend
     if requested is not None:
         raise ValueError(f"jaxmps: backend {backend!r} cannot run: {problem}")
     _warn_once(f"jaxmps: using the reference backend, because {backend!r} cannot run: {problem}")
     return REFERENCE
+
+
+def lower_on_backend(
+    requested: str | None,
+    platform: str | None,
+    arrays: Sequence[Any],
+    lower: Callable[[str], _Result],
+) -> _Result:
+    """`lower(backend)`, and again for `cpu` if an automatic choice of Metal does not compile."""
+    try:
+        return lower(choose_backend(requested, platform, arrays))
+    except metal.CompileError as error:
+        if requested is not None:
+            raise
+        metal.automatic.give_up(error.reason)
+    return lower("cpu")
+
+
+def prepare(backend: str, plan: str) -> None:
+    """Called as a plan is traced, which is the last moment at which another backend can take it."""
+    if backend == "metal":
+        metal.compile_plan(plan)

@@ -10,11 +10,17 @@ from types import ModuleType
 import jax
 import jaxlib
 
+from .._msl.metal import to_metal
 from .._msl.source import Source, read_sources
 from .._msl.translate import to_cuda
 
 # For each backend with kernels: the platform as lowering rules name it, and as XLA's FFI does.
-PLATFORMS = {"cpu": ("cpu", "cpu"), "simulator": ("cpu", "cpu"), "cuda": ("cuda", "CUDA")}
+PLATFORMS = {
+    "cpu": ("cpu", "cpu"),
+    "simulator": ("cpu", "cpu"),
+    "metal": ("cpu", "cpu"),
+    "cuda": ("cuda", "CUDA"),
+}
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -77,6 +83,7 @@ def _register() -> None:
     extension.set_nvrtc_candidates(_nvrtc_candidates())
     for source in SOURCES:
         extension.register_source("cuda", source.id, to_cuda(source, DIRECTORY / "compat"))
+        extension.register_source("metal", source.id, to_metal(source))
     for backend, stages in extension.handlers().items():
         jax.ffi.register_ffi_target(target_name(backend), stages, platform=PLATFORMS[backend][1])
         jax.ffi.register_ffi_target_as_batch_partitionable(target_name(backend))

@@ -9,6 +9,7 @@
 extern "C" {
 XLA_FFI_Error* jaxmps_cpu_execute(XLA_FFI_CallFrame*);
 XLA_FFI_Error* jaxmps_simulator_execute(XLA_FFI_CallFrame*);
+XLA_FFI_Error* jaxmps_metal_execute(XLA_FFI_CallFrame*);
 XLA_FFI_Error* jaxmps_cuda_initialize(XLA_FFI_CallFrame*);
 XLA_FFI_Error* jaxmps_cuda_execute(XLA_FFI_CallFrame*);
 }

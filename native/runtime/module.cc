@@ -1,11 +1,15 @@
 // The Python extension, jaxmps._native.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "handlers.h"
+#include "metal_gpu.h"
+#include "metal_launch.h"
 #include "nvrtc.h"
 #include "registry.h"
+#include "simulator.h"
 
 namespace nb = nanobind;
 
@@ -23,6 +27,7 @@ nb::dict handlers() {
   nb::dict by_backend;
   by_backend["cpu"] = stages(jaxmps_cpu_execute);
   by_backend["simulator"] = stages(jaxmps_simulator_execute);
+  by_backend["metal"] = stages(jaxmps_metal_execute);
   by_backend["cuda"] = stages(jaxmps_cuda_execute, jaxmps_cuda_initialize);
   return by_backend;
 }
@@ -44,6 +49,28 @@ nb::bytes compile_cubin_to_bytes(const std::string& text, int architecture) {
   return nb::bytes(cubin.data(), cubin.size());
 }
 
+// Its name, and the most bytes in one of its buffers.
+std::pair<std::string, uint64_t> open_metal_gpu() {
+  const auto gpu = mtl::open_gpu();
+  return {gpu->name, gpu->max_buffer_bytes};
+}
+
+void prepare_metal(const std::string& plan) { mtl::prepare(parse_plan(plan)); }
+
+// For the test double of Metal: runs the kernel of one of a plan's launches as it was dispatched.
+void simulate_dispatch(const std::string& plan, size_t index, const std::vector<uintptr_t>& slots,
+                       uint32_t groups, uint32_t items, uint32_t threads, uint32_t memory) {
+  Launch launch = parse_plan(plan).launches.at(index);
+  launch.groups = groups;
+  launch.threads = threads;
+  launch.threadgroup_bytes = memory;
+  std::vector<void*> arguments;
+  for (const uintptr_t address : slots) arguments.push_back(reinterpret_cast<void*>(address));
+  if (arguments.size() < launch.slots.size()) throw Failure("a buffer slot is not bound");
+  simulate_launch(find_host_kernel("simulator", launch), launch, arguments.data(), items,
+                  {0xff, false});
+}
+
 }  // namespace
 }  // namespace jaxmps
 
@@ -58,4 +85,9 @@ NB_MODULE(_native, m) {
   m.def("set_nvrtc_candidates", set_nvrtc_candidates);
   m.def("nvrtc_architectures", nvrtc_architectures);
   m.def("compile_cubin", compile_cubin_to_bytes);
+  const nb::call_guard<nb::gil_scoped_release> without_gil{};
+  m.def("open_metal_gpu", open_metal_gpu, without_gil);
+  m.def("prepare_metal", prepare_metal, without_gil);
+  m.def("substitute_metal_frameworks", mtl::substitute_frameworks, without_gil);
+  m.def("simulate_dispatch", simulate_dispatch, without_gil);
 }

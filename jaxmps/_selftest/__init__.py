@@ -1,0 +1,1 @@
+"""Checks operations against the reference: for `python -m jaxmps`, and before Metal is trusted."""

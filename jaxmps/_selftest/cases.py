@@ -1,0 +1,85 @@
+"""Calls that between them reach every operation and every kernel."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .._arithmetic import add, divide, multiply, subtract
+from .._loss.api import loss
+from .._norm.api import batch_norm, batch_norm_inference, group_norm, instance_norm
+
+SIDE = CHANNELS = 32
+
+_SOFTMAX = "softmax_cross_entropy"
+_OTHER_LOSSES = (
+    "mean_absolute_error",
+    "mean_squared_error",
+    "sigmoid_cross_entropy",
+    "categorical_cross_entropy",
+    "hinge",
+    "huber",
+    "cosine_distance",
+    "log",
+    "kl_divergence",
+)
+
+
+class Case(NamedTuple):
+    name: str
+    function: Callable[..., jax.Array]  # of `backend`, and of arrays between 0 and 1
+    shapes: Sequence[tuple[int, ...]]
+    dtype: str = "float32"
+
+
+def _batch_norm(x: Any, gamma: Any, beta: Any, residual: Any = None, **options: Any) -> jax.Array:
+    return batch_norm(x, gamma, beta, residual=residual, **options)[0]
+
+
+def _classify(logits: jax.Array, backend: str) -> jax.Array:
+    """With the last class ruled out, since Metal's fast functions promise nothing for infinity."""
+    labels = jnp.arange(logits.shape[0]) % (logits.shape[1] - 1)
+    return loss(logits.at[:, -1].set(-jnp.inf), labels, kind=_SOFTMAX, backend=backend)
+
+
+def _square(x: jax.Array, backend: str) -> jax.Array:
+    """One buffer in two slots, which the language specification frowns on."""
+    return multiply(x, x, backend=backend)
+
+
+def first_use_cases() -> list[Case]:
+    """Small, with barriers, several launches in a call, and results that share a page."""
+    # ReLU only on arrays so small that no element is within rounding of its kink.
+    block = functools.partial(_batch_norm, activation="relu")
+    return [
+        Case("batch_norm, residual, relu", block, [(40, 24), (24,), (24,), (40, 24)]),
+        Case("loss, class indices", _classify, [(7, 101)]),
+    ]
+
+
+def training_case(batch: int, dtype: str = "float32") -> Case:
+    shapes = [(batch, SIDE, SIDE, CHANNELS), (CHANNELS,), (CHANNELS,)]
+    function = functools.partial(_batch_norm, activation="silu")
+    return Case(f"batch_norm, silu, {dtype}", function, shapes, dtype)
+
+
+def all_cases(batch: int) -> list[Case]:
+    images, vector = (batch, SIDE, SIDE, CHANNELS), (CHANNELS,)
+    norm = [images, vector, vector]
+    planes = functools.partial(instance_norm, channel_axis=1, activation="gelu")
+    arithmetic = dict(add=add, subtract=subtract, multiply=multiply, divide=divide)
+    return [
+        *first_use_cases(),
+        *(training_case(batch, dtype) for dtype in ("float32", "float16", "bfloat16")),
+        Case("batch_norm_inference", batch_norm_inference, [*norm, vector, vector]),
+        Case("instance_norm, channels first, gelu", planes, norm),
+        Case("group_norm", functools.partial(group_norm, num_groups=8), norm),
+        *(
+            Case(f"loss, {kind}", functools.partial(loss, kind=kind), [images, images])
+            for kind in (_SOFTMAX, *_OTHER_LOSSES)
+        ),
+        *(Case(name, function, [images, vector]) for name, function in arithmetic.items()),
+        Case("multiply(x, x)", _square, [images]),
+    ]

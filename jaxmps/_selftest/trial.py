@@ -1,0 +1,73 @@
+"""Runs a case forward and backward, and measures its error and its time."""
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .cases import Case
+
+# Of the largest value in an array, on top of one rounding to its stored type.
+_TOLERANCE = 2e-5
+_SECONDS_OF_TIMING = 0.1
+
+
+def _cpu() -> jax.Device:
+    return jax.local_devices(backend="cpu")[0]
+
+
+class Trial:
+    """A case with its data. The expected results are the reference's, in float64 on the CPU."""
+
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        rng = np.random.default_rng(0)
+        arrays = [rng.uniform(0.05, 0.95, s).astype(jnp.dtype(case.dtype)) for s in case.shapes]
+        result = jax.eval_shape(functools.partial(case.function, backend="reference"), *arrays)
+        self._arguments = [np.asarray(rng.uniform(-0.5, 1.5, result.shape), result.dtype), *arrays]
+
+    def compile(self, backend: str, device: jax.Device | None = None) -> Callable[[], Any]:
+        """A function that gives the value and every gradient."""
+        return self._compile(backend, self._arguments, device or _cpu())
+
+    def _compile(self, backend: str, arguments: Any, device: jax.Device) -> Callable[[], Any]:
+        def both_passes(cotangent: jax.Array, *arrays: jax.Array) -> Any:
+            function = functools.partial(self.case.function, backend=backend)
+            value, pullback = jax.vjp(function, *arrays)
+            return value, *pullback(cotangent)
+
+        arguments = jax.device_put(arguments, device)
+        compiled = jax.jit(both_passes).lower(*arguments).compile()
+        return lambda: jax.block_until_ready(compiled(*arguments))
+
+    @functools.cached_property
+    def _expected(self) -> list[np.ndarray]:
+        with jax.enable_x64(True):
+            wide = [array.astype(np.float64) for array in self._arguments]
+            return [np.asarray(result) for result in self._compile("reference", wide, _cpu())()]
+
+    def error(self, results: Any) -> float:
+        """The largest in any result, relative to that result's largest value."""
+        errors = [
+            np.abs(np.asarray(result, np.float64) - expected).max() / np.abs(expected).max()
+            for result, expected in zip(results, self._expected, strict=True)
+        ]
+        return float(max(errors)) if np.isfinite(errors).all() else math.inf
+
+    def accepts(self, error: float) -> bool:
+        return error <= _TOLERANCE + float(jnp.finfo(self.case.dtype).eps) / 2
+
+
+def median_seconds(run: Callable[[], Any]) -> float:
+    times: list[float] = []
+    while sum(times) < _SECONDS_OF_TIMING and len(times) < 100:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)

@@ -1,0 +1,1 @@
+"""What can be checked of the Metal backend without a Mac. `make check-apple` runs it."""

@@ -1,0 +1,6 @@
+"""A test double of Metal: it enforces Apple's rules and runs the real kernels in the simulator."""
+
+from .install import install
+from .runtime import Double
+
+__all__ = ["Double", "install"]

@@ -1,0 +1,61 @@
+"""Stands in for Apple's compiler and GPU: finds the simulator's build of a text, and runs it."""
+
+import math
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmps._runtime.native import extension
+
+_launch_of_text = {}
+
+
+def learn(plan):
+    """Notes which kernel each of a plan's texts holds."""
+    for index, text in enumerate(extension.program_texts("metal", plan)):
+        _launch_of_text[text] = plan, index
+
+
+class Signature(NamedTuple):
+    buffers: dict  # from slot to declaration
+    takes_memory: bool
+
+
+def signature(text, name):
+    """None unless the text defines that kernel."""
+    found = re.search(rf"\bkernel\b[^;{{]*?\bvoid {name}\((.*?)\)\s*{{", text, re.DOTALL)
+    left_out = f"#ifdef KERNEL_{name}\n" in text and f"#define KERNEL_{name}\n" not in text
+    if not found or left_out:
+        return None
+    buffers = re.findall(r"([^,]*)\[\[buffer\((\d+)\)\]\]", found[1])
+    return Signature({int(n): declared for declared, n in buffers}, "[[threadgroup(" in found[1])
+
+
+def fits(text, slots):
+    """Whether the parameters have the size, and start with the options, that were compiled in."""
+    params = next((value for value in slots.values() if isinstance(value, bytes)), None)
+    size = re.search(r"#define PARAMS_BYTES (\d+)", text)
+    options = re.search(r"#define FIXED_OPTIONS (.*)", text)
+    if params is None or not size or not options:
+        return True
+    words = [] if options[1] == "0" else re.findall(r"\d+", options[1])
+    return len(params) == int(size[1]) and params.startswith(np.uint32(words).tobytes())
+
+
+def execute(dispatch):
+    copies, addresses = [], []
+    for _, value in sorted(dispatch.slots.items()):
+        if isinstance(value, bytes):
+            copies.append(np.frombuffer(value, np.uint8).copy())
+            addresses.append(copies[-1].ctypes.data)
+        else:
+            addresses.append(value[0].start + value[1])
+    extension.simulate_dispatch(
+        *_launch_of_text[dispatch.pipeline.text],
+        addresses,
+        dispatch.groups.width,
+        dispatch.groups.height,
+        math.prod(dispatch.threadgroup),
+        dispatch.memory,
+    )
