@@ -1,0 +1,109 @@
+"""What `python -m jaxmps` prints: Markdown, to be pasted into a bug report."""
+
+import os
+import platform
+from collections.abc import Sequence
+
+import jax
+import jaxlib
+import numpy as np
+
+from .. import __version__
+from .._runtime import metal, native
+from .._runtime.backends import NAMES, REFERENCE, why_unusable
+from .cases import CHANNELS, SIDE, all_cases, training_case
+from .trial import Trial, median_seconds
+
+_SETTINGS = ("JAX", "XLA_FLAGS", "MTL_")
+
+
+def _status(backend: str) -> str:
+    if problem := why_unusable(backend):
+        return f"unavailable: {problem}"
+    if backend == "metal":
+        name, limit = native.extension.open_metal_gpu()
+        return f"{name}; automatic for arrays of {metal.min_bytes()} to {limit} bytes"
+    return f"available, with {native.instruction_set()}" if backend == "cpu" else "available"
+
+
+def print_machine() -> None:
+    print(
+        f"- jaxmps {__version__}, jax {jax.__version__}, jaxlib {jaxlib.__version__}, "
+        f"numpy {np.__version__}, Python {platform.python_version()}"
+    )
+    print(f"- {platform.platform()}, {os.cpu_count()} processors")
+    print("- default devices:", ", ".join(f"{d.platform} ({d.device_kind})" for d in jax.devices()))
+    for name in sorted(name for name in os.environ if name.startswith(_SETTINGS)):
+        print(f"- {name}={os.environ[name]}")
+    for backend in NAMES:
+        print(f"- backend {backend}: {_status(backend)}")
+
+
+class _Table:
+    """Prints each row as it comes, so that a crash shows how far the run got."""
+
+    def __init__(self, caption: str, **widths: int) -> None:
+        self._widths = list(widths.values())
+        print(f"\n{caption}\n")
+        self.row(*(title.replace("_", " ") for title in widths))
+        self.row(*("-" * width for width in self._widths))
+
+    def row(self, *cells: str) -> None:
+        padded = (cell.ljust(width) for cell, width in zip(cells, self._widths, strict=True))
+        print(f"| {' | '.join(padded)} |", flush=True)
+
+
+def _measure(trial: Trial, backend: str, device: jax.Device) -> tuple[float, str, str]:
+    """The error, and the cells for it and for the time."""
+    run = trial.compile(backend, device)
+    error = trial.error(run())
+    return error, f"{error:.1e}", f"{1e3 * median_seconds(run):.3f}"
+
+
+def check_operations(backends: Sequence[str], batch: int) -> list[str]:
+    """Prints a row for each case on each backend, and returns what went wrong."""
+    table = _Table(
+        f"Forward and backward, on {batch}x{SIDE}x{SIDE}x{CHANNELS} arrays except in the first "
+        f"two cases. Errors are relative, against float64.",
+        case=35,
+        backend=9,
+        error=7,
+        ms=9,
+        XLA_error=9,
+        XLA_ms=8,
+        result=8,
+    )
+    failures = []
+    for case in all_cases(batch):
+        trial = Trial(case)
+        plain: dict[jax.Device, Sequence[str]] = {}
+        for backend in backends:
+            device = jax.local_devices(backend=native.PLATFORMS[backend][0])[0]
+            if device not in plain:
+                plain[device] = _measure(trial, REFERENCE, device)[1:]
+            try:
+                error, *cells = _measure(trial, backend, device)
+                result, reason = "ok" if trial.accepts(error) else "MISMATCH", f"error {error:.1e}"
+            except (RuntimeError, ValueError) as failure:
+                cells, result, reason = ["", ""], "FAILED", str(failure)
+            table.row(case.name, backend, *cells, *plain[device], result)
+            if result != "ok":
+                failures.append(f"{case.name} on {backend}: {reason}")
+    return failures
+
+
+def print_crossover(batch: int) -> None:
+    table = _Table(
+        "Batch norm by size. JAXMPS_METAL_MIN_BYTES is best set to where metal overtakes cpu.",
+        bytes=10,
+        metal_ms=9,
+        cpu_ms=9,
+    )
+    for images in (batch, 2 * batch, 8 * batch, 32 * batch):
+        trial = Trial(training_case(images))
+        cells = []
+        for backend in ("metal", "cpu"):
+            run = trial.compile(backend)
+            run()
+            cells.append(f"{1e3 * median_seconds(run):.3f}")
+        table.row(str(4 * images * SIDE * SIDE * CHANNELS), *cells)
