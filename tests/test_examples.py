@@ -1,0 +1,95 @@
+"""The examples, at a small size. .ci/check-wheel runs train_digits.py."""
+
+import importlib.util
+import os
+import re
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from flax import linen as nn
+from harness import run
+from PIL import Image
+
+needs_network = pytest.mark.skipif(
+    os.environ.get("HF_HUB_OFFLINE") == "1", reason="HF_HUB_OFFLINE=1, and the weights are online"
+)
+
+
+@pytest.fixture
+def load(monkeypatch):
+    def load(name):
+        path = Path(__file__).parent.parent / "examples" / f"{name}.py"
+        spec = importlib.util.spec_from_file_location(name, path)
+        module = importlib.util.module_from_spec(spec)
+        monkeypatch.setitem(sys.modules, name, module)
+        spec.loader.exec_module(module)
+        return module
+
+    return load
+
+
+def losses(output):
+    return [float(value) for value in re.findall(r"loss (\S+)", output)]
+
+
+def test_gradient_check_passes(load, capsys):
+    load("gradient_check").main()
+    assert capsys.readouterr().out.count("matches finite differences") == 2
+
+
+def test_gradient_check_catches_a_gradient_that_is_slightly_wrong(load):
+    example = load("gradient_check")
+
+    def wrong(params, x, labels):
+        value = (params["w1"] ** 2).sum()
+        return value + 1e-6 * jax.lax.stop_gradient(value)
+
+    example.model = wrong
+    with pytest.raises(AssertionError, match="VJP cotangent projection"):
+        example.main()
+
+
+class Unfused(nn.BatchNorm):
+    """flax's layer, with the residual and the activation as separate steps."""
+
+    activation: str | None = None
+
+    def __call__(self, x, residual):
+        y = super().__call__(x) + (0 if residual is None else residual)
+        return getattr(nn, self.activation)(y) if self.activation else y
+
+
+@needs_network
+def test_pretrained_logits_match_flaxs_layers(load, native_backend):
+    example = load("pretrained_resnet")
+    arrays = example.pretrained_variables(), example.photograph("china.jpg")[None]
+    with jax.default_matmul_precision("highest"):
+        ours = run(example.ResNet18().apply, *arrays, backend=native_backend, calls=20)
+        example.BatchNorm = Unfused
+        theirs = run(lambda *a: example.ResNet18().apply(*a), *arrays, backend="reference")
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
+
+
+@needs_network
+def test_pretrained_resnet_classifies_and_fine_tunes(load, capsys):
+    load("pretrained_resnet").main(["--steps=4", "--batch-size=4", "--crop=64"])
+    output = capsys.readouterr().out
+    # The photograph is of a tiered tower.
+    assert re.match(r"china.jpg: bell cote \d+%, castle \d+%, monastery", output)
+    first, *_, last = losses(output)
+    assert first == pytest.approx(np.log(2), abs=1e-4) and last < first
+
+
+def test_segmentation_learns_and_saves_a_picture(load, capsys, tmp_path):
+    picture = tmp_path / "pictures" / "predictions.png"
+    load("segmentation").main(["--steps=30", "--depth=1", f"--output={picture}"])
+    output = capsys.readouterr().out
+    first, last = losses(output)
+    assert last < first / 2
+    assert float(re.search(r"background: intersection over union (\S+)", output)[1]) > 0.9
+    with Image.open(picture) as image:
+        bottom_row = np.asarray(image.convert("RGB"))[-image.height // 4 :]
+    assert (bottom_row == (0x00, 0x72, 0xB2)).all(-1).any(), "no disc is predicted"
