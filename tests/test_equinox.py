@@ -3,6 +3,7 @@
 import inspect
 import itertools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,6 @@ import pytest
 from frameworks import assert_same_passes, assert_trees_close, batches, train, types_of
 from harness import assert_close, normal
 
-import equinox as eqx
 from jaxmps import equinox as fused
 
 MODES = ["batch", "ema"]
