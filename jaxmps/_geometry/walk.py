@@ -14,13 +14,22 @@ from .._runtime.plan import Buffer, Grid, Plan
 MAX_CHAIN = 256
 
 TUNE = dict(
-    reduce_groups=2048,
+    ahead=1024,
+    cpu_row=1024,
+    cpu_fold=128,
+    stream=2,
+    cpu_run=16,
+    whole_threads=256,
+    cpu_steps=128,
+    planar_groups=1056,
+    reduce_groups=528,
     reduce_steps=16,
     map_steps=8,
     map_groups=1024,
     across=16,
     reverse=1,
-    cpu_lanes=256,
+    cpu_lanes=128,
+    cpu_whole=512,
     cpu_reverse=0,
     plane_steps=4,
     map_across=32,
@@ -72,30 +81,39 @@ class Walk:
     slice_steps: int = 1
     interleaved: bool = False  # slices take turns, so that the launch sweeps memory once
     reversed: bool = False
+    along_runs: bool = False
+    streams: bool = False
 
     @property
     def row(self) -> int:
         return self.extent.channels * self.extent.inner * self.folds
 
     @property
-    def steps_per_run(self) -> int:
-        return ceil_div(self.extent.inner, self.across * self.lanes)
+    def width(self) -> int:
+        return self.across * self.lanes
+
+    @property
+    def lines(self) -> int:
+        if not self.planar:
+            return 1
+        return self.extent.outer if self.along_runs else ceil_div(self.extent.inner, self.width)
 
     @property
     def steps(self) -> int:
-        if self.planar:
-            return self.extent.outer * self.steps_per_run
-        return ceil_div(self.extent.outer, self.folds * self.down)
+        """In each line."""
+        if self.along_runs:
+            return ceil_div(self.extent.inner, self.width)
+        return ceil_div(self.extent.outer, 1 if self.planar else self.folds * self.down)
 
     @property
     def tiles(self) -> int:
         if self.planar:
             return ceil_div(self.extent.channels, self.down)
-        return ceil_div(self.row, self.across * self.lanes)
+        return ceil_div(self.row, self.width)
 
     @property
     def slices(self) -> int:
-        return ceil_div(self.steps, self.slice_steps)
+        return self.lines * ceil_div(self.steps, self.slice_steps)
 
     @property
     def threads(self) -> int:
@@ -119,23 +137,26 @@ class Walk:
     @property
     def params(self) -> dict[str, Any]:
         outer, channels, inner, blocks = self.extent
+        step = self.width if self.along_runs else self.row * (1 if self.planar else self.down)
         return dict(
             size=outer * channels * inner,
             row=self.row,
             inner=inner,
+            slice_pitch=step * (1 if self.interleaved else self.slice_steps),
+            step_pitch=step * (self.slices // self.lines if self.interleaved else 1),
+            ahead=step * ceil_div(TUNE["ahead"], self.width),
             blocks=blocks,
             channels=channels,
             across=self.across,
             down=self.down,
             lanes=self.lanes,
             tiles=self.tiles,
+            lines=self.lines,
+            along_runs=self.along_runs,
             slices=self.slices,
-            steps=self.steps,
-            steps_per_run=self.steps_per_run,
-            slice_pitch=1 if self.interleaved else self.slice_steps,
-            step_pitch=self.slices if self.interleaved else 1,
             slice_steps=self.slice_steps,
             reversed=self.reversed,
+            streams=self.streams,
         )
 
 
@@ -152,15 +173,24 @@ def _gpu_variant(plan: Plan, width: int, length: int) -> Variant:
     return aligned if length % aligned.width == 0 else variant_for(plan, 8, "INTERLEAVED")
 
 
-def _even_lanes(length: int) -> int:
+def _even_lanes(length: int, most: int) -> int:
     """Cuts a length into nearly equal CPU packs of whole vectors."""
-    return ceil_div(ceil_div(length, ceil_div(length, TUNE["cpu_lanes"])), 16) * 16
+    return ceil_div(ceil_div(length, ceil_div(length, most)), 16) * 16
 
 
 def _planar(plan: Plan, extent: Extent, width: int, purpose: Purpose) -> Walk:
     variant = variant_for(plan, 1, "INTERLEAVED")
     if plan.target.is_cpu:
-        return Walk(extent, variant, True, 1, 1, _even_lanes(extent.inner))
+        return Walk(
+            extent,
+            variant,
+            True,
+            1,
+            1,
+            _even_lanes(
+                extent.inner, TUNE["cpu_whole" if purpose is Purpose.WHOLE else "cpu_lanes"]
+            ),
+        )
     if width > 1:
         variant = _gpu_variant(plan, width, extent.inner)
     packs = ceil_div(extent.inner, variant.width)
@@ -169,8 +199,11 @@ def _planar(plan: Plan, extent: Extent, width: int, purpose: Purpose) -> Walk:
         # Several steps a thread, as long as a team still reads whole cache lines.
         coalesced = 8 if variant.layout == "ALIGNED" else 32
         across = min(across, max(coalesced, power_of_two_below(packs // TUNE["plane_steps"])))
-    across = min(across, MAX_THREADS)
-    down = min(MAX_THREADS // across, power_of_two_above(extent.channels))
+    across = min(
+        across,
+        TUNE["whole_threads"] if purpose is Purpose.WHOLE and hasattr(plan, "dy") else MAX_THREADS,
+    )
+    down = min(max(1, MAX_THREADS // across), power_of_two_above(extent.channels))
     return Walk(extent, variant, True, across, down, variant.width)
 
 
@@ -179,9 +212,11 @@ def _columns(plan: Plan, extent: Extent, width: int, purpose: Purpose) -> Walk:
     variant = _gpu_variant(plan, width, extent.outer * period)
     if plan.target.is_cpu:
         # Folding fills the lanes but multiplies the set-up, so it leaves at least 8 rows.
-        most = max(1, min(TUNE["cpu_lanes"] // period, extent.outer // 8))
+        most = max(1, min(TUNE["cpu_fold"] // period, extent.outer // 8))
         folds = max(range(1, most + 1), key=lambda n: (n * period % 16 == 0, n))
-        return Walk(extent, variant, False, 1, 1, _even_lanes(folds * period), folds)
+        return Walk(
+            extent, variant, False, 1, 1, _even_lanes(folds * period, TUNE["cpu_row"]), folds
+        )
     if variant.layout == "ALIGNED":
         folds = variant.width // math.gcd(period, variant.width)
         packs = folds * period // variant.width
@@ -206,9 +241,9 @@ def _slice_steps(plan: Plan, walk: Walk, purpose: Purpose) -> int:
         return walk.steps
     if purpose is Purpose.ONE_STEP:
         return 1
-    work = walk.steps * walk.tiles * walk.extent.blocks * plan.target.items_per_device
+    work = walk.lines * walk.steps * walk.tiles * walk.extent.blocks * plan.target.items_per_device
     if plan.target.is_cpu:
-        wanted = min(MAX_CHAIN, max(128, work // 16))
+        wanted = min(MAX_CHAIN, max(TUNE["cpu_steps"], work // 16))
     elif purpose is Purpose.MAP:
         wanted = min(
             TUNE["planar_map_steps" if walk.planar else "map_steps"],
@@ -216,7 +251,10 @@ def _slice_steps(plan: Plan, walk: Walk, purpose: Purpose) -> int:
         )
     else:
         fewest = min(TUNE["reduce_steps"], max(4, work // 256))
-        wanted = min(MAX_CHAIN, max(fewest, ceil_div(work, TUNE["reduce_groups"])))
+        wanted = min(
+            MAX_CHAIN,
+            max(fewest, ceil_div(work, TUNE["planar_groups" if walk.planar else "reduce_groups"])),
+        )
     return ceil_div(walk.steps, ceil_div(walk.steps, wanted))
 
 
@@ -237,9 +275,14 @@ def choose_walk(plan: Plan, extent: Extent, width: int, purpose: Purpose) -> Wal
         walk = _columns(plan, extent, width, purpose)
     else:
         walk = _planar(plan, extent, width, purpose)
+        steps = ceil_div(inner, walk.width)
+        long_runs = steps >= (TUNE["cpu_run"] if plan.target.is_cpu else outer)
+        along_runs = outer == 1 or long_runs
+        walk = dataclasses.replace(walk, along_runs=along_runs)
     return dataclasses.replace(
         walk,
         slice_steps=_slice_steps(plan, walk, purpose),
+        streams=math.prod(extent) * plan.target.items_per_device >= TUNE["stream"] << 20,
         interleaved=purpose is Purpose.REDUCE and not plan.target.is_cpu,
         reversed=purpose is Purpose.MAP
         and bool(TUNE["cpu_reverse" if plan.target.is_cpu else "reverse"]),

@@ -2,7 +2,8 @@
 
 import dataclasses
 
-CPU_WIDTH = 256
+# The most lanes a CPU pack can hold. No power of two, or all packs would share cache sets.
+CPU_WIDTH = 1040
 
 
 @dataclasses.dataclass(frozen=True)

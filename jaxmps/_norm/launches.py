@@ -77,7 +77,7 @@ class NormPlan(Plan):
             group_size=group_size,
             epsilon=self.spec.epsilon,
         )
-        self.launch(kernel, grid, params, 4 * grid.threads, **buffers)
+        self.launch(kernel, grid, params, 5 * grid.threads, **buffers)
 
     def _select(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self.at, name) for name in names}
@@ -98,6 +98,8 @@ class NormPlan(Plan):
         if self.spec.group_size != 1 or not self._walk(Purpose.REDUCE).planar:
             return None
         walk = self._walk(Purpose.WHOLE)
+        if walk.lines > 1:
+            return None
         return (
             walk
             if walk.steps <= (MAX_CHAIN if self.target.is_cpu else _MAX_GPU_PLANE_STEPS)
@@ -106,11 +108,10 @@ class NormPlan(Plan):
 
     def measure(self) -> Moments:
         walk = self._walk(Purpose.REDUCE)
-        names = ("counts", "means", "squares")
-        partials = {name: self.scratch(name, walk.partials_shape) for name in names}
+        partials = {"partials": self.scratch("partials", (*walk.partials_shape, 4))}
         uses = self._select("x", "mask") | partials
         self.launch(
-            "norm_measure", walk.grid, self._params(walk, uses), walk.threadgroup_reals(3), **uses
+            "norm_measure", walk.grid, self._params(walk, uses), walk.threadgroup_reals(4), **uses
         )
         moments = self._add_statistics()
         buffers = partials | moments._asdict()
@@ -127,7 +128,7 @@ class NormPlan(Plan):
         moments = self._add_statistics()
         uses = self.at._asdict() | dict(y=self.y, gates=self.gates)
         self.launch(
-            "norm_plane", walk.grid, self._params(walk, uses), walk.threadgroup_reals(3), **uses
+            "norm_plane", walk.grid, self._params(walk, uses), walk.threadgroup_reals(4), **uses
         )
         return moments
 

@@ -51,9 +51,88 @@ JAXMPS_INLINE T max_lanes(const T* lanes, uint count, T at_least) {
   return fold_lanes(lanes, count, at_least, [](auto a, auto b) { return b > a ? b : a; });
 }
 
-// Harmless at any address.
-JAXMPS_INLINE void prefetch(const uchar* data, uint bytes) {
-  for (uint i = 0; i < bytes; i += 64) __builtin_prefetch(data + i, 0, 2);
+// exp(x) for x <= 0, with NaN kept. It is a third shorter than the general one: at the clamp the
+// power of two has an exponent field of 0, which makes it 0.
+JAXMPS_INLINE float decay(float x) {
+  using metal::fma;
+  x = x < -88.0f ? -88.0f : x;
+  const float rounder = 0x1.8p23f + 127;
+  const float shifted = fma(x, 1.44269504f, rounder);
+  const float r = fma(shifted - rounder, -0.693147181f, x);
+  const float tail =
+      fma(fma(fma(r, 8.33383482e-3f, 4.18990403e-2f), r, 1.66668877e-1f), r, 4.99991387e-1f);
+  return fma(fma(tail, r, 1.0f), r, 1.0f) *
+         metal::as_type<float>(metal::as_type<uint>(shifted) << 23);
+}
+
+JAXMPS_INLINE double decay(double x) { return metal::exp(x); }
+
+constexpr uint kLineBytes = 64;
+typedef float Bytes __attribute__((vector_size(kVectorBytes), aligned(1)));
+
+// Harmless beyond the end of a buffer; hence the sum in integers.
+JAXMPS_INLINE void prefetch(const void* data, ulong ahead, uint bytes) {
+  for (uint i = 0; i < bytes; i += kLineBytes) __builtin_prefetch((void*)(ulong(data) + ahead + i));
+}
+
+JAXMPS_INLINE void copy_line(uchar* to, const uchar* from) {
+  for (uint i = 0; i < kLineBytes; i += kVectorBytes) *(Bytes*)(to + i) = *(const Bytes*)(from + i);
+}
+
+// Less than a line, in whole elements of at least two bytes.
+JAXMPS_INLINE void copy_rest(uchar* to, const uchar* from, uint bytes) {
+  if (bytes == 0) return;
+#pragma GCC unroll 5
+  for (uint piece = kLineBytes / 2; piece >= 2; piece /= 2) {
+    if ((bytes & piece) == 0) continue;
+    __builtin_memcpy(to, from, piece);
+    to += piece;
+    from += piece;
+  }
+}
+
+// One prefetch per line copied: a burst of them would wait for each other.
+template <typename T>
+JAXMPS_INLINE void copy_and_prefetch(T* lanes, const T* data, uint count, ulong ahead) {
+  uchar* to = (uchar*)lanes;
+  const uchar* from = (const uchar*)data;
+  ulong bytes = count * sizeof(T);
+  for (; bytes >= kLineBytes; bytes -= kLineBytes, to += kLineBytes, from += kLineBytes) {
+    prefetch(from, ahead * sizeof(T), 1);
+    copy_line(to, from);
+  }
+  if (bytes != 0) prefetch(from, ahead * sizeof(T), 1);
+  copy_rest(to, from, uint(bytes));
+}
+
+// Past the cache, so that the line need not be read first. The runtime fences afterwards.
+JAXMPS_INLINE void stream_line(uchar* to, const uchar* from) {
+#if defined(__x86_64__)
+  typedef float Aligned __attribute__((vector_size(kVectorBytes)));
+  for (uint i = 0; i < kLineBytes; i += kVectorBytes) {
+    const Aligned value = *(const Bytes*)(from + i);
+#if defined(__AVX__)
+    asm("vmovntps %1, %0" : "=m"(*(Aligned*)(to + i)) : "v"(value));
+#else
+    asm("movntps %1, %0" : "=m"(*(Aligned*)(to + i)) : "x"(value));
+#endif
+  }
+#else
+  copy_line(to, from);
+#endif
+}
+
+JAXMPS_INLINE void write(uchar* to, const uchar* from, uint bytes, bool streams) {
+  ulong done = 0;
+  if (streams) {
+    const uint to_boundary = uint(-ulong(to) % kLineBytes);
+    done = to_boundary < bytes ? to_boundary : bytes;
+    copy_rest(to, from, uint(done));
+    for (; done + kLineBytes <= bytes; done += kLineBytes) stream_line(to + done, from + done);
+  } else {
+    for (; done + kLineBytes <= bytes; done += kLineBytes) copy_line(to + done, from + done);
+  }
+  copy_rest(to + done, from + done, uint(bytes - done));
 }
 
 }  // namespace compat

@@ -11,7 +11,7 @@ struct Sigmoid {
 };
 
 INLINE Sigmoid sigmoid(real z) {
-  const real small = fast::exp(-fabs(z));
+  const real small = decay(-fabs(z));
   const real inverse = fast::divide(real(1), 1 + small);
   return Sigmoid{(z >= 0 ? real(1) : small) * inverse, small * inverse * inverse};
 }

@@ -115,12 +115,14 @@ INLINE real is_class(uint first, uint lane, Span span, int index) {
 // Position kernels walk the positions, as (outer, inner) or, if inner is 1, as a single run.
 // This gives the elements of class 0 at a span of positions.
 INLINE Span first_elements(constant ChannelLossParams& p, thread const Place& at, Span positions) {
-  if (positions.count == 0) return positions;
+  Span elements = positions;
   if (p.inner == 1) {
-    return Span{positions.offset * p.classes, positions.count, positions.stride * p.classes};
+    elements.offset *= p.classes;
+    elements.stride *= p.classes;
+  } else if (positions.count != 0) {
+    elements.offset += ulong(at.channel) * (p.classes - 1) * p.inner;
   }
-  return Span{positions.offset + ulong(at.channel) * (p.classes - 1) * p.inner, positions.count,
-              positions.stride};
+  return elements;
 }
 
 // Short rows that a threadgroup holds in its memory, so that device memory sees only wide,
@@ -175,12 +177,35 @@ INLINE threadgroup uchar* staged_element(Stage stage, constant ChannelLossParams
   return staged_byte(stage, (row * p.classes + c) * bytes_of(o.y_type));
 }
 
-// Position kernels: class `c` of the predictions at this thread's positions.
+INLINE real staged_class(Stage stage, constant ChannelLossParams& p, ChannelLossOptions o, uint row,
+                         uint c) {
+  return read_staged(staged_element(stage, p, o, row, c), o.y_type, 0);
+}
+
+// Position kernels: class `c` of this thread's positions.
+INLINE Span class_span(constant ChannelLossParams& p, Span elements, uint c) {
+  elements.offset += c * p.inner;
+  return elements;
+}
+
+// While a CPU takes short rows a class at a time, it fetches the rows that come next.
+INLINE void prefetch_rows(Source array, constant ChannelLossParams& p, Span elements, uint c) {
+#if LAYOUT == SOLO
+  if (p.inner != 1) return;
+  const uint bytes = elements.count * bytes_of(array.type);
+  compat::prefetch(array.data,
+                   elements.offset * bytes_of(array.type) + ulong(p.classes + c) * bytes, bytes);
+#else
+  (void)array, (void)p, (void)elements, (void)c;
+#endif
+}
+
 INLINE void load_class(thread Pack& y, constant ChannelLossParams& p, ChannelLossOptions o,
                        LossInputs in, Stage stage, uint row, uint c, Span elements) {
   if (o.staged != 0) {
-    y.lane[0] = read_staged(staged_element(stage, p, o, row, c), o.y_type, 0);
+    y.lane[0] = staged_class(stage, p, o, row, c);
   } else {
-    load(y, in.y, Span{elements.offset + c * p.inner, elements.count, elements.stride});
+    prefetch_rows(in.y, p, elements, c);
+    load(y, in.y, class_span(p, elements, c));
   }
 }

@@ -46,7 +46,7 @@ INLINE void differentiate(thread Pack& y, thread Targets& targets, thread const 
   thread const Pack& f = saved.factor;
   if (o.one_hot != 0) {
     EACH_LANE (i, span) {
-      const real e = fast::exp(y.lane[i] - saved.maximum.lane[i]);
+      const real e = decay(y.lane[i] - saved.maximum.lane[i]);
       y.lane[i] = times(f.lane[i], fma(e, saved.ratio.lane[i], -targets.label.lane[i]));
     }
     return;
@@ -81,7 +81,7 @@ INLINE void differentiate(thread Pack& y, thread Targets& targets, thread const 
     }
   }
   EACH_LANE (i, span) {
-    const real e = fast::exp(y.lane[i] - saved.maximum.lane[i]);
+    const real e = decay(y.lane[i] - saved.maximum.lane[i]);
     y.lane[i] = times(f.lane[i], times(saved.ratio.lane[i], e) - targets.product.lane[i]);
   }
 }
@@ -125,8 +125,18 @@ kernel void loss_rows_backward(
     for (uint d = 0; d < depth; ++d) {
       const Span span = spans[d];
       if (span.count == 0) continue;
-      Targets targets;
       const uint first = first_class(p, at, span);
+      if (o.one_hot != 0 && uint(label) - first >= span.count * span.stride) {
+        // Most packs of a long row do not hold the label.
+        const real factor = saved.factor.lane[0];
+        const real scale = factor * saved.ratio.lane[0];
+        const real maximum = saved.maximum.lane[0];
+        EACH_LANE (i, span) ys[d].lane[i] = scale * decay(ys[d].lane[i] - maximum);
+        if (factor == 0) fill(ys[d], span, 0);
+        store(sink(dy, o.y_type, before), span, ys[d]);
+        continue;
+      }
+      Targets targets;
       if (o.label_type == kAbsent) {
         EACH_LANE (i, span) targets.label.lane[i] = is_class(first, i, span, label);
       }
@@ -177,7 +187,7 @@ kernel void loss_positions_backward(
     for (uint d = 0; d < depth; ++d) {
       const uint c = first + d;
       if (c >= p.classes) continue;
-      const Span span = {elements.offset + c * p.inner, elements.count, elements.stride};
+      const Span span = class_span(p, elements, c);
       Targets targets;
       if (o.label_type == kAbsent) {
         EACH_LANE (i, span) targets.label.lane[i] = uint(label[i]) == c ? real(1) : real(0);
@@ -187,6 +197,7 @@ kernel void loss_positions_backward(
       if (o.staged != 0) {
         write_staged(staged_element(stage, p, o, index, c), o.y_type, 0, ys[d].lane[0]);
       } else {
+        prefetch_rows(source(dy, o.y_type, before), p, elements, c);
         store(sink(dy, o.y_type, before), span, ys[d]);
       }
     }

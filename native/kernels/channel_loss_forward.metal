@@ -14,7 +14,7 @@ struct Running {
 };
 
 INLINE void raise_maximum(thread Running& r, real maximum) {
-  r.exponentials *= fast::exp(r.maximum - maximum);
+  r.exponentials *= decay(r.maximum - maximum);
   r.distance += times(r.mass, maximum - r.maximum);
   r.maximum = maximum;
 }
@@ -88,7 +88,7 @@ INLINE void observe_row(thread Running& r, thread Pack& y, Span span, uint first
       r.weighted += sum_lanes(a, span);
     }
   }
-  EACH_LANE (i, span) y.lane[i] = fast::exp(y.lane[i] - r.maximum);
+  EACH_LANE (i, span) y.lane[i] = decay(y.lane[i] - r.maximum);
   r.exponentials += sum_lanes(y, span);
 }
 
@@ -178,11 +178,23 @@ INLINE void observe_class(thread RunningLanes& r, thread const Pack& y, uint c, 
   // One exponential serves both cases: a new maximum shrinks the sum, and any other y adds to it.
   EACH_LANE (i, span) {
     const real gap = y.lane[i] - r.maximum.lane[i];
-    const real small = fast::exp(-fabs(gap));
+    const real small = decay(-fabs(gap));
     const real sum = r.exponentials.lane[i];
     r.exponentials.lane[i] = fma(small, gap > 0 ? sum : real(1), gap > 0 ? real(1) : sum);
     r.maximum.lane[i] = fmax(r.maximum.lane[i], y.lane[i]);
   }
+}
+
+// With its row in threadgroup memory and one label, a thread does less work in two passes.
+INLINE void observe_staged_row(thread RunningLanes& r, Stage stage, uint row,
+                               constant ChannelLossParams& p, ChannelLossOptions o) {
+  real maximum = LOWEST;
+  real sum = 0;
+  for (uint c = 0; c < p.classes; ++c) maximum = fmax(maximum, staged_class(stage, p, o, row, c));
+  for (uint c = 0; c < p.classes; ++c) sum += decay(staged_class(stage, p, o, row, c) - maximum);
+  r.maximum.lane[0] = maximum;
+  r.exponentials.lane[0] = sum;
+  r.distance.lane[0] = staged_class(stage, p, o, row, min(uint(r.index[0]), p.classes - 1));
 }
 
 // Each thread takes a single step of its walk.
@@ -212,7 +224,9 @@ kernel void loss_positions(
 
   Sums own = {0, 0};
   if (positions.count != 0) {
-    for (uint c = 0; c < p.classes; c += depth) {
+    const bool in_two_passes = o.staged != 0 && o.one_hot != 0;
+    if (in_two_passes) observe_staged_row(r, stage, index, p, o);
+    for (uint c = 0; c < p.classes && !in_two_passes; c += depth) {
       Pack ys[depth];
       UNROLL
       for (uint d = 0; d < depth; ++d) {
@@ -220,7 +234,7 @@ kernel void loss_positions(
       }
       UNROLL
       for (uint d = 0; d < depth; ++d) {
-        const Span span = {elements.offset + (c + d) * p.inner, elements.count, elements.stride};
+        const Span span = class_span(p, elements, c + d);
         if (c + d < p.classes) observe_class(r, ys[d], c + d, span, p, o, in);
       }
     }

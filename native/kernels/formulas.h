@@ -88,7 +88,7 @@ INLINE real log_one_plus(real x) {
 
 INLINE Term sigmoid_cross_entropy(real y, real t, Constants c) {
   t = fma(t, 1 - c.smoothing, c.smoothing / 2);
-  const real small = exp(-fabs(y));
+  const real small = decay(-fabs(y));
   const real lesser = fast::divide(small, 1 + small);  // sigmoid(-|y|)
   const real linear = y >= 0 ? 1 - t : -t;
   return Term{times(linear, y) + log_one_plus(small), linear + (y >= 0 ? -lesser : lesser),

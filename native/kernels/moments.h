@@ -3,37 +3,41 @@
 
 #include "team.h"
 
+// The mean is pivot + offset, where the pivot is one of the elements: a large mean in one number
+// would round away what merging adds to it.
 struct Moments {
   real count;
-  real mean;
+  real pivot;
+  real offset;
   real squares;
 };
 
 INLINE Moments combine(Moments a, Moments b) {
   const real count = a.count + b.count;
   const real weight = fast::divide(b.count, max(count, real(1)));
-  const real gap = b.mean - a.mean;
-  const real mean = a.count == 0 ? b.mean : fma(gap, weight, a.mean);
-  return Moments{count, mean, a.squares + b.squares + gap * (gap * (a.count * weight))};
+  const real gap = (b.pivot - a.pivot) + (b.offset - a.offset);
+  const Moments both = {count, a.pivot, fma(gap, weight, a.offset),
+                        a.squares + b.squares + gap * (gap * (a.count * weight))};
+  return a.count == 0 ? b : both;
 }
 
-// A long chain of merges. The mean is kept relative to the first one seen, since increments to a
-// large mean would be rounded away.
+// A long chain of merges, which also keeps its rounding errors.
 struct MomentsChain {
-  ulong count;
+  uint count;
   real pivot;
-  Total mean;
+  Total offset;
   Total squares;
 };
 
 INLINE void add(thread MomentsChain& chain, Moments next) {
   if (next.count == 0) return;
-  if (chain.count == 0) chain.pivot = next.mean;
+  if (chain.count == 0) chain.pivot = next.pivot;
   const real before = real(chain.count);
   chain.count += uint(next.count);
   const real weight = fast::divide(next.count, real(chain.count));
-  const real gap = (next.mean - chain.pivot) - (chain.mean.sum + chain.mean.error);
-  add(chain.mean, gap * weight);
+  const real gap =
+      (next.pivot - chain.pivot) + (next.offset - chain.offset.sum) - chain.offset.error;
+  add(chain.offset, gap * weight);
   add(chain.squares, next.squares + gap * (gap * (before * weight)));
 }
 
@@ -48,9 +52,10 @@ INLINE CountedMoments combine(CountedMoments a, CountedMoments b) {
 }
 
 INLINE CountedMoments value_of(MomentsChain chain) {
-  const Moments moments = {real(chain.count), chain.pivot + value_of(chain.mean),
+  const Moments moments = {real(chain.count), chain.pivot, value_of(chain.offset),
                            value_of(chain.squares)};
-  return CountedMoments{moments, uint(chain.count)};
+  return CountedMoments{moments, chain.count};
 }
 
+INLINE real mean_of(Moments moments) { return moments.pivot + moments.offset; }
 INLINE real variance_of(Moments moments) { return moments.squares / max(moments.count, real(1)); }

@@ -214,7 +214,7 @@ kernel void norm_plane_backward(
     uint3 group [[threadgroup_position_in_grid]], uint3 groups [[threadgroups_per_grid]],
     uint index [[thread_index_in_threadgroup]]) {
   const NormOptions o = OPTIONS(p);
-  const Place at = place_of(p.walk, true, group, groups, index);
+  Place at = place_of(p.walk, true, group, groups, index);
   const NormInputs in = inputs_of(p, o, at.item, x, residual, mask);
   const BackwardArrays arrays = arrays_of(p, o, at.item, in, dy, gates, dx, dresidual);
   Channels channels;
@@ -244,5 +244,6 @@ kernel void norm_plane_backward(
   EACH_LANE (i, at.lanes) divide_feedback(feedback, i, elements);
   pass = o;
   pass.sums = 0;
+  walk_again(p.walk, at);
   propagate(lanes, p, pass, arrays, affine, feedback, at);
 }

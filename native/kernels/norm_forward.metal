@@ -7,7 +7,7 @@ INLINE Moments measure_plane(constant NormParams& p, NormOptions o, NormInputs i
                              thread const Place& at) {
   const uint depth = DEPTH(4);
   const bool masked = o.mask_type != kAbsent;
-  Moments total = {0, 0, 0};
+  Moments total = {0, 0, 0, 0};
   real pivot = 0;
   for (uint k = 0; k < at.steps; k += depth) {
     Span spans[depth];
@@ -30,34 +30,35 @@ INLINE Moments measure_plane(constant NormParams& p, NormOptions o, NormInputs i
           EACH_LANE (i, span) pivot = kept.lane[i] != 0 ? x.lane[i] : pivot;
         EACH_LANE (i, span) x.lane[i] = times(kept.lane[i], x.lane[i] - pivot);
         next.count = sum_lanes(kept, span);
-        next.mean = sum_lanes(x, span) / max(next.count, real(1));
-        EACH_LANE (i, span) x.lane[i] = times(kept.lane[i], x.lane[i] - next.mean);
+        next.offset = sum_lanes(x, span) / max(next.count, real(1));
+        EACH_LANE (i, span) x.lane[i] = times(kept.lane[i], x.lane[i] - next.offset);
         EACH_LANE (i, span) x.lane[i] *= x.lane[i];
       } else {
         if (k + d == 0) pivot = x.lane[0];
         EACH_LANE (i, span) x.lane[i] -= pivot;
         next.count = LAYOUT == ALIGNED ? WIDTH : span.count;
-        next.mean = sum_lanes(x, span) * fast::divide(real(1), next.count);
-        EACH_LANE (i, span) x.lane[i] = (x.lane[i] - next.mean) * (x.lane[i] - next.mean);
+        next.offset = sum_lanes(x, span) * fast::divide(real(1), next.count);
+        EACH_LANE (i, span) x.lane[i] = (x.lane[i] - next.offset) * (x.lane[i] - next.offset);
       }
       next.squares = sum_lanes(x, span);
+      next.pivot = pivot;
       total = combine(total, next);
     }
   }
-  total.mean += pivot;
   return total;
 }
 
 struct LaneMoments {
   Pack count;
-  Pack mean;
+  Pack pivot;
+  Pack offset;
   Pack squares;
 };
 
 INLINE void welford(thread LaneMoments& m, uint i, real value, real weight) {
-  const real gap = value - m.mean.lane[i];
-  m.mean.lane[i] = fma(gap, weight, m.mean.lane[i]);
-  m.squares.lane[i] = fma(gap, value - m.mean.lane[i], m.squares.lane[i]);
+  const real gap = value - m.offset.lane[i];
+  m.offset.lane[i] = fma(gap, weight, m.offset.lane[i]);
+  m.squares.lane[i] = fma(gap, value - m.offset.lane[i], m.squares.lane[i]);
 }
 
 // The moments of each of this thread's columns, relative to the column's first element.
@@ -65,8 +66,9 @@ INLINE void measure_columns(thread LaneMoments& m, constant NormParams& p, NormO
                             NormInputs in, thread const Place& at) {
   const uint depth = DEPTH(4);
   const bool masked = o.mask_type != kAbsent;
-  Pack pivot;
-  EACH_LANE (i, at.lanes) pivot.lane[i] = m.count.lane[i] = m.mean.lane[i] = m.squares.lane[i] = 0;
+  thread Pack& pivot = m.pivot;
+  EACH_LANE (i, at.lanes)
+    pivot.lane[i] = m.count.lane[i] = m.offset.lane[i] = m.squares.lane[i] = 0;
   // Without a mask all lanes have one count, except that the last row can be short.
   real rows = 0;
   uint last_row_lanes = 0;
@@ -92,7 +94,7 @@ INLINE void measure_columns(thread LaneMoments& m, constant NormParams& p, NormO
           pivot.lane[i] = m.count.lane[i] == 0 ? value : before;
           m.count.lane[i] += kept.lane[i];
           const real shifted = value - pivot.lane[i];
-          const real mean = m.mean.lane[i];
+          const real mean = m.offset.lane[i];
           welford(m, i, kept.lane[i] != 0 ? shifted : mean,
                   fast::divide(real(1), max(m.count.lane[i], real(1))));
         }
@@ -106,7 +108,7 @@ INLINE void measure_columns(thread LaneMoments& m, constant NormParams& p, NormO
       }
     }
   }
-  EACH_LANE (i, at.lanes) m.mean.lane[i] += pivot.lane[i];
+
   if (masked) return;
   const real one_fewer = max(rows - 1, real(0));
   EACH_LANE (i, at.lanes) m.count.lane[i] = i < last_row_lanes ? rows : one_fewer;
@@ -139,9 +141,29 @@ INLINE void apply(constant NormParams& p, NormOptions o, NormInputs in, thread c
   }
 }
 
+// Merges a column of the matrices in `memory`, in two passes with no division in either loop.
+INLINE Moments merge_column(threadgroup const real* memory, uint column, uint width, uint matrix) {
+  threadgroup const real* counts = memory;
+  threadgroup const real* pivots = memory + matrix;
+  threadgroup const real* offsets = memory + 2 * matrix;
+  threadgroup const real* squares = memory + 3 * matrix;
+  Moments total = {0, 0, 0, 0};
+  for (uint i = column; i < matrix; i += width) {
+    total.pivot = total.count == 0 ? pivots[i] : total.pivot;
+    total.count += counts[i];
+    total.offset += times(counts[i], (pivots[i] - total.pivot) + offsets[i]);
+  }
+  total.offset /= max(total.count, real(1));
+  for (uint i = column; i < matrix; i += width) {
+    const real gap = (pivots[i] - total.pivot) + (offsets[i] - total.offset);
+    total.squares += squares[i] + times(counts[i], gap * gap);
+  }
+  return total;
+}
+
 kernel void norm_measure(constant NormParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],
-                         device const uchar* mask [[buffer(2)]], device real* counts [[buffer(3)]],
-                         device real* means [[buffer(4)]], device real* squares [[buffer(5)]],
+                         device const uchar* mask [[buffer(2)]],
+                         device Moments* partials [[buffer(3)]],
                          threadgroup real* memory [[threadgroup(0)]],
                          uint3 group [[threadgroup_position_in_grid]],
                          uint3 groups [[threadgroups_per_grid]],
@@ -149,69 +171,60 @@ kernel void norm_measure(constant NormParams& p [[buffer(0)]], device const ucha
   const NormOptions o = OPTIONS(p);
   const Place at = place_of(p.walk, o.planar != 0, group, groups, index);
   const NormInputs in = inputs_of(p, o, at.item, x, x, mask);
-  const ulong first = first_partial(p.walk, at);
-  counts += first;
-  means += first;
-  squares += first;
-
+  partials += first_partial(p.walk, at);
   if (at.planar) {
     const Moments total = reduce(measure_plane(p, o, in, at), team_of(p.walk, at), memory);
-    if (!leads(p.walk, at)) return;
-    counts[at.channel] = total.count;
-    means[at.channel] = total.mean;
-    squares[at.channel] = total.squares;
+    if (leads(p.walk, at)) partials[at.channel] = total;
     return;
   }
 
   LaneMoments m;
   measure_columns(m, p, o, in, at);
+  const uint width = p.walk.across * p.walk.lanes;
+  partials += ulong(at.tile) * width;
   if (LAYOUT == SOLO) {
-    store(sink(counts), at.lanes, m.count);
-    store(sink(means), at.lanes, m.mean);
-    store(sink(squares), at.lanes, m.squares);
+    EACH_LANE (i, at.lanes) {
+      partials[i] = Moments{m.count.lane[i], m.pivot.lane[i], m.offset.lane[i], m.squares.lane[i]};
+    }
     return;
   }
-  const uint width = p.walk.across * p.walk.lanes;
   const uint matrix = width * p.walk.down;
   post_columns(memory, m.count, p.walk, at);
-  post_columns(memory + matrix, m.mean, p.walk, at);
-  post_columns(memory + 2 * matrix, m.squares, p.walk, at);
+  post_columns(memory + matrix, m.pivot, p.walk, at);
+  post_columns(memory + 2 * matrix, m.offset, p.walk, at);
+  post_columns(memory + 3 * matrix, m.squares, p.walk, at);
   threadgroup_barrier(mem_flags::mem_threadgroup);
   for (uint c = index; c < tile_columns(p.walk, at); c += p.walk.across * p.walk.down) {
-    Moments total = {0, 0, 0};
-    real pivot = 0;
-    for (uint row = c; row < matrix; row += width) {
-      if (total.count == 0) pivot = memory[matrix + row];
-      if (memory[row] == 0) continue;
-      total = combine(total,
-                      Moments{memory[row], memory[matrix + row] - pivot, memory[2 * matrix + row]});
-    }
-    const ulong column = ulong(at.tile) * width + c;
-    counts[column] = total.count;
-    means[column] = pivot + total.mean;
-    squares[column] = total.squares;
+    partials[c] = merge_column(memory, c, width, matrix);
   }
 }
 
 kernel void norm_finish(constant FinishParams& p [[buffer(0)]],
-                        device const real* counts [[buffer(1)]],
-                        device const real* means [[buffer(2)]],
-                        device const real* squares [[buffer(3)]], device real* mean [[buffer(4)]],
-                        device real* variance [[buffer(5)]], device uint* count [[buffer(6)]],
+                        device const Moments* partials [[buffer(1)]],
+                        device real* mean [[buffer(2)]], device real* variance [[buffer(3)]],
+                        device uint* count [[buffer(4)]],
                         threadgroup real* memory [[threadgroup(0)]],
                         uint3 group [[threadgroup_position_in_grid]],
                         uint index [[thread_index_in_threadgroup]]) {
+  const uint depth = DEPTH(4);
   const Gather gather = gather_of(p.partials, group, index);
   MomentsChain chain = {0, 0, {0, 0}, {0, 0}};
-  for (uint k = gather.team.member; k < gather.count; k += gather.team.size) {
-    const ulong partial = partial_index(p.partials, gather, k);
-    add(chain, Moments{counts[partial], means[partial], squares[partial]});
+  for (uint k = gather.team.member; k < gather.count; k += depth * gather.team.size) {
+    Moments loaded[depth];
+    UNROLL
+    for (uint d = 0; d < depth; ++d) {
+      loaded[d] = partials[partial_index(p.partials, gather, k + d * gather.team.size)];
+    }
+    UNROLL
+    for (uint d = 0; d < depth; ++d) {
+      if (k + d * gather.team.size < gather.count) add(chain, loaded[d]);
+    }
   }
   const CountedMoments total = reduce(value_of(chain), gather.team, memory);
   if (gather.count == 0) return;
   const ulong first = ulong(group.y) * p.channels + gather.output * p.group_size;
   for (uint c = gather.team.member; c < p.group_size; c += gather.team.size) {
-    mean[first + c] = total.moments.mean;
+    mean[first + c] = mean_of(total.moments);
     variance[first + c] = variance_of(total.moments);
     count[first + c] = total.count;
   }
@@ -246,19 +259,20 @@ kernel void norm_plane(constant NormParams& p [[buffer(0)]], device const uchar*
                        uint3 groups [[threadgroups_per_grid]],
                        uint index [[thread_index_in_threadgroup]]) {
   const NormOptions o = OPTIONS(p);
-  const Place at = place_of(p.walk, true, group, groups, index);
+  Place at = place_of(p.walk, true, group, groups, index);
   const NormInputs in = inputs_of(p, o, at.item, x, residual, mask);
   const Moments total = reduce(measure_plane(p, o, in, at), team_of(p.walk, at), memory);
   if (at.steps == 0) return;
   const ulong channel = ulong(at.item) * p.walk.channels + at.channel;
   if (at.x == 0) {
-    mean[channel] = total.mean;
+    mean[channel] = mean_of(total);
     variance[channel] = variance_of(total);
     count[channel] = uint(total.count);
   }
   Affine affine;
-  fill(affine.mean, at.lanes, total.mean);
+  fill(affine.mean, at.lanes, mean_of(total));
   fill(affine.scale, at.lanes, scale_of(gamma[channel], variance_of(total), p.epsilon));
   fill(affine.beta, at.lanes, beta[channel]);
+  walk_again(p.walk, at);
   apply(p, o, in, affine, y, gates, at);
 }

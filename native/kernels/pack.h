@@ -58,6 +58,9 @@ struct Span {
   ulong offset;
   uint count;
   uint stride;
+  // Hints to a CPU: how many elements further on to prefetch, and to write past the cache.
+  ulong ahead = 0;
+  bool streams = false;
 };
 
 // Thread `x`'s share of the elements from `start` up to `limit`, when `across` threads stand side
@@ -92,6 +95,15 @@ INLINE real max_lanes(thread const Pack& pack, Span span, real at_least) {
 #else
   EACH_LANE (i, span) at_least = fmax(at_least, pack.lane[i]);
   return at_least;
+#endif
+}
+
+// exp(x) for x <= 0, or NaN.
+INLINE real decay(real x) {
+#if LAYOUT == SOLO
+  return compat::decay(x);
+#else
+  return fast::exp(x);
 #endif
 }
 

@@ -33,7 +33,9 @@ INLINE Gather gather_of(constant Partials& partials, uint3 group, uint index) {
   return gather;
 }
 
+// Beyond the end this gives the last one, so that loads need not wait for a branch.
 INLINE ulong partial_index(constant Partials& partials, thread const Gather& gather, uint k) {
+  k = min(k, gather.count - 1);
   const uint row = partials.width == 1 ? k : k / partials.width;
   return gather.first + ulong(row) * partials.outputs * partials.width + (k - row * partials.width);
 }
@@ -42,11 +44,21 @@ INLINE ulong partial_index(constant Partials& partials, thread const Gather& gat
 INLINE Sums sum_both(device const real* first, device const real* second,
                      constant Partials& partials, thread const Gather& gather,
                      threadgroup real* memory) {
+  const uint depth = DEPTH(8);
   Total totals[2] = {{0, 0}, {0, 0}};
-  for (uint k = gather.team.member; k < gather.count; k += gather.team.size) {
-    const ulong index = partial_index(partials, gather, k);
-    add(totals[0], first[index]);
-    add(totals[1], second[index]);
+  for (uint k = gather.team.member; k < gather.count; k += depth * gather.team.size) {
+    Sums loaded[depth];
+    UNROLL
+    for (uint d = 0; d < depth; ++d) {
+      const ulong index = partial_index(partials, gather, k + d * gather.team.size);
+      loaded[d] = Sums{first[index], second[index]};
+    }
+    UNROLL
+    for (uint d = 0; d < depth; ++d) {
+      if (k + d * gather.team.size >= gather.count) break;
+      add(totals[0], loaded[d].first);
+      add(totals[1], loaded[d].second);
+    }
   }
   return reduce(Sums{value_of(totals[0]), value_of(totals[1])}, gather.team, memory);
 }

@@ -17,6 +17,8 @@ INLINE uint bytes_of(uint type) {
   }
 }
 
+INLINE bool is_real(uint type) { return type == kReal || (type == kFloat && sizeof(real) == 4); }
+
 struct Source {
   device const uchar* data;
   uint type;
@@ -187,10 +189,30 @@ SHARED void store_lanes(thread const real* __restrict lanes, Sink to, ulong offs
 }
 
 INLINE void load(thread Pack& pack, Source from, Span span) {
+#if LAYOUT == SOLO
+  if (span.stride == 1) {
+    const uint bytes = bytes_of(from.type);
+    device const uchar* first = from.data + span.offset * bytes;
+    if (is_real(from.type)) {
+      return compat::copy_and_prefetch(pack.lane, (device const real*)first, span.count,
+                                       span.ahead);
+    }
+    compat::prefetch(first, span.ahead * bytes, span.count * bytes);
+  }
+#endif
   load_lanes(pack.lane, from, span.offset, span.count, span.stride);
 }
 
 INLINE void store(Sink to, Span span, thread const Pack& pack) {
+#if LAYOUT == SOLO
+  if (span.stride == 1 && (span.streams || is_real(to.type))) {
+    const uint bytes = bytes_of(to.type);
+    Wide<uchar, 8 * WIDTH> narrowed;
+    if (!is_real(to.type)) store_lanes(pack.lane, Sink{narrowed.part, to.type}, 0, span.count, 1);
+    thread const uchar* from = is_real(to.type) ? (thread const uchar*)pack.lane : narrowed.part;
+    return compat::write(to.data + span.offset * bytes, from, span.count * bytes, span.streams);
+  }
+#endif
   store_lanes(pack.lane, to, span.offset, span.count, span.stride);
 }
 

@@ -1,9 +1,12 @@
 // How threads share an array of shape (blocks, outer, channels, inner), to visit every element or
 // to reduce over `outer` and `inner`. jaxmps/_runtime/walk.py chooses the numbers.
 //
-// Planar: a team takes one channel, and its lanes run along `inner`.
+// Planar: a team takes one channel, and its lanes lie along `inner`. It steps along a run, or from
+// run to run.
 // Otherwise: a block is a matrix, a thread keeps the same columns, and steps down the rows.
-// In both, the steps are cut into slices, each with its own threadgroups and partial results.
+//
+// Either way a thread's steps are evenly spaced in memory. They are cut into slices, each with its
+// own threadgroups and partial results.
 #pragma once
 
 #include "storage.h"
@@ -13,19 +16,21 @@ struct Walk {
   ulong size;  // elements in a block
   ulong row;   // from one row to the next; short rows are folded together to make a long one
   ulong inner;
+  ulong slice_pitch;  // from a slice's first step to the next slice's
+  ulong step_pitch;
+  ulong ahead;  // how far beyond a span a CPU prefetches
   uint blocks;
   uint channels;
   uint across;  // threads side by side in memory
   uint down;    // the threadgroup has across * down threads
   uint lanes;
   uint tiles;  // threadgroups that cover the channels, or a row
-  uint slices;
-  uint steps;
-  uint steps_per_run;
-  uint slice_pitch;  // slice s takes the steps s * slice_pitch + k * step_pitch
-  uint step_pitch;
+  uint lines;  // if planar: the runs, or the pieces of a run, that are each stepped through
+  uint along_runs;
+  uint slices;  // in all lines together
   uint slice_steps;
   uint reversed;  // start at the end, which the pass before left in cache
+  uint streams;   // the output is too large for the cache to keep
 };
 
 struct Place {
@@ -36,48 +41,77 @@ struct Place {
   uint x;
   uint y;
   uint channel;  // if planar
+  Span lanes;    // the lanes in use and, unless planar, their columns
+  ulong first;   // element
   uint steps;
-  Span lanes;  // the lanes in use and, unless planar, their columns
+  uint last_count;  // the last step can be short
+  ulong ahead;
   bool planar;
+  bool backwards;  // take the steps from last to first
 };
+
+// Most walks have one tile or one line, and a division costs a GPU twenty instructions.
+INLINE uint small_quotient(uint a, uint b) { return b == 1 ? a : a / b; }
 
 INLINE Place place_of(constant Walk& walk, bool planar, uint3 group, uint3 groups, uint index) {
   const uint number = walk.reversed != 0 ? groups.x - 1 - group.x : group.x;
   Place at;
   at.planar = planar;
+  at.backwards = false;
+  at.ahead = walk.ahead;
   at.item = walk.reversed != 0 ? groups.y - 1 - group.y : group.y;
-  at.tile = number % walk.tiles;
-  at.slice = number / walk.tiles % walk.slices;
-  at.block = number / walk.tiles / walk.slices;
-  at.x = LAYOUT == SOLO ? 0 : index % walk.across;
-  at.y = LAYOUT == SOLO ? 0 : index / walk.across;
+  const uint rest = small_quotient(number, walk.tiles);
+  at.tile = number - rest * walk.tiles;
+  at.block = walk.blocks == 1 ? 0 : rest / walk.slices;
+  at.slice = rest - at.block * walk.slices;
+  at.y = LAYOUT == SOLO || walk.down == 1 ? 0 : index / walk.across;
+  at.x = LAYOUT == SOLO ? 0 : index - at.y * walk.across;
   at.channel = at.tile * walk.down + at.y;
-  const ulong start = planar ? 0 : ulong(at.tile) * walk.across * walk.lanes;
-  at.lanes = share(start, planar ? walk.inner : walk.row, at.x, walk.across, walk.lanes);
-  if (planar && at.channel >= walk.channels) at.lanes.count = 0;
-  const uint left = walk.steps - at.slice * walk.slice_pitch;
-  at.steps = min(walk.slice_steps, (left + walk.step_pitch - 1) / walk.step_pitch);
-  if (at.lanes.count == 0) at.steps = 0;
+
+  const ulong width = walk.across * walk.lanes;
+  ulong base = at.block * walk.size;
+  ulong limit = base + walk.size;
+  if (planar) {
+    const uint along = small_quotient(at.slice, walk.lines);
+    const uint line = at.slice - along * walk.lines;
+    const ulong start = walk.along_runs != 0 ? along * walk.slice_pitch : line * width;
+    at.lanes =
+        share(start, at.channel < walk.channels ? walk.inner : 0, at.x, walk.across, walk.lanes);
+    base += at.channel * walk.inner;
+    base += walk.along_runs != 0 ? line * walk.row : along * walk.slice_pitch;
+    if (walk.along_runs != 0) limit = base + walk.inner;
+  } else {
+    at.lanes = share(at.tile * width, walk.row, at.x, walk.across, walk.lanes);
+    base += at.slice * walk.slice_pitch + at.y * walk.row;
+  }
+  at.first = base + at.lanes.offset;
+  at.steps = at.last_count = 0;
+  if (at.lanes.count == 0 || at.first >= limit) return at;
+
+  ulong later = walk.slice_steps - 1;
+  const ulong room = limit - at.first;
+  if (later * walk.step_pitch >= room) later = quotient(room - 1, walk.step_pitch);
+  at.steps = uint(later) + 1;
+  at.last_count = share(later * walk.step_pitch, room, 0, walk.across, at.lanes.count).count;
   return at;
 }
 
 // The elements of this thread's k-th step; empty beyond its last.
 INLINE Span span_at(constant Walk& walk, thread const Place& at, uint k) {
-  const uint step = at.slice * walk.slice_pitch + k * walk.step_pitch;
-  const ulong block = at.block * walk.size;
-  const ulong width = walk.across * walk.lanes;
-  ulong first, start, limit;
-  if (at.planar) {
-    const uint run = step / walk.steps_per_run;
-    first = block + run * walk.row + at.channel * walk.inner;
-    start = first + (step - run * walk.steps_per_run) * width;
-    limit = first + walk.inner;
-  } else {
-    first = block + (ulong(step) * walk.down + at.y) * walk.row;
-    start = first + at.tile * width;
-    limit = min(first + walk.row, block + walk.size);
-  }
-  return share(start, k < at.steps ? limit : 0, at.x, walk.across, walk.lanes);
+  const uint step = at.backwards ? at.steps - 1 - k : k;
+  const uint count = LAYOUT != ALIGNED && step + 1 == at.steps ? at.last_count : at.lanes.count;
+  Span span = {k < at.steps ? at.first + step * walk.step_pitch : 0, k < at.steps ? count : 0,
+               at.lanes.stride};
+  span.ahead = at.ahead;
+  span.streams = walk.streams != 0;
+  return span;
+}
+
+// For a second pass over the same elements. A GPU starts where the first ended, which is likeliest
+// to be in cache. A CPU has them all there, and meanwhile fetches the next channel.
+INLINE void walk_again(constant Walk& walk, thread Place& at) {
+  at.backwards = LAYOUT != SOLO;
+  at.ahead = walk.inner;
 }
 
 INLINE Team team_of(constant Walk& walk, thread const Place& at) {
