@@ -56,10 +56,11 @@ def _is_differentiable(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.inexact)
 
 
-def _keep(tree: Any, flags: Sequence[bool]) -> Any:
-    """The tree with None for each leaf whose flag is false."""
-    leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten([x if flag else None for x, flag in zip(leaves, flags, strict=True)])
+def _where(flags: Any, tree: Any) -> Any:
+    """The tree with None wherever `flags`, which has its form, has None or False."""
+    return jax.tree.map(
+        lambda flag, x: None if flag is None or flag is False else x, flags, tree, is_leaf=_is_none
+    )
 
 
 def _overlay(base: Any, changes: Any) -> Any:
@@ -93,11 +94,8 @@ class _Tangent:
     operation: Operation
 
     def reference(self, inputs: Any, saved: Any, tangents: Any) -> Any:
-        varied = jax.tree.map(
-            lambda t, x: t if t is None else x, tangents, inputs, is_leaf=_is_none
-        )
         function = functools.partial(_floating_outputs, self.operation, inputs)
-        return jax.jvp(function, (varied,), (tangents,))[1]
+        return jax.jvp(function, (_where(tangents, inputs),), (tangents,))[1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,19 +105,14 @@ class _Backward:
 
     def reference(self, inputs: Any, saved: Any, cotangents: Any) -> Any:
         def function(varied: Any) -> Any:
-            outputs = _floating_outputs(self.operation, inputs, varied)
-            return jax.tree.map(
-                lambda g, y: g if g is None else y, cotangents, outputs, is_leaf=_is_none
-            )
+            return _where(cotangents, _floating_outputs(self.operation, inputs, varied))
 
-        return jax.vjp(function, _keep(inputs, self.wanted))[1](cotangents)[0]
+        wanted = jax.tree.structure(inputs).unflatten(self.wanted)
+        return jax.vjp(function, _where(wanted, inputs))[1](cotangents)[0]
 
     def kernels(self, target: Target, inputs: Any, saved: Any, cotangents: Any) -> Any:
         wanted = jax.tree.structure(inputs).unflatten(self.wanted)
-        gradients = self.operation.backward(target, inputs, saved, cotangents, wanted)
-        return jax.tree.map(
-            lambda want, g: g if want else None, wanted, gradients, is_leaf=_is_none
-        )
+        return _where(wanted, self.operation.backward(target, inputs, saved, cotangents, wanted))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -204,7 +197,7 @@ def _forward_jvp(primals: Any, tangents: Any, *, call: _Call, batch_rank: int) -
 
 def _reference_jvp(primals: Any, tangents: Any, *, call: _Call, batch_rank: int) -> Any:
     tangents = _without_zeros(tangents)
-    varied = _keep(list(primals), [t is not None for t in tangents])
+    varied = _where(tangents, list(primals))
 
     def function(changes: Any) -> Any:
         results = call.reference(batch_rank, *_overlay(list(primals), changes))
@@ -215,16 +208,20 @@ def _reference_jvp(primals: Any, tangents: Any, *, call: _Call, batch_rank: int)
 
 
 def _transpose(cotangents: Any, *operands: Any, call: _Call, batch_rank: int) -> list[Any]:
+    """The tangent and backward stages are each other's transposes."""
     if all(type(cotangent) is ad.Zero for cotangent in cotangents):
         return [None] * len(operands)
     types = [x.aval if ad.is_undefined_primal(x) else x for x in operands]
-    outputs = jax.tree.structure(call.results(batch_rank, types))
-    inputs, saved, tangents = call.arguments.unflatten(operands)
-    per_input = jax.tree.structure(inputs).flatten_up_to(tangents)
-    stage = _Backward(call.stage.operation, tuple(map(ad.is_undefined_primal, per_input)))
-    arguments = (inputs, saved, outputs.unflatten(_without_zeros(cotangents)))
-    gradients = iter(jax.tree.leaves(_bind(stage, arguments, call.backend, batch_rank)))
-    return [next(gradients) if ad.is_undefined_primal(x) else None for x in operands]
+    given = jax.tree.structure(call.results(batch_rank, types)).unflatten(_without_zeros(cotangents))
+    inputs, saved, _ = call.arguments.unflatten(operands)
+    *_, is_wanted = call.arguments.unflatten(map(ad.is_undefined_primal, operands))
+    stage: Any = _Tangent(call.stage.operation)
+    if isinstance(call.stage, _Tangent):
+        per_input = jax.tree.structure(inputs).flatten_up_to(is_wanted)
+        stage = _Backward(call.stage.operation, tuple(map(bool, per_input)))
+    found = _bind(stage, (inputs, saved, given), call.backend, batch_rank)
+    wanted = iter(jax.tree.leaves(_where(is_wanted, found)))
+    return [next(wanted) if ad.is_undefined_primal(x) else None for x in operands]
 
 
 def _result_types(*operands: Any, call: _Call, batch_rank: int) -> list[Any]:
@@ -268,3 +265,4 @@ _PRIMITIVES: dict[type, Primitive] = {
     _Backward: _define("jaxmps_backward", _reference_jvp),
 }
 ad.primitive_transposes[_PRIMITIVES[_Tangent]] = _transpose
+ad.primitive_transposes[_PRIMITIVES[_Backward]] = _transpose

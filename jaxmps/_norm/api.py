@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from .._checks import Checker
 from .._operation import apply
-from .._sharding import call_with_auto_axes, spec_of, vary_together
+from .._sharding import call_with_auto_axes, spec_of
 from . import batch
 from .arguments import count_type, parse
 from .operations import Normalize, NormalizeImage
@@ -25,11 +25,7 @@ Activation = str | tuple[str, float] | None
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _batch_norm(spec: NormSpec, axes: batch.AxisNames, backend: str | None, inputs: Any) -> Any:
-    def train(inputs: NormInputs) -> Any:
-        # The statistics vary wherever x or the mask does, and no further.
-        x, mask = vary_together((inputs.x, inputs.mask))
-        return batch.train(spec, axes, backend, inputs._replace(x=x, mask=mask))
-
+    train = functools.partial(batch.train, spec, axes, backend)
     return call_with_auto_axes(train, inputs, (PartitionSpec(*spec_of(inputs.x)), PartitionSpec()))
 
 

@@ -11,9 +11,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from .._operation import apply, apply_and_save, tangent
 from .operations import Measure, Normalize, NormalizeAndContribute
@@ -23,8 +22,13 @@ from .statistics import Moments, merge
 AxisNames = tuple[Hashable, ...]
 
 
-def measure(spec: NormSpec, axes: AxisNames, backend: str | None, inputs: NormInputs) -> Moments:
-    moments = apply(Measure(spec), NormInputs(x=inputs.x, mask=inputs.mask), backend)
+def _measure(spec: NormSpec, axes: AxisNames, backend: str | None, inputs: NormInputs) -> Moments:
+    mean, variance, count = apply(Measure(spec), NormInputs(x=inputs.x, mask=inputs.mask), backend)
+    # Their tangents come from one call with y's, so vmap and shard_map map them wherever any
+    # argument is mapped, and the values must match. XLA folds this dependence away.
+    arguments = jax.tree.leaves((inputs.gamma, inputs.beta, inputs.residual))
+    anchor = sum(lax.stop_gradient(a).sum(dtype=spec.real) for a in arguments)
+    moments = Moments(jnp.where(True, mean, anchor), jnp.where(True, variance, anchor), count)
     if not axes:
         return moments
     return merge(moments, lambda a: lax.psum(a, axes), lambda a: lax.pmax(a, axes))
@@ -34,30 +38,26 @@ def measure(spec: NormSpec, axes: AxisNames, backend: str | None, inputs: NormIn
 def train(
     spec: NormSpec, axes: AxisNames, backend: str | None, inputs: NormInputs
 ) -> tuple[jax.Array, Moments]:
-    moments = measure(spec, axes, backend, inputs)
+    moments = _measure(spec, axes, backend, inputs)
     return apply(Normalize(spec), inputs._replace(**moments._asdict()), backend), moments
 
 
+@functools.partial(train.defjvp, symbolic_zeros=True)
 def _train_jvp(
     spec: NormSpec, axes: AxisNames, backend: str | None, primals: Any, tangents: Any
 ) -> Any:
-    moments = measure(spec, axes, backend, primals[0])
+    moments = _measure(spec, axes, backend, primals[0])
     inputs = primals[0]._replace(**moments._asdict())
     y, gates = apply_and_save(Normalize(spec), inputs, backend)
 
     varied = NormInputs(*(None if isinstance(t, SymbolicZero) else t for t in tangents[0]))
     varied = varied._replace(mask=None)
+    constant = zero_from_primal(moments, symbolic_zeros=True)
     if varied.x is None:
-        dmean = dvariance = jnp.zeros_like(moments.mean)
-        dy = tangent(Normalize(spec), inputs, gates, varied, backend)
-    else:
-        of_elements = NormInputs(x=varied.x, residual=varied.residual)
-        dy, *shares = tangent(NormalizeAndContribute(spec), inputs, gates, of_elements, backend)
-        dmean, dvariance = lax.psum(shares, axes) if axes else shares
-        of_channels = varied._replace(x=None, residual=None, mean=dmean, variance=dvariance)
-        dy += tangent(Normalize(spec), inputs, gates, of_channels, backend)
-    no_count = np.zeros(moments.count.shape, jax.dtypes.float0)
-    return (y, moments), (dy, Moments(dmean, dvariance, no_count))  # type: ignore[arg-type]
-
-
-train.defjvp(_train_jvp, symbolic_zeros=True)
+        return (y, moments), (tangent(Normalize(spec), inputs, gates, varied, backend), constant)
+    of_elements = NormInputs(x=varied.x, residual=varied.residual)
+    dy, *shares = tangent(NormalizeAndContribute(spec), inputs, gates, of_elements, backend)
+    dmean, dvariance = lax.psum(shares, axes) if axes else shares
+    of_channels = varied._replace(x=None, residual=None, mean=dmean, variance=dvariance)
+    dy += tangent(Normalize(spec), inputs, gates, of_channels, backend)
+    return (y, moments), (dy, constant._replace(mean=dmean, variance=dvariance))

@@ -1,0 +1,138 @@
+"""Each operation as a function of a dict of arrays, with its oracle, for tests of JAX's rules."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+import jaxmps
+import oracle
+from cases import ARITHMETIC, PER_ELEMENT, SOFTMAX
+from harness import assert_close, normal, wide
+
+BATCH = 12  # no other axis has this size
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Subject:
+    function: Callable
+    oracle: Callable  # gives the value, and a function from a cotangent to the gradients
+    floats: dict  # shapes of the differentiable arguments
+    fixed: dict = dataclasses.field(default_factory=dict)  # masks and class indices
+
+    def __call__(self, arrays, **options):
+        return self.function(**self.fixed | arrays | options)
+
+    def arrays(self, rng, dtype="float32"):
+        """Between 0 and 1, which suits every argument, with norms' inputs on both sides of kinks."""
+        signed = ("x", "residual", "beta")
+        return {
+            name: normal(rng, shape, dtype)
+            if name in signed
+            else np.asarray(rng.uniform(0.2, 0.8, shape), dtype)
+            for name, shape in self.floats.items()
+        }
+
+    def value(self, arrays):
+        return self.oracle(**wide(arrays), **self.fixed)[0]
+
+    def cotangent(self, rng, arrays):
+        return normal(rng, np.shape(self.value(arrays)), mean=0.5)
+
+    def gradients(self, arrays, cotangent):
+        found = self.oracle(**wide(arrays), **self.fixed)[1](wide(cotangent))
+        return {name: found[name] for name in arrays}
+
+    def value_and_gradients(self, arrays, cotangent, **options):
+        value, pullback = jax.vjp(functools.partial(self, **options), arrays)
+        return value, pullback(cotangent)[0]
+
+    def check(self, actual, arrays, cotangent):
+        """Compares a result of `value_and_gradients` with the oracle's."""
+        assert_trees_close(actual, (self.value(arrays), self.gradients(arrays, cotangent)))
+
+
+def assert_trees_close(actual, expected, real=None):
+    def compare(path, one, other):
+        assert_close(one, other, jax.tree_util.keystr(path), real)
+
+    jax.tree.map_with_path(compare, actual, expected)
+
+
+def slope(function, arrays, direction, step=1e-5):
+    """The derivative of a float64 NumPy function along a direction, by central differences."""
+    ahead, behind = (
+        function(jax.tree.map(lambda a, d, h=h: a + h * d, wide(arrays), wide(direction)))
+        for h in (step, -step)
+    )
+    return jax.tree.map(lambda a, b: (a - b) / (2 * step), ahead, behind)
+
+
+def _norm(function, floats, fixed, groups=None, **options):
+    def expected(**arrays):
+        norm = oracle.Norm(**arrays, groups=groups, **options)
+        return norm.y, norm.gradients
+
+    return Subject(functools.partial(function, **options), expected, floats, fixed)
+
+
+def _loss(floats, fixed, **options):
+    functions = (functools.partial(f, **options) for f in (jaxmps.loss, oracle.loss))
+    return Subject(*functions, floats, fixed)
+
+
+def _arithmetic(name, floats, **options):
+    def expected(**arrays):
+        value, _, gradients = oracle.arithmetic(name, **arrays, **options)
+        return value, gradients
+
+    return Subject(functools.partial(getattr(jaxmps, name), **options), expected, floats)
+
+
+_IMAGES = (BATCH, 5, 8)
+_AFFINE = dict(x=_IMAGES, gamma=(8,), beta=(8,))
+_MASK = dict(mask=np.random.default_rng(1).random((BATCH, 5, 1)) < 0.7)
+_INDICES = dict(labels=np.random.default_rng(2).integers(-1, 8, (BATCH, 5), np.int32))
+_PAIR = dict(predictions=_IMAGES, labels=_IMAGES)
+
+SUBJECTS = {
+    "batch_norm": _norm(
+        lambda **arguments: jaxmps.batch_norm(**arguments)[0],
+        dict(_AFFINE, residual=_IMAGES),
+        _MASK,
+        activation="relu",
+    ),
+    "batch_norm_inference": _norm(
+        jaxmps.batch_norm_inference, dict(_AFFINE, mean=(8,), variance=(8,)), {}, activation="silu"
+    ),
+    "instance_norm": _norm(
+        jaxmps.instance_norm, dict(x=_IMAGES, gamma=(BATCH, 5), beta=(5,)), {}, 5, channel_axis=1
+    ),
+    "group_norm": _norm(
+        functools.partial(jaxmps.group_norm, num_groups=2), _AFFINE, _MASK, 2, activation="gelu"
+    ),
+    "class_indices": _loss(
+        dict(predictions=_IMAGES, weights=(BATCH, 1)), _INDICES, kind=SOFTMAX, ignore_index=-1
+    ),
+    "dense_labels": _loss(
+        dict(_PAIR, weights=(1, 5, 1)),
+        {},
+        kind=SOFTMAX,
+        channel_axis=1,
+        label_smoothing=0.1,
+        reduction="none",
+    ),
+    "cosine_distance": _loss(_PAIR, {}, kind="cosine_distance", reduction="sum"),
+    **{kind: _loss(dict(_PAIR, weights=(8,)), {}, kind=kind) for kind in PER_ELEMENT},
+    **{
+        name: _arithmetic(
+            name, dict(primary=_IMAGES, secondary=(5, 1)), primary_scale=1.5, maximum=1.25
+        )
+        for name in ARITHMETIC
+    },
+}
+
+# One of each set of rules; the others differ from these only in a formula.
+DISTINCT = [*list(SUBJECTS)[:6], "sigmoid_cross_entropy", "divide"]
