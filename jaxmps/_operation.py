@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from ._runtime.backends import REFERENCE, choose_backend
+from ._runtime.backends import REFERENCE, lower_on_backend
 from ._runtime.native import PLATFORMS
 from ._runtime.primitive import batched_primitive, result_type
 from ._runtime.target import Target
@@ -159,7 +159,7 @@ def apply(operation: Operation, inputs: Any, backend: str | None) -> Any:
 
 
 def apply_and_save(operation: Operation, inputs: Any, backend: str | None) -> tuple[Any, Any]:
-    """For a custom JVP rule that spans several operations: the outputs, and what `tangent` needs."""
+    """For a JVP rule that spans several operations: the outputs, and what `tangent` needs."""
     return _bind(_Forward(operation, True), (inputs,), backend)
 
 
@@ -212,7 +212,9 @@ def _transpose(cotangents: Any, *operands: Any, call: _Call, batch_rank: int) ->
     if all(type(cotangent) is ad.Zero for cotangent in cotangents):
         return [None] * len(operands)
     types = [x.aval if ad.is_undefined_primal(x) else x for x in operands]
-    given = jax.tree.structure(call.results(batch_rank, types)).unflatten(_without_zeros(cotangents))
+    given = jax.tree.structure(call.results(batch_rank, types)).unflatten(
+        _without_zeros(cotangents)
+    )
     inputs, saved, _ = call.arguments.unflatten(operands)
     *_, is_wanted = call.arguments.unflatten(map(ad.is_undefined_primal, operands))
     stage: Any = _Tangent(call.stage.operation)
@@ -239,7 +241,13 @@ def _automatic_devices(context: Any) -> int:
 
 
 def _lower(ctx: Any, *operands: Any, call: _Call, batch_rank: int, platform: str | None) -> Any:
-    backend = choose_backend(call.backend, platform)
+    # A tangent runs as plain JAX, so it is no reason to start a GPU.
+    arrays = [] if isinstance(call.stage, _Tangent) else [*ctx.avals_in, *ctx.avals_out]
+    lower = functools.partial(_lower_for, ctx, operands, call, batch_rank)
+    return lower_on_backend(call.backend, platform, arrays, lower)
+
+
+def _lower_for(ctx: Any, operands: Any, call: _Call, batch_rank: int, backend: str) -> Any:
     # With an empty array there is nothing to launch, and the results are constants.
     is_empty = any(0 in aval.shape for aval in ctx.avals_in)
     if backend == REFERENCE or is_empty or isinstance(call.stage, _Tangent):

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
-
-import jaxmps
 import oracle
 from cases import ARITHMETIC, PER_ELEMENT, SOFTMAX
 from harness import assert_close, normal, wide
+
+import jaxmps
 
 BATCH = 12  # no other axis has this size
 
@@ -26,7 +26,7 @@ class Subject:
         return self.function(**self.fixed | arrays | options)
 
     def arrays(self, rng, dtype="float32"):
-        """Between 0 and 1, which suits every argument, with norms' inputs on both sides of kinks."""
+        """Probabilities, which suit every loss; a norm's inputs take both signs."""
         signed = ("x", "residual", "beta")
         return {
             name: normal(rng, shape, dtype)

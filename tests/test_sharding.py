@@ -8,16 +8,16 @@ import socket
 
 import jax
 import numpy as np
+import oracle
 import pytest
+from harness import assert_close, custom_calls_in, normal, on, wide
 from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-
-import jaxmps
-import oracle
-from harness import assert_close, custom_calls_in, normal, on, wide
 from processes import outputs_of, start_python
 from subjects import BATCH, DISTINCT, SUBJECTS, assert_trees_close, slope
+
+import jaxmps
 
 NORM = SUBJECTS["batch_norm"]
 
@@ -39,7 +39,9 @@ def specs_of(tree, axes="data"):
 
 
 def place(tree, mesh, specs=None):
-    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs_of(tree) if specs is None else specs)
+    shardings = jax.tree.map(
+        lambda spec: NamedSharding(mesh, spec), specs_of(tree) if specs is None else specs
+    )
     return jax.device_put(tree, shardings)
 
 
@@ -77,7 +79,9 @@ def check_under_jit(name, mesh, axes="data", backend="cpu"):
     arguments = place(arguments, mesh, specs_of(arguments, axes))
     actual = run_sharded(with_fixed(subject, backend=backend), *arguments, backend=backend)
     subject.check(actual, arrays, cotangent)
-    for result, like in zip(*map(jax.tree.leaves, (actual, (arguments[2], arguments[0]))), strict=True):
+    for result, like in zip(
+        *map(jax.tree.leaves, (actual, (arguments[2], arguments[0]))), strict=True
+    ):
         assert result.sharding.is_equivalent_to(like.sharding, like.ndim)
 
 
@@ -164,7 +168,9 @@ def mapped(name, mesh, axes="data", **options):
     def function(arrays):
         arrays = arrays | subject.fixed
         out = specs_of(jax.eval_shape(subject, arrays), axes)
-        return jax.shard_map(local, mesh=mesh, in_specs=(specs_of(arrays, axes),), out_specs=out, **options)(arrays)
+        return jax.shard_map(
+            local, mesh=mesh, in_specs=(specs_of(arrays, axes),), out_specs=out, **options
+        )(arrays)
 
     return function
 

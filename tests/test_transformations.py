@@ -9,17 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from harness import assert_close, custom_calls_in, kernels_in, run, wide
 from jax import lax
 from jax.test_util import check_grads
-
-from harness import assert_close, custom_calls_in, kernels_in, run, wide
 from processes import run_python
 from subjects import BATCH, DISTINCT, SUBJECTS, assert_trees_close, slope
 
 pytestmark = pytest.mark.usefixtures("native_backend")
 
 # For what is slow to compile: the rule of batch norm, and the rules that all the others share.
-FEW = pytest.mark.parametrize("subject", ["batch_norm", "group_norm", "dense_labels"], indirect=True)
+FEW = pytest.mark.parametrize(
+    "subject", ["batch_norm", "group_norm", "dense_labels"], indirect=True
+)
 
 
 @pytest.fixture(params=DISTINCT)
@@ -73,7 +74,11 @@ def test_the_reference_and_tangents_promote_nothing_implicitly(x64, rng, name):
     with jax.numpy_dtype_promotion("strict"):
         lowered = jax.jit(lambda a: jax.jvp(function, (a,), (a,))).lower(arrays)
     value, tangent = lowered.out_info
-    assert value.dtype == tangent.dtype == (np.float32 if "labels" in subject.fixed | arrays else dtype)
+    assert (
+        value.dtype
+        == tangent.dtype
+        == (np.float32 if "labels" in subject.fixed | arrays else dtype)
+    )
 
 
 def test_eager_calls_from_several_threads(subject, rng, native_backend):
@@ -123,7 +128,9 @@ def test_vmap_over_nothing(subject, arrays, cotangent):
 
 def test_jvp(subject, rng, arrays, native_backend):
     direction = subject.arrays(rng)
-    actual = run(lambda a, d: jax.jvp(subject, (a,), (d,)), arrays, direction, backend=native_backend)
+    actual = run(
+        lambda a, d: jax.jvp(subject, (a,), (d,)), arrays, direction, backend=native_backend
+    )
     assert_trees_close(actual, (subject.value(arrays), slope(subject.value, arrays, direction)))
 
 
@@ -132,7 +139,9 @@ def test_hessian(subject, rng, arrays, cotangent, native_backend):
     directions = stack([subject.arrays(rng) for _ in range(3)])
 
     def moved(steps):
-        return jax.tree.map(lambda a, d: a + (d.T * steps.reshape(*[1] * a.ndim, 3)).T.sum(0), arrays, directions)
+        return jax.tree.map(
+            lambda a, d: a + (d.T * steps.reshape(*[1] * a.ndim, 3)).T.sum(0), arrays, directions
+        )
 
     def function(steps):
         return (subject(moved(steps)) * cotangent).sum()
@@ -164,7 +173,9 @@ def test_checkpoint_inside_scan(subject, rng, cotangent, native_backend):
 
     def both(inputs):
         def scanned(inputs):
-            return lax.scan(lambda _, arrays: (None, jax.checkpoint(subject)(arrays)), None, inputs)[1]
+            return lax.scan(
+                lambda _, arrays: (None, jax.checkpoint(subject)(arrays)), None, inputs
+            )[1]
 
         values, pullback = jax.vjp(scanned, inputs)
         return values, pullback(jnp.stack([cotangent] * 2))[0]
@@ -306,7 +317,8 @@ def test_a_cached_executable_runs_in_a_new_process(tmp_path):
             rng = np.random.default_rng(0)
             arrays = subject.arrays(rng)
             cotangent = subject.cotangent(rng, arrays)
-            subject.check(jax.jit(subject.value_and_gradients)(arrays, cotangent), arrays, cotangent)
+            actual = jax.jit(subject.value_and_gradients)(arrays, cotangent)
+            subject.check(actual, arrays, cotangent)
         print(events.count("/jax/compilation_cache/cache_hits"))
     """
     environment = dict(

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
+from .backends import prepare
 from .native import target_name
 from .primitive import batched_primitive, result_type
 from .target import Target
@@ -19,6 +20,7 @@ def custom_call(
     operands: Sequence[jax.Array],
     results: Sequence[jax.ShapeDtypeStruct],
 ) -> list[jax.Array]:
+    prepare(target.backend, plan)
     return _call_p.bind(*operands, target=target, plan=plan, results=tuple(results), batch_rank=0)
 
 
