@@ -133,7 +133,7 @@ class BatchNorm(eqx.nn.BatchNorm):
 
 
 class GroupNorm(eqx.nn.GroupNorm):
-    """`equinox.nn.GroupNorm`, computing `activation(norm(x) + residual)` in x's type.
+    """`equinox.nn.GroupNorm`, computing `activation(norm(x) + residual)`.
 
     `groups=channels` is instance norm.
     """

@@ -71,7 +71,7 @@ class BatchNorm(nn.BatchNorm):
 
         y, *of_batch = norm.batch_norm(features)
         if not self.is_initializing():
-            measured = given.x.dtype if self.dtype is None else self.dtype
+            measured = call.result_type(given.x) if self.dtype is None else self.dtype
             for running, new in zip((mean, var), of_batch, strict=True):
                 updated = self.momentum * running.value + (1 - self.momentum) * new
                 running.value = updated.astype(jnp.result_type(running.value, measured, stored))

@@ -29,7 +29,7 @@ def _call(
 ) -> tuple[call.Call, list[jax.Array]]:
     """The call, and the values of the statistics."""
     variables = (*statistics, layer.scale, layer.bias)
-    arrays = (given.x, *(None if v is None else v[...] for v in variables))
+    arrays: Any = (given.x, *(None if v is None else v[...] for v in variables))
     is_custom = layer.promote_dtype is not _default_promotion
     if is_custom:
         arrays = layer.promote_dtype(arrays, dtype=layer.dtype)

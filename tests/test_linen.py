@@ -97,8 +97,7 @@ def test_result_and_variable_types_are_flaxs(name, options):
             dict(param_dtype=jnp.bfloat16, force_float32_reductions=False),
         ],
     ):
-        if x != "uint8" or "param_dtype" not in settings:
-            assert types(fused, x, **settings) == types(nn, x, **settings), (x, settings)
+        assert types(fused, x, **settings) == types(nn, x, **settings), (x, settings)
 
 
 class Model(nn.Module):

@@ -117,11 +117,8 @@ class Model(nnx.Module):
 
     def __call__(self, x):
         for index, (norm, activation) in enumerate(zip(self.norms, self.activations, strict=True)):
-            y = self.linears[index](x)
-            if self.is_fused:
-                x = norm(y, residual=x)
-            else:
-                x = getattr(jax.nn, activation)(norm(y) + x)
+            y, activate = self.linears[index](x), getattr(jax.nn, activation)
+            x = norm(y, residual=x) if self.is_fused else activate(norm(y) + x)
         return self.linears[-1](x.mean(1))
 
 

@@ -167,8 +167,9 @@ class Call:
         moments = self._across_shards(moments)
 
         def normalize(x: jax.Array, residual: jax.Array | None) -> jax.Array:
+            scale, bias = vectors
             return api.batch_norm_inference(
-                x, *vectors, *moments[:2], residual=residual, **self._options(axis)
+                x, scale, bias, *moments[:2], residual=residual, **self._options(axis)
             )
 
         if mask is None:
