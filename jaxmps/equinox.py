@@ -37,21 +37,21 @@ def _batch_of_one(check: Checker, x: Any, residual: Any, channels: int | None) -
     return given.map(lambda array: array[None])
 
 
-def _options(layer: Any, residual: jax.Array | None, dtype: Any) -> dict[str, Any]:
+def _options(check: Checker, layer: Any, given: call.Elements, *promoted: Any) -> dict[str, Any]:
     return dict(
         channel_axis=1,
         epsilon=layer.eps,
         activation=layer.activation,
-        residual=residual,
-        dtype=dtype,
-        backend=layer.backend,
+        residual=given.residual,
+        dtype=call.result_type(given.x, given.residual, *promoted),
+        backend=call.backend_for(check, layer.backend, given.x.ndim - 1),
     )
 
 
 class BatchNorm(eqx.nn.BatchNorm):
     """`equinox.nn.BatchNorm`, computing `activation(norm(x) + residual)`.
 
-    Prefer `mode="batch"`: the default, "ema", trains on the running statistics and is slower.
+    Prefer `mode="batch"`: the default, "ema", trains on the running statistics.
     """
 
     activation: Activation = eqx.field(static=True)
@@ -87,23 +87,20 @@ class BatchNorm(eqx.nn.BatchNorm):
         residual: ArrayLike | None = None,
     ) -> tuple[jax.Array, eqx.nn.State]:
         check = Checker("equinox.BatchNorm")
-        x, residual, _ = _batch_of_one(check, x, residual, self.input_size)
+        given = _batch_of_one(check, x, residual, self.input_size)
+        affine = (self.weight, self.bias)
         if self.inference if inference is None else inference:
             statistics = self._running_statistics(state)
         else:
-            dtype = call.result_type(x, residual, self.weight, self.bias)
-            options = _options(self, residual, dtype)
-            y, moments = api.batch_norm(
-                x, self.weight, self.bias, axis_name=self.axis_name, **options
-            )
+            options = _options(check, self, given, *affine)
+            y, moments = api.batch_norm(given.x, *affine, axis_name=self.axis_name, **options)
             state = self._updated(state, moments[:2])
             if self.mode == "batch":
                 return y[0], state
             statistics = self._running_statistics(state)
 
-        dtype = call.result_type(x, residual, self.weight, self.bias, *statistics)
-        options = _options(self, residual, dtype)
-        return api.batch_norm_inference(x, self.weight, self.bias, *statistics, **options)[0], state
+        options = _options(check, self, given, *affine, *statistics)
+        return api.batch_norm_inference(given.x, *affine, *statistics, **options)[0], state
 
     def _indices(self) -> tuple[Any, Any]:
         """Where the state holds the running statistics, and how far training has gone."""
@@ -165,8 +162,8 @@ class GroupNorm(eqx.nn.GroupNorm):
         residual: ArrayLike | None = None,
     ) -> Any:
         """The result, or `(result, state)` if a state is passed."""
-        channels = self.channels if self.channelwise_affine else None
-        x, residual, _ = _batch_of_one(Checker("equinox.GroupNorm"), x, residual, channels)
-        options = _options(self, residual, call.result_type(x, residual))
-        y = api.group_norm(x, self.weight, self.bias, num_groups=self.groups, **options)[0]
+        check = Checker("equinox.GroupNorm")
+        given = _batch_of_one(check, x, residual, None if self.weight is None else self.channels)
+        options = _options(check, self, given)
+        y = api.group_norm(given.x, self.weight, self.bias, num_groups=self.groups, **options)[0]
         return y if state is _NO_STATE else (y, state)

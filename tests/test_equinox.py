@@ -54,12 +54,22 @@ def test_constructors_keep_equinoxs_arguments_and_defaults(name):
 )
 def test_arguments_mean_what_they_do_in_equinox(native_backend, x64, rng, name, arguments, shape):
     def applying(module):
-        made = eqx.nn.make_with_state(getattr(module, name))(*arguments)
+        extra = dict(backend=native_backend) if module is fused else {}
+        made = eqx.nn.make_with_state(getattr(module, name))(*arguments, **extra)
         layer, state = with_random_floats(np.random.default_rng(1), made)
         return lambda x: over_batch(layer, state, x)
 
     x = normal(rng, shape, "float64", mean=1)
     assert_same_passes(rng, applying(fused), applying(eqx.nn), (x,), native_backend)
+
+
+def test_vectors_are_left_to_xla_unless_a_backend_is_named(x64, rng):
+    def applying(module):
+        made = eqx.nn.make_with_state(module.BatchNorm)(6, "batch", mode="batch")
+        return lambda x: over_batch(*made, x)
+
+    x = normal(rng, (7, 6), "float64")
+    assert_same_passes(rng, applying(fused), applying(eqx.nn), (x,), "reference")
 
 
 def test_batch_norm_spans_several_named_axes(native_backend, x64, rng):

@@ -17,7 +17,7 @@ from frameworks import (
     train,
     types_of,
 )
-from harness import assert_close, normal, run, wide
+from harness import assert_close, custom_calls_in, normal, run, wide
 from jax.sharding import PartitionSpec as P
 
 from jaxmps import linen as fused
@@ -55,7 +55,6 @@ def test_constructors_keep_flaxs_fields_and_defaults(name):
         ("BatchNorm", dict(TRAINING, axis=1, momentum=0.7, epsilon=0.1), SHAPE, (4, 1, 5, 1)),
         ("BatchNorm", dict(TRAINING, axis=(-1, 1), use_scale=False), SHAPE, (4, 1, 5, 6)),
         ("BatchNorm", dict(FROZEN, axis=(2, 3), use_bias=False), SHAPE, None),
-        ("BatchNorm", FROZEN, (6,), None),
         ("InstanceNorm", dict(feature_axes=1), SHAPE, (5, 6)),
         ("InstanceNorm", dict(feature_axes=(1, 3), epsilon=0.1), SHAPE, None),
         ("GroupNorm", dict(num_groups=None, group_size=2), SHAPE, SHAPE),
@@ -100,15 +99,23 @@ def test_result_and_variable_types_are_flaxs(name, options):
         assert types(fused, x, **settings) == types(nn, x, **settings), (x, settings)
 
 
+def key_bits(key, shape, dtype):
+    """An initialiser that shows which key it was given."""
+    return jnp.full(shape, jax.random.key_data(key)[0] % 1000, dtype)
+
+
 class Model(nn.Module):
     is_fused: bool
 
     @nn.compact
     def __call__(self, x, training):
+        def dense(width):
+            ones = nn.initializers.ones
+            return nn.Dense(width, use_bias=False, param_dtype=x.dtype, kernel_init=ones)
+
         def norm(name, x, activation, residual=None, **options):
-            options |= dict(scale_init=nn.initializers.uniform(2), param_dtype=x.dtype)
-            options |= dict(bias_init=nn.initializers.normal(0.1))
-            x = nn.Dense(8, use_bias=False, param_dtype=x.dtype)(x)
+            options |= dict(scale_init=key_bits, bias_init=key_bits, param_dtype=x.dtype)
+            x = dense(8)(x)
             if self.is_fused:
                 return getattr(fused, name)(activation=activation, **options)(x, residual=residual)
             y = getattr(nn, name)(**options)(x)
@@ -119,13 +126,13 @@ class Model(nn.Module):
         y = norm("InstanceNorm", x, "gelu")
         y = norm("GroupNorm", y, "silu", x, num_groups=2)
         y = norm("BatchNorm", y, "relu", x, **mode)
-        return nn.Dense(3, param_dtype=x.dtype)(y.mean(1))
+        return dense(3)(y.mean(1))
 
 
 def test_checkpoints_load_both_ways(native_backend, rng):
     x = normal(rng, (4, 5, 3))
     models = Model(is_fused=True), Model(is_fused=False)
-    fresh = [jax.jit(m.init, static_argnums=2)(jax.random.key(1), x, True) for m in models]
+    fresh = [model.init(jax.random.key(1), x, False) for model in models]
     assert serialization.to_bytes(fresh[0]) == serialization.to_bytes(fresh[1])
 
     predict = [jax.jit(model.apply, static_argnums=2) for model in models]
@@ -151,9 +158,10 @@ def test_twenty_training_steps_match(native_backend, x64, rng):
     assert_trees_close(trained(Model(True), native_backend), trained(Model(False), "reference"))
 
 
-def test_batch_norm_of_single_vectors_under_vmap(native_backend, x64, rng):
-    x = normal(rng, (7, 6), "float64")
-    layers = [module.BatchNorm(**TRAINING, axis_name="batch") for module in (fused, nn)]
+@pytest.mark.parametrize("mode", [TRAINING, FROZEN])
+def test_batch_norm_of_single_vectors_under_vmap(native_backend, x64, rng, mode):
+    x, options = normal(rng, (7, 6), "float64"), dict(mode, axis_name="batch")
+    layers = fused.BatchNorm(**options, backend=native_backend), nn.BatchNorm(**options)
     ours, theirs = (
         jax.vmap(applying(layer), (None, 0), (0, None), axis_name="batch") for layer in layers
     )
@@ -170,7 +178,7 @@ def over_rows(function, **options):
     )
 
 
-@pytest.mark.parametrize("name, options", [LAYERS[0]])
+@pytest.mark.parametrize("name, options", [LAYERS[0], *LAYERS[2:]])
 def test_axis_name_merges_shards_by_count_and_ignores_padding(x64, rng, name, options):
     x = normal(rng, (2, 8, 3, 4), "float64", mean=2)
     mask = rng.random(x.shape) < np.linspace(0.2, 1, 8)[:, None, None]
@@ -202,6 +210,26 @@ def test_axis_index_groups_keep_their_own_statistics(x64, rng, name, options):
 
     arrays = random_variables(rng, whole, x), x
     assert_same_passes(rng, lambda v, x: sharded(v, x, x), theirs, arrays, "cpu")
+
+
+def test_axis_index_groups_are_refused_where_jax_lacks_them():
+    layer = fused.InstanceNorm(
+        use_scale=False, use_bias=False, axis_name="rows", axis_index_groups=[[0, 1], [2, 3]]
+    )
+    sharded = over_rows(lambda variables, x, _: (layer.apply(variables, x), ()))
+    with pytest.raises(ValueError, match="check_vma=False"):
+        jax.eval_shape(sharded, {}, *np.ones((2, 2, 4, 3)))
+
+
+@pytest.mark.parametrize("name, options", [LAYERS[0], LAYERS[3]])
+def test_a_sharded_batch_is_not_gathered(rng, name, options):
+    layer, x = getattr(fused, name)(**options, backend="cpu"), normal(rng, SHAPE)
+    variables = randomized(rng, jax.eval_shape(layer.init, jax.random.key(0), x))
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "batch")
+    x = jax.device_put(x, jax.NamedSharding(mesh, P("batch")))
+    gradient = jax.grad(lambda *arrays: (applying(layer)(*arrays)[0] ** 3).sum(), (0, 1))
+    text = jax.jit(gradient).lower(variables, x).compile().as_text()
+    assert custom_calls_in(text) and "all-gather" not in text
 
 
 def test_a_large_mean_keeps_its_variance(native_backend, rng):

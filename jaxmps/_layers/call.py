@@ -12,6 +12,7 @@ from jax import lax
 from .._checks import Checker
 from .._norm import api
 from .._norm.statistics import Moments, merge, merge_stacked
+from .._runtime.backends import REFERENCE
 from .axes import Folding, sorted_axes
 
 
@@ -43,6 +44,11 @@ def elements(check: Checker, x: Any, residual: Any, mask: Any) -> Elements:
 def result_type(*arrays: Any) -> Any:
     dtype = jnp.result_type(*(array for array in arrays if array is not None))
     return dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.dtype("float32")
+
+
+def backend_for(check: Checker, backend: str | None, rank: int) -> str | None:
+    """A lone vector comes from vmap and leaves a kernel too little to do: XLA's code is faster."""
+    return check.backend(backend) or (REFERENCE if rank == 1 else None)
 
 
 def batch_features(check: Checker, axis: Any, x: jax.Array) -> Folding:
@@ -124,7 +130,7 @@ class Call:
             epsilon=self.layer.epsilon,
             activation=self.layer.activation,
             dtype=self.dtype,
-            backend=self.layer.backend,
+            backend=backend_for(self.check, self.layer.backend, self.given.x.ndim),
         )
 
     def _vectors(self, sizes: tuple[int, ...], **statistics: jax.Array) -> list[Any]:
@@ -187,9 +193,14 @@ class Call:
             raise self.check.value_error(
                 f"axis_name must be bound by an enclosing shard_map or vmap; got {self.axis_name!r}"
             ) from None
-        return merge(
-            moments, functools.partial(lax.psum, **over), functools.partial(lax.pmax, **over)
-        )
+        total, largest = functools.partial(lax.psum, **over), functools.partial(lax.pmax, **over)
+        try:
+            return merge(moments, total, largest)
+        except NotImplementedError as error:
+            raise self.check.value_error(
+                "JAX supports axis_index_groups only under pmap and shard_map(check_vma=False). "
+                "Use one of those, or give each group a mesh or vmap axis of its own."
+            ) from error
 
 
 def _lacks_batch(features: Folding) -> bool:
