@@ -57,6 +57,9 @@ function(add_kernel_library name backend)
   # results would show a real use of one.
   target_compile_options(${name} PRIVATE
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -fno-tree-loop-distribute-patterns>)
+  # Each file uses only part of the shared headers, and & on bools is there to avoid a branch.
+  target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-unused-function
+    -Wno-bitwise-conditional-parentheses -Wno-pass-failed>)
   install(TARGETS ${name} LIBRARY DESTINATION jaxmps/host-kernels)
 endfunction()
 

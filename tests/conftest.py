@@ -48,6 +48,16 @@ def pytest_runtest_call(item):
     return result
 
 
+if os.environ.get("JAXMPS_TEST_NEON"):
+
+    @pytest.fixture(scope="session", autouse=True)
+    def neon_under_qemu():
+        from apple.neon import emulated_cpu_backend
+
+        with emulated_cpu_backend():
+            yield
+
+
 @pytest.fixture(params=harness.BACKENDS)
 def backend(request):
     """Each backend in turn, with arrays placed on its platform."""

@@ -15,6 +15,7 @@ from .cases import CHANNELS, SIDE, all_cases, training_case
 from .trial import Trial, median_seconds
 
 _SETTINGS = ("JAX", "XLA_FLAGS", "MTL_")
+CROSSOVER_FACTORS = (1, 2, 8, 32)
 
 
 def _status(backend: str) -> str:
@@ -99,7 +100,7 @@ def print_crossover(batch: int) -> None:
         metal_ms=9,
         cpu_ms=9,
     )
-    for images in (batch, 2 * batch, 8 * batch, 32 * batch):
+    for images in (batch * factor for factor in CROSSOVER_FACTORS):
         trial = Trial(training_case(images))
         cells = []
         for backend in ("metal", "cpu"):

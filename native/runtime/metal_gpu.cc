@@ -79,7 +79,8 @@ const Pipeline& Gpu::pipeline(const Launch& launch) {
 Pipeline Gpu::compile(const Launch& launch) const {
   const std::string kernel(launch.kernel);
   const std::string text = program_text("metal", launch);
-  const Owned options = api.init(api.alloc(api.runtime.find_class("MTLCompileOptions")));
+  const Id allocated = api.alloc(api.runtime.find_class("MTLCompileOptions"));
+  const Owned options = allocated ? api.init(allocated) : api.runtime.own(nullptr);
   if (!options) throw Failure("Metal cannot make compile options");
   // The default version follows the SDK that Python was linked with, and fast math is the default.
   api.set_language(options.get(), kLanguageVersion);

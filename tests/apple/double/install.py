@@ -45,4 +45,6 @@ def install(double):
     """Closes the GPU that is open, and puts `double` in its place. None restores Linux."""
     extension.substitute_metal_frameworks(library() if double else "")
     _current[:] = [double]
+    if double:
+        double.library = library()
     return double

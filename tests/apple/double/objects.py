@@ -234,7 +234,7 @@ class CommandBuffer(Object):
         require(self.encoder is None, "commit with an encoder still open")
         require(self.state == NOT_ENQUEUED, "a second commit")
         self.state = COMMITTED
-        buffers = {item for item in self.held if isinstance(item, Buffer)}
+        buffers = {item for item in self.held if isinstance(item, Buffer) and item.storage is None}
         spans = sorted((buffer.start, buffer.start + buffer.length) for buffer in buffers)
         overlap = any(b[0] < a[1] for a, b in itertools.pairwise(spans))
         require(not overlap, "two buffers of one command buffer wrap the same page")

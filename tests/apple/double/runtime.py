@@ -33,6 +33,7 @@ class Double:
         self.skips_work = False
         self.nil_from = set()  # selectors
 
+        self.library = None  # its path, once installed
         self.violations = []
         self.messages = collections.Counter()
         self.texts = []

@@ -1,0 +1,216 @@
+"""Check 2: the real host code, against the test double."""
+
+import concurrent.futures
+import os
+import warnings
+from functools import partial
+
+import jax
+import numpy as np
+import oracle
+import pytest
+from cases import check_arithmetic, check_norm
+from harness import assert_close, normal
+
+import jaxmps
+from apple.msl_check import check_msl
+from apple.representative import CASES, kernels_missed
+from jaxmps._runtime.native import DIRECTORY, extension
+
+add = partial(jaxmps.add, backend="metal")
+
+
+def assert_works(size=8):
+    x = np.arange(size, dtype=np.float32)
+    np.testing.assert_array_equal(add(x, x), 2 * x)
+
+
+@pytest.mark.parametrize("path", ["wrapped", "copied"])
+def test_every_kernel_agrees_with_the_oracle(double, path):
+    double.wraps = path == "wrapped"
+    for check in CASES:
+        check("metal")
+    assert not kernels_missed(double.kernels_run)
+    copies = double.messages["newBufferWithLength:options:"] - 1
+    assert (bool(double.wrapped), bool(copies)) == (double.wraps, not double.wraps)
+
+
+def test_the_text_that_reaches_metal_is_msl(double):
+    double.compile_error = lambda text: "\n".join(check_msl(text))
+    check_arithmetic("metal", "multiply", ((5, 8), (8,)))
+    assert double.texts and all("#pragma METAL fp contract(off)\n" in t for t in double.texts)
+
+
+def test_one_command_buffer_a_call_and_one_compile_a_kernel(double, rng):
+    for shape in [(2, 64, 8), (2, 64, 8), (3, 64, 8)]:
+        jax.block_until_ready(jaxmps.instance_norm(normal(rng, shape), backend="metal"))
+    assert double.messages["commandBuffer"] == double.messages["commit"] == 3
+    assert double.messages["dispatchThreadgroups:threadsPerThreadgroup:"] > 3
+    assert len(double.texts) == len(set(double.texts)) == len(double.kernels_run)
+
+
+@pytest.mark.parametrize("page", [4096, 16384])
+def test_arrays_are_used_where_they_lie(double, page):
+    double.page_size = page
+    x = jax.device_put(np.arange(30001, dtype=np.float32))
+    y = jax.jit(add)(x, x).block_until_ready()
+    for array in (x, y):
+        start = array.unsafe_buffer_pointer()
+        assert any(a <= start and start + array.nbytes <= a + n for a, n in double.wrapped)
+    np.testing.assert_array_equal(y, 2 * np.asarray(x))
+
+
+def test_a_buffer_that_fits_only_without_its_pages_is_copied(double):
+    double.max_buffer_length = 8192
+    assert_works(2048)
+    assert not double.wrapped
+
+
+def test_mapped_calls_are_one_dispatch(double, rng):
+    x, y = normal(rng, (5, 7)), normal(rng, (5, 7))
+    np.testing.assert_array_equal(jax.vmap(add)(x, y), x + y)
+    assert double.messages["dispatchThreadgroups:threadsPerThreadgroup:"] == 1
+
+
+def test_nothing_to_do_does_not_touch_the_gpu(double):
+    empty = np.zeros((0, 3), np.float32)
+    assert jax.vmap(add)(empty, empty).shape == (0, 3)
+    check_norm("metal", "batch", (0, 3))
+    assert double.messages["commandBuffer"] == 0
+
+
+def test_several_threads(double, rng):
+    x = normal(rng, (4, 40, 8))
+    function = jax.jit(lambda x: jaxmps.batch_norm(x, epsilon=0.01, backend="metal")[0])
+    programs = [function.lower(jax.device_put(x[0], d)).compile() for d in jax.devices("cpu")]
+    # Forgetting the pipelines makes the threads race to open the GPU and to compile.
+    extension.substitute_metal_frameworks(double.library)
+    double.texts.clear()
+
+    def work(i):
+        placed = jax.device_put(x[i], jax.devices("cpu")[i])
+        return [np.asarray(programs[i](placed)) for _ in range(5)]
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(work, range(4)))
+    for own, repeats in zip(x, results, strict=True):
+        expected = oracle.Norm(np.float64(own), np.ones(8), np.zeros(8), epsilon=0.01).y
+        for y in repeats:
+            assert_close(y, expected)
+    assert len(double.texts) == len(set(double.texts))
+
+
+def test_a_mac_without_a_device_list_still_has_its_default_device(double):
+    double.lists_device = False
+    assert_works()
+
+
+def test_no_device(double):
+    double.lists_device = double.has_default_device = False
+    assert "metal" not in jaxmps.backends()
+    with pytest.raises(ValueError, match="backend 'metal' cannot run: Metal finds no GPU"):
+        assert_works()
+    double.lists_device = True
+    assert "metal" in jaxmps.backends()
+    assert_works()
+
+
+def test_float64_is_refused(double, x64):
+    with pytest.raises(ValueError, match="Apple GPUs have no float64"):
+        add(np.ones(3), np.ones(3))
+
+
+def test_compile_error(double):
+    double.compile_error = lambda text: "program_source:1:1: error: no such thing"
+    with pytest.raises(RuntimeError, match=r"cannot compile elementwise: .* no such thing"):
+        assert_works()
+    double.compile_error = None
+    assert_works()
+
+
+@pytest.mark.parametrize("path", ["wrapped", "copied"])
+def test_gpu_error(double, path):
+    double.wraps, double.gpu_error = path == "wrapped", "Caused GPU Timeout Error"
+    with pytest.raises(RuntimeError, match=r"GPU failed .* elementwise: Caused GPU Timeout Error"):
+        assert_works()
+    double.gpu_error = None
+    assert_works()
+
+
+def test_a_buffer_beyond_the_limit(double):
+    double.max_buffer_length = 1 << 15
+    with pytest.raises(RuntimeError, match=r"has 32772 bytes, .* holds at most 32768"):
+        assert_works(8193)
+    assert_works(8192)
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "complaint"),
+    [
+        ("max_threads", 64, "needs 256 threads per threadgroup, but Test Double allows it 64"),
+        ("static_memory", 32768, "bytes of threadgroup memory, but Test Double allows it 32768"),
+    ],
+)
+def test_a_launch_beyond_a_limit(double, limit, value, complaint):
+    setattr(double, limit, value)
+    with pytest.raises(RuntimeError, match=complaint):
+        assert_works(1 << 16)
+    assert double.messages["commandBuffer"] == 0
+
+
+@pytest.mark.parametrize(
+    ("selector", "complaint"),
+    [
+        ("newCommandQueue", "cannot make a command queue"),
+        ("newBufferWithLength:options:", "out of memory: it cannot allocate 4096 bytes"),
+        ("contents", "out of memory"),
+        ("alloc", "cannot make compile options"),
+        ("stringWithCString:encoding:", "not valid UTF-8"),
+        ("newLibraryWithSource:options:error:", "cannot compile elementwise: Metal gave no reason"),
+        ("newFunctionWithName:", "finds no kernel elementwise"),
+        ("newComputePipelineStateWithFunction:error:", "cannot make a pipeline of elementwise"),
+        ("commandBuffer", "cannot make a command buffer"),
+        ("computeCommandEncoder", "cannot make a command encoder"),
+    ],
+)
+def test_nil(double, selector, complaint):
+    double.nil_from.add(selector)
+    with pytest.raises((RuntimeError, ValueError), match=complaint):
+        assert_works()
+    double.nil_from.clear()
+    assert_works()
+
+
+def test_no_memory_for_a_copy(double):
+    assert_works()
+    double.wraps, double.nil_from = False, {"newBufferWithLength:options:"}
+    with pytest.raises(
+        (RuntimeError, ValueError), match="cannot allocate 32 bytes for a copy of '"
+    ):
+        assert_works()
+    double.nil_from.clear()
+    assert_works()
+
+
+def test_a_missing_framework_is_named(double):
+    extension.substitute_metal_frameworks("/nowhere/Metal")
+    with pytest.raises(ValueError, match="cannot run: /nowhere/Metal"):
+        assert_works()
+
+
+def test_a_forked_process_is_refused(double):
+    assert_works()
+    with warnings.catch_warnings(action="ignore"):  # JAX warns of any fork
+        child = os.fork()
+    if child == 0:
+        try:
+            extension.open_metal_gpu()
+        except RuntimeError as error:
+            os._exit(0 if "forked process" in str(error) else 1)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_the_double_is_not_installed():
+    assert not [path for path in DIRECTORY.rglob("*") if "double" in path.name]

@@ -1,0 +1,120 @@
+"""Check 1: every text that Metal can be given is MSL, and the checker notices when one is not."""
+
+import pytest
+
+from apple.msl_check import check_msl
+from jaxmps._msl.params import pack
+from jaxmps._msl.variants import VARIANTS
+from jaxmps._runtime.native import DIRECTORY, SOURCE_OF_KERNEL, extension
+
+GPU_VARIANTS = [variant for variant in VARIANTS["simulator"] if variant.real == "float"]
+
+
+def text_for(kernel, variant):
+    """From the code that feeds Apple's compiler. Options are zero, which hides no code."""
+    source = SOURCE_OF_KERNEL[kernel]
+    params, options = pack(source, source.kernels[kernel].params_type, variant.real, {})
+    plan = f"plan 1 0 launch {source.id} {kernel} {variant} {options} 1 1 0 0 {params.hex()} 0"
+    return extension.program_texts("metal", plan)[0]
+
+
+@pytest.mark.parametrize("variant", GPU_VARIANTS, ids=lambda v: f"{v.layout}{v.width}")
+@pytest.mark.parametrize("kernel", SOURCE_OF_KERNEL)
+def test_kernel(kernel, variant):
+    assert check_msl(text_for(kernel, variant), kernel) == []
+
+
+def test_no_kernel_escapes_the_list():
+    texts = [path.read_text() for path in (DIRECTORY / "kernels").iterdir()]
+    assert sum(text.count("kernel void") for text in texts) == len(SOURCE_OF_KERNEL)
+
+
+VALID = """
+#include <metal_stdlib>
+using namespace metal;
+struct Params { uint count; float scale; };
+constant float kOffset = 1.0;
+template <typename T> inline T twice(thread const T& value) { return value + value; }
+inline float first(device const float* data) { return data[0]; }
+kernel void sample(constant Params& p [[buffer(0)]], device const float* x [[buffer(1)]],
+                   device float* y [[buffer(2)]], threadgroup float* memory [[threadgroup(0)]],
+                   uint3 group [[threadgroup_position_in_grid]],
+                   uint3 size [[threads_per_threadgroup]],
+                   uint index [[thread_index_in_threadgroup]]) {
+  threadgroup float best[4];
+  const float4 local = float4(1, 2, x[0], p.scale);
+  float value = max(first(x), kOffset) + local.w;
+  memory[index] = best[index % 4] = simd_sum(twice(value));
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  y[group.x * size.x + index] = fast::exp(memory[0]);
+}
+"""
+
+BODY = "  threadgroup float best[4];"
+TOP = "constant float kOffset"
+
+# What is replaced, by what, and the complaint.
+MISTAKES = {
+    "no address space": ("first(device const", "first(const", "needs an address space"),
+    "none on a reference": ("twice(thread const", "twice(const", "needs an address space"),
+    "none on a field": ("uint count;", "uint count; struct S { int* q; };", "an address space"),
+    "none in a cast": ("first(x)", "*(const float*)x", "a cast needs an address space"),
+    "wrong address space": ("first(x)", "first(memory)", "no matching function"),
+    "cast between spaces": ("first(x)", "first((device float*)memory)", "address space"),
+    "write to constant": (BODY, BODY + "p.scale = 1;", "read-only"),
+    "write to input": (BODY, BODY + "x[0] = 1;", "read-only"),
+    "mutable global": (TOP, "float kOffset", "constant address space"),
+    "constexpr global": (TOP, "constexpr float kOffset", "constant address space"),
+    "double": ("float value", "double value", "double"),
+    "long long": (BODY, BODY + "long long n = 0;", "does not have"),
+    "std": ("max(", "std::max(", "undeclared identifier 'std'"),
+    "C header": ("<metal_stdlib>", "<stdint.h>", "not found"),
+    "local header": ("<metal_stdlib>", '"pack.h"', "not found"),
+    "missing function": ("fast::exp", "log1p", "undeclared identifier 'log1p'"),
+    "builtin": ("fast::exp", "__builtin_expf", "MSL has no __builtin_expf"),
+    "mixed overload": ("kOffset)", "1)", "ambiguous"),
+    "64-bit shuffle": ("twice(value)", "ulong(index)", "ambiguous"),
+    "as_type of another size": ("local.w", "as_type<half>(index)", "one size"),
+    "narrowing": (BODY, BODY + "Params q = {1, index};", "narrowed"),
+    "recursion": ("return data[0];", "return first(data + 1);", "recursion through 'first'"),
+    "mutual recursion": (TOP, "int a(); int b() { return a(); } int a() { return b(); }\n" + TOP,
+                         "recursion"),
+    "lambda": (BODY, BODY + "auto f = [] { return 1; };", "lambda"),
+    "goto": (BODY, BODY + "again: if (index > 9) goto again;", "goto"),
+    "variable length array": ("best[4]", "best[p.count]", "not a constant"),
+    "reserved word": (BODY, BODY + "int vertex = 0;", "poisoned"),
+    "type as a name": (BODY, BODY + "float half = 0;", "error"),
+    "clash with the library": (TOP, "struct level {}; void f(level);\n" + TOP, "ambiguous"),
+    "attribute typo": ("thread_index_in", "thread_idx_in", "unknown attribute"),
+    "no attribute": (" [[buffer(2)]]", "", "exactly one attribute"),
+    "repeated slot": ("buffer(2)", "buffer(1)", "repeats buffer(1)"),
+    "slot 31": ("buffer(2)", "buffer(31)", "slot below 31"),
+    "memory as a buffer": ("[[threadgroup(0)]]", "[[buffer(3)]]", "wrong address space"),
+    "signed index": ("uint index", "int index", "wrong type"),
+    "mixed dimensions": ("uint3 size", "uint2 size", "number of dimensions"),
+    "another name": ("void sample", "void other", "no kernel named sample"),
+}  # fmt: skip
+
+
+def test_valid_text_passes():
+    assert check_msl(VALID, "sample") == []
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_seeded_mistake(name):
+    old, new, complaint = MISTAKES[name]
+    assert old in VALID
+    assert complaint in "\n".join(check_msl(VALID.replace(old, new, 1), "sample"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("thread Pack&", "Pack&", "address space"),
+        ("#define REAL float", "#define REAL double", "double"),
+        ("#define PARAMS_BYTES ", "#define PARAMS_BYTES 4 + ", "parameter layout"),
+    ],
+)
+def test_seeded_mistake_in_a_real_kernel(old, new, complaint):
+    text = text_for("norm_apply", GPU_VARIANTS[0])
+    assert complaint in "\n".join(check_msl(text.replace(old, new, 1)))
