@@ -1,0 +1,177 @@
+"""Apple's arithmetic kernels, which broadcast by strides instead of by shapes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, TypedDict, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from .. import _arithmetic as functional
+from ._immutable import Value
+
+FLT_MAX = float(np.finfo(np.float32).max)
+
+_SIDES = ("primary", "secondary")
+_STRIDES = {"stride_in_pixels_y": 1, "stride_in_pixels_x": 2, "stride_in_feature_channels": 3}
+
+
+class ArithmeticOptions(TypedDict, total=False):
+    primary_scale: float
+    secondary_scale: float
+    bias: float
+    minimum_value: float
+    maximum_value: float
+    primary_stride_in_pixels_x: int
+    primary_stride_in_pixels_y: int
+    primary_stride_in_feature_channels: int
+    secondary_stride_in_pixels_x: int
+    secondary_stride_in_pixels_y: int
+    secondary_stride_in_feature_channels: int
+
+
+DEFAULTS: dict[str, Any] = dict.fromkeys(ArithmeticOptions.__annotations__, 1) | dict(
+    bias=0.0, minimum_value=-FLT_MAX, maximum_value=FLT_MAX
+)
+
+
+class Arithmetic(Value):
+    _STATIC = (*DEFAULTS, "backend")
+    _function: ClassVar[Callable[..., jax.Array]]
+
+    primary_scale: float
+    secondary_scale: float
+    bias: float
+    minimum_value: float
+    maximum_value: float
+
+    def __init__(self, *, backend: str | None = None, **options: Unpack[ArithmeticOptions]) -> None:
+        """`clamp((primary_scale * primary) OP (secondary_scale * secondary) + bias)`.
+
+        Args:
+            primary_scale, secondary_scale, bias: By default 1, 1 and 0.
+            minimum_value, maximum_value: By default -FLT_MAX and FLT_MAX, which mean no limit.
+            primary_stride_in_pixels_x, _pixels_y, _feature_channels, and the secondary's: 1 by
+                default; 0 repeats the operand's first entry along that axis.
+        """
+        for name in options:
+            if name not in DEFAULTS:
+                raise self._check.type_error(f"the options are {', '.join(DEFAULTS)}; got {name!r}")
+        vars(self).update(DEFAULTS | dict(options))
+        self.backend = backend
+
+    def _validate(self) -> None:
+        check = self._check
+        for name, default in DEFAULTS.items():
+            value = getattr(self, name)
+            if "stride" in name:
+                value = check.integer(name, value)
+                if value not in (0, 1):
+                    raise check.value_error(f"{name} must be 0, to broadcast, or 1; got {value}")
+            elif name.endswith("_value"):
+                value = check.limit(name, default if value is None else value)
+            else:
+                value = check.number(name, value)
+            setattr(self, name, value)
+        if self.minimum_value > self.maximum_value:
+            raise check.value_error(
+                f"minimum_value must not exceed maximum_value; got {self.minimum_value} and "
+                f"{self.maximum_value}"
+            )
+
+    def _result_shape(self, *shapes: tuple[int, ...]) -> tuple[int, ...]:
+        """Each axis has the size of an operand whose stride is 1, or else the primary's."""
+        both = f"got shapes {shapes[0]} and {shapes[1]}"
+        if shapes[0] == shapes[1] and not any(map(self._repeated_axes, _SIDES)):
+            return shapes[0]
+        if any(len(shape) != 4 for shape in shapes) or shapes[0][0] != shapes[1][0]:
+            raise self._check.value_error(
+                "the sources must have the axes (images, height, width, channels) and equally "
+                f"many images; {both}"
+            )
+        result = list(shapes[0])
+        for stride, axis in _STRIDES.items():
+            walks = [getattr(self, f"{side}_{stride}") for side in _SIDES]
+            sizes = [shape[axis] for shape in shapes]
+            if all(walks) and sizes[0] != sizes[1]:
+                raise self._check.value_error(
+                    f"the sources must have one size along an axis where both strides are 1; {both}"
+                    f". To broadcast, set {_SIDES[sizes[1] < sizes[0]]}_{stride}=0."
+                )
+            result[axis] = sizes[walks[1]]
+        return tuple(result)
+
+    def _repeated_axes(self, side: str) -> list[int]:
+        return [axis for stride, axis in _STRIDES.items() if not getattr(self, f"{side}_{stride}")]
+
+    def __call__(self, primary: ArrayLike, secondary: ArrayLike) -> jax.Array:
+        operands = list(map(self._check.floating, _SIDES, (primary, secondary)))
+        shape = self._result_shape(*(operand.shape for operand in operands))
+        for index, side in enumerate(_SIDES):
+            for axis in self._repeated_axes(side):
+                operands[index] = jax.lax.slice_in_dim(operands[index], 0, 1, axis=axis)
+        result = type(self)._function(
+            *operands,
+            primary_scale=self.primary_scale,
+            secondary_scale=self.secondary_scale,
+            bias=self.bias,
+            minimum=None if self.minimum_value == -FLT_MAX else self.minimum_value,
+            maximum=None if self.maximum_value == FLT_MAX else self.maximum_value,
+            backend=self.backend,
+        )
+        return jnp.broadcast_to(result, shape)
+
+    def gradient(
+        self,
+        gradient: ArrayLike,
+        primary: ArrayLike,
+        secondary: ArrayLike,
+        *,
+        is_secondary_source_filter: bool = False,
+    ) -> jax.Array:
+        """The true derivative by one operand, summed over the axes along which it is repeated."""
+        operands = tuple(map(self._check.floating, _SIDES, (primary, secondary)))
+        dz = self._check.floating("gradient", gradient)
+        shape = self._result_shape(*(operand.shape for operand in operands))
+        if dz.shape != shape:
+            raise self._check.value_error(
+                f"gradient must have the result's shape, {shape}; got {dz.shape}"
+            )
+        kernel = self._with(backend=self._check.backend(self.backend))
+        return _pull_back(kernel, bool(is_secondary_source_filter), dz, operands)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _pull_back(kernel: Arithmetic, is_secondary: bool, dz: jax.Array, operands: Any) -> jax.Array:
+    def of_one(x: jax.Array) -> jax.Array:
+        return kernel(operands[0], x) if is_secondary else kernel(x, operands[1])
+
+    # The result is unused, so that jit drops the forward kernel.
+    result, pullback = jax.vjp(of_one, operands[is_secondary])
+    return pullback(dz.astype(result.dtype))[0]
+
+
+class Add(Arithmetic):
+    """MPSCNNAdd and its gradient kernel."""
+
+    _function = functional.add
+
+
+class Subtract(Arithmetic):
+    """MPSCNNSubtract and its gradient kernel."""
+
+    _function = functional.subtract
+
+
+class Multiply(Arithmetic):
+    """MPSCNNMultiply and its gradient kernel."""
+
+    _function = functional.multiply
+
+
+class Divide(Arithmetic):
+    """MPSCNNDivide, with the gradient that MPS lacks."""
+
+    _function = functional.divide

@@ -1,0 +1,278 @@
+"""Ready data sources, which hold parameters and train them with an optax optimiser."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from ._immutable import Value, checked_label, is_traced
+from ._protocol import (
+    FLT_MIN,
+    GammaAndBetaState,
+    MeanAndVarianceState,
+    channel_vector,
+    checked_groups,
+    checked_parameters,
+)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _optimize(optimizer: Any, state: Any, values: Any, gradients: Any) -> tuple[Any, Any]:
+    gradients = jax.tree.map(lambda value, g: g.astype(value.dtype), values, gradients)
+    updates, state = optimizer.update(gradients, state, values)
+    return jax.tree.map(lambda value, u: (value + u).astype(value.dtype), values, updates), state
+
+
+class ReadyDataSource(Value):
+    _STATIC: ClassVar[tuple[str, ...]] = ("label", "optimizer")
+
+    label: str | None
+    optimizer: Any
+    optimizer_state: Any
+
+    def _trained(self) -> Any:
+        """The values that the optimiser sees."""
+        raise NotImplementedError
+
+    def _validate(self) -> None:
+        checked_label(self._check, self.label)
+        if self.optimizer is None:
+            self.optimizer_state = None
+        elif not all(callable(getattr(self.optimizer, name, None)) for name in ("init", "update")):
+            raise self._check.type_error(
+                "optimizer must be an optax GradientTransformation, such as mps.adam(1e-3); got "
+                f"{self.optimizer!r}"
+            )
+        elif self.optimizer_state is None:
+            self.optimizer_state = self.optimizer.init(self._trained())
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other attributes. A new optimiser starts afresh, unless given its state."""
+        if "optimizer" in changes:
+            changes.setdefault("optimizer_state", None)
+        return super().replace(**changes)
+
+    def copy(self, device: Any = None) -> Self:
+        """A copy, optimiser state included, on `device` (or a sharding) if one is given."""
+        return jax.device_put(self, device, may_alias=False)
+
+    def _stepped(self, gradients: Any) -> tuple[Any, Self]:
+        values, state = _optimize(self.optimizer, self.optimizer_state, self._trained(), gradients)
+        return values, self._with(optimizer_state=state)
+
+    def _on_host(self, name: str, states: Any) -> tuple[bool, Self]:
+        if is_traced((self, states)):
+            raise self._check.type_error(
+                f"{name}_on_host needs real arrays, but they are traced. Call it after the jitted "
+                f"step, or use {name} inside it."
+            )
+        new, source = getattr(self, name)(states)
+        return new is not None, source
+
+
+class _NormDataSource(ReadyDataSource):
+    _STATIC: ClassVar[tuple[str, ...]] = ("epsilon", "number_of_feature_channels")
+    _VECTORS: ClassVar[tuple[str, ...]] = ("gamma", "beta")
+    _STATES_ARE_PER_IMAGE: ClassVar[bool] = True
+
+    gamma: Any
+    beta: Any
+    epsilon: float
+    number_of_feature_channels: int
+
+    def __init__(
+        self,
+        gamma: ArrayLike | None,
+        beta: ArrayLike | None,
+        *,
+        epsilon: float | None = None,
+        label: str | None = None,
+        optimizer: Any = None,
+        number_of_feature_channels: int | None = None,
+    ) -> None:
+        """
+        Args:
+            gamma, beta: One number per channel. None is 1 or 0, and is not trained.
+            epsilon: By default FLT_MIN, as in MPS.
+            label: Names the kernel, unless its node has a label.
+            optimizer: Any optax transformation. Without one, gamma and beta never change.
+            number_of_feature_channels: By default the arrays' length.
+        """
+        self.gamma = gamma
+        self.beta = beta
+        self.label = label
+        self.optimizer = optimizer
+        self.optimizer_state = None
+        vars(self).update(epsilon=epsilon, number_of_feature_channels=number_of_feature_channels)
+
+    def _validate(self) -> None:
+        check = self._check
+        given = {name: getattr(self, name) for name in self._VECTORS}
+        channels = self.number_of_feature_channels
+        if channels is None:
+            name = next((name for name, value in given.items() if value is not None), None)
+            if name is None:
+                raise check.value_error("number_of_feature_channels is needed if no array is given")
+            channels = check.floating(name, given[name]).size
+        channels = check.integer("number_of_feature_channels", channels)
+        check.number("number_of_feature_channels", channels, low=1)
+        self.number_of_feature_channels = channels
+        for name, value in given.items():
+            setattr(self, name, channel_vector(check, name, value, channels))
+        self.epsilon = check.number("epsilon", FLT_MIN if self.epsilon is None else self.epsilon, 0)
+        super()._validate()
+
+    def _trained(self) -> Any:
+        values = {"gamma": self.gamma, "beta": self.beta}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def _require_channels(self, array: jax.Array) -> None:
+        if array.shape[-1] != self.number_of_feature_channels:
+            raise self._check.value_error(
+                f"the state must have this data source's {self.number_of_feature_channels} feature "
+                f"channels; got {array.shape[-1]}"
+            )
+
+    def _summed(self, name: str, states: Any) -> jax.Array:
+        """The gradient of gamma or beta over all images."""
+        parts = states if isinstance(states, Sequence) and self._STATES_ARE_PER_IMAGE else [states]
+        if not parts or not all(hasattr(part, "_gradient_for_update") for part in parts):
+            raise self._check.type_error(
+                "an update takes what the norm's gradient step returned, which for batch norm is "
+                f"one state; got {type(states).__name__}"
+            )
+        rows = [jnp.atleast_2d(part._gradient_for_update(self._check, name)) for part in parts]
+        for row in rows:
+            self._require_channels(row)
+        return jnp.concatenate(rows).sum(0)
+
+    def update_gamma_and_beta(self, states: Any) -> tuple[GammaAndBetaState | None, Self]:
+        """One optimiser step on the gradients summed over `states`, or a list of them. Traceable.
+
+        Returns the values for the kernel's `reload_gamma_and_beta`, or None if there is no
+        optimiser, and this source after the step.
+        """
+        if self.optimizer is None:
+            return None, self
+        values, source = self._stepped(
+            {name: self._summed(name, states) for name in self._trained()}
+        )
+        return GammaAndBetaState(values.get("gamma"), values.get("beta")), source._with(**values)
+
+    def update_gamma_and_beta_on_host(self, states: Any) -> tuple[bool, Self]:
+        """The same step on real arrays. Returns whether to reload, and the new source."""
+        return self._on_host("update_gamma_and_beta", states)
+
+
+class InstanceNormalizationDataSource(_NormDataSource):
+    """An instance norm's parameters and their optimiser: MPSCNNInstanceNormalizationDataSource."""
+
+
+class GroupNormalizationDataSource(_NormDataSource):
+    """The same as `InstanceNormalizationDataSource`, for groups of adjacent channels."""
+
+    _STATIC = ("number_of_groups",)
+
+    def __init__(
+        self, gamma: ArrayLike | None, beta: ArrayLike | None, number_of_groups: int, **options: Any
+    ) -> None:
+        super().__init__(gamma, beta, **options)
+        self.number_of_groups = number_of_groups
+
+    def _validate(self) -> None:
+        super()._validate()
+        channels = self.number_of_feature_channels
+        self.number_of_groups = checked_groups(self._check, self.number_of_groups, channels)
+
+
+class BatchNormalizationDataSource(_NormDataSource):
+    """A batch norm's parameters, running statistics and optimiser.
+
+    Args:
+        mean, variance: The running statistics, for inference. With None, none are kept.
+        momentum: The old value's weight: `mean = momentum * mean + (1 - momentum) * batch's`, and
+            likewise for the biased variance.
+        options: Those of `InstanceNormalizationDataSource`.
+    """
+
+    _STATIC = ("momentum",)
+    _VECTORS = ("gamma", "beta", "mean", "variance")
+    _STATES_ARE_PER_IMAGE = False
+
+    def __init__(
+        self,
+        gamma: ArrayLike | None,
+        beta: ArrayLike | None,
+        mean: ArrayLike | None = None,
+        variance: ArrayLike | None = None,
+        *,
+        momentum: float = 0.9,
+        **options: Any,
+    ) -> None:
+        super().__init__(gamma, beta, **options)
+        self.mean: Any = mean
+        self.variance: Any = variance
+        self.momentum = momentum
+
+    def _validate(self) -> None:
+        super()._validate()
+        self.momentum = self._check.number("momentum", self.momentum, 0, 1)
+        if (self.mean is None) != (self.variance is None):
+            raise self._check.value_error("mean and variance must both be given, or both be None")
+
+    def update_mean_and_variance(self, state: Any) -> tuple[MeanAndVarianceState | None, Self]:
+        """Moves the running statistics towards the state's. Traceable.
+
+        Returns the values for the kernel's `reload_mean_and_variance`, or None if none are kept,
+        and this source after the step.
+        """
+        if not hasattr(state, "_statistics"):
+            raise self._check.type_error(
+                f"state must be a BatchNormalizationState; got {type(state).__name__}"
+            )
+        if self.mean is None or self.momentum == 1:
+            return None, self
+        batch = state._statistics(self._check, "update_mean_and_variance")
+        self._require_channels(batch[0])
+        mean, variance = (
+            (self.momentum * old + (1 - self.momentum) * new).astype(old.dtype)
+            for old, new in zip((self.mean, self.variance), batch, strict=True)
+        )
+        return MeanAndVarianceState(mean, variance), self._with(mean=mean, variance=variance)
+
+    def update_mean_and_variance_on_host(self, state: Any) -> tuple[bool, Self]:
+        """The same step on real arrays. Returns whether to reload, and the new source."""
+        return self._on_host("update_mean_and_variance", state)
+
+
+class FunctionDataSource(ReadyDataSource):
+    """The parameters of a `FunctionNode`, any pytree of float arrays, and their optimiser."""
+
+    def __init__(self, parameters: Any, *, label: str | None = None, optimizer: Any = None) -> None:
+        self.parameters = parameters
+        self.label = label
+        self.optimizer = optimizer
+        self.optimizer_state = None
+
+    def _validate(self) -> None:
+        self.parameters = checked_parameters(self._check, self.parameters)
+        super()._validate()
+
+    def _trained(self) -> Any:
+        return self.parameters
+
+    def update_parameters(self, state: Any) -> tuple[Any, Self]:
+        """One step on `state.gradient_for_parameters`: new parameters or None, and the source."""
+        if self.optimizer is None:
+            return None, self
+        if state.gradient_for_parameters is None:
+            raise self._check.value_error("the state has no gradients: run its gradient node first")
+        parameters, source = self._stepped(state.gradient_for_parameters)
+        return parameters, source._with(parameters=parameters)
+
+    def update_parameters_on_host(self, state: Any) -> tuple[bool, Self]:
+        """The same step on real arrays. Returns whether to reload, and the new source."""
+        return self._on_host("update_parameters", state)

@@ -1,0 +1,1 @@
+"""Nodes, and the graph that runs them."""

@@ -1,0 +1,275 @@
+"""The nodes that have a data source: the three norms, and any JAX function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._norm.api import Activation
+from .._batch_norm import BatchNormalization
+from .._image_norm import GroupNormalization, InstanceNormalization
+from .._immutable import Value
+from .._protocol import NormalizationDataSource, checked_parameters, loaded, required
+from .nodes import FilterNode, GradientFilterNode, Run, StateNode
+
+
+class TrainableNode(FilterNode):
+    """A filter whose kernel is made from a data source and updated by it.
+
+    An update of "x" is the source's `update_x` and then the kernel's `reload_x`, or on the host
+    `update_x_on_host` and then `reload_x_from_data_source`.
+    """
+
+    _NAME: ClassVar[str]  # stored in saved files, for a node without a label
+    _TRAINS: ClassVar[str] = "gamma_and_beta"
+
+    def __init__(
+        self, sources: Sequence[Any], data_source: Any, training_style: str, **options: Any
+    ) -> None:
+        super().__init__(sources, **options)
+        self.data_source = data_source
+        self.training_style = self._check.choice(
+            "training_style", training_style, ("device", "host", "none")
+        )
+        self._own_label = self.label
+        if self.label is None:
+            self.label = getattr(data_source, "label", None)
+        self.result_state: StateNode = StateNode()._made_by(self)
+
+    def _new_kernel(self, data_source: Any, backend: str | None) -> Any:
+        raise NotImplementedError
+
+    def _kernel_from(self, data_source: Any, backend: str | None) -> Any:
+        kernel = self._new_kernel(data_source, backend)
+        return kernel if self._own_label is None else kernel._with(label=self._own_label)
+
+    def _updates(self) -> tuple[str, ...]:
+        return (self._TRAINS,)
+
+    def _reloaded_after_host_update(self, kernel: Any, what: str, data_source: Any) -> Any:
+        return kernel.reload_from_data_source(data_source)
+
+
+def has_parameters(node: Any) -> bool:
+    return isinstance(node, TrainableNode) and node.data_source is not None
+
+
+class _NormNode(TrainableNode):
+    def __init__(
+        self,
+        source: Any,
+        data_source: NormalizationDataSource,
+        *,
+        training_style: str = "device",
+        label: str | None = None,
+        stop_gradient: bool = False,
+    ) -> None:
+        """
+        Args:
+            training_style: Which of the data source's updates `Graph.train_step` calls: "device",
+                "host" or "none".
+            label: Overrides the data source's.
+        """
+        super().__init__(
+            [source], data_source, training_style, label=label, stop_gradient=stop_gradient
+        )
+
+
+class _ImageNormNode(_NormNode):
+    def _forward(self, run: Run) -> tuple[Any, Any]:
+        return run.kernel(*run.sources)
+
+    def _backward(self, run: Run, index: int, gradient: jax.Array, state: Any) -> tuple[Any, Any]:
+        return run.kernel.gradient(gradient, *run.sources, state)
+
+
+class InstanceNormalizationGradientNode(GradientFilterNode):
+    pass
+
+
+class InstanceNormalizationNode(_ImageNormNode):
+    """MPSCNNInstanceNormalizationNode."""
+
+    gradient_class = InstanceNormalizationGradientNode
+    _NAME = "instance_normalization"
+
+    def _new_kernel(self, data_source: Any, backend: str | None) -> Any:
+        return InstanceNormalization(data_source, backend=backend)
+
+
+class GroupNormalizationGradientNode(GradientFilterNode):
+    pass
+
+
+class GroupNormalizationNode(_ImageNormNode):
+    """MPSCNNGroupNormalizationNode."""
+
+    gradient_class = GroupNormalizationGradientNode
+    _NAME = "group_normalization"
+
+    def _new_kernel(self, data_source: Any, backend: str | None) -> Any:
+        return GroupNormalization(data_source, backend=backend)
+
+
+class BatchNormalizationGradientNode(GradientFilterNode):
+    """Runs `statistics_gradient` over the whole batch, and then `gradient`."""
+
+
+class BatchNormalizationNode(_NormNode):
+    """MPSCNNBatchNormalizationNode.
+
+    Args:
+        calculate_statistics: "always" normalises by the batch's statistics, and "never" by the data
+            source's. "automatic" takes the batch's if the node's gradient or its state is used.
+        activation: The fused neuron, as in `jaxmps.batch_norm`.
+        options: `training_style`, `label` and `stop_gradient`, as for the other norms.
+    """
+
+    gradient_class = BatchNormalizationGradientNode
+    _NAME = "batch_normalization"
+
+    def __init__(
+        self,
+        source: Any,
+        data_source: NormalizationDataSource,
+        *,
+        calculate_statistics: str = "automatic",
+        activation: Activation = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(source, data_source, **options)
+        self.calculate_statistics = self._check.choice(
+            "calculate_statistics", calculate_statistics, ("automatic", "always", "never")
+        )
+        self.activation = activation
+
+    def _new_kernel(self, data_source: Any, backend: str | None) -> Any:
+        return BatchNormalization(data_source, activation=self.activation, backend=backend)
+
+    def _updates(self) -> tuple[str, ...]:
+        is_fixed = self.calculate_statistics == "never"
+        return super()._updates() + (() if is_fixed else ("mean_and_variance",))
+
+    def _reloaded_after_host_update(self, kernel: Any, what: str, data_source: Any) -> Any:
+        return getattr(kernel, f"reload_{what}_from_data_source")(data_source)
+
+    def _forward(self, run: Run) -> tuple[Any, Any]:
+        kernel, (x,) = run.kernel, run.sources
+        measures = {"always": True, "never": False, "automatic": run.state_is_used}
+        if measures[self.calculate_statistics]:
+            state = kernel.statistics(x, kernel.result_state())
+        else:
+            state = kernel._fixed_state(x)
+        return kernel(x, state), state
+
+    def _backward(self, run: Run, index: int, gradient: jax.Array, state: Any) -> tuple[Any, Any]:
+        state = run.kernel.statistics_gradient(gradient, *run.sources, state)
+        return run.kernel.gradient(gradient, *run.sources, state), state
+
+
+class FunctionKernel(Value):
+    """The parameters that a graph gives a `FunctionNode`'s function."""
+
+    _STATIC = ("label",)
+
+    def __init__(self, data_source: Any) -> None:
+        with loaded(self._check, data_source):
+            parameters = required(self._check, data_source, "parameters")
+            self.parameters = checked_parameters(self._check, parameters)
+            self.label = getattr(data_source, "label", None)
+
+    def reload_parameters(self, parameters: Any) -> Self:
+        if parameters is None:
+            return self
+        old, new = (jax.tree.map(np.shape, tree) for tree in (self.parameters, parameters))
+        if new != old:
+            raise self._check.value_error(f"the parameters must keep the shapes {old}; got {new}")
+        cast = jax.tree.map(lambda a, b: jnp.asarray(b, a.dtype), self.parameters, parameters)
+        return self._with(parameters=cast)
+
+    def reload_from_data_source(self, data_source: Any) -> Self:
+        return self.reload_parameters(FunctionKernel(data_source).parameters)
+
+
+class FunctionState(Value):
+    """A `FunctionNode`'s parameters, and their gradient over the batch or None."""
+
+    def __init__(self, parameters: Any, gradient_for_parameters: Any = None) -> None:
+        self.parameters = parameters
+        self.gradient_for_parameters = gradient_for_parameters
+
+    def _plus_gradients_of(self, other: Self) -> Self:
+        both = self.gradient_for_parameters, other.gradient_for_parameters
+        return self._with(gradient_for_parameters=jax.tree.map(jnp.add, *both))
+
+
+class FunctionGradientNode(GradientFilterNode):
+    pass
+
+
+class FunctionNode(TrainableNode):
+    """Any JAX function as a node, such as a convolution. Its gradient comes from `jax.vjp`.
+
+    Args:
+        sources: An image node, or a list of them.
+        function: `function(*images)`, or with a data source `function(parameters, *images)`.
+            Returns one float array.
+        data_source: A `FunctionDataSource`, or an object of yours with its `parameters` and update.
+        training_style: "device", "host" or "none".
+    """
+
+    gradient_class = FunctionGradientNode
+    _NAME = "function"
+    _TRAINS = "parameters"
+
+    def __init__(
+        self,
+        sources: Any,
+        function: Callable[..., jax.Array],
+        data_source: Any = None,
+        *,
+        training_style: str = "device",
+        label: str | None = None,
+        stop_gradient: bool = False,
+    ) -> None:
+        if not callable(function):
+            raise self._check.type_error(f"function must be callable; got {function!r}")
+        sources = sources if isinstance(sources, Sequence) else [sources]
+        if not sources:
+            raise self._check.value_error("there must be at least one source; got none")
+        super().__init__(
+            sources, data_source, training_style, label=label, stop_gradient=stop_gradient
+        )
+        self.function = function
+
+    def _new_kernel(self, data_source: Any, backend: str | None) -> Any:
+        return FunctionKernel(data_source)
+
+    def _call(self, parameters: Any, images: Sequence[Any]) -> jax.Array:
+        arguments = images if self.data_source is None else (parameters, *images)
+        result = self.function(*arguments)
+        if not isinstance(result, jax.Array) or not jnp.issubdtype(result.dtype, jnp.floating):
+            raise self._check.type_error(
+                "function must return one float array; got "
+                f"{getattr(result, 'dtype', type(result).__name__)}"
+            )
+        return result
+
+    def _forward(self, run: Run) -> tuple[Any, Any]:
+        parameters = None if run.kernel is None else run.kernel.parameters
+        return self._call(parameters, run.sources), FunctionState(parameters)
+
+    def _backward(self, run: Run, index: int, gradient: jax.Array, state: Any) -> tuple[Any, Any]:
+        # XLA merges this forward pass with the first, and the passes of sibling gradient nodes.
+        result, pullback = jax.vjp(self._call, state.parameters, run.sources)
+        if gradient.shape != result.shape:
+            raise self._check.value_error(
+                f"the gradient must have the result's shape, {result.shape}; got {gradient.shape}"
+            )
+        of_parameters, of_images = pullback(gradient.astype(result.dtype))
+        found = of_images[index]
+        if found.dtype == jax.dtypes.float0:  # the source holds integers
+            found = jnp.zeros(found.shape, jnp.float32)
+        return found, FunctionState(state.parameters, of_parameters)

@@ -1,0 +1,74 @@
+"""Mirrors a forward graph into its gradient nodes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from ..._checks import Checker
+from .arithmetic import AdditionNode
+from .nodes import FilterNode, ImageNode, Node, as_image, in_running_order
+from .trainable import has_parameters
+
+NodeHandler = Callable[[FilterNode, FilterNode | None, ImageNode, ImageNode], Any]
+
+_check = Checker("mps.training_graph")
+
+
+@jax.tree_util.register_static
+class TrainingGraph(Sequence[FilterNode]):
+    """The end nodes of a backward pass. Give it to a `Graph` as `training=`."""
+
+    def __init__(self, ends: Sequence[FilterNode], gradients: dict[ImageNode, ImageNode]) -> None:
+        self._ends, self._gradients = tuple(ends), gradients
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._ends[index]
+
+    def gradient_of(self, image: Any) -> ImageNode:
+        """The node that holds a forward image's gradient, summed over its consumers."""
+        image = as_image(_check, "image", image)
+        if image not in self._gradients:
+            raise _check.value_error(
+                f"no gradient reaches {image!r}: the loss does not depend on it, or only through "
+                "an image with stop_gradient"
+            )
+        return self._gradients[image]
+
+
+def _is_stopped(node: Node) -> bool:
+    return isinstance(node, ImageNode) and node.stop_gradient
+
+
+def mirror(last: FilterNode, source_gradient: Any, handler: NodeHandler | None) -> TrainingGraph:
+    seed = as_image(_check, "source_gradient", last if source_gradient is None else source_gradient)
+    start = last.sources[0] if last._STARTS_GRADIENT else last.result_image
+    gradients = {} if _is_stopped(start) or _is_stopped(last.result_image) else {start: seed}
+    made: list[FilterNode] = []
+
+    def keep(node: FilterNode, forward: Any, image: ImageNode, incoming: ImageNode) -> ImageNode:
+        made.append(node)
+        if handler is not None:
+            handler(node, forward, image, incoming)
+        return node.result_image
+
+    # In reverse, every consumer of an image comes before its producer.
+    for forward in reversed(in_running_order([start])):
+        if not isinstance(forward, FilterNode) or forward.result_image not in gradients:
+            continue
+        incoming = gradients[forward.result_image]
+        pairs = list(zip(forward.gradient_filters(incoming), forward.sources, strict=False))
+        open_pairs = [(node, image) for node, image in pairs if not _is_stopped(image)]
+        if not open_pairs and has_parameters(forward):
+            keep(pairs[0][0], forward, pairs[0][1], incoming)
+        for node, image in open_pairs:
+            share = keep(node, forward, image, incoming)
+            if image in gradients:
+                share = keep(AdditionNode(gradients[image], share), None, image, share)
+            gradients[image] = share
+
+    consumed = {source for node in made for source in node.sources}
+    return TrainingGraph([node for node in made if node.result_image not in consumed], gradients)

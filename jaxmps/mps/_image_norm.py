@@ -1,0 +1,134 @@
+"""Instance and group normalisation, and their states."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from .._checks import Checker
+from . import _norm_passes as passes
+from ._norm_kernel import NormKernel, NormState
+from ._protocol import checked_groups
+
+
+class _ImageStates(NormState):
+    _STATIC = ("_shape", "_has_gradients")
+
+    _shape: tuple[int, ...]  # of one image
+    _has_gradients: bool
+    _saved: Any
+
+    def __len__(self) -> int:
+        if self.gradient_for_gamma.ndim != 2:
+            raise self._check.type_error("one image's state has no length")
+        return len(self.gradient_for_gamma)
+
+    def __getitem__(self, index: int | slice) -> Self:
+        """One image's state, whose gradients have one axis, or the states of a slice."""
+        if not isinstance(index, slice):
+            index = range(len(self))[operator.index(index)]
+        rows = jax.tree.map(lambda array: array[index], self._with(_kernel=None))
+        return rows._with(_kernel=self._kernel)
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[index] for index in range(len(self)))
+
+    def _gradient_for_update(self, check: Checker, name: str) -> jax.Array:
+        if not self._has_gradients:
+            raise check.value_error(
+                "the states have no gradients yet: pass those that the kernel's gradient() returns"
+            )
+        return getattr(self, f"gradient_for_{name}")
+
+
+class InstanceNormalizationGradientState(_ImageStates):
+    """A batch of MPSCNNInstanceNormalizationGradientState. Index it for one image's.
+
+    Attributes:
+        gamma, beta: The kernel's.
+        gradient_for_gamma, gradient_for_beta: Images x channels; zero until the gradient step.
+    """
+
+    @property
+    def instance_normalization(self) -> "InstanceNormalization":
+        return self._kernel
+
+
+class GroupNormalizationGradientState(_ImageStates):
+    """The same as `InstanceNormalizationGradientState`, for a `GroupNormalization`."""
+
+    @property
+    def group_normalization(self) -> "GroupNormalization":
+        return self._kernel
+
+
+class _ImageNorm(NormKernel):
+    _STATES: ClassVar[type[_ImageStates]]
+
+    def _prepare(self, x: jax.Array) -> Any:
+        groups = getattr(self, "number_of_groups", self.number_of_feature_channels)
+        return passes.prepare(self._check, self, x, groups)
+
+    def __call__(self, source: ArrayLike) -> tuple[jax.Array, Any]:
+        """The normalised images, and the states for `gradient`."""
+        x = self._source(source)
+        setup, inputs = self._prepare(x)
+        y, saved = passes.normalize_images(setup, inputs)
+        shape = (len(x), self.number_of_feature_channels)
+        return y, self._STATES._make(
+            _kernel=self,
+            _saved=saved,
+            _shape=x.shape[1:],
+            _has_gradients=False,
+            gradient_for_gamma=jnp.zeros(shape, setup.spec.real),
+            gradient_for_beta=jnp.zeros(shape, setup.spec.real),
+        )
+
+    def gradient(
+        self, gradient: ArrayLike, source: ArrayLike, states: Any
+    ) -> tuple[jax.Array, Any]:
+        """The gradient by `source`, and the states with each image's gamma and beta gradients.
+
+        `source` and `states` are those of the forward call, whose gamma and epsilon are used.
+        """
+        x = self._source(source)
+        if not isinstance(states, self._STATES):
+            raise self._check.type_error(
+                f"states must be the {self._STATES.__name__} that calling this kernel returns; got "
+                f"{type(states).__name__}"
+            )
+        if (len(states), *states._shape) != x.shape:
+            raise self._check.value_error(
+                f"the states come from a source of shape {(len(states), *states._shape)}; got "
+                f"shape {x.shape}"
+            )
+        dx, dgamma, dbeta = passes.image_gradients(
+            *states._kernel._prepare(x), states._saved, self._gradient(gradient, x)
+        )
+        return dx, states._with(
+            gradient_for_gamma=dgamma, gradient_for_beta=dbeta, _has_gradients=True
+        )
+
+
+class InstanceNormalization(_ImageNorm):
+    """MPSCNNInstanceNormalization and its gradient kernel. See `jaxmps.instance_norm`."""
+
+    _STATES = InstanceNormalizationGradientState
+
+
+class GroupNormalization(_ImageNorm):
+    """MPSCNNGroupNormalization and its gradient kernel. See `jaxmps.group_norm`."""
+
+    _STATIC = ("number_of_groups",)
+    _SETTINGS = (*NormKernel._SETTINGS, "number_of_groups")
+    _STATES = GroupNormalizationGradientState
+
+    number_of_groups: int
+
+    def _validate(self) -> None:
+        super()._validate()
+        channels = self.number_of_feature_channels
+        self.number_of_groups = checked_groups(self._check, self.number_of_groups, channels)

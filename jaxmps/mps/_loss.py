@@ -1,0 +1,310 @@
+"""Apple's loss kernels, on top of `jaxmps.loss`."""
+
+import functools
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, overload
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from .._loss.api import loss
+from .._loss.spec import COSINE, KINDS, REDUCTIONS, SOFTMAX
+from ._immutable import Value
+from ._labels import LossLabels, LossLabelsBatch, as_batch
+from ._loss_data import size_of
+
+# Apple's default for each option, and the kinds that it applies to.
+_OPTIONS = {
+    "label_smoothing": (0.0, (SOFTMAX, "sigmoid_cross_entropy")),
+    "number_of_classes": (1, (SOFTMAX,)),
+    "epsilon": (1e-7, ("log",)),
+    "delta": (1.0, ("huber",)),
+}
+_CARRIED_BY_STATE = ("weight", "label_smoothing", "epsilon", "delta")
+
+
+class _LossKernel(Value):
+    _STATIC = ("kind", "reduction", "weight", "reduce_across_batch", "backend", *_OPTIONS)
+
+    def __init__(
+        self,
+        kind: str,
+        reduction: str,
+        *,
+        weight: float = 1.0,
+        label_smoothing: float = 0.0,
+        number_of_classes: int = 1,
+        epsilon: float = 1e-7,
+        delta: float = 1.0,
+        reduce_across_batch: bool = False,
+        backend: str | None = None,
+    ) -> None:
+        """The arguments are the fields of MPSCNNLossDescriptor.
+
+        Args:
+            kind, reduction: The names that `jaxmps.loss` takes.
+            weight: Multiplies the loss and its gradient, on top of any weights per element.
+            label_smoothing: For softmax and sigmoid cross entropy.
+            number_of_classes: Softmax cross entropy adds `label_smoothing / number_of_classes` to
+                each label. As in MPS, it is not taken from the image.
+            epsilon, delta: For "log" and for "huber".
+            reduce_across_batch: Puts the whole batch's loss in the first image, and 0 in the rest.
+            backend: As in `jaxmps.loss`.
+        """
+        self.kind = kind
+        self.reduction = reduction
+        self.weight = weight
+        self.label_smoothing = label_smoothing
+        self.number_of_classes = number_of_classes
+        self.epsilon = epsilon
+        self.delta = delta
+        self.reduce_across_batch = reduce_across_batch
+        self.backend = backend
+
+    def _validate(self) -> None:
+        check = self._check
+        check.choice("kind", self.kind, KINDS)
+        check.choice("reduction", self.reduction, REDUCTIONS)
+        if self.kind == COSINE and self.reduction != "sum":
+            raise check.value_error(
+                f"reduction must be 'sum' for {COSINE!r}; got {self.reduction!r}"
+            )
+        self.weight = check.number("weight", self.weight)
+        self.label_smoothing = check.number("label_smoothing", self.label_smoothing, 0, 1)
+        self.number_of_classes = check.integer("number_of_classes", self.number_of_classes)
+        check.number("number_of_classes", self.number_of_classes, low=1)
+        self.epsilon = check.number("epsilon", self.epsilon, low=0)
+        self.delta = check.number("delta", self.delta, low=0)
+        self.reduce_across_batch = bool(self.reduce_across_batch)
+        for name, (default, kinds) in _OPTIONS.items():
+            if getattr(self, name) != default and self.kind not in kinds:
+                raise check.value_error(
+                    f"{name} applies only to {' and '.join(map(repr, kinds))}; got "
+                    f"{name}={getattr(self, name)} with kind={self.kind!r}"
+                )
+
+    def _arrays(self, source: Any, labels: Any, weights: Any) -> tuple[Any, Any, Any]:
+        check = self._check
+        source = check.floating("source", source)
+        if source.ndim != 4:
+            raise check.value_error(
+                f"source must have the axes (images, height, width, channels); got shape "
+                f"{source.shape}. Reshape logits of (N, C) to (N, 1, 1, C)."
+            )
+        labels = check.floating("labels", labels)
+        weights = None if weights is None else check.floating("weights", weights)
+        for name, array in (("labels", labels), ("weights", weights)):
+            if array is not None and array.shape != source.shape:
+                raise check.value_error(
+                    f"{name} must have the source's images, height, width and channels, "
+                    f"{source.shape}; got {array.shape}"
+                )
+        channels = source.shape[-1]
+        if self.kind == SOFTMAX and self.label_smoothing and self.number_of_classes == 1 < channels:
+            warnings.warn(
+                f"jaxmps.{check.function}: with number_of_classes left at 1, every label gains all "
+                f"of label_smoothing, as in MPS. Pass number_of_classes={channels} to keep their "
+                "sum at 1.",
+                stacklevel=3,
+            )
+        return source, labels, weights
+
+    def _resolved(self) -> Any:
+        """With JAXMPS_BACKEND read now, so that it is part of what `jit` caches by."""
+        return self._with(backend=self._check.backend(self.backend))
+
+    def _sums(self, source: jax.Array, labels: jax.Array, weights: jax.Array | None) -> jax.Array:
+        """Each image's sum of weighted terms, without the scalar weight."""
+        smoothing, channels = self.label_smoothing, source.shape[-1]
+        wide = jnp.promote_types(labels.dtype, jnp.float32)
+        if self.kind == SOFTMAX and smoothing and self.number_of_classes != channels:
+            labels = labels.astype(wide) * (1 - smoothing) + smoothing / self.number_of_classes
+            smoothing = 0.0
+        if self.kind == COSINE and weights is not None:
+            # Each element's term is 1 / channels - y * t, and the kernel weights whole pixels.
+            ones = (weights.astype(jnp.promote_types(weights.dtype, wide)) - 1).sum((1, 2, 3))
+            return self._sums(source, labels.astype(ones.dtype) * weights, None) + ones / channels
+        of_image = functools.partial(
+            loss,
+            kind=self.kind,
+            reduction="sum",
+            label_smoothing=smoothing,
+            epsilon=self.epsilon,
+            delta=self.delta,
+            backend=self.backend,
+        )
+        return jax.vmap(lambda y, t, w: of_image(y, t, weights=w))(source, labels, weights)
+
+    def _terms(self, source: jax.Array, labels: jax.Array, weights: jax.Array | None) -> jax.Array:
+        """Each element's weighted term, without the scalar weight."""
+        if self.kind != SOFTMAX:
+            options: Any = {name: getattr(self, name) for name in KINDS[self.kind]}
+            options |= dict(kind=self.kind, reduction="none", backend=self.backend)
+            return loss(source, labels, weights=weights, **options)
+        # The forward kernel sums over channels. A term is the sum's derivative by its weight.
+        ones = jnp.ones(source.shape, jnp.result_type(source, labels, jnp.float32))
+        terms = jax.grad(lambda w: self._sums(source, labels, w).sum())(ones)
+        if weights is None:
+            return terms
+        return weights * jnp.where((weights == 0) & ~jnp.isfinite(terms), 0, terms)
+
+    def _reduced(self, sums: jax.Array, shape: tuple[int, ...], weights: Any) -> jax.Array:
+        """The loss images, from each image's sum."""
+        by_pixel = self.kind == SOFTMAX and self.reduction == "mean"
+        counts = jnp.full_like(sums, math.prod(shape[1 : 3 if by_pixel else 4]))
+        if self.reduction == "sum_by_nonzero_weights" and weights is not None:
+            counts = jnp.count_nonzero(weights, (1, 2, 3)).astype(sums.dtype)
+        if self.reduce_across_batch:
+            sums, counts = jnp.zeros_like(sums).at[:1].set(sums.sum()), counts.sum()
+        if self.reduction != "sum":
+            sums = sums / jnp.maximum(counts, 1)
+        return (self.weight * sums).reshape(shape[0], 1, 1, 1)
+
+    @jax.jit
+    def _loss_images(self, source: jax.Array, labels: jax.Array, weights: Any) -> jax.Array:
+        if self.reduction == "none":
+            return self.weight * self._terms(source, labels, weights)
+        return self._reduced(self._sums(source, labels, weights), source.shape, weights)
+
+
+class Loss(_LossKernel):
+    """Computes a loss and its gradient in one step, as MPSCNNLoss does.
+
+    As Apple documents, the gradient is that of the weighted sum under every reduction: it has no
+    divisor. For the gradient of a mean, set `weight` or use `ForwardLoss` and `LossGradient`.
+    """
+
+    @overload
+    def __call__(
+        self, source: ArrayLike, labels: LossLabelsBatch
+    ) -> tuple[jax.Array, LossLabelsBatch]: ...
+
+    @overload
+    def __call__(
+        self, source: ArrayLike, labels: Sequence[LossLabels]
+    ) -> tuple[jax.Array, list[LossLabels]]: ...
+
+    def __call__(self, source: ArrayLike, labels: Any) -> tuple[jax.Array, Any]:
+        """The gradient by `source`, and the labels with their `loss_image` filled."""
+        batch = as_batch(self._check, labels)
+        arrays = self._arrays(source, batch.labels_image, batch.weights_image)
+        size = size_of(arrays[0].shape) if self.reduction == "none" else (1, 1, 1)
+        if batch.loss_image_size != size:
+            raise self._check.value_error(
+                f"the reduction {self.reduction!r} needs labels with loss_image_size={size}; got "
+                f"{batch.loss_image_size}"
+            )
+        gradient, images = self._resolved()._gradient_and_loss(*arrays)
+        if batch is labels:
+            return gradient, batch._with(loss_image=images)
+        return gradient, [x._with(loss_image=y) for x, y in zip(labels, images, strict=True)]
+
+    @jax.jit
+    def _gradient_and_loss(self, source: jax.Array, labels: jax.Array, weights: Any) -> Any:
+        sums, pullback = jax.vjp(lambda y: self._sums(y, labels, weights), source)
+        (gradient,) = pullback(jnp.full_like(sums, self.weight))
+        if self.reduction == "none":
+            return gradient, self._loss_images(source, labels, weights)
+        return gradient, self._reduced(sums, source.shape, weights)
+
+
+class LossGradientState(Value):
+    """Carries the settings of a `ForwardLoss` to a `LossGradient`."""
+
+    _STATIC = ("_shape", "_is_weighted")
+
+    forward_loss: "ForwardLoss"
+    _shape: tuple[int, ...]
+    _is_weighted: bool
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise self._check.type_error("only its kernel can make one: call a ForwardLoss")
+
+
+class ForwardLoss(_LossKernel):
+    """Computes only the loss, as MPSNNForwardLoss does."""
+
+    def __call__(
+        self, source: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
+    ) -> tuple[jax.Array, LossGradientState]:
+        """The loss, N x 1 x 1 x 1 or for "none" of the source's shape, and the gradient's state."""
+        arrays = self._arrays(source, labels, weights)
+        state = LossGradientState._make(
+            forward_loss=self, _shape=arrays[0].shape, _is_weighted=weights is not None
+        )
+        return self._resolved()._loss_images(*arrays), state
+
+
+class LossGradient(_LossKernel):
+    """The true derivative of a `ForwardLoss`, divisor included, as in MPSNNLossGradient.
+
+    With `compute_label_gradients` it is taken by the labels instead of the source.
+    """
+
+    _STATIC = ("compute_label_gradients",)
+
+    def __init__(
+        self, kind: str, reduction: str, *, compute_label_gradients: bool = False, **options: Any
+    ) -> None:
+        super().__init__(kind, reduction, **options)
+        self.compute_label_gradients = bool(compute_label_gradients)
+
+    def __call__(
+        self,
+        gradient: ArrayLike,
+        source: ArrayLike,
+        labels: ArrayLike,
+        weights: ArrayLike | None = None,
+        state: LossGradientState | None = None,
+    ) -> jax.Array:
+        """`gradient` is that of the loss, and broadcasts to it.
+
+        A state replaces this kernel's weight, label smoothing, epsilon and delta by those of the
+        forward pass.
+        """
+        check = self._check
+        if isinstance(weights, LossGradientState):
+            raise check.type_error("the fourth argument is the weights; pass the state as `state=`")
+        kernel = self if state is None else self._following(state)
+        arrays = kernel._arrays(source, labels, weights)
+        shape = arrays[0].shape
+        if state is not None and (state._shape, state._is_weighted) != (shape, weights is not None):
+            raise check.value_error(
+                f"the state comes from a source of shape {state._shape} "
+                f"{'with' if state._is_weighted else 'without'} weights; got shape {shape} "
+                f"{'without' if weights is None else 'with'} weights"
+            )
+        shape = shape if self.reduction == "none" else (shape[0], 1, 1, 1)
+        gradient = check.broadcasts(
+            "gradient", check.floating("gradient", gradient), shape, "the loss's shape"
+        )
+        return kernel._resolved()._pull_back(gradient, *arrays)
+
+    def _following(self, state: Any) -> "LossGradient":
+        if not isinstance(state, LossGradientState):
+            raise self._check.type_error(
+                f"state must come from a ForwardLoss; got {type(state).__name__}"
+            )
+        forward = vars(state.forward_loss)
+        for name in ("kind", "reduction", "number_of_classes", "reduce_across_batch"):
+            if forward[name] != getattr(self, name):
+                raise self._check.value_error(
+                    f"{name} must be the forward loss's, {forward[name]!r}; got "
+                    f"{getattr(self, name)!r}"
+                )
+        return self._with(**{name: forward[name] for name in _CARRIED_BY_STATE})
+
+    @jax.jit
+    def _pull_back(self, gradient: jax.Array, source: Any, labels: Any, weights: Any) -> jax.Array:
+        def total(source: jax.Array, labels: jax.Array) -> jax.Array:
+            if self.reduction != "none" or self.kind != SOFTMAX:
+                return (gradient * self._loss_images(source, labels, weights)).sum()
+            # As weights, so that this is a first derivative and runs the kernels.
+            both = gradient.astype(jnp.result_type(gradient, jnp.float32))
+            both = jnp.broadcast_to(both if weights is None else both * weights, source.shape)
+            return self.weight * self._sums(source, labels, both).sum()
+
+        return jax.grad(total, int(self.compute_label_gradients))(source, labels)

@@ -1,0 +1,129 @@
+"""The norms' kernels, one pass at a time, as MPS exposes them. Channels are last.
+
+The functional interface leaves the order of these passes to autodiff. Gradients here are never
+summed over shard_map's axes: as in MPS, a state describes the images that went through it.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from .._checks import Checker
+from .._norm.arguments import count_type, parse
+from .._norm.operations import Measure, Normalize, NormalizeAndContribute, NormalizeImage
+from .._norm.spec import NormInputs, NormSpec
+from .._operation import Operation, apply, apply_and_save, tangent
+from .._sharding import call_with_auto_axes, spec_of, vary_together
+
+
+class Setup(NamedTuple):
+    spec: NormSpec
+    backend: str | None
+
+
+def prepare(
+    check: Checker, kernel: Any, x: jax.Array, groups: int | None = None, **statistics: Any
+) -> tuple[Setup, NormInputs]:
+    """With `groups`, for a norm of each image on its own."""
+    spec, inputs = parse(
+        check,
+        x,
+        dict(gamma=kernel.gamma, beta=kernel.beta, **statistics),
+        epsilon=kernel.epsilon,
+        channel_axis=-1,
+        activation=getattr(kernel, "activation", None),
+        residual=None,
+        mask=None,
+        dtype=None,
+    )
+    elements = math.prod(x.shape[:-1])
+    if groups is not None:
+        size = x.shape[-1] // groups
+        elements = math.prod(x.shape[1:-1]) * size
+        spec = dataclasses.replace(spec, channel_axis=x.ndim - 2, group_size=size)
+    spec = dataclasses.replace(spec, count_dtype=count_type(check, elements))
+    return Setup(spec, check.backend(kernel.backend)), inputs
+
+
+def _pass(out_specs: Callable[[PartitionSpec], Any]) -> Callable[[Any], Any]:
+    """Compiles a pass. `out_specs` gives its results' explicit shardings from x's."""
+
+    def decorate(function: Any) -> Any:
+        @functools.wraps(function)
+        def run(setup: Setup, inputs: NormInputs, *more: Any) -> Any:
+            return call_with_auto_axes(
+                lambda operands: function(setup, *vary_together(operands)),
+                (inputs, *more),
+                out_specs(PartitionSpec(*spec_of(inputs.x))),
+            )
+
+        return jax.jit(run, static_argnums=0)
+
+    return decorate
+
+
+def _backward(
+    operation: Operation,
+    backend: str | None,
+    inputs: NormInputs,
+    saved: Any,
+    wanted: tuple[str, ...],
+    cotangents: Any,
+) -> NormInputs:
+    """Runs the backward kernels alone, without the forward pass that `jax.vjp` would repeat."""
+    varied = NormInputs(**{name: getattr(inputs, name) for name in wanted})
+    linear = functools.partial(tangent, operation, inputs, saved, backend=backend)
+    return jax.linear_transpose(linear, varied)(cotangents)[0]
+
+
+@_pass(lambda x: PartitionSpec())
+def measure(setup: Setup, inputs: NormInputs) -> Any:
+    return apply(Measure(setup.spec), NormInputs(x=inputs.x), setup.backend)
+
+
+@_pass(lambda x: x)
+def normalize(setup: Setup, inputs: NormInputs) -> jax.Array:
+    return apply(Normalize(setup.spec), inputs, setup.backend)
+
+
+@_pass(lambda x: PartitionSpec())
+def channel_gradients(setup: Setup, inputs: NormInputs, dy: jax.Array) -> NormInputs:
+    wanted = ("gamma", "beta", "mean", "variance")
+    return _backward(Normalize(setup.spec), setup.backend, inputs, None, wanted, dy)
+
+
+@_pass(lambda x: x)
+def source_gradient(setup: Setup, inputs: NormInputs, dy: jax.Array, feedback: Any) -> jax.Array:
+    """`feedback` is the gradients of mean and variance over the count; None if they are fixed."""
+    if feedback is None:
+        return _backward(Normalize(setup.spec), setup.backend, inputs, None, ("x",), dy).x
+    # The caller has divided, since a count over many parts may not fit the kernel's integer.
+    inputs = inputs._replace(count=jnp.ones(inputs.mean.shape, setup.spec.count_dtype))
+    cotangents = (dy, *(share.astype(setup.spec.real) for share in feedback))
+    operation = NormalizeAndContribute(setup.spec)
+    return _backward(operation, setup.backend, inputs, None, ("x",), cotangents).x
+
+
+@_pass(lambda x: (x, PartitionSpec(x[0])))
+def normalize_images(setup: Setup, inputs: NormInputs) -> tuple[jax.Array, Any]:
+    """The result, and what `image_gradients` needs saved."""
+    each = functools.partial(apply_and_save, NormalizeImage(setup.spec), backend=setup.backend)
+    return jax.vmap(each, (NormInputs(x=0),))(inputs)
+
+
+@_pass(lambda x: (x, PartitionSpec(x[0]), PartitionSpec(x[0])))
+def image_gradients(setup: Setup, inputs: NormInputs, saved: Any, dy: jax.Array) -> Any:
+    """The gradient of x, and each image's of gamma and of beta."""
+
+    def each(inputs: NormInputs, saved: Any, dy: jax.Array) -> Any:
+        wanted = ("x", "gamma", "beta")
+        found = _backward(NormalizeImage(setup.spec), setup.backend, inputs, saved, wanted, dy)
+        return found.x, found.gamma, found.beta
+
+    return jax.vmap(each, (NormInputs(x=0), 0, 0))(inputs, saved, dy)

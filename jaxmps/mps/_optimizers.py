@@ -1,0 +1,184 @@
+"""Apple's optimisers (MPSNNOptimizers.h) as optax transformations.
+
+Saved files hold the positions in each chain and the names of the states' fields: keep them.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from .._checks import Checker
+
+if TYPE_CHECKING:
+    from optax import GradientTransformation
+
+LearningRate = float | Callable[[Any], Any]
+
+
+class Preparation(TypedDict, total=False):
+    gradient_clip_min: float | None
+    gradient_clip_max: float | None
+    gradient_rescale: float
+    regularization_type: str | None
+    regularization_scale: float
+
+
+def _optax(check: Checker) -> Any:
+    try:
+        import optax
+    except ImportError as error:
+        raise ImportError(
+            f"jaxmps.{check.function} needs optax: pip install 'jaxmps[optax]'"
+        ) from error
+    return optax
+
+
+def _prepare(check: Checker, options: Preparation) -> "GradientTransformation":
+    """Clips, then rescales, then adds the penalty's gradient."""
+    for name in options:
+        if name not in Preparation.__annotations__:
+            known = ", ".join(Preparation.__annotations__)
+            raise check.type_error(f"got the unknown option {name!r}; the shared ones are {known}")
+    low = check.limit("gradient_clip_min", options.get("gradient_clip_min"))
+    high = check.limit("gradient_clip_max", options.get("gradient_clip_max"))
+    if low is not None and high is not None and low > high:
+        raise check.value_error(
+            f"gradient_clip_min must not exceed gradient_clip_max; got {low} and {high}"
+        )
+    rescale = check.number("gradient_rescale", options.get("gradient_rescale", 1.0))
+    strength = check.number("regularization_scale", options.get("regularization_scale", 0.0))
+    penalty = options.get("regularization_type")
+
+    optax = _optax(check)
+    clip = optax.stateless_with_tree_map(lambda gradient, _: jnp.clip(gradient, low, high))
+    steps = [clip, optax.scale(rescale)]
+    if penalty is None:
+        return optax.chain(*steps)
+    if check.choice("regularization_type", penalty, ("l1", "l2")) == "l2":
+        return optax.chain(*steps, optax.add_decayed_weights(strength))
+    decay = optax.add_decayed_weights(strength)
+
+    def decay_by_sign(updates: Any, state: Any, params: Any = None) -> Any:
+        return decay.update(updates, state, jax.tree.map(jnp.sign, params))
+
+    return optax.chain(*steps, optax.GradientTransformation(decay.init, decay_by_sign))
+
+
+def _descend(check: Checker, learning_rate: LearningRate, flip_sign: bool = True) -> Any:
+    if not callable(learning_rate):
+        learning_rate = check.number("learning_rate", learning_rate)
+    return _optax(check).scale_by_learning_rate(learning_rate, flip_sign=flip_sign)
+
+
+def _decay_rate(check: Checker, name: str, value: float) -> float:
+    rate = check.number(name, value, 0, 1)
+    if rate == 1:
+        raise check.value_error(f"{name} must be less than 1; got {value}")
+    return rate
+
+
+def sgd(
+    learning_rate: LearningRate = 1e-3,
+    *,
+    momentum_scale: float = 0.0,
+    use_nesterov_momentum: bool = False,
+    **options: Unpack[Preparation],
+) -> "GradientTransformation":
+    """MPSNNOptimizerStochasticGradientDescent. `learning_rate` may be an optax schedule.
+
+    With momentum, `m = momentum_scale * m + learning_rate * g` and `value -= m`. With Nesterov's,
+    `m = momentum_scale * m + g` and `value -= learning_rate * (g + momentum_scale * m)`.
+
+    Every optimiser here first prepares the gradient g, by these options and in this order:
+
+    Args:
+        gradient_clip_min, gradient_clip_max: Limits for each element; by default none.
+        gradient_rescale: A factor; by default 1.
+        regularization_type: None, "l2" to add `regularization_scale * value`, or "l1" to add
+            `regularization_scale * sign(value)`.
+        regularization_scale: By default 0.
+    """
+    check = Checker("mps.sgd")
+    optax, prepare = _optax(check), _prepare(check, options)
+    momentum_scale = check.number("momentum_scale", momentum_scale)
+    if momentum_scale == 0:
+        return optax.chain(prepare, _descend(check, learning_rate))
+    momentum = optax.trace(momentum_scale, nesterov=use_nesterov_momentum)
+    if use_nesterov_momentum:
+        return optax.chain(prepare, momentum, _descend(check, learning_rate))
+    return optax.chain(prepare, _descend(check, learning_rate, False), momentum, optax.scale(-1))
+
+
+def rmsprop(
+    learning_rate: LearningRate = 1e-3,
+    *,
+    decay: float = 0.9,
+    epsilon: float = 1e-8,
+    **options: Unpack[Preparation],
+) -> "GradientTransformation":
+    """MPSNNOptimizerRMSProp, which adds epsilon outside the root. See `sgd` for the options."""
+    check = Checker("mps.rmsprop")
+    optax = _optax(check)
+    scale = optax.scale_by_rms(
+        _decay_rate(check, "decay", decay),
+        check.number("epsilon", epsilon, low=0),
+        eps_in_sqrt=False,
+    )
+    return optax.chain(_prepare(check, options), scale, _descend(check, learning_rate))
+
+
+class AdamState(NamedTuple):
+    time_step: jax.Array
+    momentum: Any
+    velocity: Any
+    maximum_velocity: Any
+
+
+def _one_minus_power(rate: float, step: jax.Array) -> jax.Array:
+    # 1 - 0.999**step would keep only four digits in float32.
+    return -jnp.expm1(step * (math.log(rate) if rate else -math.inf))
+
+
+def adam(
+    learning_rate: LearningRate = 1e-3,
+    *,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    time_step: int = 0,
+    amsgrad: bool = False,
+    **options: Unpack[Preparation],
+) -> "GradientTransformation":
+    """MPSNNOptimizerAdam. See `sgd` for the options.
+
+    Unlike `optax.adam`, it adds epsilon to the root of the velocity before correcting its bias.
+    `amsgrad` divides by the largest velocity so far, as passing MPS a maximum-velocity vector does.
+    """
+    check = Checker("mps.adam")
+    optax = _optax(check)
+    beta1, beta2 = _decay_rate(check, "beta1", beta1), _decay_rate(check, "beta2", beta2)
+    epsilon = check.number("epsilon", epsilon, low=0)
+    check.number("time_step", check.integer("time_step", time_step), 0, 2**31 - 1)
+
+    def init(params: Any) -> AdamState:
+        momentum, velocity, maximum = (optax.tree_utils.tree_zeros_like(params) for _ in range(3))
+        return AdamState(jnp.int32(time_step), momentum, velocity, maximum if amsgrad else None)
+
+    def update(updates: Any, state: AdamState, params: Any = None) -> tuple[Any, AdamState]:
+        step = optax.safe_increment(state.time_step)
+        momentum = optax.tree_utils.tree_update_moment(updates, state.momentum, beta1, 1)
+        velocity = optax.tree_utils.tree_update_moment(updates, state.velocity, beta2, 2)
+        maximum = jax.tree.map(jnp.maximum, state.maximum_velocity, velocity) if amsgrad else None
+        correction = jnp.sqrt(_one_minus_power(beta2, step)) / _one_minus_power(beta1, step)
+        updates = jax.tree.map(
+            lambda m, v: correction.astype(m.dtype) * m / (jnp.sqrt(v) + epsilon),
+            momentum,
+            maximum if amsgrad else velocity,
+        )
+        return updates, AdamState(step, momentum, velocity, maximum)
+
+    scale = optax.GradientTransformation(init, update)
+    return optax.chain(_prepare(check, options), scale, _descend(check, learning_rate))

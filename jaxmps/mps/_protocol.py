@@ -1,0 +1,119 @@
+"""What kernels ask of a data source, and what its updates return."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._checks import Checker
+from ._immutable import copied
+
+FLT_MIN = float(np.finfo(np.float32).tiny)
+
+
+class GammaAndBetaState(NamedTuple):
+    """New values for a norm kernel. A field that is None leaves the kernel's alone."""
+
+    gamma: Any
+    beta: Any = None
+
+
+class MeanAndVarianceState(NamedTuple):
+    """New statistics for a batch norm's inference. A field that is None is left alone."""
+
+    mean: Any
+    variance: Any
+
+
+@runtime_checkable
+class NormalizationDataSource(Protocol):
+    """What a norm kernel reads. Any object with these attributes will do.
+
+    Group norm also needs `number_of_groups`, and batch norm `mean` and `variance`. These members
+    are optional:
+
+    - `epsilon`: by default FLT_MIN.
+    - `load() -> bool` and `purge()`: called before and after the arrays are read.
+    - `update_gamma_and_beta(states) -> (GammaAndBetaState | None, source)`: traced into the step,
+      so the source must be a pytree.
+    - `update_gamma_and_beta_on_host(states) -> (bool, source)`: runs after the step, on real
+      arrays. True means that the kernel should reload from the returned source.
+    - For batch norm, `update_mean_and_variance` and `update_mean_and_variance_on_host` likewise.
+    """
+
+    @property
+    def gamma(self) -> Any:
+        """One number per channel, or None for 1."""
+
+    @property
+    def beta(self) -> Any:
+        """One number per channel, or None for 0."""
+
+    @property
+    def number_of_feature_channels(self) -> int: ...
+
+    @property
+    def label(self) -> str | None: ...
+
+
+@contextlib.contextmanager
+def loaded(check: Checker, source: Any) -> Iterator[None]:
+    """Brackets a use of the source with its `load` and `purge`, if it has them."""
+    try:
+        result = source.load() if hasattr(source, "load") else None
+        if result is not None and not result:
+            raise check.value_error(f"{type(source).__name__}.load() returned {result}")
+        yield
+    finally:
+        if hasattr(source, "purge"):
+            source.purge()
+
+
+def required(check: Checker, source: Any, name: str) -> Any:
+    try:
+        return getattr(source, name)
+    except AttributeError as error:
+        raise check.type_error(
+            f"the data source must have the attribute {name!r}; got {type(source).__name__}"
+        ) from error
+
+
+def channel_vector(check: Checker, name: str, value: Any, channels: int) -> jax.Array | None:
+    """A copy, of at least float32."""
+    if value is None:
+        return None
+    vector = copied(check, name, value)
+    if vector.shape != (channels,):
+        raise check.value_error(
+            f"{name} must have one number for each of the {channels} feature channels; got shape "
+            f"{vector.shape}"
+        )
+    return vector.astype(jnp.promote_types(vector.dtype, jnp.float32))
+
+
+def checked_groups(check: Checker, groups: Any, channels: int) -> int:
+    groups = check.integer("number_of_groups", groups)
+    if groups < 1 or channels % groups:
+        raise check.value_error(
+            f"number_of_groups must be a positive divisor of the {channels} feature channels; got "
+            f"{groups}"
+        )
+    return groups
+
+
+def checked_parameters(check: Checker, parameters: Any) -> Any:
+    """A copy of a function's pytree of float arrays."""
+
+    def checked(path: Any, leaf: Any) -> jax.Array:
+        name = f"parameters{jax.tree_util.keystr(path)}"
+        dtype = check.array(name, leaf).dtype
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise check.type_error(
+                f"{name} must hold floats; got {dtype}. Let the function close over constants."
+            )
+        return copied(check, name, leaf).astype(dtype)
+
+    return jax.tree.map_with_path(checked, parameters)

@@ -1,0 +1,206 @@
+"""Saves data sources and loads them again: the counterpart of NSSecureCoding."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._checks import Checker
+from . import _archive
+from ._archive import Record
+from ._data_sources import (
+    BatchNormalizationDataSource,
+    FunctionDataSource,
+    GroupNormalizationDataSource,
+    InstanceNormalizationDataSource,
+    ReadyDataSource,
+)
+from ._immutable import is_traced
+
+_NORM_SETTINGS = ("label", "epsilon", "number_of_feature_channels")
+# The names of these kinds and settings are stored in files.
+_KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "instance_normalization": (InstanceNormalizationDataSource, _NORM_SETTINGS),
+    "group_normalization": (GroupNormalizationDataSource, (*_NORM_SETTINGS, "number_of_groups")),
+    "batch_normalization": (BatchNormalizationDataSource, (*_NORM_SETTINGS, "momentum")),
+    "function": (FunctionDataSource, ("label",)),
+}
+_CUSTOM = "custom"
+_STATE = "optimizer_state"
+
+_save, _load = Checker("mps.save"), Checker("mps.load")
+
+
+class _OptimizerNotGiven:
+    """Lets a source keep its saved optimiser state, to be saved again, but not train."""
+
+    @staticmethod
+    def init(*args: Any) -> Any:
+        raise _load.value_error(
+            "this data source was loaded without its optimiser, which is code and is not saved. To "
+            "go on training, pass load the same optimizer=, or like=."
+        )
+
+    update = init
+
+
+def _by_path(source: Any) -> dict[str, Any]:
+    """The leaves, under names such as "optimizer_state/1/momentum/gamma"."""
+    pairs = jax.tree.leaves_with_path(source)
+    leaves = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in pairs}
+    if len(leaves) != len(pairs) or "" in leaves:
+        raise TypeError(
+            "jaxmps.mps: to be saved or loaded, a data source must be a pytree whose leaves have "
+            f"distinct paths; got {type(source).__name__}"
+        )
+    return leaves
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _stored(path: str, leaf: Any) -> np.ndarray:
+    array = np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+        raise _save.type_error(f"every leaf must hold numbers; {path} is {leaf!r}")
+    return array
+
+
+def _kind(source: Any) -> str:
+    return next((kind for kind, (cls, _) in _KINDS.items() if isinstance(source, cls)), _CUSTOM)
+
+
+def _record(name: str | None, source: Any) -> Record:
+    kind = _kind(source)
+    settings = {} if kind == _CUSTOM else {key: getattr(source, key) for key in _KINDS[kind][1]}
+    has_optimizer = kind != _CUSTOM and source.optimizer is not None
+    arrays = {path: _stored(path, leaf) for path, leaf in _by_path(source).items()}
+    return Record(name, kind, settings, has_optimizer, arrays)
+
+
+def save(path: str | os.PathLike[str], data_sources: Any) -> None:
+    """Writes a data source, with its optimiser's state, to a file that holds no pickle.
+
+    The file is replaced atomically, and every later release will read it.
+
+    Args:
+        data_sources: One data source, or a dictionary of them such as `graph.data_sources`. A
+            class of yours must be a pytree of numbers.
+    """
+    if hasattr(data_sources, "data_sources"):
+        raise _save.type_error("pass graph.data_sources; a graph's nodes are code, and not saved")
+    if is_traced(data_sources):
+        raise _save.type_error("the arrays are traced; save outside jit")
+    if not isinstance(data_sources, Mapping):
+        records = [_record(None, data_sources)]
+    elif all(isinstance(name, str) for name in data_sources):
+        records = [_record(name, source) for name, source in data_sources.items()]
+    else:
+        raise _save.type_error(f"the names must be strings; got {list(data_sources)}")
+    _archive.write(path, records)
+
+
+def _on_device(path: str, array: np.ndarray) -> jax.Array:
+    if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        raise ValueError(f"{path} is {array.dtype}, which needs jax_enable_x64 to be set")
+    return jnp.asarray(array)
+
+
+def _restored(path: str, array: np.ndarray, like: Any) -> Any:
+    expected = _stored(path, like)
+    if (array.shape, array.dtype) != (expected.shape, expected.dtype):
+        raise ValueError(
+            f"{path} is {array.dtype} of shape {array.shape} in the file, but {expected.dtype} of "
+            f"shape {expected.shape} is needed"
+        )
+    if _is_key(like):
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=jax.random.key_impl(like))
+    if isinstance(like, jax.Array):
+        return jnp.asarray(array)
+    return array if isinstance(like, np.ndarray) else type(like)(array.item())
+
+
+def _filled(like: Any, arrays: dict[str, np.ndarray]) -> Any:
+    leaves = _by_path(like)
+    if leaves.keys() != arrays.keys():
+        raise ValueError(
+            "the optimiser or the parameters differ from those that were saved: only the file has "
+            f"{sorted(arrays.keys() - leaves.keys())}, and it lacks "
+            f"{sorted(leaves.keys() - arrays.keys())}"
+        )
+    restored = [_restored(path, arrays[path], leaf) for path, leaf in leaves.items()]
+    return jax.tree.unflatten(jax.tree.structure(like), restored)
+
+
+def _blank(record: Record) -> ReadyDataSource:
+    """A source of the record's form, for the kinds whose form a record can tell."""
+    if not record.kind.endswith("_normalization"):
+        raise ValueError(
+            f"a {record.kind} data source needs like=, one of the same form to put its arrays in"
+        )
+    cls, settings = _KINDS[record.kind]
+    vectors = {
+        name: _on_device(name, record.arrays[name]) if name in record.arrays else None
+        for name in cls._VECTORS
+    }
+    return cls(**vectors, **{name: record.settings[name] for name in settings})
+
+
+def _source(record: Record, like: Any, optimizer: Any) -> Any:
+    if record.kind not in (*_KINDS, _CUSTOM):
+        raise ValueError(f"its kind, {record.kind!r}, is from a newer jaxmps")
+    if record.kind != _CUSTOM and (missing := set(_KINDS[record.kind][1]) - set(record.settings)):
+        raise ValueError(f"it is damaged, and lacks the settings {sorted(missing)}")
+    like = _blank(record) if like is None else like
+    if _kind(like) != record.kind:
+        raise ValueError(f"it is of the kind {record.kind!r}, but like is a {type(like).__name__}")
+    if record.kind == _CUSTOM:
+        return _filled(like, record.arrays)
+
+    optimizer = like.optimizer if optimizer is None else optimizer
+    state = {p: array for p, array in record.arrays.items() if p.split("/")[0] == _STATE}
+    values = {p: array for p, array in record.arrays.items() if p not in state}
+    source = _filled(like.replace(optimizer=None), values)
+    source = source.replace(**{name: record.settings[name] for name in _KINDS[record.kind][1]})
+    if record.has_optimizer and optimizer in (None, _OptimizerNotGiven):
+        kept = {p.removeprefix(f"{_STATE}/"): _on_device(p, array) for p, array in state.items()}
+        # A state that is one bare array has no path of its own.
+        return source._with(optimizer=_OptimizerNotGiven, optimizer_state=kept.get(_STATE, kept))
+    source = source.replace(optimizer=optimizer)
+    return _filled(source, record.arrays) if record.has_optimizer else source
+
+
+def load(path: str | os.PathLike[str], *, optimizer: Any = None, like: Any = None) -> Any:
+    """Reads what `save` wrote: one data source, or a dictionary of them.
+
+    Code is not saved. A source that had an optimiser can be used and saved again as it is, but
+    trains on only if that optimiser comes from one of these arguments.
+
+    Args:
+        optimizer: For every ready data source in the file.
+        like: What was saved, as it was first made, such as a new graph's `data_sources`. It gives
+            the classes, the optimisers and the form of the parameters; the file gives the arrays
+            and the settings. Needed for a `FunctionDataSource` and for classes of yours.
+
+    Raises:
+        ValueError: The file is truncated, damaged, foreign or newer, or does not fit `like`.
+    """
+    records = _archive.read(_load, path)
+    names = [record.name for record in records]
+    likes = like if isinstance(like, Mapping) else {None: like}
+    if like is not None and set(likes) != set(names):
+        held = "one data source" if names == [None] else f"a dictionary with the keys {names}"
+        given = f"the keys {list(like)}" if likes is like else f"a {type(like).__name__}"
+        raise _load.value_error(f"{path} holds {held}, so like must too; got {given}")
+    sources = {}
+    for record in records:
+        try:
+            sources[record.name] = _source(record, likes.get(record.name), optimizer)
+        except (TypeError, ValueError) as error:
+            which = "" if record.name is None else f" {record.name!r}"
+            raise _load.value_error(f"the data source{which} in {path}: {error}") from None
+    return sources.get(None, sources)
