@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ from frameworks import (
     types_of,
 )
 from harness import assert_close, custom_calls_in, normal, run, wide
+from hypothesis import given
+from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 from jaxmps import linen as fused
@@ -38,6 +41,20 @@ def random_variables(rng, layer, x):
 
 def applying(layer, **keywords):
     return lambda variables, x: layer.apply(variables, x, mutable=["batch_stats"], **keywords)
+
+
+def fused_block(name, options):
+    """`silu(norm(x) + 2 * x)` in one layer."""
+    layer = getattr(fused, name)(**options, activation="silu")
+    return lambda variables, x, mask: applying(layer, mask=mask, residual=2 * x)(variables, x)
+
+
+def flax_block(name, options):
+    def block(variables, x, mask):
+        y, state = applying(getattr(nn, name)(**options), mask=mask)(variables, x)
+        return nn.silu(y + 2 * x), state
+
+    return block
 
 
 @pytest.mark.parametrize("name", fused.__all__)
@@ -71,8 +88,27 @@ def test_arguments_mean_what_they_do_in_flax(
     ours, theirs = (getattr(module, name)(**options) for module in (fused, nn))
     variables = random_variables(rng, theirs, x)
     assert types_of(random_variables(rng, ours, x)) == types_of(variables)
-    ours, theirs = (applying(layer, mask=mask) for layer in (ours, theirs))
+    ours, theirs = (partial(block(name, options), mask=mask) for block in (fused_block, flax_block))
     assert_same_passes(rng, ours, theirs, (variables, x), native_backend)
+
+
+@given(st.data())
+def test_any_feature_axes_and_mask_match_numpy(data):
+    shape = tuple(data.draw(st.lists(st.integers(1, 3), min_size=2, max_size=5)))
+    axes = tuple(data.draw(st.sets(st.integers(0, len(shape) - 1))))
+    rng = np.random.default_rng(data.draw(st.integers(0, 99)))
+    x = normal(rng, shape)
+    mask = rng.random([data.draw(st.sampled_from([1, size])) for size in shape]) < 0.7
+
+    others = tuple(set(range(len(shape))) - set(axes))
+    kept = np.ma.masked_array(wide(x), ~np.broadcast_to(mask, shape))
+    mean, var = (np.ma.filled(f(others, keepdims=True), 0) for f in (kept.mean, kept.var))
+    layer = fused.BatchNorm(False, axes, 0.0, 1.0, use_scale=False, use_bias=False)
+    y, state = jax.jit(applying(layer, mask=mask))(
+        {"batch_stats": dict(mean=mean.squeeze(others), var=mean.squeeze(others))}, x
+    )
+    assert_close(y, (x - mean) / np.sqrt(var + 1))
+    assert_close(state["batch_stats"]["var"], var.squeeze(others))
 
 
 @pytest.mark.parametrize("name, options", LAYERS)
@@ -183,15 +219,14 @@ def test_axis_name_merges_shards_by_count_and_ignores_padding(x64, rng, name, op
     x = normal(rng, (2, 8, 3, 4), "float64", mean=2)
     mask = rng.random(x.shape) < np.linspace(0.2, 1, 8)[:, None, None]
     whole = getattr(nn, name)(**options)
-    layer = getattr(fused, name)(**options, axis_name="rows", backend="cpu")
-    sharded = over_rows(lambda variables, x, mask: applying(layer, mask=mask)(variables, x))
+    sharded = over_rows(fused_block(name, dict(options, axis_name="rows", backend="cpu")))
 
     def ours(variables, x):
         y, state = sharded(variables, x + np.where(mask, 0, np.nan), mask)
         return jnp.where(mask, y, 0), state
 
     def theirs(variables, x):
-        y, state = applying(whole, mask=mask)(variables, x)
+        y, state = flax_block(name, options)(variables, x, mask)
         return jnp.where(mask, y, 0), state
 
     assert_same_passes(rng, ours, theirs, (random_variables(rng, whole, x), x), "cpu")
