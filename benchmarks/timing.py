@@ -1,19 +1,22 @@
 """Interleaved timing, so that drift in the machine's speed reaches every peer alike."""
 
 import functools
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 # Runs the work that many times, and returns once the last run has finished.
 Runner = Callable[[int], None]
 
-_SAMPLE_SECONDS = 0.01
-_ROUNDS = 15
+_SAMPLE_SECONDS = 0.04
+_ROUNDS = 7
 
 
 def on_gpu() -> bool:
@@ -36,24 +39,42 @@ def jax_runner(function: Callable[..., Any], *args: Any) -> Runner:
 def _seconds(runner: Runner, repeats: int) -> float:
     start = time.perf_counter()
     runner(repeats)
-    return (time.perf_counter() - start) / repeats
+    return time.perf_counter() - start
+
+
+def _sample(runner: Runner, repeats: int) -> float:
+    """Seconds per run. On a GPU, a difference: filling and draining its queue takes a while."""
+    if on_gpu():
+        return (_seconds(runner, repeats + 2) - _seconds(runner, 2)) / repeats
+    return _seconds(runner, repeats) / repeats
 
 
 def median_milliseconds(runners: Mapping[str, Runner]) -> dict[str, float]:
     repeats = {}
     for name, runner in runners.items():
         runner(2)
-        repeats[name] = max(2, round(_SAMPLE_SECONDS / _seconds(runner, 2)))
+        repeats[name] = max(5, round(_SAMPLE_SECONDS / (_seconds(runner, 5) / 5)))
     samples: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(_ROUNDS):
         for name, runner in runners.items():
-            samples[name].append(_seconds(runner, repeats[name]))
+            samples[name].append(_sample(runner, repeats[name]))
     return {name: 1e3 * statistics.median(times) for name, times in samples.items()}
 
 
 @functools.cache
 def copy_rate() -> float:
     """Bytes read plus bytes written per second, on an array far larger than any cache."""
-    x = jax.random.normal(jax.random.key(0), (2**28 if on_gpu() else 2**26,))
-    times = median_milliseconds({"copy": jax_runner(jax.jit(jnp.negative), x)})
-    return 2 * x.nbytes / (times["copy"] / 1e3)
+    if on_gpu():
+        x = jax.random.normal(jax.random.key(0), (2**28,))
+        return 2e3 * x.nbytes / median_milliseconds({"": jax_runner(jax.jit(jnp.negative), x)})[""]
+    # The C library's copy, on every core: unlike XLA's loops, it writes past the cache.
+    cores = os.cpu_count() or 1
+    sources = [np.ones(2**25) for _ in range(cores)]
+    copies = [source.copy() for source in sources]
+    with ThreadPoolExecutor(cores) as pool:
+
+        def run(repeats: int) -> None:
+            for _ in range(repeats):
+                list(pool.map(np.copyto, copies, sources))
+
+        return 2e3 * cores * sources[0].nbytes / median_milliseconds({"": run})[""]

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax
 
 from ._geometry import broadcast
+from ._geometry.choice import choose_walk, pack_width
 from ._geometry.partials import launch_sums
-from ._geometry.walk import Extent, Purpose, choose_walk, pack_width
+from ._geometry.walk import Extent, Purpose
 from ._runtime.plan import Buffer, Plan, stored_type
 from ._runtime.target import Target, join_shards
 

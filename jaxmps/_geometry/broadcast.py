@@ -28,7 +28,8 @@ def with_rank_of(operand: jax.Array, full: Sequence[int]) -> jax.Array:
     """Adds leading axes of size 1. Only a pattern too intricate to describe is materialised."""
     if len(axis_blocks(operand.shape, full)) > _MAX_BLOCKS:
         return jnp.broadcast_to(operand, full)
-    return jnp.expand_dims(operand, range(len(full) - operand.ndim))
+    missing = len(full) - operand.ndim
+    return jnp.expand_dims(operand, range(missing)) if missing else operand
 
 
 def describe(

@@ -8,17 +8,9 @@ import numpy as np
 
 from .._elementwise import launch_sum, spans_axis_0
 from .._geometry import broadcast
+from .._geometry.choice import choose_walk, pack_width
 from .._geometry.partials import launch_sums
-from .._geometry.walk import (
-    TUNE,
-    Extent,
-    Purpose,
-    Walk,
-    ceil_div,
-    choose_walk,
-    pack_width,
-    power_of_two_below,
-)
+from .._geometry.walk import Extent, Purpose, Walk, ceil_div, power_of_two_below
 from .._operation import Operation
 from .._runtime.plan import Buffer, Plan, stored_type
 from .._runtime.target import Target, join_shards
@@ -26,8 +18,9 @@ from . import reference
 from .spec import COSINE, LossInputs, LossOutputs, LossSpec
 
 # Up to this many adjacent classes, a lane takes a whole row.
-_SHORT_ROW_ON_GPU = 64
-_STAGE_BYTES = 24 << 10
+_SHORT_ROW_ON_CPU = 32
+_SHORT_ROW_ON_GPU = 128
+_STAGE_BYTES = 22 << 10
 # With fewer positions than this, a GPU needs a thread for each.
 _POSITIONS_FOR_WIDE_PACKS = 1 << 18
 
@@ -41,12 +34,12 @@ class _LossPlan(Plan):
         self.terms_shape = spec.terms_shape(self.shape)
         self.outer, self.classes, self.inner, _ = Extent.around(self.shape, spec.channel_axis)
         self.positions = self.outer * self.inner
-        short = TUNE["short"] if target.is_cpu else _SHORT_ROW_ON_GPU
+        short = _SHORT_ROW_ON_CPU if target.is_cpu else _SHORT_ROW_ON_GPU
         self.by_rows = self.inner == 1 and (self.classes > short or self.outer == 1)
         self.staged = self.inner == 1 and not self.by_rows and not target.is_cpu
         self.dense = self.at.labels.dtype != np.int32
-        # Rows whose length is a multiple of 16 bytes would start in few banks.
-        self.padded = self.staged and self._row_bytes % 16 == 0
+        # Rows whose length is a multiple of 32 bytes would start in few banks.
+        self.padded = self.staged and self._row_bytes % 32 == 0
 
     @property
     def _row_bytes(self) -> int:
@@ -59,7 +52,7 @@ class _LossPlan(Plan):
         if self.staged or self.positions * self.target.items_per_device < _POSITIONS_FOR_WIDE_PACKS:
             width = 1
         extent = Extent(1, 1, self.outer) if self.inner == 1 else Extent(1, self.outer, self.inner)
-        walk = choose_walk(self, extent, width, Purpose.ONE_STEP)
+        walk = choose_walk(self, extent, width, Purpose.POSITIONS)
         if self.staged:
             rows = power_of_two_below(_STAGE_BYTES // self._row_bytes)
             walk = dataclasses.replace(walk, across=min(walk.across, rows))
@@ -99,8 +92,7 @@ class _LossPlan(Plan):
             smoothing=spec.smoothing,
             largest_real=float(np.finfo(self.real).max),
         )
-        stage_bytes = self.staged * walk.across * self._row_bytes
-        stage_bytes += self.padded * ceil_div(stage_bytes, 128) * 16
+        stage_bytes = self.staged * walk.across * (self._row_bytes + 16 * self.padded)
         reduced = 0 if suffix else (5 if self.by_rows else 2)
         memory = max(ceil_div(stage_bytes, self.real.itemsize), reduced * walk.threads)
         self.launch(
@@ -116,7 +108,7 @@ class _LossPlan(Plan):
         )
 
     def forward(self, save: bool) -> tuple[LossOutputs, Any]:
-        walk = self._walk(Purpose.WHOLE)
+        walk = self._walk(Purpose.ROWS)
         saved = {}
         if save and self.spec.kind != COSINE:
             saved = {name: self.output(name, self.terms_shape) for name in ("maxima", "ratios")}
@@ -153,7 +145,7 @@ class _LossPlan(Plan):
         if logs or wanted.weights:
             terms = self.scratch("terms", self.terms_shape)
             flags = dict(saves_logs=logs is not None)
-            self._launch("", self._walk(Purpose.WHOLE), None, flags, terms=terms, logs=logs)
+            self._launch("", self._walk(Purpose.ROWS), None, flags, terms=terms, logs=logs)
             if wanted.weights:
                 launch_sum(self, terms, out.weights, cotangent)
         if not (wanted.predictions or wanted.labels or wanted.class_weights):

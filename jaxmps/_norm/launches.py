@@ -5,15 +5,16 @@ from typing import Any
 import numpy as np
 
 from .._geometry import broadcast
+from .._geometry.choice import choose_walk, pack_width
 from .._geometry.partials import gather
-from .._geometry.walk import MAX_CHAIN, Extent, Purpose, Walk, choose_walk, pack_width
+from .._geometry.walk import MAX_CHAIN, Extent, Purpose, Walk
 from .._runtime.plan import Buffer, Plan, stored_type
 from .._runtime.target import Target
 from .spec import NormInputs, NormSpec
 from .statistics import Moments
 
-# A GPU team takes a whole plane only if that is few steps: it is read again from cache.
-_MAX_GPU_PLANE_STEPS = 32
+# A GPU team takes a whole plane only in few steps, or planes would be too few or too large to cache.
+_MAX_GPU_PLANE_STEPS = 16
 
 
 class NormPlan(Plan):
@@ -97,14 +98,9 @@ class NormPlan(Plan):
         """The walk in which a team sees all of a statistic, if that is a good way to do it."""
         if self.spec.group_size != 1 or not self._walk(Purpose.REDUCE).planar:
             return None
-        walk = self._walk(Purpose.WHOLE)
-        if walk.lines > 1:
-            return None
-        return (
-            walk
-            if walk.steps <= (MAX_CHAIN if self.target.is_cpu else _MAX_GPU_PLANE_STEPS)
-            else None
-        )
+        walk = self._walk(Purpose.PLANES)
+        most = MAX_CHAIN if self.target.is_cpu else _MAX_GPU_PLANE_STEPS
+        return walk if walk.lines == 1 and walk.steps <= most else None
 
     def measure(self) -> Moments:
         walk = self._walk(Purpose.REDUCE)

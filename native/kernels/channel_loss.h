@@ -131,19 +131,21 @@ struct Stage {
   threadgroup uchar* memory;
   ulong first;  // byte, counted from the start of the buffer
   uint bytes;
-  bool padded;
+  uint row_bytes;
+  uint padding;  // after each row
 };
 
 INLINE Stage stage_of(constant ChannelLossParams& p, ChannelLossOptions o, thread const Place& at,
-                      threadgroup real* memory) {
-  const ulong row = ulong(at.slice) * p.walk.across;
+                      uint step, threadgroup real* memory) {
+  const ulong row = min((ulong(at.slice) * p.walk.slice_steps + step) * p.walk.across, p.positions);
   const uint row_bytes = p.classes * bytes_of(o.y_type);
   return Stage{(threadgroup uchar*)memory, (at.item * p.positions + row) * row_bytes,
-               uint(min(p.positions - row, ulong(p.walk.across))) * row_bytes, o.padded != 0};
+               uint(min(p.positions - row, ulong(p.walk.across))) * row_bytes, row_bytes,
+               o.padded != 0 ? 16u : 0u};
 }
 
 INLINE threadgroup uchar* staged_byte(Stage stage, uint byte) {
-  return stage.memory + (stage.padded ? byte + byte / 128 * 16 : byte);
+  return stage.memory + byte + (stage.padding != 0 ? byte / stage.row_bytes * stage.padding : 0);
 }
 
 INLINE uint wide_bytes(Stage stage) { return stage.first % 16 == 0 ? stage.bytes / 16 * 16 : 0; }
@@ -151,8 +153,21 @@ INLINE uint wide_bytes(Stage stage) { return stage.first % 16 == 0 ? stage.bytes
 INLINE void stage_in(Stage stage, device const uchar* from, uint index, uint threads) {
   typedef Wide<uint, 4> Block;
   from += stage.first;
-  for (uint byte = 16 * index; byte < wide_bytes(stage); byte += 16 * threads) {
-    *(threadgroup Block*)staged_byte(stage, byte) = *(device const Block*)(from + byte);
+  // The step before may still be reading its rows.
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  const uint depth = DEPTH(3);
+  for (uint first = 16 * index; first < wide_bytes(stage); first += depth * 16 * threads) {
+    Block blocks[depth];
+    UNROLL
+    for (uint d = 0; d < depth; ++d) {
+      blocks[d] =
+          *(device const Block*)(from + min(first + d * 16 * threads, wide_bytes(stage) - 16));
+    }
+    UNROLL
+    for (uint d = 0; d < depth; ++d) {
+      const uint byte = first + d * 16 * threads;
+      if (byte < wide_bytes(stage)) *(threadgroup Block*)staged_byte(stage, byte) = blocks[d];
+    }
   }
   for (uint byte = wide_bytes(stage) + 2 * index; byte < stage.bytes; byte += 2 * threads) {
     *(threadgroup ushort*)staged_byte(stage, byte) = *(device const ushort*)(from + byte);
@@ -172,14 +187,12 @@ INLINE void stage_out(Stage stage, device uchar* to, uint index, uint threads) {
   }
 }
 
-INLINE threadgroup uchar* staged_element(Stage stage, constant ChannelLossParams& p,
-                                         ChannelLossOptions o, uint row, uint c) {
-  return staged_byte(stage, (row * p.classes + c) * bytes_of(o.y_type));
+INLINE threadgroup uchar* staged_row(Stage stage, uint row) {
+  return stage.memory + row * (stage.row_bytes + stage.padding);
 }
 
-INLINE real staged_class(Stage stage, constant ChannelLossParams& p, ChannelLossOptions o, uint row,
-                         uint c) {
-  return read_staged(staged_element(stage, p, o, row, c), o.y_type, 0);
+INLINE real staged_class(Stage stage, ChannelLossOptions o, uint row, uint c) {
+  return read_staged(staged_row(stage, row), o.y_type, c);
 }
 
 // Position kernels: class `c` of this thread's positions.
@@ -203,7 +216,7 @@ INLINE void prefetch_rows(Source array, constant ChannelLossParams& p, Span elem
 INLINE void load_class(thread Pack& y, constant ChannelLossParams& p, ChannelLossOptions o,
                        LossInputs in, Stage stage, uint row, uint c, Span elements) {
   if (o.staged != 0) {
-    y.lane[0] = staged_class(stage, p, o, row, c);
+    y.lane[0] = staged_class(stage, o, row, c);
   } else {
     prefetch_rows(in.y, p, elements, c);
     load(y, in.y, class_span(p, elements, c));

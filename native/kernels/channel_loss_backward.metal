@@ -146,7 +146,44 @@ kernel void loss_rows_backward(
   }
 }
 
-// Each thread takes a single step of its walk.
+struct Labels {
+  int of_lane[WIDTH];
+};
+
+// Writes the gradients of every class at this thread's positions. `dy` is at the item's start.
+INLINE void differentiate_positions(Span elements, thread const Saved& saved,
+                                    thread const Labels& labels, Stage stage, uint row, Sink dy,
+                                    TargetGradients out, constant ChannelLossParams& p,
+                                    ChannelLossOptions o, LossInputs in) {
+  const uint depth = DEPTH(4);
+  for (uint first = 0; first < p.classes; first += depth) {
+    Pack ys[depth];
+    UNROLL
+    for (uint d = 0; d < depth; ++d) {
+      load_class(ys[d], p, o, in, stage, row, min(first + d, p.classes - 1), elements);
+    }
+    UNROLL
+    for (uint d = 0; d < depth; ++d) {
+      const uint c = first + d;
+      if (c >= p.classes) continue;
+      const Span span = class_span(p, elements, c);
+      Targets targets;
+      if (o.label_type == kAbsent) {
+        EACH_LANE (i, span)
+          targets.label.lane[i] = uint(labels.of_lane[i]) == c ? real(1) : real(0);
+      }
+      differentiate(ys[d], targets, saved, span, out, p, o, in);
+      if (o.y_gradient == 0) continue;
+      if (o.staged != 0) {
+        write_staged(staged_row(stage, row), o.y_type, c, ys[d].lane[0]);
+      } else {
+        prefetch_rows(Source{dy.data, dy.type}, p, elements, c);
+        store(dy, span, ys[d]);
+      }
+    }
+  }
+}
+
 kernel void loss_positions_backward(
     constant ChannelLossParams& p [[buffer(0)]], device const uchar* y [[buffer(1)]],
     device const uchar* labels [[buffer(2)]], device const uchar* class_weights [[buffer(3)]],
@@ -157,50 +194,28 @@ kernel void loss_positions_backward(
     threadgroup real* memory [[threadgroup(0)]], uint3 group [[threadgroup_position_in_grid]],
     uint3 groups [[threadgroups_per_grid]], uint index [[thread_index_in_threadgroup]]) {
   const ChannelLossOptions o = OPTIONS(p);
-  const uint depth = DEPTH(4);
   const Place at = place_of(p.walk, true, group, groups, index);
   const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
+  const SavedArrays arrays = {cotangent, maxima, ratios, logs};
   const ulong before = at.item * p.positions * p.classes;
   const TargetGradients out = {sink(dlabels, o.label_type, before),
                                sink(dclass_weights, kReal, before)};
-  const Span positions = span_at(p.walk, at, 0);
-  const Span elements = first_elements(p, at, positions);
-  const Stage stage = stage_of(p, o, at, memory);
-
-  Saved saved;
-  int label[WIDTH];
-  EACH_LANE (i, positions) {
-    const ulong position = positions.offset + i * positions.stride;
-    label[i] = index_at(in, o, position);
-    load_saved(saved, i, position, label[i], SavedArrays{cotangent, maxima, ratios, logs}, p, o, in,
-               at.item);
-  }
-  if (o.staged != 0) stage_in(stage, y, index, p.walk.across);
-
-  for (uint first = 0; first < p.classes && positions.count != 0; first += depth) {
-    Pack ys[depth];
-    UNROLL
-    for (uint d = 0; d < depth; ++d) {
-      load_class(ys[d], p, o, in, stage, index, min(first + d, p.classes - 1), elements);
+  // Every thread takes every step, since staging has barriers.
+  for (uint k = 0; k < p.walk.slice_steps; ++k) {
+    const Span positions = span_at(p.walk, at, k);
+    const Stage stage = stage_of(p, o, at, k, memory);
+    Saved saved;
+    Labels indices;
+    EACH_LANE (i, positions) {
+      const ulong position = positions.offset + i * positions.stride;
+      indices.of_lane[i] = index_at(in, o, position);
+      load_saved(saved, i, position, indices.of_lane[i], arrays, p, o, in, at.item);
     }
-    UNROLL
-    for (uint d = 0; d < depth; ++d) {
-      const uint c = first + d;
-      if (c >= p.classes) continue;
-      const Span span = class_span(p, elements, c);
-      Targets targets;
-      if (o.label_type == kAbsent) {
-        EACH_LANE (i, span) targets.label.lane[i] = uint(label[i]) == c ? real(1) : real(0);
-      }
-      differentiate(ys[d], targets, saved, span, out, p, o, in);
-      if (o.y_gradient == 0) continue;
-      if (o.staged != 0) {
-        write_staged(staged_element(stage, p, o, index, c), o.y_type, 0, ys[d].lane[0]);
-      } else {
-        prefetch_rows(source(dy, o.y_type, before), p, elements, c);
-        store(sink(dy, o.y_type, before), span, ys[d]);
-      }
+    if (o.staged != 0) stage_in(stage, y, index, p.walk.across);
+    if (positions.count != 0) {
+      differentiate_positions(first_elements(p, at, positions), saved, indices, stage, at.x,
+                              sink(dy, o.y_type, before), out, p, o, in);
     }
+    if (o.staged != 0 && o.y_gradient != 0) stage_out(stage, dy, index, p.walk.across);
   }
-  if (o.staged != 0 && o.y_gradient != 0) stage_out(stage, dy, index, p.walk.across);
 }

@@ -190,14 +190,54 @@ INLINE void observe_staged_row(thread RunningLanes& r, Stage stage, uint row,
                                constant ChannelLossParams& p, ChannelLossOptions o) {
   real maximum = LOWEST;
   real sum = 0;
-  for (uint c = 0; c < p.classes; ++c) maximum = fmax(maximum, staged_class(stage, p, o, row, c));
-  for (uint c = 0; c < p.classes; ++c) sum += decay(staged_class(stage, p, o, row, c) - maximum);
+  for (uint c = 0; c < p.classes; ++c) maximum = fmax(maximum, staged_class(stage, o, row, c));
+  for (uint c = 0; c < p.classes; ++c) sum += decay(staged_class(stage, o, row, c) - maximum);
   r.maximum.lane[0] = maximum;
   r.exponentials.lane[0] = sum;
-  r.distance.lane[0] = staged_class(stage, p, o, row, min(uint(r.index[0]), p.classes - 1));
+  r.distance.lane[0] = staged_class(stage, o, row, min(uint(r.index[0]), p.classes - 1));
 }
 
-// Each thread takes a single step of its walk.
+// The sums of the terms at this thread's positions, and of what they add to the divisor.
+INLINE Sums measure_positions(thread RunningLanes& r, Span positions, Stage stage,
+                              thread const Place& at, constant ChannelLossParams& p,
+                              ChannelLossOptions o, LossInputs in, LossOutputs out) {
+  const uint depth = DEPTH(4);
+  const Span elements = first_elements(p, at, positions);
+  if (o.staged != 0 && o.one_hot != 0) {
+    observe_staged_row(r, stage, at.x, p, o);
+  } else {
+    for (uint c = 0; c < p.classes; c += depth) {
+      Pack ys[depth];
+      UNROLL
+      for (uint d = 0; d < depth; ++d) {
+        load_class(ys[d], p, o, in, stage, at.x, min(c + d, p.classes - 1), elements);
+      }
+      UNROLL
+      for (uint d = 0; d < depth; ++d) {
+        const Span span = class_span(p, elements, c + d);
+        if (c + d < p.classes) observe_class(r, ys[d], c + d, span, p, o, in);
+      }
+    }
+  }
+  if (o.one_hot != 0) {
+    EACH_LANE (i, positions) {
+      r.mass.lane[i] = 1;
+      r.distance.lane[i] = r.maximum.lane[i] - r.distance.lane[i];
+    }
+  }
+  Pack logarithm, values, divisors;
+  EACH_LANE (i, positions) logarithm.lane[i] = log(r.exponentials.lane[i]);
+  EACH_LANE (i, positions) {
+    const Running lane = {r.maximum.lane[i], r.exponentials.lane[i], r.mass.lane[i],
+                          r.distance.lane[i], r.weighted.lane[i]};
+    const Sums result = conclude(lane, logarithm.lane[i], r.index[i],
+                                 positions.offset + i * positions.stride, p, o, in, out, at.item);
+    values.lane[i] = result.first;
+    divisors.lane[i] = result.second;
+  }
+  return Sums{sum_lanes(values, positions), sum_lanes(divisors, positions)};
+}
+
 kernel void loss_positions(
     constant ChannelLossParams& p [[buffer(0)]], device const uchar* y [[buffer(1)]],
     device const uchar* labels [[buffer(2)]], device const uchar* class_weights [[buffer(3)]],
@@ -207,54 +247,23 @@ kernel void loss_positions(
     threadgroup real* memory [[threadgroup(0)]], uint3 group [[threadgroup_position_in_grid]],
     uint3 groups [[threadgroups_per_grid]], uint index [[thread_index_in_threadgroup]]) {
   const ChannelLossOptions o = OPTIONS(p);
-  const uint depth = DEPTH(4);
   const Place at = place_of(p.walk, true, group, groups, index);
   const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
-  const Span positions = span_at(p.walk, at, 0);
-  const Span elements = first_elements(p, at, positions);
-  const Stage stage = stage_of(p, o, at, memory);
-
-  RunningLanes r;
-  EACH_LANE (i, positions) {
-    r.maximum.lane[i] = LOWEST;
-    r.exponentials.lane[i] = r.mass.lane[i] = r.distance.lane[i] = r.weighted.lane[i] = 0;
-    r.index[i] = index_at(in, o, positions.offset + i * positions.stride);
-  }
-  if (o.staged != 0) stage_in(stage, y, index, p.walk.across);
-
+  const LossOutputs out = {terms, maxima, ratios, logs};
   Sums own = {0, 0};
-  if (positions.count != 0) {
-    const bool in_two_passes = o.staged != 0 && o.one_hot != 0;
-    if (in_two_passes) observe_staged_row(r, stage, index, p, o);
-    for (uint c = 0; c < p.classes && !in_two_passes; c += depth) {
-      Pack ys[depth];
-      UNROLL
-      for (uint d = 0; d < depth; ++d) {
-        load_class(ys[d], p, o, in, stage, index, min(c + d, p.classes - 1), elements);
-      }
-      UNROLL
-      for (uint d = 0; d < depth; ++d) {
-        const Span span = class_span(p, elements, c + d);
-        if (c + d < p.classes) observe_class(r, ys[d], c + d, span, p, o, in);
-      }
-    }
-    if (o.one_hot != 0)
-      EACH_LANE (i, positions) {
-        r.mass.lane[i] = 1;
-        r.distance.lane[i] = r.maximum.lane[i] - r.distance.lane[i];
-      }
-    Pack logarithm, values, divisors;
-    EACH_LANE (i, positions) logarithm.lane[i] = log(r.exponentials.lane[i]);
-    const LossOutputs out = {terms, maxima, ratios, logs};
+  // Every thread takes every step, since staging has barriers.
+  for (uint k = 0; k < p.walk.slice_steps; ++k) {
+    const Span positions = span_at(p.walk, at, k);
+    const Stage stage = stage_of(p, o, at, k, memory);
+    RunningLanes r;
     EACH_LANE (i, positions) {
-      const Running lane = {r.maximum.lane[i], r.exponentials.lane[i], r.mass.lane[i],
-                            r.distance.lane[i], r.weighted.lane[i]};
-      const Sums result = conclude(lane, logarithm.lane[i], r.index[i],
-                                   positions.offset + i * positions.stride, p, o, in, out, at.item);
-      values.lane[i] = result.first;
-      divisors.lane[i] = result.second;
+      r.maximum.lane[i] = LOWEST;
+      r.exponentials.lane[i] = r.mass.lane[i] = r.distance.lane[i] = r.weighted.lane[i] = 0;
+      r.index[i] = index_at(in, o, positions.offset + i * positions.stride);
     }
-    own = Sums{sum_lanes(values, positions), sum_lanes(divisors, positions)};
+    if (o.staged != 0) stage_in(stage, y, index, p.walk.across);
+    if (positions.count == 0) continue;
+    own = combine(own, measure_positions(r, positions, stage, at, p, o, in, out));
   }
   if (o.summed == 0) return;
   // The sum reuses the memory that held the rows.

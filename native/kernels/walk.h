@@ -30,7 +30,7 @@ struct Walk {
   uint slices;  // in all lines together
   uint slice_steps;
   uint reversed;  // start at the end, which the pass before left in cache
-  uint streams;   // the output is too large for the cache to keep
+  uint streams;   // a CPU writes past the cache
 };
 
 struct Place {
@@ -54,12 +54,18 @@ struct Place {
 INLINE uint small_quotient(uint a, uint b) { return b == 1 ? a : a / b; }
 
 INLINE Place place_of(constant Walk& walk, bool planar, uint3 group, uint3 groups, uint index) {
-  const uint number = walk.reversed != 0 ? groups.x - 1 - group.x : group.x;
+  uint number = group.x;
   Place at;
+  at.item = group.y;
+  if (walk.reversed != 0) {
+    // The pass before swept all items at once, so take the end of every item first.
+    const ulong rank = ulong(groups.x) * groups.y - 1 - (ulong(group.y) * groups.x + group.x);
+    number = uint(groups.y == 1 ? rank : quotient(rank, groups.y));
+    at.item = uint(rank - ulong(number) * groups.y);
+  }
   at.planar = planar;
   at.backwards = false;
   at.ahead = walk.ahead;
-  at.item = walk.reversed != 0 ? groups.y - 1 - group.y : group.y;
   const uint rest = small_quotient(number, walk.tiles);
   at.tile = number - rest * walk.tiles;
   at.block = walk.blocks == 1 ? 0 : rest / walk.slices;

@@ -1,0 +1,48 @@
+"""Walks for a CPU, whose threadgroups are one thread with a wide pack."""
+
+import math
+
+from .._runtime.plan import Plan
+from .walk import MAX_CHAIN, Extent, Purpose, Walk, ceil_div, variant_for
+
+# A short pack lets loads, arithmetic and stores overlap.
+LANES = 128
+# Summing a pack's lanes has a fixed cost, which a longer pack spreads.
+REDUCED_LANES = 512
+# A row is read whole if it can be: a part of each row defeats the processor's prefetching.
+ROW_LANES = 1024
+# Steps that repay a threadgroup's set-up, and steps from which a run is worth following.
+SLICE_STEPS = 128
+LONG_RUN_STEPS = 16
+# From this many elements on, an output would not be in cache for its reader anyway.
+STREAM_ELEMENTS = 1 << 21
+
+
+def _even_lanes(length: int, most: int) -> int:
+    """Cuts a length into nearly equal packs of whole vectors."""
+    return ceil_div(ceil_div(length, ceil_div(length, most)), 16) * 16
+
+
+def _columns(plan: Plan, extent: Extent) -> Walk:
+    period = extent.channels * extent.inner
+    # Folding fills the lanes but multiplies the set-up, so it leaves at least 8 rows.
+    most = max(1, min(LANES // period, extent.outer // 8))
+    folds = max(range(1, most + 1), key=lambda n: (n * period % 16 == 0, n))
+    lanes = _even_lanes(folds * period, ROW_LANES)
+    return Walk(extent, variant_for(plan, 0, "SOLO"), False, 1, 1, lanes, folds)
+
+
+def _planar(plan: Plan, extent: Extent, purpose: Purpose) -> Walk:
+    is_whole = purpose in (Purpose.ROWS, Purpose.PLANES)
+    lanes = _even_lanes(extent.inner, REDUCED_LANES if is_whole else LANES)
+    along_runs = extent.outer == 1 or extent.inner >= LONG_RUN_STEPS * lanes
+    return Walk(extent, variant_for(plan, 0, "SOLO"), True, 1, 1, lanes, along_runs=along_runs)
+
+
+def choose(plan: Plan, extent: Extent, purpose: Purpose, by_columns: bool) -> Walk:
+    walk = _columns(plan, extent) if by_columns else _planar(plan, extent, purpose)
+    items = plan.target.items_per_device
+    steps = {Purpose.ROWS: walk.steps, Purpose.PLANES: walk.steps, Purpose.POSITIONS: 1}.get(
+        purpose, min(MAX_CHAIN, max(SLICE_STEPS, walk.strands * walk.steps * items // 16))
+    )
+    return walk.sliced(steps, streams=math.prod(extent) * items >= STREAM_ELEMENTS)
