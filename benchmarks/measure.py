@@ -48,7 +48,7 @@ def _step_rows() -> Iterator[Row]:
 
 
 def _first_call_rows() -> Iterator[Row]:
-    """Tracing, compiling and one run: of an operation's first layer, then of one of another size."""
+    """Tracing, compiling and one run: of an operation's first layer, then of another size."""
     for operation in ("batch norm", "instance norm", "group norm", "cross entropy", "huber"):
         row: Row = {"workload": operation}
         for name, shape in {"first layer": (8, 32, 32, 64), "next layer": (8, 16, 16, 32)}.items():

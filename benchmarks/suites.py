@@ -43,7 +43,7 @@ def small(gpu: bool) -> list[Workload]:
 
 
 def shapes(gpu: bool) -> list[Workload]:
-    """Neighbours of the main rows, which should have no cliff, and one row at ten times its size."""
+    """Neighbours of the main rows, which should have no cliff, and one at ten times its size."""
     n, dtype = (8, "bfloat16") if gpu else (1, "float32")
     rows = [
         ("batch norm", (32 * n, 55, 55, 63), -1),

@@ -26,7 +26,7 @@ _PLAIN_LOSSES: dict[str, Callable[..., jax.Array]] = {
     "huber": optax.huber_loss,
     "cosine_distance": lambda y, t: 1 - (y * t).sum(-1),
     "log": lambda y, t: -t * jnp.log(y + 1e-7) - (1 - t) * jnp.log(1 - y + 1e-7),
-    "kl_divergence": optax.kl_divergence,
+    "kl_divergence": lambda y, t: optax.kl_divergence(y, t) / y.shape[-1],
 }
 OTHER_LOSSES = tuple(_PLAIN_LOSSES)
 
@@ -98,9 +98,9 @@ class Workload:
             case "batch norm":
                 layer: Any = nn.BatchNorm(use_running_average=False, axis=axis, dtype=x.dtype)
             case "instance norm":
-                layer = nn.InstanceNorm(feature_axes=axis, dtype=x.dtype)
+                layer = nn.InstanceNorm(feature_axes=axis, epsilon=1e-5, dtype=x.dtype)
             case "group norm":
-                layer = nn.GroupNorm(GROUPS, dtype=x.dtype)
+                layer = nn.GroupNorm(GROUPS, epsilon=1e-5, dtype=x.dtype)
             case "cross entropy":
                 loss = optax.softmax_cross_entropy_with_integer_labels
                 return loss(x.astype("float32"), *args, axis=axis).mean()

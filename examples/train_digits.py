@@ -1,6 +1,6 @@
 """Trains a small residual network on scikit-learn's handwritten digits.
 
-The convolutions are XLA's. Batch norm, with its ReLU and skip connection, and the loss are jaxmps's.
+XLA does the convolutions; jaxmps does batch norm, with its ReLU and skip connection, and the loss.
 """
 
 import argparse

@@ -87,7 +87,7 @@ def launch_formula(
     operands: Operands,
     outputs: Sequence[tuple[str, Buffer]],
 ) -> None:
-    """Writes each `Quantity` to its buffer, summed over the axes of `full` that the buffer lacks."""
+    """Writes each `Quantity` to its buffer, summed over the axes of `full` that it lacks."""
     pending = sorted(outputs, key=lambda output: output[1].size)
     while pending:
         first = pending.pop(0)
@@ -151,6 +151,6 @@ def evaluate(
 
     stacked = target.map_shards(run, operands, split)
     return [
-        join_shards(*pair).astype(r.dtype)
-        for r, *pair in zip(requests, stacked, joined, strict=True)
+        join_shards(pieces, flag).astype(request.dtype)
+        for request, pieces, flag in zip(requests, stacked, joined, strict=True)
     ]

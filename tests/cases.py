@@ -4,10 +4,10 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-
-import jaxmps
 import oracle
 from harness import assert_close, assert_gradients, normal, precision_for, run, value_and_vjp, wide
+
+import jaxmps
 
 NORMS = ["batch", "inference", "instance", "group"]
 ACTIVATIONS = [None, "relu", "relu6", "leaky_relu", ("leaky_relu", 0.3), "silu", "gelu"]

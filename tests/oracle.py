@@ -1,4 +1,4 @@
-"""Every operation and its gradients in float64 NumPy, derived by hand. Shares no code with jaxmps."""
+"""Every operation and its gradients in float64 NumPy. Shares no code with jaxmps."""
 
 import numpy as np
 from scipy import special

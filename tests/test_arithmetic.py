@@ -2,12 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cases import ARITHMETIC, check_arithmetic
+from harness import DTYPES, run
 from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxmps
-from cases import ARITHMETIC, check_arithmetic
-from harness import DTYPES, run
 
 OPTIONS = dict(primary_scale=1.5, secondary_scale=-0.75, bias=0.25, minimum=-1.0, maximum=2.0)
 

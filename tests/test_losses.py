@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
+from cases import PER_ELEMENT, PER_POSITION, REDUCTIONS, SOFTMAX, check_loss
+from harness import DTYPES, assert_close
 from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxmps
-from cases import PER_ELEMENT, PER_POSITION, REDUCTIONS, SOFTMAX, check_loss
-from harness import DTYPES, assert_close
 
 OPTIONS = {
     SOFTMAX: dict(label_smoothing=0.1),
@@ -20,6 +20,7 @@ CLASS_SHAPES = {
     "short rows": ((301, 21), -1),
     "short rows that start in one bank": ((70, 32), -1),
     "medium rows": ((19, 100), -1),
+    "rows for a small team": ((19, 132), -1),
     "long odd rows": ((3, 2571), -1),
     "long aligned rows": ((2, 9000), -1),
     "classes second": ((3, 3, 9, 11), 1),
@@ -52,7 +53,7 @@ def test_kinds(backend, kind, dtype, reduction):
     check_loss(backend, kind, (6, 5, 8), dtype, **options)
 
 
-@pytest.mark.parametrize("classes", [5, 72])
+@pytest.mark.parametrize("classes", [5, 136])
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_types_with_class_indices(backend, classes, dtype):
     check_loss(backend, SOFTMAX, (9, classes), dtype, indices=True)
@@ -63,9 +64,9 @@ def test_types_with_class_indices(backend, classes, dtype):
     ("shape", "weights", "smoothing"),
     [
         ((4, 6, 5), None, 0),
-        ((4, 6, 70), (4, 1), 0),
+        ((4, 6, 131), (4, 1), 0),
         ((4, 6, 5), (1, 1, 5), 0.2),
-        ((4, 6, 70), (4, 1, 70), 0.2),
+        ((4, 6, 131), (4, 1, 131), 0.2),
     ],
 )
 def test_ignored_terms_with_weights(backend, reduction, shape, weights, smoothing):
@@ -117,7 +118,7 @@ def test_class_indices_of_any_integer_type(backend, dtype):
 @st.composite
 def loss_cases(draw):
     kind = draw(st.sampled_from([SOFTMAX] * 5 + PER_POSITION + PER_ELEMENT))
-    shape = tuple(draw(st.lists(st.sampled_from([1, 2, 3, 4, 8, 13, 67]), min_size=1, max_size=5)))
+    shape = tuple(draw(st.lists(st.sampled_from([1, 2, 3, 4, 8, 13, 131]), min_size=1, max_size=5)))
     shape = shape if np.prod(shape) < 5000 else shape[:2]
     case = dict(kind=kind, shape=shape, seed=draw(st.integers(0, 1000)))
     case.update(dtype=draw(st.sampled_from(DTYPES)), reduction=draw(st.sampled_from(REDUCTIONS)))

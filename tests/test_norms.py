@@ -1,12 +1,12 @@
 import jax
 import numpy as np
 import pytest
+from cases import ACTIVATIONS, NORMS, check_norm
+from harness import DTYPES, assert_close, normal, run
 from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxmps
-from cases import ACTIVATIONS, NORMS, check_norm
-from harness import DTYPES, assert_close, normal, run
 
 SHAPES = {
     "one channel": ((5, 7, 9, 1), -1),
@@ -172,3 +172,17 @@ def norm_cases(draw):
 @given(case=norm_cases())
 def test_any_shape_and_options(backend, case):
     check_norm(backend, **case)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((3000, 4), -1), ((30, 4, 100), 1)])
+def test_a_large_mean_costs_the_variance_no_digits(backend, rng, shape, axis):
+    x = normal(rng, shape, mean=1e4)
+    _, moments = run(
+        lambda x: jaxmps.batch_norm(x, channel_axis=axis, backend=backend), x, backend=backend
+    )
+    assert_close(moments.variance, np.moveaxis(x, axis, 0).reshape(4, -1).var(1, dtype=np.float64))
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [("float32", 63), ("bfloat16", 50)])
+def test_arrays_large_enough_to_be_written_past_the_cache(native_backend, dtype, channels):
+    check_norm(native_backend, "batch", (43001, channels), dtype, activation="relu")

@@ -15,7 +15,7 @@ _MAX_BLOCKS = 8
 
 
 def axis_blocks(shape: Sequence[int], full: Sequence[int]) -> list[tuple[bool, int]]:
-    """`full` as blocks of adjacent axes, innermost first: (whether `shape` has them, their size)."""
+    """`full` as blocks of adjacent axes, innermost first: (whether `shape` has it, its size)."""
     padded = (1,) * (len(full) - len(shape)) + tuple(shape)
     axes = [(own != 1, size) for own, size in zip(padded, full, strict=True) if size != 1]
     return [

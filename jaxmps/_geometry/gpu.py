@@ -51,7 +51,7 @@ def _columns(plan: Plan, extent: Extent, width: int, purpose: Purpose) -> Walk:
         packs = ceil_div(folds * period, variant.width)
         across = min(32, packs)
     rows = ceil_div(extent.outer, folds)
-    # Each lane posts four numbers, and on Metal that would take all the threadgroup memory there is.
+    # Each lane posts four numbers, which on Metal would take all the threadgroup memory.
     is_tight = purpose is Purpose.REDUCE and plan.target.backend == "metal"
     threads = MAX_THREADS // 2 if is_tight else MAX_THREADS
     down = max(1, min(threads // across, ceil_div(rows, TEAM_STEPS)))

@@ -206,8 +206,9 @@ class ChannelLoss(Operation):
         self, target: Target, inputs: LossInputs, saved: Any, cotangents: Any, wanted: Any
     ) -> LossInputs:
         def run(target: Target, operands: Any) -> LossInputs:
-            plan = _LossPlan(target, self.spec, operands[0])
-            return plan.run(plan.backward(*operands[1:], wanted))
+            inputs, saved, cotangent = operands
+            plan = _LossPlan(target, self.spec, inputs)
+            return plan.run(plan.backward(saved, cotangent, wanted))
 
         split = self._split(inputs)
         flags = (split, split.predictions, split.predictions and not self.spec.summed)

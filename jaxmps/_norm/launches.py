@@ -13,7 +13,7 @@ from .._runtime.target import Target
 from .spec import NormInputs, NormSpec
 from .statistics import Moments
 
-# A GPU team takes a whole plane only in few steps, or planes would be too few or too large to cache.
+# A GPU team takes a whole plane only in few steps; larger ones are too few, and overflow the cache.
 _MAX_GPU_PLANE_STEPS = 16
 
 
@@ -157,7 +157,7 @@ class NormPlan(Plan):
         self.launch(kernel, walk.grid, params, walk.threadgroup_reals(1) * reduces, **uses)
 
     def channel_gradients(self, also: NormInputs) -> NormInputs:
-        """The gradients of gamma, beta and the statistics. `also` is written as if those were fixed."""
+        """The gradients of gamma, beta and the statistics, and `also`, for fixed statistics."""
         walk = self._walk(Purpose.REDUCE)
         names = ("plain_sums", "centred_sums")
         partials = {name: self.scratch(name, walk.partials_shape) for name in names}
