@@ -28,11 +28,12 @@ def _quotient(a: jax.Array, b: jax.Array) -> jax.Array:
 
 @functools.partial(_quotient.defjvp, symbolic_zeros=True)
 def _quotient_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    # JAX's own rule squares b, which overflows where the slope does not.
+    # JAX's own rule squares b, which overflows where the slope does not. So does XLA, if it sees
+    # two divisions by b.
     (a, b), (da, db) = primals, tangents
     ratio = _quotient(a, b)
     terms = [] if isinstance(da, SymbolicZero) else [da / b]
-    terms += [] if isinstance(db, SymbolicZero) else [-_quotient(ratio, b) * db]
+    terms += [] if isinstance(db, SymbolicZero) else [-ratio * _quotient(jnp.ones_like(b), b) * db]
     return ratio, functools.reduce(operator.add, terms)
 
 
@@ -184,7 +185,8 @@ def _public(name: str, symbol: str) -> _BinaryFunction:
         return _arithmetic(operation, check.backend(backend), inputs)
 
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"""`clamp((primary_scale * primary) {symbol} (secondary_scale * secondary) + bias)`.
+    formula = f"clamp((primary_scale * primary) {symbol} (secondary_scale * secondary) + bias)"
+    function.__doc__ = f"""`{formula}`.
 
     The operands broadcast as in NumPy, and the result's type follows `jax.numpy`. The gradient
     passes where the result is strictly between `minimum` and `maximum`.

@@ -18,7 +18,7 @@ _FLOAT_NAMES = "float32, float16, bfloat16 or float64"
 
 
 def real_type(*arrays: jax.Array | None) -> np.dtype:
-    """The type of the arithmetic: float32 unless an array, and no mere Python scalar, is float64."""
+    """The type of the arithmetic: float32 unless an array, not a Python scalar, is float64."""
     types = [jax.typeof(array) for array in arrays if array is not None]
     strong = [t for t in types if not t.weak_type and jnp.issubdtype(t.dtype, jnp.floating)]
     return np.dtype("float64" if any(t.dtype == "float64" for t in strong or types) else "float32")
@@ -65,7 +65,8 @@ class Checker:
         except TypeError:
             dtype = None
         if dtype is None or dtype not in FLOAT_TYPES:
-            raise self.type_error(f"{name} must be {_FLOAT_NAMES}; got {dtype or value!r}")
+            got = repr(value) if dtype is None else dtype
+            raise self.type_error(f"{name} must be {_FLOAT_NAMES}; got {got}")
         if jax.dtypes.canonicalize_dtype(dtype) != dtype:
             raise self.type_error(f"{name} is float64, which needs jax_enable_x64 to be set")
         return dtype

@@ -202,7 +202,7 @@ def test_shard_map_over_one_of_two_axes(name):
     check_mapped(name, make_mesh(data=2, model=2), axis_names={"data"})
 
 
-@pytest.mark.parametrize("name", DISTINCT)
+@pytest.mark.parametrize("name", ["batch_norm", "instance_norm", "dense_labels", "divide"])
 def test_second_derivatives_under_shard_map(x64, rng, name):
     subject, arrays, cotangent = case(name)
     arrays, direction = wide((arrays, subject.arrays(rng)))

@@ -15,12 +15,15 @@ from jax.test_util import check_grads
 from processes import run_python
 from subjects import BATCH, DISTINCT, SUBJECTS, assert_trees_close, slope
 
-pytestmark = pytest.mark.usefixtures("native_backend")
-
 # For what is slow to compile: the rule of batch norm, and the rules that all the others share.
 FEW = pytest.mark.parametrize(
     "subject", ["batch_norm", "group_norm", "dense_labels"], indirect=True
 )
+
+
+@pytest.fixture(autouse=True)
+def _default_backend(native_backend, monkeypatch):
+    monkeypatch.setenv("JAXMPS_BACKEND", native_backend)
 
 
 @pytest.fixture(params=DISTINCT)

@@ -134,7 +134,7 @@ def over_channels(spec: LossSpec, inputs: LossInputs) -> tuple[LossOutputs, Any]
     singular = unused & ~jnp.isfinite(raw)
     blank = jnp.expand_dims(singular, axis)
     if spec.kind == SOFTMAX:
-        unlabelled = (a == 0).all(axis, keepdims=True)
+        unlabelled = jnp.expand_dims((a == 0).all(axis) & ~invalid, axis)
         y = jnp.where(unlabelled & ~jnp.isfinite(y).all(axis, keepdims=True), 0, y)
     terms, _ = terms_of(jnp.where(blank, 0, y), jnp.where(blank, 0, a), invalid & ~singular)
     terms = jnp.where(singular, 0, w * terms) + _slope_only(

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from .._operation import Operation
-from .._runtime.target import Target, join_shards
+from .._runtime.target import Target, join_shards, require_static
 from . import reference
 from .launches import NormPlan
 from .spec import NormInputs, NormSpec
@@ -79,7 +79,7 @@ class Measure(_BatchOperation):
 
 
 class Normalize(_BatchOperation):
-    """(x, gamma, beta, residual, mean, variance) -> y. A mask only marks padding that may be NaN."""
+    """(x, gamma, beta, residual, mean, variance) -> y. A mask marks padding that may be NaN."""
 
     def reference(self, inputs: NormInputs) -> tuple[Any, Any]:
         return reference.normalize(self.spec, reference.widened(self.spec, inputs))
@@ -137,6 +137,7 @@ class NormalizeImage(Operation):
         return y, (moments, gates)
 
     def forward(self, target: Target, inputs: NormInputs, save: bool) -> tuple[Any, Any]:
+        require_static(inputs)
         plan = NormPlan(target, self.spec, inputs)
         plan.add_result(save)
         if walk := plan.whole_planes():

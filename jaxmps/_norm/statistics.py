@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import export, lax
 
 
 class Moments(NamedTuple):
@@ -14,6 +14,9 @@ class Moments(NamedTuple):
     mean: jax.Array
     variance: jax.Array
     count: jax.Array  # type: ignore[assignment]
+
+
+export.register_namedtuple_serialization(Moments, serialized_name="jaxmps.Moments")
 
 
 def merge(

@@ -41,8 +41,13 @@ class Target:
         flags = jax.tree.broadcast(split, operands)
         pairs = zip(jax.tree.leaves(flags), jax.tree.leaves(operands), strict=True)
         length = next((array.shape[0] for flag, array in pairs if flag), None)
+
+        def run(target: Target, piece: Any) -> Any:
+            require_static(piece)
+            return function(target, piece)
+
         if length is None:
-            return jax.tree.map(lambda result: result[None], function(self, operands))
+            return jax.tree.map(lambda result: result[None], run(self, operands))
         count = math.gcd(length, self.devices) if isinstance(length, int) else length
         pieces = jax.tree.map(
             lambda flag, a: a.reshape(count, length // count, *a.shape[1:]) if flag else a,
@@ -50,7 +55,17 @@ class Target:
             operands,
         )
         in_axes = jax.tree.map(lambda flag: 0 if flag else None, flags)
-        return jax.vmap(lambda piece: function(self.mapped(count), piece), (in_axes,))(pieces)
+        return jax.vmap(lambda piece: run(self.mapped(count), piece), (in_axes,))(pieces)
+
+
+def require_static(item: Any) -> None:
+    """Launches are sized from the shapes of one item."""
+    for array in jax.tree.leaves(item):
+        if symbolic := [size for size in array.shape if not isinstance(size, int)]:
+            raise ValueError(
+                f"jaxmps: only the batch axis, axis 0, may have a symbolic size; got {symbolic[0]} "
+                'on another. Fix that size, or pass backend="reference".'
+            )
 
 
 def join_shards(stacked: jax.Array | None, was_split: bool = True) -> Any:
