@@ -68,7 +68,7 @@ class AutomaticUse:
 
     def __init__(self, is_mac: bool) -> None:
         self._allowed = is_mac
-        self._checked = False
+        self._max_bytes = 0  # in one buffer; known once the check has passed
         self._lock = threading.RLock()
 
     def suits(self, arrays: Sequence[Any]) -> bool:
@@ -78,14 +78,15 @@ class AutomaticUse:
         # A symbolic size may turn out small.
         if not all(isinstance(size, int) for size in sizes) or max(sizes) < min_bytes():
             return False
-        return self.is_trusted() and max(sizes) <= extension.open_metal_gpu()[1]
+        return self.is_trusted() and max(sizes) <= self._max_bytes
 
     def is_trusted(self) -> bool:
         with self._lock:
-            if self._allowed and not self._checked:
+            if self._allowed and not self._max_bytes:
                 if problem := _first_use_problem():
                     self.give_up(problem)
-                self._checked = True
+                else:
+                    self._max_bytes = extension.open_metal_gpu()[1]
             return self._allowed
 
     def give_up(self, reason: str) -> None:

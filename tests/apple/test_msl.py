@@ -1,11 +1,14 @@
 """Check 1: every text that Metal can be given is MSL, and the checker notices when one is not."""
 
+import re
+
 import pytest
 
-from apple.msl_check import check_msl
+from apple.msl_check import SHIM, check_msl
+from apple.tools import installed
 from jaxmps._msl.params import pack
 from jaxmps._msl.variants import VARIANTS
-from jaxmps._runtime.native import DIRECTORY, SOURCE_OF_KERNEL, extension
+from jaxmps._runtime.native import DIRECTORY, SOURCE_OF_KERNEL, SOURCES, extension
 
 GPU_VARIANTS = [variant for variant in VARIANTS["simulator"] if variant.real == "float"]
 
@@ -27,6 +30,19 @@ def test_kernel(kernel, variant):
 def test_no_kernel_escapes_the_list():
     texts = [path.read_text() for path in (DIRECTORY / "kernels").iterdir()]
     assert sum(text.count("kernel void") for text in texts) == len(SOURCE_OF_KERNEL)
+
+
+def test_the_library_functions_that_we_call_are_also_called_by_mlx():
+    """The checker's library is our own declaration, so it needs an outside witness."""
+
+    def called_in(text):
+        return set(re.findall(r"\b([a-z]\w*)\(", text))
+
+    mlx = installed("macos/mlx/include/mlx/backend/metal/kernels")
+    ours = called_in("".join(source.text for source in SOURCES))
+    ours &= called_in((SHIM / "metal_stdlib").read_text())
+    assert "rsqrt" in ours
+    assert ours <= called_in("".join(path.read_text() for path in mlx.rglob("*.h")))
 
 
 VALID = """

@@ -17,6 +17,7 @@ from . import kernels
 UTF8 = 4
 LANGUAGE_3_1 = 3 << 16 | 1
 STORAGE_MODE_MASK, SHARED = 0xF0, 0
+UNTRACKED = 1 << 8  # fit only for a buffer that no kernel accesses
 NOT_ENQUEUED, COMMITTED, COMPLETED, ERROR = 0, 2, 4, 5
 SLOTS = 31
 
@@ -114,8 +115,8 @@ CLASSES = {0x10: ("NSString", StringClass), 0x20: ("MTLCompileOptions", CompileO
 
 
 class Buffer(Object):
-    def __init__(self, start, length, storage=None):
-        self.start, self.length, self.storage = start, length, storage
+    def __init__(self, start, length, options, storage=None):
+        self.start, self.length, self.options, self.storage = start, length, options, storage
 
     def contents(self):
         return self.start
@@ -168,7 +169,9 @@ class Device(Object):
     def newBufferWithLength_options_(self, length: int, options: int):
         self._check_buffer(length, options)
         storage = np.full(length + 256, 0xFF, np.uint8)
-        return self.double.add(Buffer(-(-storage.ctypes.data // 256) * 256, length, storage))
+        return self.double.add(
+            Buffer(-(-storage.ctypes.data // 256) * 256, length, options, storage)
+        )
 
     def newBufferWithBytesNoCopy_length_options_deallocator_(
         self, start: int, length: int, options: int, deallocator: int
@@ -180,7 +183,7 @@ class Device(Object):
         if not self.double.wraps:
             return None
         self.double.wrapped.append((start, length))
-        return self.double.add(Buffer(start, length))
+        return self.double.add(Buffer(start, length, options))
 
     def _report(self, error, text):
         ctypes.c_uint64.from_address(error).value = self.double.autoreleased(Error(text)).address
@@ -315,6 +318,7 @@ class Encoder(Object):
             require(slot in self.slots, f"buffer slot {slot} is not bound")
             by_value = isinstance(self.slots[slot], bytes)
             require(not by_value or "const" in declaration, f"bytes in the writable slot {slot}")
+        self._check_aliases(signature)
         memory = self.memory.get(0, 0) if signature.takes_memory else 0
         require(memory or not signature.takes_memory, "threadgroup memory has no length")
         limit = self.double.max_threadgroup_memory - self.double.static_memory
@@ -323,6 +327,13 @@ class Encoder(Object):
         require(kernels.fits(self.pipeline.text, slots), "a pipeline for other parameters")
         dispatch = Dispatch(self.pipeline, slots, memory, simulated_groups, threadgroup)
         self.commands.dispatches.append(dispatch)
+
+    def _check_aliases(self, signature):
+        """The compiler assumes that arguments do not overlap, which matters if one is written."""
+        bound = [self.slots[slot] for slot in signature.buffers]
+        for binding, declaration in zip(bound, signature.buffers.values(), strict=True):
+            if "const" not in declaration and not binding[0].options & UNTRACKED:
+                require(bound.count(binding) == 1, "a writable argument has an alias")
 
     def endEncoding(self):
         self._check_open()
