@@ -70,11 +70,18 @@ def instruction_set() -> str:
 
 
 def _nvrtc_candidates() -> list[str]:
-    """NVIDIA's wheels come first, since that is where jax[cuda12] and jax[cuda13] put it."""
+    """NVIDIA's wheels come first, since that is where jax[cuda12] and jax[cuda13] put it.
+
+    Before either comes the CUDA version of JAX's plugin: the driver may be too old for another.
+    """
     spec = importlib.util.find_spec("nvidia")
     roots = (spec and spec.submodule_search_locations) or []
     found = [str(path) for root in roots for path in Path(root).glob("*/lib/libnvrtc.so.*")]
-    return [*sorted(found), "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"]
+    candidates = [*sorted(found), "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"]
+    matching = [
+        f"libnvrtc.so.{n}" for n in (12, 13) if importlib.util.find_spec(f"jax_cuda{n}_plugin")
+    ]
+    return sorted(candidates, key=lambda path: Path(path).name not in matching)
 
 
 def _register() -> None:
