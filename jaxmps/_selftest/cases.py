@@ -55,7 +55,7 @@ def first_use_cases() -> list[Case]:
     block = functools.partial(_batch_norm, activation="relu")
     return [
         Case("batch_norm, residual, relu", block, [(40, 24), (24,), (24,), (40, 24)]),
-        Case("loss, class indices", _classify, [(7, 101)]),
+        Case("loss, class indices", _classify, [(7, 1001)]),
     ]
 
 
