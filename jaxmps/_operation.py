@@ -48,6 +48,11 @@ class Operation(abc.ABC):
         """The gradients, from kernels. `wanted` has the form of `inputs`, with bools or None."""
 
 
+def _structure(tree: Any) -> Any:
+    """jaxlib's type stubs give a tree's structure no methods."""
+    return jax.tree.structure(tree)
+
+
 def _is_none(value: Any) -> bool:
     return value is None
 
@@ -107,11 +112,11 @@ class _Backward:
         def function(varied: Any) -> Any:
             return _where(cotangents, _floating_outputs(self.operation, inputs, varied))
 
-        wanted = jax.tree.structure(inputs).unflatten(self.wanted)
+        wanted = _structure(inputs).unflatten(self.wanted)
         return jax.vjp(function, _where(wanted, inputs))[1](cotangents)[0]
 
     def kernels(self, target: Target, inputs: Any, saved: Any, cotangents: Any) -> Any:
-        wanted = jax.tree.structure(inputs).unflatten(self.wanted)
+        wanted = _structure(inputs).unflatten(self.wanted)
         return _where(wanted, self.operation.backward(target, inputs, saved, cotangents, wanted))
 
 
@@ -150,7 +155,7 @@ def _bind(stage: Any, arguments: Any, backend: str | None, batch_rank: int = 0) 
     leaves, structure = jax.tree.flatten(vary_together(arguments))
     call = _Call(stage, structure, backend)
     results = _PRIMITIVES[type(stage)].bind(*leaves, call=call, batch_rank=batch_rank)
-    return jax.tree.structure(call.results(batch_rank, leaves)).unflatten(results)
+    return _structure(call.results(batch_rank, leaves)).unflatten(results)
 
 
 def apply(operation: Operation, inputs: Any, backend: str | None) -> Any:
@@ -176,7 +181,7 @@ def _without_zeros(values: Sequence[Any]) -> list[Any]:
 
 def _with_zeros(primals: Any, tangents: Any) -> list[Any]:
     """One tangent for each leaf of `primals`, symbolic where `tangents` has None."""
-    leaves, structure = jax.tree.flatten(primals)
+    leaves, structure = jax.tree.leaves(primals), _structure(primals)
     return [
         ad.Zero(jax.typeof(primal).to_tangent_aval()) if t is None else t
         for primal, t in zip(leaves, structure.flatten_up_to(tangents), strict=True)
@@ -212,14 +217,12 @@ def _transpose(cotangents: Any, *operands: Any, call: _Call, batch_rank: int) ->
     if all(type(cotangent) is ad.Zero for cotangent in cotangents):
         return [None] * len(operands)
     types = [x.aval if ad.is_undefined_primal(x) else x for x in operands]
-    given = jax.tree.structure(call.results(batch_rank, types)).unflatten(
-        _without_zeros(cotangents)
-    )
+    given = _structure(call.results(batch_rank, types)).unflatten(_without_zeros(cotangents))
     inputs, saved, _ = call.arguments.unflatten(operands)
     *_, is_wanted = call.arguments.unflatten(map(ad.is_undefined_primal, operands))
     stage: Any = _Tangent(call.stage.operation)
     if isinstance(call.stage, _Tangent):
-        per_input = jax.tree.structure(inputs).flatten_up_to(is_wanted)
+        per_input = _structure(inputs).flatten_up_to(is_wanted)
         stage = _Backward(call.stage.operation, tuple(map(bool, per_input)))
     found = _bind(stage, (inputs, saved, given), call.backend, batch_rank)
     wanted = iter(jax.tree.leaves(_where(is_wanted, found)))

@@ -34,7 +34,7 @@ class _BatchOperation(Operation):
         wanted: NormInputs,
         dy: Any = None,
         gates: Any = None,
-        feedback: tuple[Any, Any] | None = None,
+        feedback: tuple[Any, ...] | None = None,
     ) -> NormInputs:
         """`feedback` holds cotangents of the batch's mean and variance, to be passed on to x."""
         if feedback is not None:

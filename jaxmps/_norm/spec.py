@@ -20,7 +20,7 @@ class NormInputs(NamedTuple):
     mask: Any = None  # of x's rank
     mean: Any = None
     variance: Any = None
-    count: Any = None  # type: ignore[assignment]
+    count: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
