@@ -54,14 +54,14 @@ def test_loading_in_a_new_process(tmp_path, rng):
         exported = exporter(with_any_batch(np.zeros((BATCH, 5, 8), np.float32)))
         (tmp_path / backend).write_bytes(exported.serialize())
     code = """
-        import os, sys
+        import pathlib, sys
         import jax, numpy as np
 
         def call(name):
-            with open(name, "rb") as file:
-                np.save(name, jax.export.deserialize(bytearray(file.read())).call(np.load("x.npy")))
+            path = pathlib.Path(sys.argv[1], name)
+            loaded = jax.export.deserialize(bytearray(path.read_bytes()))
+            np.save(path, loaded.call(np.load(path.with_name("x.npy"))))
 
-        os.chdir(sys.argv[1])
         call("reference")
         assert "jaxmps" not in sys.modules
         import jaxmps
