@@ -13,6 +13,7 @@ REDUCED_LANES = 512
 ROW_LANES = 1024
 # Steps that repay a threadgroup's set-up, and steps from which a run is worth following.
 SLICE_STEPS = 128
+FOLDED_ROWS = 64
 LONG_RUN_STEPS = 16
 # From this many elements on, an output would not be in cache for its reader anyway.
 STREAM_ELEMENTS = 1 << 21
@@ -25,8 +26,8 @@ def _even_lanes(length: int, most: int) -> int:
 
 def _columns(plan: Plan, extent: Extent) -> Walk:
     period = extent.channels * extent.inner
-    # Folding fills the lanes but multiplies the set-up, so it leaves at least 8 rows.
-    most = max(1, min(LANES // period, extent.outer // 8))
+    # Folding fills the lanes but multiplies the set-up, so it must leave enough rows.
+    most = max(1, min(LANES // period, extent.outer // FOLDED_ROWS))
     folds = max(range(1, most + 1), key=lambda n: (n * period % 16 == 0, n))
     lanes = _even_lanes(folds * period, ROW_LANES)
     return Walk(extent, variant_for(plan, 0, "SOLO"), False, 1, 1, lanes, folds)

@@ -68,6 +68,7 @@ JAXMPS_INLINE float decay(float x) {
 JAXMPS_INLINE double decay(double x) { return metal::exp(x); }
 
 constexpr uint kLineBytes = 64;
+typedef uint Word __attribute__((aligned(1)));
 typedef float Bytes __attribute__((vector_size(kVectorBytes), aligned(1)));
 
 // Harmless beyond the end of a buffer; hence the sum in integers.
@@ -122,17 +123,28 @@ JAXMPS_INLINE void stream_line(uchar* to, const uchar* from) {
 #endif
 }
 
+// Part of a line. The processor joins it to the part that the next pack writes, which an ordinary
+// store would prevent.
+JAXMPS_INLINE void stream_rest(uchar* to, const uchar* from, uint bytes) {
+#if defined(__x86_64__)
+  for (; bytes >= 4; bytes -= 4, to += 4, from += 4) {
+    asm("movnti %1, %0" : "=m"(*(uchar(*)[4])to) : "r"(*(const Word*)from));
+  }
+#endif
+  copy_rest(to, from, bytes);
+}
+
 JAXMPS_INLINE void write(uchar* to, const uchar* from, uint bytes, bool streams) {
   ulong done = 0;
-  if (streams) {
-    const uint to_boundary = uint(-ulong(to) % kLineBytes);
-    done = to_boundary < bytes ? to_boundary : bytes;
-    copy_rest(to, from, uint(done));
-    for (; done + kLineBytes <= bytes; done += kLineBytes) stream_line(to + done, from + done);
-  } else {
+  if (!streams) {
     for (; done + kLineBytes <= bytes; done += kLineBytes) copy_line(to + done, from + done);
+    return copy_rest(to + done, from + done, uint(bytes - done));
   }
-  copy_rest(to + done, from + done, uint(bytes - done));
+  const uint to_boundary = uint(-ulong(to) % kLineBytes);
+  done = to_boundary < bytes ? to_boundary : bytes;
+  stream_rest(to, from, uint(done));
+  for (; done + kLineBytes <= bytes; done += kLineBytes) stream_line(to + done, from + done);
+  stream_rest(to + done, from + done, uint(bytes - done));
 }
 
 }  // namespace compat

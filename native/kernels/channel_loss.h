@@ -81,6 +81,30 @@ INLINE real weight_at(constant ChannelLossParams& p, ChannelLossOptions o, LossI
   return read(in.weights, o.weight_spread == kFull ? position : operand_index(p.weights, position));
 }
 
+struct Indices {
+  int lane[WIDTH];
+};
+
+INLINE void load_indices(thread Indices& indices, LossInputs in, ChannelLossOptions o,
+                         Span positions) {
+  if (o.label_type != kAbsent) {
+    EACH_LANE (i, positions) indices.lane[i] = 0;
+    return;
+  }
+  device const int* first = in.indices + positions.offset;
+  EACH_LANE (i, positions)
+    indices.lane[i] = first[LAYOUT == INTERLEAVED ? i * positions.stride : i];
+}
+
+INLINE void load_weights(thread Pack& weights, constant ChannelLossParams& p, ChannelLossOptions o,
+                         LossInputs in, Span positions) {
+  if (o.weight_type == kAbsent) {
+    fill(weights, positions, 1);
+  } else {
+    load(weights, in.weights, o.weight_spread, p.weights, positions);
+  }
+}
+
 struct Targets {
   Pack label;  // smoothed
   Pack class_weight;
@@ -91,6 +115,7 @@ struct Targets {
 INLINE void load_targets(thread Targets& targets, constant ChannelLossParams& p,
                          ChannelLossOptions o, LossInputs in, Span span) {
   if (o.label_type != kAbsent) load(targets.label, in.labels, span);
+  if (o.cosine != 0) return;
   const real kept = 1 - p.smoothing;
   const real spread = p.smoothing / real(p.classes);
   EACH_LANE (i, span) {

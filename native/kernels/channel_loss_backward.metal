@@ -21,16 +21,48 @@ INLINE bool needs_logs(ChannelLossOptions o) {
   return o.cosine == 0 && (o.label_gradient != 0 || o.class_weight_gradient != 0);
 }
 
-INLINE void load_saved(thread Saved& saved, uint lane, ulong position, int index,
-                       SavedArrays arrays, constant ChannelLossParams& p, ChannelLossOptions o,
-                       LossInputs in, uint item) {
-  const ulong at = item * p.positions + position;
-  const real cotangent = arrays.cotangent[o.cotangent_spread == kFull ? at : item];
+INLINE bool needs_y(ChannelLossOptions o) { return o.cosine == 0 || o.label_gradient != 0; }
+
+INLINE SavedArrays saved_arrays(constant ChannelLossParams& p, ChannelLossOptions o, uint item,
+                                device const real* cotangent, device const real* maxima,
+                                device const real* ratios, device const real* logs) {
+  const ulong first = item * p.positions;
+  return SavedArrays{cotangent + (o.cotangent_spread == kFull ? first : item), maxima + first,
+                     ratios + first, logs + first};
+}
+
+// For a row kernel: one position, in every lane.
+INLINE void spread_saved(thread Saved& saved, Span lanes, ulong position, int index,
+                         SavedArrays arrays, constant ChannelLossParams& p, ChannelLossOptions o,
+                         LossInputs in) {
+  const real cotangent = arrays.cotangent[o.cotangent_spread == kFull ? position : 0];
   const real factor = times(weight_at(p, o, in, position), cotangent);
-  saved.factor.lane[lane] = is_ignored(p, index) ? real(0) : factor;
-  saved.maximum.lane[lane] = o.cosine == 0 ? arrays.maxima[at] : real(0);
-  saved.ratio.lane[lane] = o.cosine == 0 ? arrays.ratios[at] : real(0);
-  saved.logarithm.lane[lane] = needs_logs(o) ? arrays.logs[at] : real(0);
+  fill(saved.factor, lanes, is_ignored(p, index) ? real(0) : factor);
+  if (o.cosine != 0) return;
+  fill(saved.maximum, lanes, arrays.maxima[position]);
+  fill(saved.ratio, lanes, arrays.ratios[position]);
+  if (needs_logs(o)) fill(saved.logarithm, lanes, arrays.logs[position]);
+}
+
+// For a position kernel.
+INLINE void load_saved(thread Saved& saved, Span positions, thread const Indices& indices,
+                       SavedArrays arrays, constant ChannelLossParams& p, ChannelLossOptions o,
+                       LossInputs in) {
+  Pack weights;
+  load_weights(weights, p, o, in, positions);
+  if (o.cotangent_spread == kFull) {
+    load(saved.factor, source(arrays.cotangent), positions);
+  } else {
+    fill(saved.factor, positions, arrays.cotangent[0]);
+  }
+  EACH_LANE (i, positions) {
+    const real factor = times(weights.lane[i], saved.factor.lane[i]);
+    saved.factor.lane[i] = is_ignored(p, indices.lane[i]) ? real(0) : factor;
+  }
+  if (o.cosine != 0) return;
+  load(saved.maximum, source(arrays.maxima), positions);
+  load(saved.ratio, source(arrays.ratios), positions);
+  if (needs_logs(o)) load(saved.logarithm, source(arrays.logs), positions);
 }
 
 struct TargetGradients {
@@ -106,12 +138,8 @@ kernel void loss_rows_backward(
 
   const int label = index_at(in, o, at.channel);
   Saved saved;
-  load_saved(saved, 0, at.channel, label, SavedArrays{cotangent, maxima, ratios, logs}, p, o, in,
-             at.item);
-  fill(saved.factor, at.lanes, saved.factor.lane[0]);
-  fill(saved.maximum, at.lanes, saved.maximum.lane[0]);
-  fill(saved.ratio, at.lanes, saved.ratio.lane[0]);
-  if (needs_logs(o)) fill(saved.logarithm, at.lanes, saved.logarithm.lane[0]);
+  const SavedArrays arrays = saved_arrays(p, o, at.item, cotangent, maxima, ratios, logs);
+  spread_saved(saved, at.lanes, at.channel, label, arrays, p, o, in);
 
   for (uint k = 0; k < at.steps; k += depth) {
     Span spans[depth];
@@ -119,7 +147,7 @@ kernel void loss_rows_backward(
     UNROLL
     for (uint d = 0; d < depth; ++d) {
       spans[d] = span_at(p.walk, at, k + d);
-      load(ys[d], in.y, spans[d]);
+      if (needs_y(o)) load(ys[d], in.y, spans[d]);
     }
     UNROLL
     for (uint d = 0; d < depth; ++d) {
@@ -146,13 +174,9 @@ kernel void loss_rows_backward(
   }
 }
 
-struct Labels {
-  int of_lane[WIDTH];
-};
-
 // Writes the gradients of every class at this thread's positions. `dy` is at the item's start.
 INLINE void differentiate_positions(Span elements, thread const Saved& saved,
-                                    thread const Labels& labels, Stage stage, uint row, Sink dy,
+                                    thread const Indices& indices, Stage stage, uint row, Sink dy,
                                     TargetGradients out, constant ChannelLossParams& p,
                                     ChannelLossOptions o, LossInputs in) {
   const uint depth = DEPTH(4);
@@ -160,7 +184,8 @@ INLINE void differentiate_positions(Span elements, thread const Saved& saved,
     Pack ys[depth];
     UNROLL
     for (uint d = 0; d < depth; ++d) {
-      load_class(ys[d], p, o, in, stage, row, min(first + d, p.classes - 1), elements);
+      if (needs_y(o))
+        load_class(ys[d], p, o, in, stage, row, min(first + d, p.classes - 1), elements);
     }
     UNROLL
     for (uint d = 0; d < depth; ++d) {
@@ -169,8 +194,7 @@ INLINE void differentiate_positions(Span elements, thread const Saved& saved,
       const Span span = class_span(p, elements, c);
       Targets targets;
       if (o.label_type == kAbsent) {
-        EACH_LANE (i, span)
-          targets.label.lane[i] = uint(labels.of_lane[i]) == c ? real(1) : real(0);
+        EACH_LANE (i, span) targets.label.lane[i] = uint(indices.lane[i]) == c ? real(1) : real(0);
       }
       differentiate(ys[d], targets, saved, span, out, p, o, in);
       if (o.y_gradient == 0) continue;
@@ -196,7 +220,7 @@ kernel void loss_positions_backward(
   const ChannelLossOptions o = OPTIONS(p);
   const Place at = place_of(p.walk, true, group, groups, index);
   const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
-  const SavedArrays arrays = {cotangent, maxima, ratios, logs};
+  const SavedArrays arrays = saved_arrays(p, o, at.item, cotangent, maxima, ratios, logs);
   const ulong before = at.item * p.positions * p.classes;
   const TargetGradients out = {sink(dlabels, o.label_type, before),
                                sink(dclass_weights, kReal, before)};
@@ -205,12 +229,9 @@ kernel void loss_positions_backward(
     const Span positions = span_at(p.walk, at, k);
     const Stage stage = stage_of(p, o, at, k, memory);
     Saved saved;
-    Labels indices;
-    EACH_LANE (i, positions) {
-      const ulong position = positions.offset + i * positions.stride;
-      indices.of_lane[i] = index_at(in, o, position);
-      load_saved(saved, i, position, indices.of_lane[i], arrays, p, o, in, at.item);
-    }
+    Indices indices;
+    load_indices(indices, in, o, positions);
+    load_saved(saved, positions, indices, arrays, p, o, in);
     if (o.staged != 0) stage_in(stage, y, index, p.walk.across);
     if (positions.count != 0) {
       differentiate_positions(first_elements(p, at, positions), saved, indices, stage, at.x,

@@ -34,26 +34,31 @@ struct LossOutputs {
   device real* logs;
 };
 
-// Writes a position's results, and gives its term and what it adds to the divisor.
-INLINE Sums conclude(Running r, real logarithm, int index, ulong position,
-                     constant ChannelLossParams& p, ChannelLossOptions o, LossInputs in,
-                     LossOutputs out, uint item) {
-  const bool has_class_weights = o.class_weight_type != kAbsent;
-  const bool ignored = is_ignored(p, index);
-  const bool invalid = uint(index) >= p.classes && (!has_class_weights || r.weighted != 0);
-  const real weight = weight_at(p, o, in, position);
-  real term = o.cosine != 0 ? 1 - r.distance : r.distance + times(r.mass, logarithm);
-  term = ignored ? real(0) : times(weight, invalid ? real(NAN) : term);
+struct Outcome {
+  real term;
+  real ratio;
+  real divisor;  // what it adds to a mean's
+};
 
-  position += item * p.positions;
-  if (o.summed == 0) out.terms[position] = term;
-  if (o.saves != 0) {
-    out.maxima[position] = r.maximum;
-    out.ratios[position] = invalid ? real(NAN) : times(r.mass, 1 / r.exponentials);
-  }
-  if (o.saves_logs != 0) out.logs[position] = logarithm;
-  const real weights = has_class_weights ? r.weighted : real(weight != 0);
-  return Sums{term, ignored ? real(0) : (o.count_weights != 0 ? weights : real(1))};
+// Has no branch, so that a CPU does it for a vector of positions at a time.
+INLINE Outcome conclude(Running r, real logarithm, int index, real weight,
+                        constant ChannelLossParams& p, ChannelLossOptions o) {
+  const real has_weight = weight != 0 ? real(1) : real(0);
+  const real weights = fma(r.weighted, real(o.class_weight_type != kAbsent),
+                           has_weight * real(o.class_weight_type == kAbsent));
+  const real poison = times(weights, uint(index) >= p.classes ? real(NAN) : real(0));
+  const real used = is_ignored(p, index) ? real(0) : real(1);
+  const real sign = o.cosine != 0 ? real(-1) : real(1);
+  const real term = fma(sign, r.distance, real(o.cosine)) + times(r.mass, logarithm) + poison;
+  const real counted = fma(weights, real(o.count_weights), real(1 - o.count_weights));
+  return Outcome{times(used * weight, term), times(r.mass, 1 / r.exponentials) + poison,
+                 used * counted};
+}
+
+INLINE LossOutputs outputs_of(constant ChannelLossParams& p, uint item, device real* terms,
+                              device real* maxima, device real* ratios, device real* logs) {
+  const ulong first = item * p.positions;
+  return LossOutputs{terms + first, maxima + first, ratios + first, logs + first};
 }
 
 // Each threadgroup leaves one partial sum and one partial count.
@@ -65,9 +70,14 @@ INLINE void store_sums(Sums own, device real* sums, device real* counts, constan
   counts[ulong(group.y) * groups.x + group.x] = total.second;
 }
 
-INLINE void observe_row(thread Running& r, thread Pack& y, Span span, uint first, int index,
-                        constant ChannelLossParams& p, ChannelLossOptions o, LossInputs in) {
-  if (o.cosine == 0) raise_maximum(r, max_lanes(y, span, r.maximum));
+INLINE void observe_row(thread Running& r, thread Pack& y, Span span, bool is_first, uint first,
+                        int index, constant ChannelLossParams& p, ChannelLossOptions o,
+                        LossInputs in) {
+  if (o.cosine == 0) {
+    const real maximum = max_lanes(y, span, r.maximum);
+    if (is_first) r.maximum = maximum;
+    if (LAYOUT == SOLO ? maximum != r.maximum : !is_first) raise_maximum(r, maximum);
+  }
   if (o.one_hot == 0) {
     Targets targets;
     thread Pack& a = targets.product;
@@ -76,7 +86,7 @@ INLINE void observe_row(thread Running& r, thread Pack& y, Span span, uint first
     }
     load_targets(targets, p, o, in, span);
     if (o.cosine != 0) {
-      EACH_LANE (i, span) a.lane[i] *= y.lane[i];
+      EACH_LANE (i, span) a.lane[i] = targets.label.lane[i] * y.lane[i];
       r.distance += sum_lanes(a, span);
       return;
     }
@@ -122,7 +132,7 @@ kernel void loss_rows(constant ChannelLossParams& p [[buffer(0)]],
     UNROLL
     for (uint d = 0; d < depth; ++d) {
       if (spans[d].count == 0) continue;
-      observe_row(r, ys[d], spans[d], first_class(p, at, spans[d]), label, p, o, in);
+      observe_row(r, ys[d], spans[d], k + d == 0, first_class(p, at, spans[d]), label, p, o, in);
     }
   }
   r = reduce(r, team_of(p.walk, at), memory);
@@ -130,8 +140,14 @@ kernel void loss_rows(constant ChannelLossParams& p [[buffer(0)]],
   Sums own = {0, 0};
   if (leads(p.walk, at)) {
     if (o.one_hot != 0) r = Running{r.maximum, r.exponentials, 1, r.maximum - picked, 0};
-    const LossOutputs out = {terms, maxima, ratios, logs};
-    own = conclude(r, log(r.exponentials), label, at.channel, p, o, in, out, at.item);
+    const real logarithm = log(r.exponentials);
+    const Outcome outcome = conclude(r, logarithm, label, weight_at(p, o, in, at.channel), p, o);
+    const LossOutputs out = outputs_of(p, at.item, terms, maxima, ratios, logs);
+    if (o.summed == 0) out.terms[at.channel] = outcome.term;
+    if (o.saves != 0) out.maxima[at.channel] = r.maximum;
+    if (o.saves != 0) out.ratios[at.channel] = outcome.ratio;
+    if (o.saves_logs != 0) out.logs[at.channel] = logarithm;
+    own = Sums{outcome.term, outcome.divisor};
   }
   if (o.summed != 0) store_sums(own, terms, counts, p.walk, group, groups, index, memory);
 }
@@ -143,7 +159,7 @@ struct RunningLanes {
   Pack mass;
   Pack distance;
   Pack weighted;
-  int index[WIDTH];
+  Indices index;
 };
 
 INLINE void observe_class(thread RunningLanes& r, thread const Pack& y, uint c, Span span,
@@ -151,17 +167,18 @@ INLINE void observe_class(thread RunningLanes& r, thread const Pack& y, uint c, 
   if (o.one_hot != 0) {
     EACH_LANE (i, span) {
       const real value = y.lane[i], before = r.distance.lane[i];
-      r.distance.lane[i] = uint(r.index[i]) == c ? value : before;
+      r.distance.lane[i] = uint(r.index.lane[i]) == c ? value : before;
     }
   } else {
     Targets targets;
     thread const Pack& a = targets.product;
     if (o.label_type == kAbsent) {
-      EACH_LANE (i, span) targets.label.lane[i] = uint(r.index[i]) == c ? real(1) : real(0);
+      EACH_LANE (i, span) targets.label.lane[i] = uint(r.index.lane[i]) == c ? real(1) : real(0);
     }
     load_targets(targets, p, o, in, span);
     if (o.cosine != 0) {
-      EACH_LANE (i, span) r.distance.lane[i] = fma(a.lane[i], y.lane[i], r.distance.lane[i]);
+      EACH_LANE (i, span)
+        r.distance.lane[i] = fma(targets.label.lane[i], y.lane[i], r.distance.lane[i]);
       return;
     }
     EACH_LANE (i, span) {
@@ -194,7 +211,7 @@ INLINE void observe_staged_row(thread RunningLanes& r, Stage stage, uint row,
   for (uint c = 0; c < p.classes; ++c) sum += decay(staged_class(stage, o, row, c) - maximum);
   r.maximum.lane[0] = maximum;
   r.exponentials.lane[0] = sum;
-  r.distance.lane[0] = staged_class(stage, o, row, min(uint(r.index[0]), p.classes - 1));
+  r.distance.lane[0] = staged_class(stage, o, row, min(uint(r.index.lane[0]), p.classes - 1));
 }
 
 // The sums of the terms at this thread's positions, and of what they add to the divisor.
@@ -225,17 +242,23 @@ INLINE Sums measure_positions(thread RunningLanes& r, Span positions, Stage stag
       r.distance.lane[i] = r.maximum.lane[i] - r.distance.lane[i];
     }
   }
-  Pack logarithm, values, divisors;
+  Pack logarithm, weights, terms, ratios, divisors;
+  load_weights(weights, p, o, in, positions);
   EACH_LANE (i, positions) logarithm.lane[i] = log(r.exponentials.lane[i]);
   EACH_LANE (i, positions) {
     const Running lane = {r.maximum.lane[i], r.exponentials.lane[i], r.mass.lane[i],
                           r.distance.lane[i], r.weighted.lane[i]};
-    const Sums result = conclude(lane, logarithm.lane[i], r.index[i],
-                                 positions.offset + i * positions.stride, p, o, in, out, at.item);
-    values.lane[i] = result.first;
-    divisors.lane[i] = result.second;
+    const Outcome outcome =
+        conclude(lane, logarithm.lane[i], r.index.lane[i], weights.lane[i], p, o);
+    terms.lane[i] = outcome.term;
+    ratios.lane[i] = outcome.ratio;
+    divisors.lane[i] = outcome.divisor;
   }
-  return Sums{sum_lanes(values, positions), sum_lanes(divisors, positions)};
+  if (o.summed == 0) store(sink(out.terms), positions, terms);
+  if (o.saves != 0) store(sink(out.maxima), positions, r.maximum);
+  if (o.saves != 0) store(sink(out.ratios), positions, ratios);
+  if (o.saves_logs != 0) store(sink(out.logs), positions, logarithm);
+  return Sums{sum_lanes(terms, positions), sum_lanes(divisors, positions)};
 }
 
 kernel void loss_positions(
@@ -249,7 +272,7 @@ kernel void loss_positions(
   const ChannelLossOptions o = OPTIONS(p);
   const Place at = place_of(p.walk, true, group, groups, index);
   const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
-  const LossOutputs out = {terms, maxima, ratios, logs};
+  const LossOutputs out = outputs_of(p, at.item, terms, maxima, ratios, logs);
   Sums own = {0, 0};
   // Every thread takes every step, since staging has barriers.
   for (uint k = 0; k < p.walk.slice_steps; ++k) {
@@ -259,8 +282,8 @@ kernel void loss_positions(
     EACH_LANE (i, positions) {
       r.maximum.lane[i] = LOWEST;
       r.exponentials.lane[i] = r.mass.lane[i] = r.distance.lane[i] = r.weighted.lane[i] = 0;
-      r.index[i] = index_at(in, o, positions.offset + i * positions.stride);
     }
+    load_indices(r.index, in, o, positions);
     if (o.staged != 0) stage_in(stage, y, index, p.walk.across);
     if (positions.count == 0) continue;
     own = combine(own, measure_positions(r, positions, stage, at, p, o, in, out));
