@@ -1,4 +1,4 @@
-"""Fused normalisation, loss and arithmetic layers for JAX, written once in Metal Shading Language."""
+"""Fused normalisation, loss and arithmetic layers for JAX, written in Metal Shading Language."""
 
 import pkgutil
 
@@ -6,6 +6,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from ._arithmetic import add, divide, multiply, subtract
+from ._custom.api import metal_kernel
 from ._loss.api import loss
 from ._norm.api import batch_norm, batch_norm_inference, group_norm, instance_norm
 from ._norm.statistics import Moments
@@ -23,6 +24,7 @@ __all__ = [
     "group_norm",
     "instance_norm",
     "loss",
+    "metal_kernel",
     "multiply",
     "subtract",
 ]

@@ -10,6 +10,7 @@ from .source import Source
 _SCALARS: dict[str, Any] = {
     "int": ctypes.c_int32,
     "uint": ctypes.c_uint32,
+    "long": ctypes.c_int64,
     "ulong": ctypes.c_uint64,
     "float": ctypes.c_float,
     "double": ctypes.c_double,

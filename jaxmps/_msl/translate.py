@@ -1,4 +1,4 @@
-"""Turns MSL into CUDA and host C++: address spaces and attributes go, and entry points are added."""
+"""Turns MSL into CUDA and host C++: address spaces and attributes go, and entry points come."""
 
 import re
 from collections.abc import Callable, Sequence

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from .._msl.params import pack
+from .._msl.source import Source
 from .._msl.variants import Variant
 from .custom_call import custom_call
 from .native import SOURCE_OF_KERNEL
@@ -63,6 +64,7 @@ class Plan:
         # How many items go through all the launches together; 0 for all of them.
         self.wave = 0
         self._operands: dict[Buffer, jax.Array] = {}
+        self._kept: set[Buffer] = set()
         self._results: list[Buffer] = []
         self._launches: list[tuple[str, list[Buffer | str]]] = []
 
@@ -73,6 +75,10 @@ class Plan:
         buffer = Buffer("input", name, array.shape, np.dtype(array.dtype))
         self._operands[buffer] = array
         return buffer
+
+    def keep(self, buffer: Buffer) -> None:
+        """Passes an input even though no launch binds it."""
+        self._kept.add(buffer)
 
     def output(self, name: str, shape: Sequence[int], dtype: Any = None) -> Buffer:
         return self._result("output", name, shape, dtype)
@@ -93,8 +99,20 @@ class Plan:
         threadgroup_reals: int = 0,
         **buffers: Buffer | None,
     ) -> None:
-        """Adds a launch. Buffers go by the kernel's parameter names; the rest are never accessed."""
-        source = SOURCE_OF_KERNEL[kernel]
+        """Buffers go by the kernel's parameter names; those left out are never accessed."""
+        self.launch_from(SOURCE_OF_KERNEL[kernel], kernel, grid, params, buffers, threadgroup_reals)
+
+    def launch_from(
+        self,
+        source: Source,
+        kernel: str,
+        grid: Grid,
+        params: Mapping[str, Any],
+        buffers: Mapping[str, Buffer | None],
+        threadgroup_reals: int = 0,
+        additions: Sequence[str] = (),
+    ) -> None:
+        """`additions` are the records that only a user's kernel has."""
         signature = source.kernels[kernel]
         if unknown := buffers.keys() - {p.name for p in signature.buffers}:
             raise TypeError(f"kernel {kernel} has no buffers named {sorted(unknown)}")
@@ -109,11 +127,11 @@ class Plan:
         )
         bound = {name: b.base or b for name, b in buffers.items() if b is not None}
         slots = ["p" if p.is_params else bound.get(p.name, "-") for p in signature.buffers]
-        self._launches.append((head, slots))
+        self._launches.append((head, [*slots, *additions]))
 
     def run(self, wanted: Any) -> Any:
         """Makes the call, and returns the pytree `wanted` with arrays in place of its buffers."""
-        bound = {slot for _, slots in self._launches for slot in slots}
+        bound = {slot for _, slots in self._launches for slot in slots} | self._kept
         operands = {buffer: array for buffer, array in self._operands.items() if buffer in bound}
         buffers = [*operands, *self._results]
         numbers: dict[Buffer | str, str] = {buffer: str(i) for i, buffer in enumerate(buffers)}

@@ -20,27 +20,12 @@ JAXMPS_INLINE To as_type(From from) {
   return to;
 }
 
+#include "half_bits.h"
+
 struct half {
   half() = default;
-
-  // Rounds to nearest even. Adding 0.5 lets the processor's rounding place a subnormal's bits.
-  JAXMPS_INLINE explicit half(float value) {
-    const uint sign = as_type<uint>(value) >> 16 & 0x8000;
-    const int magnitude = as_type<int>(value) & 0x7fffffff;
-    const uint subnormal = as_type<uint>(as_type<float>(magnitude) + 0.5f) - 0x3f000000;
-    const uint normal = (magnitude - 0x38000000u + 0xfff + (magnitude >> 13 & 1)) >> 13;
-    const uint finite = magnitude < 0x38800000 ? subnormal : normal;
-    const uint overflow = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
-    bits = ushort(sign | (magnitude >= 0x47800000 ? overflow : finite));
-  }
-
-  JAXMPS_INLINE operator float() const {
-    const int magnitude = bits & 0x7fff;
-    const uint subnormal = as_type<uint>(float(magnitude) * 0x1p-24f);
-    const uint normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 0x70000000 : 0x38000000);
-    return as_type<float>(uint(bits & 0x8000) << 16 | (magnitude < 0x400 ? subnormal : normal));
-  }
-
+  JAXMPS_INLINE explicit half(float value) : bits(half_bits(value)) {}
+  JAXMPS_INLINE operator float() const { return half_value(bits); }
   ushort bits;
 };
 

@@ -6,6 +6,29 @@
 
 namespace jaxmps {
 
+constexpr uint32_t kSimdWidth = 32;
+
+// What the lanes of a SIMD group brought to one call.
+struct SimdValues {
+  uint32_t active;  // a bit per lane
+  uint32_t lane;    // of the thread that has just returned from the call
+  alignas(32) unsigned char lanes[kSimdWidth][32];
+};
+
+// What a user's kernel may ask of the threadgroup that it runs in.
+struct ThreadgroupServices {
+  void (*barrier)(const char* file, int line);
+  // Returns once every lane that takes this path has called it. The result lasts until the
+  // thread's next call to a service.
+  const SimdValues* (*exchange)(const void* value, size_t bytes, const char* file, int line);
+  // Holds this lane until no other lane of its SIMD group is at an earlier position.
+  void (*join)(uint32_t position);
+  // The memory of a threadgroup variable. `name` is a literal whose address identifies it.
+  void* (*variable)(const char* name, size_t bytes);
+  // Says that this thread lies outside a partial group, so that no barrier expects it.
+  void (*leave)();
+};
+
 // Where one thread is in its launch.
 struct HostThread {
   uint32_t threadgroup_position_in_grid[3];
@@ -15,6 +38,8 @@ struct HostThread {
   void* threadgroup_memory;
   // Returns once the whole threadgroup has reached the barrier on that source line.
   void (*barrier)(int line);
+  // Null if the kernel is to run its whole group in a plain loop.
+  const ThreadgroupServices* services = nullptr;
 };
 
 struct HostKernel {
@@ -22,6 +47,7 @@ struct HostKernel {
   void (*run)(void* const* buffers, const HostThread* thread);
   uint32_t slots;
   uint32_t params_bytes;
+  bool needs_services = false;
 };
 
 // Each library exports `jaxmps_kernel_tables`: a null-terminated array of tables.

@@ -1,14 +1,16 @@
-// The cpu backend: one-thread groups, spread over XLA's thread pool.
+// The cpu backend: threadgroups, spread over XLA's thread pool.
 #include <algorithm>
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <numeric>
 #include <thread>
 
 #include "ffi_call.h"
 #include "float_mode.h"
 #include "handlers.h"
 #include "registry.h"
+#include "threadgroup.h"
 
 namespace jaxmps {
 namespace {
@@ -28,7 +30,11 @@ struct RangeQueue {
     for (uint64_t begin = next; begin < count;) {
       const uint64_t end = begin + std::max<uint64_t>(1, (count - begin) / (2 * threads));
       if (!next.compare_exchange_weak(begin, end)) continue;
-      body(begin, end);
+      try {
+        if (!failed) body(begin, end);
+      } catch (...) {
+        if (!failed.exchange(true)) failure = std::current_exception();
+      }
 #if defined(__x86_64__)
       _mm_sfence();  // Streaming stores are not ordered by the atomic below.
 #endif
@@ -42,6 +48,8 @@ struct RangeQueue {
   const RangeBody& body;  // dangles once every range is finished, and is then not called
   std::atomic<uint64_t> next{0};
   std::atomic<uint64_t> finished{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr failure;
 };
 
 // The caller works too and waits only for ranges already running, so a busy pool cannot deadlock.
@@ -51,6 +59,7 @@ void parallel_for(ffi::ThreadPool& pool, uint64_t threads, uint64_t count, const
   for (uint64_t i = 1; i < threads; ++i) pool.Schedule([queue] { queue->drain(); });
   queue->drain();
   while (queue->finished < count) std::this_thread::yield();
+  if (queue->failure) std::rethrow_exception(queue->failure);
 }
 
 struct BoundLaunch {
@@ -60,6 +69,19 @@ struct BoundLaunch {
 
   // Runs groups [begin, end), counted through all items.
   void run(uint64_t begin, uint64_t end, uint32_t items) const {
+    if (!launch.grid) return run_in_loop(begin, end, items);
+    const FaultHandlers handlers;
+    if (!kernel.needs_services) {
+      return trap_faults(handlers, launch.kernel, [&] { run_in_loop(begin, end, items); });
+    }
+    std::vector<uint32_t> order(launch.threads);
+    std::iota(order.begin(), order.end(), 0);
+    ThreadgroupRunner runner(kernel, launch, arguments.data(), items, std::move(order), {});
+    for (uint64_t group = begin; group < end; ++group) runner.run(handlers, group);
+  }
+
+  // A built-in kernel's groups have one thread; a user's kernel loops over its own.
+  void run_in_loop(uint64_t begin, uint64_t end, uint32_t items) const {
     std::vector<uint64_t> memory((launch.threadgroup_bytes + 7) / 8);
     HostThread thread{{}, {launch.groups, items, 1}, {}, {1, 1, 1}, memory.data(), [](int) {}};
     for (uint64_t group = begin; group < end; ++group) {
@@ -74,7 +96,9 @@ void run(const Call& call, ffi::ThreadPool& pool) {
   std::vector<BoundLaunch> launches;
   uint64_t cost = 0;
   for (const Launch& launch : call.plan.launches) {
-    if (launch.threads != 1) throw Failure("the cpu backend runs only one-thread groups");
+    if (launch.threads != 1 && !launch.grid) {
+      throw Failure("the cpu backend runs built-in kernels only in one-thread groups");
+    }
     launches.push_back({launch, find_host_kernel("cpu", launch), call.arguments(launch, 0)});
     cost += launch.cost;
   }

@@ -105,8 +105,8 @@ class KernelCache {
     const int architecture = current_architecture();
     auto& cubin = cubins_[architecture][key(launch)];
     if (!cubin.valid()) {
-      cubin =
-          std::async(std::launch::async, compile_cubin, program_text("cuda", launch), architecture);
+      cubin = std::async(std::launch::async, compile_cubin, program_text("cuda", launch),
+                         architecture, launch.fast_math);
     }
     return cubin;
   }

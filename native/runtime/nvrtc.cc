@@ -65,7 +65,7 @@ std::vector<int> nvrtc_architectures() {
   return architectures;
 }
 
-std::string compile_cubin(const std::string& text, int architecture) {
+std::string compile_cubin(const std::string& text, int architecture, bool fast_math) {
   const Nvrtc& api = nvrtc();
   Program program = nullptr;
   api.check(api.CreateProgram(&program, text.c_str(), "kernel.metal", 0, nullptr, nullptr));
@@ -73,7 +73,8 @@ std::string compile_cubin(const std::string& text, int architecture) {
 
   const std::string target = "--gpu-architecture=sm_" + std::to_string(architecture);
   // Contraction is off so that only fma() fuses, as on the host.
-  const char* const options[] = {target.c_str(), "--std=c++17", "--fmad=false", "--ftz=true",
+  const char* const options[] = {target.c_str(), "--std=c++17",
+                                 fast_math ? "--use_fast_math" : "--fmad=false", "--ftz=true",
                                  "--device-as-default-execution-space"};
   size_t size = 0;
   if (api.CompileProgram(program, std::size(options), options) != 0) {

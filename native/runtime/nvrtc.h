@@ -13,6 +13,6 @@ void set_nvrtc_candidates(std::vector<std::string> paths);
 std::vector<int> nvrtc_architectures();
 
 // Machine code rather than PTX, which a driver older than NVRTC would refuse.
-std::string compile_cubin(const std::string& text, int architecture);
+std::string compile_cubin(const std::string& text, int architecture, bool fast_math = false);
 
 }  // namespace jaxmps

@@ -7,6 +7,8 @@
 #include <shared_mutex>
 #include <unordered_map>
 
+#include "definitions.h"
+
 namespace jaxmps {
 namespace {
 
@@ -27,6 +29,18 @@ Registry& registry() {
                 " backend; a program lowered by another version of jaxmps must be lowered again");
 }
 
+// A program from a file or from the compilation cache brings users' kernels that are new here.
+template <typename Table>
+void load_if_missing(const Table& table, const std::string& key, const std::string& backend,
+                     const Launch& launch) {
+  if (launch.definition.empty()) return;
+  {
+    const std::shared_lock lock(registry().mutex);
+    if (table.count(key) != 0) return;
+  }
+  load_definition(backend, launch);
+}
+
 }  // namespace
 
 void load_host_kernels(const std::string& backend, const std::string& path) {
@@ -42,8 +56,10 @@ void load_host_kernels(const std::string& backend, const std::string& path) {
 }
 
 const HostKernel& find_host_kernel(const std::string& backend, const Launch& launch) {
+  const std::string key = backend + " " + launch.key();
+  load_if_missing(registry().host_kernels, key, backend, launch);
   const std::shared_lock lock(registry().mutex);
-  const auto found = registry().host_kernels.find(backend + " " + launch.key());
+  const auto found = registry().host_kernels.find(key);
   if (found == registry().host_kernels.end()) unknown_kernel(backend, launch);
   const HostKernel& kernel = *found->second;
   if (kernel.slots != launch.slots.size() || kernel.params_bytes != launch.params_bytes) {
@@ -67,8 +83,10 @@ std::string program_text(const std::string& backend, const Launch& launch) {
     std::replace(definition.begin(), definition.end(), '=', ' ');
     text.append("#define ").append(definition).append("\n");
   }
+  const std::string key = backend + " " + std::string(launch.source);
+  load_if_missing(registry().sources, key, backend, launch);
   const std::shared_lock lock(registry().mutex);
-  const auto found = registry().sources.find(backend + " " + std::string(launch.source));
+  const auto found = registry().sources.find(key);
   const std::string guard = "#ifdef KERNEL_" + std::string(launch.kernel) + "\n";
   if (found == registry().sources.end() || found->second.find(guard) == std::string::npos) {
     unknown_kernel(backend, launch);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 #include <numeric>
 #include <optional>
 #include <random>
@@ -17,39 +18,10 @@
 namespace jaxmps {
 namespace {
 
-constexpr uint32_t kMaxThreads = 1024;
-constexpr uint32_t kMaxThreadgroupBytes = 32 << 10;
-
 // Repeated, these make a NaN and a finite number in every float type: a maximum ignores the one,
 // and a product with zero hides the other.
 constexpr unsigned char kPoison = 0xff;
 constexpr unsigned char kOtherPoison = 0x5a;
-
-// Poisoned memory between two guard zones.
-class GuardedMemory {
- public:
-  GuardedMemory(size_t bytes, unsigned char poison)
-      : bytes_(bytes), poison_(poison), storage_(bytes + 2 * kGuardBytes, poison) {}
-
-  char* data() { return storage_.data() + kGuardBytes; }
-  size_t size() const { return bytes_; }
-
-  void check_guards(const Launch& launch, std::string_view name) const {
-    const auto intact = [&](auto from) {
-      return std::all_of(from, from + kGuardBytes, [&](char byte) { return byte == poison_; });
-    };
-    if (intact(storage_.begin()) && intact(storage_.rbegin())) return;
-    throw Failure(std::string(launch.kernel) + " writes " +
-                  (intact(storage_.begin()) ? "past the end" : "before the start") + " of " +
-                  std::string(name));
-  }
-
- private:
-  static constexpr size_t kGuardBytes = 4096;
-  size_t bytes_;
-  char poison_;
-  std::vector<char> storage_;
-};
 
 template <typename Index>
 std::vector<Index> shuffled(Index count, bool reversed) {
@@ -60,26 +32,33 @@ std::vector<Index> shuffled(Index count, bool reversed) {
   return order;
 }
 
-using Memory = std::vector<GuardedMemory>;
+using Memory = std::deque<GuardedMemory>;
 
 // Runs the plan on private copies of its buffers.
 Memory run_trial(const Call& call, unsigned char device_poison, Conditions conditions) {
   const std::vector<BufferSpec>& specs = call.plan.buffers;
+  const bool reversed = conditions.reversed;
   Call copy = call;
   Memory memory;
-  memory.reserve(specs.size());
   for (size_t i = 0; i < specs.size(); ++i) {
     GuardedMemory& own =
-        memory.emplace_back(call.buffers[i].item_bytes * call.items, device_poison);
+        memory.emplace_back("'" + std::string(specs[i].name) + "'",
+                            call.buffers[i].item_bytes * call.items, call.buffers[i].element_bytes);
+    own.fill(device_poison);
     if (specs[i].role == Role::kInput) std::copy_n(call.buffers[i].data, own.size(), own.data());
     copy.buffers[i].data = own.data();
   }
   for (const Launch& launch : call.plan.launches) {
-    simulate_launch(find_host_kernel("simulator", launch), launch, copy.arguments(launch, 0).data(),
-                    static_cast<uint32_t>(call.items), conditions);
-    for (size_t i = 0; i < specs.size(); ++i) {
-      memory[i].check_guards(launch, "'" + std::string(specs[i].name) + "'");
+    conditions.reversed = reversed && !launch.order_dependent;
+    try {
+      simulate_launch(find_host_kernel("simulator", launch), launch,
+                      copy.arguments(launch, 0).data(), static_cast<uint32_t>(call.items),
+                      conditions);
+    } catch (const Fault& fault) {
+      for (const GuardedMemory& own : memory) own.claim_fault(launch.kernel, fault.address);
+      throw;
     }
+    for (const GuardedMemory& own : memory) own.check_gaps(launch.kernel);
   }
   return memory;
 }
@@ -119,14 +98,15 @@ std::optional<Difference> compare_outputs(const Call& call, Memory& first, Memor
   }
   trial = run_trial(call, kOtherPoison, {kPoison, false});
   if (const auto difference = compare_outputs(call, first, trial)) {
-    throw Failure(difference->where + (difference->unwritten
-                                           ? " is never written"
-                                           : " depends on a read of unwritten scratch, or of "
-                                             "memory outside a buffer"));
+    throw Failure(difference->where +
+                  (difference->unwritten
+                       ? " is never written"
+                       : " depends on a read of unwritten scratch, or of "
+                         "memory outside a buffer, or of an output that has no value yet"));
   }
   throw Failure(where +
-                " depends on a read of unwritten threadgroup memory: a barrier or a write is "
-                "missing");
+                " depends on a read of unwritten threadgroup memory (a barrier or a write is "
+                "missing), or on a shuffle from an inactive lane");
 }
 
 void run(const Call& call) {
@@ -149,22 +129,13 @@ ffi::Error execute(ffi::RemainingArgs operands, ffi::RemainingRets results, std:
 
 void simulate_launch(const HostKernel& kernel, const Launch& launch, void* const* arguments,
                      uint32_t items, Conditions conditions) {
-  if (launch.threads > kMaxThreads || launch.threadgroup_bytes > kMaxThreadgroupBytes) {
-    throw Failure(std::string(launch.kernel) +
-                  " asks for more than 1024 threads or 32 KiB of memory per threadgroup");
-  }
   const FlushSubnormals flush;
-  const auto threads = shuffled(launch.threads, conditions.reversed);
+  const FaultHandlers handlers;
+  ThreadgroupRunner runner(kernel, launch, arguments, items,
+                           shuffled(launch.threads, conditions.reversed),
+                           conditions.threadgroup_poison);
   for (const uint64_t index : shuffled(uint64_t{launch.groups} * items, conditions.reversed)) {
-    GuardedMemory memory(launch.threadgroup_bytes, conditions.threadgroup_poison);
-    const HostThread group{{uint32_t(index % launch.groups), uint32_t(index / launch.groups), 0},
-                           {launch.groups, items, 1},
-                           {},
-                           {launch.threads, 1, 1},
-                           memory.data(),
-                           nullptr};
-    run_threadgroup(kernel, arguments, group, threads);
-    memory.check_guards(launch, "its threadgroup memory");
+    runner.run(handlers, index);
   }
 }
 

@@ -1,0 +1,26 @@
+// Gives every element of a buffer one value, whatever its type.
+#include <metal_stdlib>
+
+using namespace metal;
+
+struct FillParams {
+  ulong bytes;
+  ulong pattern;  // the value's bits, repeated to eight bytes
+  uint threads;   // in a threadgroup
+  uint words;     // of eight bytes, for each thread
+};
+
+// The buffer must be aligned to eight bytes, so a call has one item.
+kernel void fill(constant FillParams& p [[buffer(0)]], device uchar* buffer [[buffer(1)]],
+                 uint3 group [[threadgroup_position_in_grid]],
+                 uint index [[thread_index_in_threadgroup]]) {
+  const ulong start = ulong(group.x) * p.threads * p.words;
+  const ulong limit = min(start + p.threads * p.words, p.bytes / 8);
+  for (ulong word = start + index; word < limit; word += p.threads) {
+    ((device ulong*)buffer)[word] = p.pattern;
+  }
+  if (group.x != 0 || index != 0) return;
+  for (ulong byte = p.bytes / 8 * 8; byte < p.bytes; ++byte) {
+    buffer[byte] = uchar(p.pattern >> (byte % 8 * 8));
+  }
+}
