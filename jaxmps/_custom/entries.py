@@ -7,7 +7,7 @@ from .._msl.source import Parameter, flatten
 from .source import LIBRARY, PARAMS, VARIANT, UserSource
 
 # The runtime puts these macros before the text, where they would hide a user's own names.
-_UNDEFINE = "".join(f"#undef {name}\n" for name in VARIANT.macros)
+_UNDEFINE = "".join(f"#undef {name}\n" for name in [*VARIANT.macros, "THREADS_BOUND"])
 
 
 def _guarded(source: UserSource, text: str) -> str:

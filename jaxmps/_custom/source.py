@@ -67,7 +67,6 @@ class UserSource(Source):
         self._words = self._user_text.words
         body_words = Text(definition.source).words
 
-        # Widest first, and then no compiler pads between them.
         self.metadata = [
             Field(kind, f"{array.name}_{suffix}", None if suffix == "ndim" else array.rank)
             for suffix, kind in [("strides", "long"), ("shape", "int"), ("ndim", "int")]
@@ -77,10 +76,10 @@ class UserSource(Source):
         self.structs = {
             "jaxmps_Extent": [Field("uint", axis, None) for axis in "xyz"],
             "jaxmps_Params": [
-                *self.metadata,
                 Field("jaxmps_Extent", "options", None),  # the size of a whole threadgroup
                 Field("uint", "grid", 3),
                 Field("uint", "groups", 3),
+                *self.metadata,
             ],
         }
         self.enumerators = {}

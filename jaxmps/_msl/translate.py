@@ -65,9 +65,10 @@ def _cuda_entry(kernel: Kernel) -> str:
 
     # The namespace lets the entry point have the kernel's own name, which profilers show.
     return (
-        f'namespace entry {{\nextern "C" __global__ void __launch_bounds__({MAX_THREADS}) '
+        f'namespace entry {{\nextern "C" __global__ void __launch_bounds__(THREADS_BOUND) '
         f"{kernel.name}({', '.join(map(declare, kernel.buffers))}) {{\n"
         "  extern __shared__ __align__(16) uchar jaxmps_memory[];\n"
+        "  if (!compat::await_inputs()) return;\n"
         f"  msl::{kernel.name}({', '.join(map(argument, kernel.parameters))});\n}}\n}}\n"
     )
 

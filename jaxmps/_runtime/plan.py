@@ -61,8 +61,6 @@ class Plan:
     def __init__(self, target: Target, real: Any) -> None:
         self.target = target
         self.real = np.dtype(real)
-        # How many items go through all the launches together; 0 for all of them.
-        self.wave = 0
         self._operands: dict[Buffer, jax.Array] = {}
         self._kept: set[Buffer] = set()
         self._results: list[Buffer] = []
@@ -135,7 +133,7 @@ class Plan:
         operands = {buffer: array for buffer, array in self._operands.items() if buffer in bound}
         buffers = [*operands, *self._results]
         numbers: dict[Buffer | str, str] = {buffer: str(i) for i, buffer in enumerate(buffers)}
-        words = [f"plan {_VERSION} {self.wave}"]
+        words = [f"plan {_VERSION}"]
         words += [f"{b.role} {b.name} {b.dtype.name} {b.size}" for b in buffers]
         for head, slots in self._launches:
             words += [head, *(slot if isinstance(slot, str) else numbers[slot] for slot in slots)]

@@ -43,8 +43,6 @@ inline double exp(double x) { return ::exp(x); }
 
 namespace compat {
 
-inline void prefetch(const uchar*, uint) {}
-
 #if __CUDA_ARCH__ >= 800
 #define JAXMPS_BFLOAT_PAIRS
 inline uint bfloat_pair(float low, float high) {
@@ -55,3 +53,5 @@ inline uint bfloat_pair(float low, float high) {
 #endif
 
 }  // namespace compat
+
+#include "cuda_launch.h"

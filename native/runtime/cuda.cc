@@ -1,5 +1,6 @@
 // The cuda backend: kernels compiled by NVRTC and enqueued on XLA's stream.
 #include <algorithm>
+#include <deque>
 #include <future>
 #include <mutex>
 #include <unordered_map>
@@ -23,6 +24,27 @@ constexpr int kComputeCapabilityMinor = 76;
 constexpr uint64_t kMaxGridY = 65535;
 constexpr uintptr_t kWideLoadBytes = 16;
 
+// Lets a kernel start before the one ahead of it has finished; see compat/cuda_launch.h. Older
+// drivers cannot capture such a launch in a graph.
+constexpr int kProgrammaticStreamSerialization = 6;
+constexpr int kEarlyStartArchitecture = 90;
+constexpr int kEarlyStartDriver = 12030;
+
+// CUlaunchAttribute and CUlaunchConfig.
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+
+struct LaunchConfig {
+  unsigned groups[3];
+  unsigned threads[3];
+  unsigned threadgroup_bytes;
+  Stream stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
 struct Driver : SharedLibrary {
   Driver() : SharedLibrary("libcuda.so.1") {}
 
@@ -36,8 +58,8 @@ struct Driver : SharedLibrary {
   JAXMPS_IMPORT(DeviceGetAttribute, int*, int, int);
   JAXMPS_IMPORT(ModuleLoadData, Module*, const void*);
   JAXMPS_IMPORT(ModuleGetFunction, Function*, Module, const char*);
-  JAXMPS_IMPORT(LaunchKernel, Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                unsigned, Stream, void**, void**);
+  JAXMPS_IMPORT(DriverGetVersion, int*);
+  JAXMPS_IMPORT(LaunchKernelEx, const LaunchConfig*, Function, void**, void**);
 #undef JAXMPS_IMPORT
 };
 
@@ -73,13 +95,38 @@ int current_architecture() {
   return 10 * major + minor;
 }
 
+bool supports_early_start() {
+  int version = 0;
+  check(driver().DriverGetVersion(&version), "reading the driver's version");
+  return version >= kEarlyStartDriver && current_architecture() >= kEarlyStartArchitecture;
+}
+
+struct LoadedPlan {
+  std::string text;
+  std::vector<Function> functions;  // one for each launch
+  bool early_start;
+};
+
 // Compiles each kernel once per architecture, and loads it once per context.
 class KernelCache {
  public:
-  std::vector<Function> functions(const Plan& plan, Context context) {
+  const LoadedPlan& find_or_load(std::string_view text, Context context) {
+    std::unique_lock lock(mutex_);
+    auto& known = plan_of_text_[context];
+    if (const auto found = known.find(text); found != known.end()) return *found->second;
+    LoadedPlan loaded{std::string(text), functions(parse_plan(text), context, lock),
+                      supports_early_start()};
+    const LoadedPlan& plan = plans_.emplace_back(std::move(loaded));
+    known.emplace(plan.text, &plan);
+    return plan;
+  }
+
+ private:
+  // Lets go of the lock while NVRTC works.
+  std::vector<Function> functions(const Plan& plan, Context context,
+                                  std::unique_lock<std::mutex>& lock) {
     std::vector<Function> found;
     std::vector<std::pair<size_t, std::shared_future<std::string>>> pending;
-    std::unique_lock lock(mutex_);
     auto& loaded = functions_[context];
     for (const Launch& launch : plan.launches) {
       found.push_back(loaded[key(launch)]);
@@ -96,9 +143,12 @@ class KernelCache {
     return found;
   }
 
- private:
   static std::string key(const Launch& launch) {
-    return launch.key().append(" ").append(launch.options);
+    return launch.key()
+        .append(" ")
+        .append(launch.options)
+        .append(" ")
+        .append(std::to_string(launch.threads_bound()));
   }
 
   std::shared_future<std::string> start_compiling(const Launch& launch) {
@@ -122,6 +172,9 @@ class KernelCache {
   std::mutex mutex_;
   std::unordered_map<int, std::unordered_map<std::string, std::shared_future<std::string>>> cubins_;
   std::unordered_map<Context, std::unordered_map<std::string, Function>> functions_;
+  std::deque<LoadedPlan> plans_;
+  std::unordered_map<Context, std::unordered_map<std::string_view, const LoadedPlan*>>
+      plan_of_text_;
 };
 
 KernelCache& kernel_cache() {
@@ -129,34 +182,42 @@ KernelCache& kernel_cache() {
   return *instance;
 }
 
-void enqueue(const Call& call, const Launch& launch, Function function, uint64_t first_item,
+void enqueue(const Call& call, const LoadedPlan& loaded, size_t index, uint64_t first_item,
              unsigned items, Stream stream) {
+  const Launch& launch = call.plan.launches[index];
   // CUDA takes the address of each argument, and the parameter struct is passed by value.
   Arguments pointers = call.arguments(launch, first_item);
   Arguments addresses{};
   for (size_t i = 0; i < launch.slots.size(); ++i) {
     addresses[i] = launch.slots[i] == kParamsSlot ? pointers[i] : &pointers[i];
   }
-  check(driver().LaunchKernel(function, launch.groups, items, 1, launch.threads, 1, 1,
-                              launch.threadgroup_bytes, stream, addresses.data(), nullptr),
+  // A user's kernel does not wait for its inputs by itself.
+  const bool starts_early = loaded.early_start && !launch.grid;
+  const LaunchAttribute early_start{kProgrammaticStreamSerialization, {1}};
+  const LaunchConfig config{{launch.groups, items, 1},
+                            {launch.threads, 1, 1},
+                            launch.threadgroup_bytes,
+                            stream,
+                            &early_start,
+                            starts_early ? 1u : 0u};
+  check(driver().LaunchKernelEx(&config, loaded.functions[index], addresses.data(), nullptr),
         launch.kernel);
 }
 
-void run(const Call& call, Stream stream) {
+void run(const Call& call, std::string_view plan, Stream stream) {
   for (const Buffer& buffer : call.buffers) {
     if (reinterpret_cast<uintptr_t>(buffer.data) % kWideLoadBytes != 0) {
       throw Failure("a buffer is not aligned to 16 bytes");
     }
   }
   const CurrentContext current(stream);
-  const std::vector<Function> functions = kernel_cache().functions(call.plan, current.context);
-  // A whole number of wide loads keeps the alignment of each wave's first item.
+  const LoadedPlan& loaded = kernel_cache().find_or_load(plan, current.context);
+  // A whole number of wide loads keeps the alignment of each grid's first item.
   const uint64_t limit = kMaxGridY / kWideLoadBytes * kWideLoadBytes;
-  const uint64_t wave = call.plan.wave == 0 ? limit : std::min<uint64_t>(call.plan.wave, limit);
-  for (uint64_t first = 0; first < call.items; first += wave) {
-    const auto items = static_cast<unsigned>(std::min(wave, call.items - first));
-    for (size_t i = 0; i < functions.size(); ++i) {
-      enqueue(call, call.plan.launches[i], functions[i], first, items, stream);
+  for (uint64_t first = 0; first < call.items; first += limit) {
+    const auto items = static_cast<unsigned>(std::min(limit, call.items - first));
+    for (size_t i = 0; i < loaded.functions.size(); ++i) {
+      enqueue(call, loaded, i, first, items, stream);
     }
   }
 }
@@ -166,13 +227,13 @@ ffi::Error initialize(Stream stream, ffi::RemainingArgs, ffi::RemainingRets,
                       std::string_view plan) {
   return report_failures([&] {
     const CurrentContext current(stream);
-    kernel_cache().functions(parse_plan(plan), current.context);
+    kernel_cache().find_or_load(plan, current.context);
   });
 }
 
 ffi::Error execute(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    std::string_view plan) {
-  return report_failures([&] { run(bind_call(plan, operands, results), stream); });
+  return report_failures([&] { run(bind_call(plan, operands, results), plan, stream); });
 }
 
 template <ffi::ExecutionStage stage>

@@ -119,7 +119,6 @@ Plan parse_plan(std::string_view text) {
                   std::string(kVersion));
   }
   Plan plan;
-  plan.wave = to_number<uint32_t>(reader.word());
   while (!reader.done()) {
     const std::string_view word = reader.word();
     if (word == "launch") {

@@ -58,11 +58,12 @@ struct Launch {
 
   // Names the kernel apart from its options.
   std::string key() const;
+  // The most threads that CUDA compiles it for. A needlessly high bound costs registers.
+  uint32_t threads_bound() const { return threads <= 256 ? 256 : 1024; }
 };
 
 // Views into the text it was parsed from.
 struct Plan {
-  uint32_t wave;  // how many items pass through all the launches together; 0 means all
   std::vector<BufferSpec> buffers;
   std::vector<Launch> launches;
 };

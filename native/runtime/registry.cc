@@ -77,6 +77,9 @@ std::string program_text(const std::string& backend, const Launch& launch) {
   std::string text = "#define KERNEL_" + std::string(launch.kernel) + "\n";
   text.append("#define FIXED_OPTIONS ").append(launch.options).append("\n");
   text.append("#define PARAMS_BYTES ").append(std::to_string(launch.params_bytes)).append("\n");
+  if (backend == "cuda") {
+    text.append("#define THREADS_BOUND " + std::to_string(launch.threads_bound()) + "\n");
+  }
   for (std::string_view rest = launch.variant; !rest.empty();) {
     std::string definition(rest.substr(0, rest.find(';')));
     rest.remove_prefix(std::min(definition.size() + 1, rest.size()));

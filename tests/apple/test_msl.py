@@ -17,7 +17,7 @@ def text_for(kernel, variant):
     """From the code that feeds Apple's compiler. Options are zero, which hides no code."""
     source = SOURCE_OF_KERNEL[kernel]
     params, options = pack(source, source.kernels[kernel].params_type, variant.real, {})
-    plan = f"plan 1 0 launch {source.id} {kernel} {variant} {options} 1 1 0 0 {params.hex()} 0"
+    plan = f"plan 1 launch {source.id} {kernel} {variant} {options} 1 1 0 0 {params.hex()} 0"
     return extension.program_texts("metal", plan)[0]
 
 
