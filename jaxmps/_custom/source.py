@@ -168,16 +168,7 @@ class UserSource(Source):
         for field in self.metadata:
             kind = f"{'int64_t' if field.type == 'long' else 'int'}{'*' if field.length else '&'}"
             lines.append(f"  const constant {kind} {field.name} = {PARAMS}.{field.name};")
-        lines += [
-            "  {",
-            '#line 1 "source"',
-            definition.source,
-            "",
-            "  }",
-            "}",
-            '#line 1 "entry"',
-            "",
-        ]
+        lines += ['#line 1 "source"', definition.source, "", "}", '#line 1 "entry"', ""]
         return "\n".join(lines)
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import re
 
 import harness
@@ -34,11 +35,21 @@ def test_matches_numpy(case, kernel_backend):
             np.testing.assert_array_equal(actual, expected, name)
 
 
-@each_case
-def test_compiles_with_nvrtc(case):
+@pytest.fixture
+def nvrtc():
     try:
         extension.nvrtc_architectures()
     except RuntimeError:
         pytest.skip("NVRTC is not installed")
+
+
+def test_nvrtc_names_the_line(nvrtc):
+    case = dataclasses.replace(CASES["simd_scan"], source="if (x[0])\n out[0] = simd_sum(nothing);")
+    with pytest.raises(RuntimeError, match=r"source\(2\): error: .*nothing"):
+        extension.compile_cubin(program_text(case, "cuda"), 90)
+
+
+@each_case
+def test_compiles_with_nvrtc(case, nvrtc):
     cubin = extension.compile_cubin(program_text(case, "cuda"), 90)
     assert f"custom_kernel_{case.name}".encode() in cubin

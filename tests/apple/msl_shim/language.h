@@ -18,6 +18,9 @@ typedef int __shim_begin;
 #define read_only read_only_
 #define write_only write_only_
 #define read_write read_write_
+#define atomic_int atomic_int_
+#define atomic_uint atomic_uint_
+#define atomic_float atomic_float_
 #pragma GCC poison vertex fragment threadgroup_imageblock ray_data object_data
 
 typedef unsigned char uchar, uint8_t;
