@@ -9,6 +9,8 @@
 #include <memory>
 #include <mutex>
 
+#include "fiber.h"
+
 namespace jaxmps {
 namespace {
 
@@ -99,6 +101,7 @@ void trap_faults(const FaultHandlers&, std::string_view kernel, const std::funct
   } disarm;
   sigjmp_buf target;
   if (sigsetjmp(target, 0) != 0) {
+    Fiber::note_escape();
     throw Fault(std::string(kernel) + describe(trap.signal),
                 trap.signal == SIGSEGV || trap.signal == SIGBUS ? trap.address : nullptr);
   }

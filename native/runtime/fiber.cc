@@ -14,6 +14,8 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#include <utility>
+
 #include "plan.h"
 
 #if defined(__has_feature)
@@ -34,11 +36,12 @@ namespace jaxmps {
 struct Fiber::State {
   static constexpr size_t kStackBytes = 256 << 10;
   static constexpr size_t kGuardBytes = 256 << 10;
-  static inline thread_local State* entering;
+  static inline thread_local State* running;
 
   void (*function)();
   char* mapping;
   bool entered;
+  ucontext_t context;
   jmp_buf inside, outside;
   const void* outer_stack;
   size_t outer_stack_bytes;
@@ -47,8 +50,6 @@ struct Fiber::State {
 
   void enter() {
     entered = true;
-    entering = this;
-    ucontext_t context;
     getcontext(&context);
     context.uc_stack.ss_sp = stack();
     context.uc_stack.ss_size = kStackBytes;
@@ -58,7 +59,7 @@ struct Fiber::State {
   }
 
   static void main() {
-    State& self = *entering;
+    State& self = *running;
     JAXMPS_TELL_ASAN(
         __sanitizer_finish_switch_fiber(nullptr, &self.outer_stack, &self.outer_stack_bytes));
     while (true) {
@@ -93,12 +94,23 @@ Fiber::~Fiber() {
 
 void Fiber::resume() {
   [[maybe_unused]] void* frames = nullptr;
+  State::running = state_.get();
   if (_setjmp(state_->outside) == 0) {
     JAXMPS_TELL_ASAN(__sanitizer_start_switch_fiber(&frames, state_->stack(), State::kStackBytes));
     if (state_->entered) _longjmp(state_->inside, 1);
     state_->enter();
   }
   JAXMPS_TELL_ASAN(__sanitizer_finish_switch_fiber(frames, nullptr, nullptr));
+  State::running = nullptr;
+}
+
+void Fiber::note_escape() {
+  [[maybe_unused]] const State* left = std::exchange(State::running, nullptr);
+  JAXMPS_TELL_ASAN(if (left) {
+    __sanitizer_start_switch_fiber(nullptr, left->outer_stack, left->outer_stack_bytes);
+    __sanitizer_finish_switch_fiber(nullptr, nullptr, nullptr);
+    __asan_unpoison_memory_region(left->outer_stack, left->outer_stack_bytes);
+  });
 }
 
 void Fiber::pause() { state_->pause(); }

@@ -14,6 +14,8 @@ class Fiber {
   void resume();
   // Called by the function: makes `resume` return.
   void pause();
+  // Call this after a jump that may have left a running fiber. That fiber cannot be resumed.
+  static void note_escape();
 
  private:
   struct State;

@@ -1,5 +1,6 @@
 import dataclasses
 import re
+import sys
 
 import harness
 import jax
@@ -23,6 +24,8 @@ def program_text(case, backend):
 def test_matches_numpy(case, kernel_backend):
     if kernel_backend == "metal" and np.prod(case.threadgroup) > 384:
         pytest.skip("the limit on a threadgroup's size differs between Apple GPUs")
+    if kernel_backend == "metal" and case.beyond_check and sys.platform != "darwin":
+        pytest.skip(f"the double of Metal cannot read it: {case.beyond_check}")
     inputs = list(case.inputs.values())
     compiled = jax.jit(lambda inputs: case.launch(inputs, kernel_backend)).lower(inputs).compile()
     assert harness.custom_calls_in(compiled.as_text()) == [f"jaxmps_{kernel_backend}"]
