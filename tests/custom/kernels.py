@@ -223,6 +223,28 @@ def float_scatter_add(rng):
 
 
 @case
+def other_atomics(rng):
+    x = i32(rng.integers(1, 2**20, 90))
+    source = """
+        const uint i = thread_position_in_grid.x;
+        const int v = x[i];
+        atomic_fetch_sub_explicit(out, v, memory_order_relaxed);
+        atomic_fetch_min_explicit(out + 1, -v, memory_order_relaxed);
+        atomic_fetch_and_explicit(out + 2, v | 0x505, memory_order_relaxed);
+        atomic_fetch_xor_explicit(out + 3, v, memory_order_relaxed);
+        atomic_fetch_or_explicit(out + 4, v & 0x70, memory_order_relaxed);
+        int seen = atomic_load_explicit(out + 5, memory_order_relaxed);
+        while (!atomic_compare_exchange_weak_explicit(
+            out + 5, &seen, seen + hadd(v, 3), memory_order_relaxed, memory_order_relaxed)) {}
+        if (atomic_exchange_explicit(out + 6, 1, memory_order_relaxed) == 7)
+          atomic_fetch_add_explicit(out + 7, 1, memory_order_relaxed);
+    """
+    bitwise = [5, 7 ^ np.bitwise_xor.reduce(x), 0x77]
+    expected = i32([7 - x.sum(), -x.max(), *bitwise, 7 + ((x + 3) >> 1).sum(), 1, 8])
+    return Case(source, {"x": x}, {"out": expected}, (90,), (32,), "", None, 7, atomic_outputs=True)
+
+
+@case
 def bilinear_sampling(rng):
     image, points = f32(rng.normal(size=(6, 9, 4))), f32(rng.uniform(-1, 9, (50, 2)))
     header = """
@@ -427,6 +449,10 @@ _MATHS = {
     "saturate(2 * v) + step(0.25, v)": lambda v: np.clip(2 * v, 0, 1) + (v >= 0.25),
     "smoothstep(-1.0, 1.0, v)": lambda v: (v + 1) ** 2 * (2 - v) / 4,
     "copysign(M_PI_F, v) + ldexp(v, 2)": lambda v: np.copysign(np.pi, v) + 4 * v,
+    "tanpi(v / 4) + fdim(v, 0.1)": lambda v: np.tan(np.pi * v / 4) + np.maximum(v - 0.1, 0),
+    "frexp(v, exponent) + sincos(v, cosine)": lambda v: np.frexp(v)[0] + np.sin(v),
+    "(exponent + cosine + signbit(v))": lambda v: np.frexp(v)[1] + np.cos(v) + (v < 0),
+    "distance(float2(v, 0), float2(0, 1))": lambda v: np.hypot(v, 1),
     "median3(v, 0.1, -0.2)": lambda v: np.clip(v, -0.2, 0.1),
     "fmax(NAN, v) + fmax(v, NAN) + fmin(NAN, v) + min(v, NAN)": lambda v: 4 * v,
     "float(isnan(log(v)) + 2 * isinf(exp(200 * v)))": lambda v: (v < 0) + 2.0 * (200 * v > 88.7228),
@@ -440,6 +466,7 @@ _MATHS = {
 def maths_functions(rng):
     x = f32(rng.uniform(-0.9, 0.9, 37))
     lines = ["const uint i = thread_position_in_grid.x;", "const float v = x[i];"]
+    lines.append("int exponent; float cosine;")
     for row, formula in enumerate(_MATHS):
         lines.append(f"out[{row * 37} + i] = {formula}{'' if '(' in formula else '(v)'};")
     expected = f32([function(x.astype(np.float64)) for function in _MATHS.values()])
