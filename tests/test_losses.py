@@ -1,7 +1,8 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import PER_ELEMENT, PER_POSITION, REDUCTIONS, SOFTMAX, check_loss
-from harness import DTYPES, assert_close
+from harness import DTYPES, assert_close, run, wide
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -43,6 +44,19 @@ def test_enough_positions_for_wide_packs(kernel_backend, shape, dtype):
     check_loss(
         kernel_backend, SOFTMAX, shape, dtype, indices=True, channel_axis=1, reduction="none"
     )
+
+
+def test_a_row_of_twenty_million_keeps_five_digits(native_backend):
+    def losses(y):
+        y = jnp.tile(y, 1 << 22)
+        options = dict(backend=native_backend)
+        return [jaxmps.loss(y, y, kind=kind, **options) for kind in PER_POSITION]
+
+    y = np.float32([0.1, 0.7, 1.3, 0.3, 0.9])
+    softmax, cosine = run(losses, y, backend=native_backend)
+    y, repeats = wide(y), 1 << 22
+    assert_close(softmax, repeats * y @ (np.log(repeats * np.exp(y).sum()) - y))
+    assert_close(cosine, 1 - repeats * y @ y)
 
 
 @pytest.mark.parametrize("kind", PER_POSITION + PER_ELEMENT)

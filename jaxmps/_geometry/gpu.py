@@ -19,7 +19,6 @@ from .walk import (
 # Threadgroups that are resident at once. A reduction uses no more, so it has no straggling wave.
 COLUMN_GROUPS = 396
 PLANAR_GROUPS = 528
-RAGGED = 8
 # A large threadgroup means fewer planes in flight, so that they stay in cache. Metal may refuse it.
 PLANE_THREADS = 1024
 TEAM_STEPS = 4
@@ -34,7 +33,7 @@ def _variant(plan: Plan, width: int, length: int) -> Variant:
         return variant_for(plan, 1, "INTERLEAVED")
     if length % 4 == 0:
         return variant_for(plan, width if length % width == 0 else 4, "ALIGNED")
-    return variant_for(plan, RAGGED, "INTERLEAVED")
+    return variant_for(plan, 8, "INTERLEAVED")
 
 
 def _columns(plan: Plan, extent: Extent, width: int, purpose: Purpose) -> Walk:

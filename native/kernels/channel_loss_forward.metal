@@ -120,8 +120,14 @@ kernel void loss_rows(constant ChannelLossParams& p [[buffer(0)]],
   const bool picks = o.one_hot != 0 && leads(p.walk, at) && uint(label) < p.classes;
   const real picked = picks ? read(in.y, ulong(at.channel) * p.classes + label) : real(0);
 
-  Running r = {LOWEST, 0, 0, 0, 0};
+  const Running nothing = {LOWEST, 0, 0, 0, 0};
+  Running r = nothing, earlier = nothing;
   for (uint k = 0; k < at.steps; k += depth) {
+    // A row can be of any length, and a longer chain of additions would lose digits.
+    if (k % 256 == 0 && k != 0) {
+      earlier = combine(earlier, r);
+      r = nothing;
+    }
     Span spans[depth];
     Pack ys[depth];
     UNROLL
@@ -132,9 +138,11 @@ kernel void loss_rows(constant ChannelLossParams& p [[buffer(0)]],
     UNROLL
     for (uint d = 0; d < depth; ++d) {
       if (spans[d].count == 0) continue;
-      observe_row(r, ys[d], spans[d], k + d == 0, first_class(p, at, spans[d]), label, p, o, in);
+      observe_row(r, ys[d], spans[d], (k + d) % 256 == 0, first_class(p, at, spans[d]), label, p, o,
+                  in);
     }
   }
+  if (at.steps > 256) r = combine(earlier, r);
   r = reduce(r, team_of(p.walk, at), memory);
 
   Sums own = {0, 0};
