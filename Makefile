@@ -3,6 +3,8 @@ PYTHON ?= python3
 # What the tests install: the checkout, or a wheel that was built from it.
 WHEEL ?=
 
+# A variable, because $(if) would split at the comma.
+EXTRAS := [test,lint]
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard jaxmps/_msl/*.py) $(shell find native -type f)
 NATIVE_FILES := $(shell find native tests -type f \( -name '*.h' -o -name '*.cc' -o -name '*.metal' \))
 
@@ -35,7 +37,7 @@ clean:
 	rm -rf .venv-* build
 
 .venv-example/ready: INSTALL = --editable . optax scikit-learn tqdm
-.venv-test/ready: INSTALL = $(if $(WHEEL),"$(WHEEL)[test,lint]",--editable ".[test,lint]")
+.venv-test/ready: INSTALL = $(if $(WHEEL),"$(WHEEL)$(EXTRAS)",--editable ".$(EXTRAS)")
 .venv-sanitize/ready: INSTALL = --editable ".[test]" -Ccmake.define.JAXMPS_SANITIZE=ON
 
 .venv-%/ready: $(BUILD_INPUTS) $(WHEEL)
