@@ -36,14 +36,22 @@ typedef _Float16 bfloat;
 #define __VECTORS(T)                                  \
   typedef T T##2 __attribute__((ext_vector_type(2))); \
   typedef T T##3 __attribute__((ext_vector_type(3))); \
-  typedef T T##4 __attribute__((ext_vector_type(4)));
-__VECTORS(char)
-__VECTORS(uchar) __VECTORS(short) __VECTORS(ushort) __VECTORS(int) __VECTORS(uint) __VECTORS(long)
-    __VECTORS(ulong) __VECTORS(half) __VECTORS(float) __VECTORS(bfloat)
+  typedef T T##4 __attribute__((ext_vector_type(4)))
+__VECTORS(char);
+__VECTORS(uchar);
+__VECTORS(short);
+__VECTORS(ushort);
+__VECTORS(int);
+__VECTORS(uint);
+__VECTORS(long);
+__VECTORS(ulong);
+__VECTORS(half);
+__VECTORS(float);
+__VECTORS(bfloat);
 
-    // msl_check.py turns `float4(a, b, c, d)` into a call of this.
-    template <typename Vector, typename... Parts>
-    Vector __make_vector(Parts...);
+// msl_check.py turns `float4(a, b, c, d)` into a call of this.
+template <typename Vector, typename... Parts>
+Vector __make_vector(Parts...);
 
 template <typename To, typename From>
 To as_type(From) {
