@@ -258,7 +258,8 @@ class Softmax:
 
 
 @pytest.fixture(
-    params=[(1, 3), (1, 3001), (0, 3)], ids=["short rows", "long rows", "classes first"]
+    params=[(1, 3), (1, 21), (1, 3001), (0, 3)],
+    ids=["tiny rows", "short rows", "long rows", "classes first"],
 )
 def softmax(request, backend):
     return Softmax(backend, *request.param)

@@ -18,6 +18,9 @@ CASES = {
     ),
     "short rows": lambda: check_loss("cpu", SOFTMAX, (301, 21), indices=True),
     "long rows": lambda: check_loss("cpu", SOFTMAX, (3, 1001), "bfloat16", label_smoothing=0.1),
+    # From two million elements on, results are written past the cache, in whole and part lines.
+    "streamed planes": lambda: check_norm("cpu", "batch", (9, 4759, 7, 7), channel_axis=1),
+    "streamed rows": lambda: check_loss("cpu", SOFTMAX, (100001, 21), "bfloat16", indices=True),
     "elementwise": lambda: check_loss("cpu", "sigmoid_cross_entropy", (37, 41), "float16"),
     "broadcast": lambda: check_arithmetic("cpu", "divide", ((37, 41), (41,)), maximum=1.0),
 }

@@ -22,6 +22,9 @@ CLASS_SHAPES = {
     "short rows that start in one bank": ((70, 32), -1),
     "medium rows": ((19, 100), -1),
     "rows for a small team": ((19, 132), -1),
+    "too few classes to pack": ((301, 4), -1),
+    "the longest packed rows": ((5, 512), -1),
+    "the shortest unpacked rows": ((5, 513), -1),
     "long odd rows": ((3, 2571), -1),
     "long aligned rows": ((2, 9000), -1),
     "classes second": ((3, 3, 9, 11), 1),
@@ -67,7 +70,7 @@ def test_kinds(backend, kind, dtype, reduction):
     check_loss(backend, kind, (6, 5, 8), dtype, **options)
 
 
-@pytest.mark.parametrize("classes", [5, 136])
+@pytest.mark.parametrize("classes", [5, 520])
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_types_with_class_indices(backend, classes, dtype):
     check_loss(backend, SOFTMAX, (9, classes), dtype, indices=True)
@@ -78,9 +81,9 @@ def test_types_with_class_indices(backend, classes, dtype):
     ("shape", "weights", "smoothing"),
     [
         ((4, 6, 5), None, 0),
-        ((4, 6, 131), (4, 1), 0),
+        ((4, 6, 531), (4, 1), 0),
         ((4, 6, 5), (1, 1, 5), 0.2),
-        ((4, 6, 131), (4, 1, 131), 0.2),
+        ((4, 6, 531), (4, 1, 531), 0.2),
     ],
 )
 def test_ignored_terms_with_weights(backend, reduction, shape, weights, smoothing):
@@ -88,11 +91,12 @@ def test_ignored_terms_with_weights(backend, reduction, shape, weights, smoothin
     check_loss(backend, SOFTMAX, shape, indices=True, ignore_index=-100, **options)
 
 
+@pytest.mark.parametrize("classes", [3, 9, 521])
 @pytest.mark.parametrize("kind", [SOFTMAX, "cosine_distance", "huber"])
 @pytest.mark.parametrize("wanted", ["predictions", "labels", "weights"])
-def test_one_gradient(kernel_backend, kind, wanted):
-    weights = (7, 9) if kind == "huber" else (7,)
-    check_loss(kernel_backend, kind, (7, 9), weights_shape=weights, wanted=[wanted])
+def test_one_gradient(kernel_backend, kind, wanted, classes):
+    weights = (7, classes) if kind == "huber" else (7,)
+    check_loss(kernel_backend, kind, (7, classes), weights_shape=weights, wanted=[wanted])
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (70001,)])

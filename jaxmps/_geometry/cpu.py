@@ -7,14 +7,13 @@ from .walk import MAX_CHAIN, Extent, Purpose, Walk, ceil_div, variant_for
 
 # A short pack lets loads, arithmetic and stores overlap.
 LANES = 128
-# Summing a pack's lanes has a fixed cost, which a longer pack spreads.
-REDUCED_LANES = 512
+# A longer one spreads a fixed cost: of summing its lanes, or of its ends being parts of lines.
+LONG_LANES = 256
 # A row is read whole if it can be: a part of each row defeats the processor's prefetching.
 ROW_LANES = 1024
-# Steps that repay a threadgroup's set-up, and steps from which a run is worth following.
+# Steps that repay a threadgroup's set-up.
 SLICE_STEPS = 128
 FOLDED_ROWS = 64
-LONG_RUN_STEPS = 16
 # From this many elements on, an output would not be in cache for its reader anyway.
 STREAM_ELEMENTS = 1 << 21
 
@@ -27,17 +26,24 @@ def _even_lanes(length: int, most: int) -> int:
 def _columns(plan: Plan, extent: Extent) -> Walk:
     period = extent.channels * extent.inner
     # Folding fills the lanes but multiplies the set-up, so it must leave enough rows.
-    most = max(1, min(LANES // period, extent.outer // FOLDED_ROWS))
-    folds = max(range(1, most + 1), key=lambda n: (n * period % 16 == 0, n))
+    most = max(1, min(ROW_LANES // period, extent.outer // FOLDED_ROWS))
+    # Whole cache lines matter most: streaming part of one is slow.
+    folds = min(range(1, most + 1), key=lambda n: (n * period % 16 != 0, abs(n * period - LANES)))
     lanes = _even_lanes(folds * period, ROW_LANES)
     return Walk(extent, variant_for(plan, 0, "SOLO"), False, 1, 1, lanes, folds)
 
 
 def _planar(plan: Plan, extent: Extent, purpose: Purpose) -> Walk:
-    is_whole = purpose in (Purpose.ROWS, Purpose.PLANES)
-    lanes = _even_lanes(extent.inner, REDUCED_LANES if is_whole else LANES)
-    along_runs = extent.outer == 1 or extent.inner >= LONG_RUN_STEPS * lanes
+    # A run is followed to its end, or is one pack: a part of each run would defeat prefetching.
+    along_runs = extent.outer == 1 or extent.inner > LONG_LANES
+    is_short = along_runs and purpose in (Purpose.MAP, Purpose.REDUCE) and extent.inner % 16 == 0
+    lanes = _even_lanes(extent.inner, LANES if is_short else LONG_LANES)
     return Walk(extent, variant_for(plan, 0, "SOLO"), True, 1, 1, lanes, along_runs=along_runs)
+
+
+def streams(plan: Plan, elements: int) -> bool:
+    """Whether to write past the cache, given the size of an item."""
+    return elements * plan.target.items_per_device >= STREAM_ELEMENTS
 
 
 def choose(plan: Plan, extent: Extent, purpose: Purpose, by_columns: bool) -> Walk:
@@ -46,4 +52,4 @@ def choose(plan: Plan, extent: Extent, purpose: Purpose, by_columns: bool) -> Wa
     steps = {Purpose.ROWS: walk.steps, Purpose.PLANES: walk.steps, Purpose.POSITIONS: 1}.get(
         purpose, min(MAX_CHAIN, max(SLICE_STEPS, walk.strands * walk.steps * items // 16))
     )
-    return walk.sliced(steps, streams=math.prod(extent) * items >= STREAM_ELEMENTS)
+    return walk.sliced(steps, streams=streams(plan, math.prod(extent)))

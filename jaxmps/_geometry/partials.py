@@ -5,6 +5,7 @@ from typing import Any
 
 from .._msl.translate import MAX_THREADS
 from .._runtime.plan import Buffer, Grid, Plan, stored_type
+from . import cpu
 from .walk import ceil_div, power_of_two_above, variant_for
 
 
@@ -17,13 +18,15 @@ def gather(plan: Plan, shape: tuple[int, ...], group_size: int = 1) -> tuple[Gri
     outputs, width = channels // group_size, columns * group_size
     if plan.target.is_cpu:
         team_size = teams = 1
+        lanes = min(outputs, cpu.LANES)
     else:
+        lanes = 1
         team_size = min(MAX_THREADS, power_of_two_above(ceil_div(rows * width, 4)))
         teams = min(MAX_THREADS // team_size, power_of_two_above(blocks * outputs))
     variant = variant_for(plan, 1, "INTERLEAVED")
-    # Each partial result is read alone, and costs a CPU about as much as a vector of elements.
-    cost = 16 * math.prod(shape)
-    grid = Grid(variant, ceil_div(blocks * outputs, teams), teams * team_size, cost)
+    groups = ceil_div(blocks * ceil_div(outputs, lanes), teams)
+    # A partial result costs a CPU as much as several elements.
+    grid = Grid(variant, groups, teams * team_size, 4 * math.prod(shape))
     params = dict(
         size=math.prod(shape),
         blocks=blocks,
@@ -32,6 +35,7 @@ def gather(plan: Plan, shape: tuple[int, ...], group_size: int = 1) -> tuple[Gri
         width=width,
         teams=teams,
         team_size=team_size,
+        lanes=lanes,
     )
     return grid, params
 

@@ -12,6 +12,7 @@ from .._runtime.plan import Grid, Plan
 # A lane adds at most this many numbers in a row, which keeps a float32 sum's first five digits.
 MAX_CHAIN = 256
 _PREFETCH_ELEMENTS = 1024
+_PREFETCH_ACROSS_RUNS = 128
 
 
 class Extent(NamedTuple):
@@ -124,13 +125,17 @@ class Walk:
     def params(self) -> dict[str, Any]:
         outer, channels, inner, blocks = self.extent
         step = self.width if self.along_runs else self.row * (1 if self.planar else self.down)
+        ahead = step * ceil_div(_PREFETCH_ELEMENTS, self.width)
+        if self.planar and not self.along_runs:
+            # The next threadgroups take the next channels, so each step's run goes on there.
+            ahead = max(inner, _PREFETCH_ACROSS_RUNS)
         return dict(
             size=outer * channels * inner,
             row=self.row,
             inner=inner,
             slice_pitch=step * (1 if self.interleaved else self.slice_steps),
             step_pitch=step * (self.slices // self.lines if self.interleaved else 1),
-            ahead=step * ceil_div(_PREFETCH_ELEMENTS, self.width),
+            ahead=ahead,
             blocks=blocks,
             channels=channels,
             across=self.across,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._elementwise import launch_sum, spans_axis_0
-from .._geometry import broadcast
+from .._geometry import broadcast, cpu
 from .._geometry.choice import choose_walk, pack_width
 from .._geometry.partials import launch_sums
 from .._geometry.walk import Extent, Purpose, Walk, ceil_div, power_of_two_below
@@ -18,7 +18,9 @@ from . import reference
 from .spec import COSINE, LossInputs, LossOutputs, LossSpec
 
 # Up to this many adjacent classes, a lane takes a whole row.
-_SHORT_ROW_ON_CPU = 32
+_SHORT_ROW_ON_CPU = 512
+# With fewer classes than this, a CPU gathers them faster than it sums along rows.
+_PACKED_ROW = 5
 _SHORT_ROW_ON_GPU = 128
 _STAGE_BYTES = 22 << 10
 # With fewer positions than this, a GPU needs a thread for each.
@@ -36,7 +38,9 @@ class _LossPlan(Plan):
         self.positions = self.outer * self.inner
         short = _SHORT_ROW_ON_CPU if target.is_cpu else _SHORT_ROW_ON_GPU
         self.by_rows = self.inner == 1 and (self.classes > short or self.outer == 1)
-        self.staged = self.inner == 1 and not self.by_rows and not target.is_cpu
+        is_short = self.inner == 1 and not self.by_rows
+        self.staged = is_short and not target.is_cpu
+        self.packed = is_short and target.is_cpu and self.classes >= _PACKED_ROW
         self.dense = self.at.labels.dtype != np.int32
         # Rows whose length is a multiple of 32 bytes would start in few banks.
         self.padded = self.staged and self._row_bytes % 32 == 0
@@ -56,9 +60,11 @@ class _LossPlan(Plan):
         if self.staged:
             rows = power_of_two_below(_STAGE_BYTES // self._row_bytes)
             walk = dataclasses.replace(walk, across=min(walk.across, rows))
-        return dataclasses.replace(
-            walk, reversed=row_purpose is Purpose.MAP and not self.target.is_cpu
-        )
+        if row_purpose is not Purpose.MAP:
+            return walk
+        if self.target.is_cpu:
+            return dataclasses.replace(walk, streams=cpu.streams(self, math.prod(self.shape)))
+        return dataclasses.replace(walk, reversed=True)
 
     def _launch(
         self, suffix: str, walk: Walk, weights: Buffer | None, flags: Any, **buffers: Buffer | None
@@ -71,6 +77,7 @@ class _LossPlan(Plan):
             one_hot=not self.dense and spec.smoothing == 0 and at.class_weights is None,
             staged=self.staged,
             padded=self.padded,
+            packed=self.packed,
             y_type=stored_type(at.predictions),
             label_type=stored_type(at.labels if self.dense else None),
             class_weight_type=stored_type(at.class_weights),

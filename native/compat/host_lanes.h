@@ -11,6 +11,18 @@ constexpr uint kVectorBytes = 32;
 constexpr uint kVectorBytes = 16;
 #endif
 
+template <typename T, typename Vector, typename Combine>
+JAXMPS_INLINE T fold_vector(Vector vector, Combine combine) {
+  typedef T Narrow __attribute__((vector_size(16)));
+  Narrow parts[kVectorBytes / 16];
+  __builtin_memcpy(parts, &vector, kVectorBytes);
+  for (uint i = 1; i < kVectorBytes / 16; ++i) parts[0] = combine(parts[0], parts[i]);
+  if constexpr (sizeof(T) == 4) {
+    parts[0] = combine(parts[0], Narrow{parts[0][2], parts[0][3], parts[0][2], parts[0][3]});
+  }
+  return combine(parts[0][0], parts[0][1]);
+}
+
 // Folds `count` lanes in an order that depends on nothing but the count and the instruction set.
 template <typename T, typename Combine>
 JAXMPS_INLINE T fold_lanes(const T* lanes, uint count, T identity, Combine combine) {
@@ -29,13 +41,7 @@ JAXMPS_INLINE T fold_lanes(const T* lanes, uint count, T identity, Combine combi
       d = combine(d, vectors[v + 3]);
     }
     for (; v < whole; ++v) a = combine(a, vectors[v]);
-    a = combine(combine(a, b), combine(c, d));
-    typedef T Narrow __attribute__((vector_size(16)));
-    Narrow parts[kVectorBytes / 16];
-    __builtin_memcpy(parts, &a, kVectorBytes);
-    for (uint i = 1; i < kVectorBytes / 16; ++i) parts[0] = combine(parts[0], parts[i]);
-    total = combine(parts[0][0], parts[0][1]);
-    if constexpr (sizeof(T) == 4) total = combine(total, combine(parts[0][2], parts[0][3]));
+    total = fold_vector<T>(combine(combine(a, b), combine(c, d)), combine);
   }
   for (uint i = whole * kLanes; i < count; ++i) total = combine(total, lanes[i]);
   return total;
@@ -49,6 +55,43 @@ JAXMPS_INLINE T sum_lanes(const T* lanes, uint count) {
 template <typename T>
 JAXMPS_INLINE T max_lanes(const T* lanes, uint count, T at_least) {
   return fold_lanes(lanes, count, at_least, [](auto a, auto b) { return b > a ? b : a; });
+}
+
+// The next three take rows that lie end to end, and touch up to a vector beyond the last.
+template <typename T, typename Combine>
+JAXMPS_INLINE void fold_rows(T* totals, const T* lanes, uint rows, uint length, T identity,
+                             Combine combine) {
+  typedef T Vector __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
+  constexpr uint kLanes = kVectorBytes / sizeof(T);
+  const uint whole = (length - 1) / kLanes;
+  const Vector none = Vector{} + identity;
+  Vector column;
+  for (uint i = 0; i < kLanes; ++i) column[i] = T(whole * kLanes + i);
+  for (uint row = 0; row < rows; ++row, lanes += length) {
+    const Vector* vectors = reinterpret_cast<const Vector*>(lanes);
+    Vector total = combine(none, column < T(length) ? vectors[whole] : none);
+    for (uint v = 0; v < whole; ++v) total = combine(total, vectors[v]);
+    totals[row] = fold_vector<T>(total, combine);
+  }
+}
+
+template <typename T>
+JAXMPS_INLINE void sum_rows(T* sums, const T* lanes, uint rows, uint length) {
+  fold_rows(sums, lanes, rows, length, T(0), [](auto a, auto b) { return a + b; });
+}
+
+template <typename T>
+JAXMPS_INLINE void max_rows(T* maxima, const T* lanes, uint rows, uint length, T at_least) {
+  fold_rows(maxima, lanes, rows, length, at_least, [](auto a, auto b) { return b > a ? b : a; });
+}
+
+template <typename T>
+JAXMPS_INLINE void fill_rows(T* lanes, const T* values, uint rows, uint length) {
+  typedef T Vector __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
+  for (uint row = 0; row < rows; ++row, lanes += length) {
+    const Vector value = values[row] - Vector{};
+    for (uint i = 0; i < length; i += kVectorBytes / sizeof(T)) *(Vector*)(lanes + i) = value;
+  }
 }
 
 // exp(x) for x <= 0, with NaN kept. It is a third shorter than the general one: at the clamp the

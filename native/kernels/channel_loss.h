@@ -9,6 +9,7 @@
 #pragma once
 
 #include "broadcast.h"
+#include "rows.h"
 #include "walk.h"
 
 // Two kinds of thread: in a row kernel lanes run along the classes of one position; in a position
@@ -18,6 +19,7 @@ struct ChannelLossOptions {
   uint one_hot;  // class indices, with neither smoothing nor class weights
   uint staged;   // position kernels: rows pass through threadgroup memory
   uint padded;   // and are spread there, for class counts that would hit one bank
+  uint packed;   // position kernels: a pack holds whole rows
   uint y_type;
   uint label_type;  // kAbsent for class indices
   uint class_weight_type;
@@ -148,6 +150,18 @@ INLINE Span first_elements(constant ChannelLossParams& p, thread const Place& at
     elements.offset += ulong(at.channel) * (p.classes - 1) * p.inner;
   }
   return elements;
+}
+
+// Only a CPU's packs are wide enough.
+INLINE bool is_packed(ChannelLossOptions o) { return WIDTH > ROW_SLACK && o.packed != 0; }
+
+// For class indices, puts the one-hot values of packed rows in `label`.
+INLINE void mark_classes(thread Pack& label, thread const Indices& indices, Rows rows) {
+  fill(label, rows.span, 0);
+  for (uint row = 0; row < rows.count; ++row) {
+    const uint c = uint(indices.lane[rows.first + row]);
+    if (c < rows.length) label.lane[row * rows.length + c] = 1;
+  }
 }
 
 // Short rows that a threadgroup holds in its memory, so that device memory sees only wide,

@@ -208,6 +208,28 @@ INLINE void differentiate_positions(Span elements, thread const Saved& saved,
   }
 }
 
+// The same, with the rows end to end in packs.
+INLINE void differentiate_packed_rows(Span positions, thread const Saved& saved,
+                                      thread const Indices& indices, Sink dy, TargetGradients out,
+                                      constant ChannelLossParams& p, ChannelLossOptions o,
+                                      LossInputs in) {
+  for (uint done = 0; done < positions.count;) {
+    const Rows rows = rows_from(done, positions, p.classes);
+    Pack y;
+    Saved spread;
+    Targets targets;
+    if (needs_y(o)) load(y, in.y, rows.span);
+    fill_rows(spread.factor, saved.factor, rows);
+    if (o.cosine == 0) fill_rows(spread.maximum, saved.maximum, rows);
+    if (o.cosine == 0) fill_rows(spread.ratio, saved.ratio, rows);
+    if (needs_logs(o)) fill_rows(spread.logarithm, saved.logarithm, rows);
+    if (o.label_type == kAbsent) mark_classes(targets.label, indices, rows);
+    differentiate(y, targets, spread, rows.span, out, p, o, in);
+    if (o.y_gradient != 0) store(dy, rows.span, y);
+    done += rows.count;
+  }
+}
+
 kernel void loss_positions_backward(
     constant ChannelLossParams& p [[buffer(0)]], device const uchar* y [[buffer(1)]],
     device const uchar* labels [[buffer(2)]], device const uchar* class_weights [[buffer(3)]],
@@ -233,9 +255,12 @@ kernel void loss_positions_backward(
     load_indices(indices, in, o, positions);
     load_saved(saved, positions, indices, arrays, p, o, in);
     if (o.staged != 0) stage_in(stage, y, index, p.walk.across);
-    if (positions.count != 0) {
-      differentiate_positions(first_elements(p, at, positions), saved, indices, stage, at.x,
-                              sink(dy, o.y_type, before), out, p, o, in);
+    const Sink to = sink(dy, o.y_type, before);
+    if (is_packed(o)) {
+      differentiate_packed_rows(positions, saved, indices, to, out, p, o, in);
+    } else if (positions.count != 0) {
+      differentiate_positions(first_elements(p, at, positions), saved, indices, stage, at.x, to,
+                              out, p, o, in);
     }
     if (o.staged != 0 && o.y_gradient != 0) stage_out(stage, dy, index, p.walk.across);
   }

@@ -222,6 +222,41 @@ INLINE void observe_staged_row(thread RunningLanes& r, Stage stage, uint row,
   r.distance.lane[0] = staged_class(stage, o, row, min(uint(r.index.lane[0]), p.classes - 1));
 }
 
+INLINE void observe_packed_rows(thread RunningLanes& r, Rows rows, constant ChannelLossParams& p,
+                                ChannelLossOptions o, LossInputs in) {
+  const Span span = rows.span;
+  Pack y, maximum;
+  load(y, in.y, span);
+  if (o.cosine == 0) {
+    max_rows(r.maximum, y, rows, LOWEST);
+    fill_rows(maximum, r.maximum, rows);
+  }
+  if (o.one_hot != 0) {
+    for (uint row = 0; row < rows.count; ++row) {
+      const uint c = min(uint(r.index.lane[rows.first + row]), rows.length - 1);
+      r.distance.lane[rows.first + row] = y.lane[row * rows.length + c];
+    }
+  } else {
+    Targets targets;
+    thread Pack& a = targets.product;
+    if (o.label_type == kAbsent) mark_classes(targets.label, r.index, rows);
+    load_targets(targets, p, o, in, span);
+    if (o.cosine != 0) {
+      EACH_LANE (i, span) a.lane[i] = targets.label.lane[i] * y.lane[i];
+      return sum_rows(r.distance, a, rows);
+    }
+    sum_rows(r.mass, a, rows);
+    EACH_LANE (i, span) a.lane[i] = times(a.lane[i], maximum.lane[i] - y.lane[i]);
+    sum_rows(r.distance, a, rows);
+    if (o.class_weight_type != kAbsent) {
+      EACH_LANE (i, span) a.lane[i] = targets.class_weight.lane[i] != 0 ? real(1) : real(0);
+      sum_rows(r.weighted, a, rows);
+    }
+  }
+  EACH_LANE (i, span) y.lane[i] = decay(y.lane[i] - maximum.lane[i]);
+  sum_rows(r.exponentials, y, rows);
+}
+
 // The sums of the terms at this thread's positions, and of what they add to the divisor.
 INLINE Sums measure_positions(thread RunningLanes& r, Span positions, Stage stage,
                               thread const Place& at, constant ChannelLossParams& p,
@@ -230,6 +265,12 @@ INLINE Sums measure_positions(thread RunningLanes& r, Span positions, Stage stag
   const Span elements = first_elements(p, at, positions);
   if (o.staged != 0 && o.one_hot != 0) {
     observe_staged_row(r, stage, at.x, p, o);
+  } else if (is_packed(o)) {
+    for (uint done = 0; done < positions.count;) {
+      const Rows rows = rows_from(done, positions, p.classes);
+      observe_packed_rows(r, rows, p, o, in);
+      done += rows.count;
+    }
   } else {
     for (uint c = 0; c < p.classes; c += depth) {
       Pack ys[depth];

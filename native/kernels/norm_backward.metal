@@ -177,14 +177,23 @@ kernel void norm_backward_finish(
     device real* dvariance [[buffer(8)]], threadgroup real* memory [[threadgroup(0)]],
     uint3 group [[threadgroup_position_in_grid]], uint index [[thread_index_in_threadgroup]]) {
   const Gather gather = gather_of(p.partials, group, index);
-  const Sums sums = sum_both(plain_sums, centred_sums, p.partials, gather, memory);
+  OutputSums sums;
+  sum_both(sums, plain_sums, centred_sums, p.partials, gather, memory);
   if (gather.count == 0 || gather.team.member != 0) return;
-  const ulong channel = ulong(group.y) * p.channels + gather.output;
-  const ChannelGradients d = channel_gradients(sums, gamma[channel], variance[channel], p.epsilon);
-  dgamma[channel] = d.gamma;
-  dbeta[channel] = sums.first;
-  dmean[channel] = d.mean;
-  dvariance[channel] = d.variance;
+  const Span channels = {ulong(group.y) * p.channels + gather.output, gather.outputs, 1};
+  Pack dgammas, dmeans, dvariances;
+  EACH_OUTPUT (i, gather) {
+    const ChannelGradients d =
+        channel_gradients(Sums{sums.first.lane[i], sums.second.lane[i]},
+                          (gamma + channels.offset)[i], (variance + channels.offset)[i], p.epsilon);
+    dgammas.lane[i] = d.gamma;
+    dmeans.lane[i] = d.mean;
+    dvariances.lane[i] = d.variance;
+  }
+  store(sink(dgamma), channels, dgammas);
+  store(sink(dbeta), channels, sums.first);
+  store(sink(dmean), channels, dmeans);
+  store(sink(dvariance), channels, dvariances);
 }
 
 // Gives every channel the sum, over its group, of the statistics' gradients.
@@ -194,10 +203,14 @@ kernel void norm_backward_pool(
     device real* dvariance [[buffer(4)]], threadgroup real* memory [[threadgroup(0)]],
     uint3 group [[threadgroup_position_in_grid]], uint index [[thread_index_in_threadgroup]]) {
   const Gather gather = gather_of(p.partials, group, index);
-  const Sums sums = sum_both(channel_dmean, channel_dvariance, p.partials, gather, memory);
-  for (uint c = gather.team.member; c < gather.count; c += gather.team.size) {
-    dmean[gather.first + c] = sums.first;
-    dvariance[gather.first + c] = sums.second;
+  OutputSums sums;
+  sum_both(sums, channel_dmean, channel_dvariance, p.partials, gather, memory);
+  EACH_OUTPUT (i, gather) {
+    const ulong first = gather.first + ulong(i) * p.group_size;
+    for (uint c = gather.team.member; c < gather.count; c += gather.team.size) {
+      dmean[first + c] = sums.first.lane[i];
+      dvariance[first + c] = sums.second.lane[i];
+    }
   }
 }
 

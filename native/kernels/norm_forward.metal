@@ -208,25 +208,31 @@ kernel void norm_finish(constant FinishParams& p [[buffer(0)]],
                         uint index [[thread_index_in_threadgroup]]) {
   const uint depth = DEPTH(4);
   const Gather gather = gather_of(p.partials, group, index);
-  MomentsChain chain = {0, 0, {0, 0}, {0, 0}};
+  MomentsChain chains[WIDTH];
+  EACH_OUTPUT (i, gather) chains[i] = MomentsChain{0, 0, {0, 0}, {0, 0}};
   for (uint k = gather.team.member; k < gather.count; k += depth * gather.team.size) {
-    Moments loaded[depth];
-    UNROLL
-    for (uint d = 0; d < depth; ++d) {
-      loaded[d] = partials[partial_index(p.partials, gather, k + d * gather.team.size)];
-    }
-    UNROLL
-    for (uint d = 0; d < depth; ++d) {
-      if (k + d * gather.team.size < gather.count) add(chain, loaded[d]);
+    EACH_OUTPUT (i, gather) {
+      device const Moments* own = partials + ulong(i) * p.partials.width;
+      Moments loaded[depth];
+      UNROLL
+      for (uint d = 0; d < depth; ++d) {
+        loaded[d] = own[partial_index(p.partials, gather, k + d * gather.team.size)];
+      }
+      UNROLL
+      for (uint d = 0; d < depth; ++d) {
+        if (k + d * gather.team.size < gather.count) add(chains[i], loaded[d]);
+      }
     }
   }
-  const CountedMoments total = reduce(value_of(chain), gather.team, memory);
-  if (gather.count == 0) return;
-  const ulong first = ulong(group.y) * p.channels + gather.output * p.group_size;
-  for (uint c = gather.team.member; c < p.group_size; c += gather.team.size) {
-    mean[first + c] = mean_of(total.moments);
-    variance[first + c] = variance_of(total.moments);
-    count[first + c] = total.count;
+  EACH_OUTPUT (i, gather) {
+    const CountedMoments total = reduce(value_of(chains[i]), gather.team, memory);
+    if (gather.count == 0) return;
+    const ulong first = ulong(group.y) * p.channels + (gather.output + i) * p.group_size;
+    for (uint c = gather.team.member; c < p.group_size; c += gather.team.size) {
+      mean[first + c] = mean_of(total.moments);
+      variance[first + c] = variance_of(total.moments);
+      count[first + c] = total.count;
+    }
   }
 }
 

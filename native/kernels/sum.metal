@@ -22,10 +22,12 @@ kernel void sum_partials(constant SumParams& p [[buffer(0)]],
   const SumOptions o = OPTIONS(p);
   const Gather gather = gather_of(p.partials, group, index);
   const bool both = o.second_type != kAbsent;
-  const Sums sums =
-      sum_both(first_partials, both ? second_partials : first_partials, p.partials, gather, memory);
+  OutputSums sums;
+  sum_both(sums, first_partials, both ? second_partials : first_partials, p.partials, gather,
+           memory);
   if (gather.count == 0 || gather.team.member != 0) return;
   const ulong output = ulong(group.y) * p.partials.blocks * p.partials.outputs + gather.output;
-  write_element(first, o.first_type, output, sums.first);
-  if (both) write_element(second, o.second_type, output, sums.second);
+  const Span outputs = {output, gather.outputs, 1};
+  store(Sink{first, o.first_type}, outputs, sums.first);
+  if (both) store(Sink{second, o.second_type}, outputs, sums.second);
 }
