@@ -21,6 +21,8 @@ struct Broadcast {
 INLINE ulong operand_index(constant Broadcast& shape, ulong index) {
   ulong found = 0;
   ulong stride = 1;
+  // Every lane of every pack has a copy of this loop: unrolled, they take many seconds to compile.
+  KEEP_ROLLED
   for (uint b = 0; b < shape.blocks; ++b) {
     const ulong above = b + 1 < shape.blocks ? quotient(index, shape.block[b]) : 0;
     if (b % 2 != shape.has_first) {

@@ -29,8 +29,10 @@ typedef REAL real;
 
 #if defined(__GNUC__) && !defined(__clang__) && !defined(__CUDACC_RTC__)
 #define UNROLL
+#define KEEP_ROLLED
 #else
 #define UNROLL _Pragma("unroll")
+#define KEEP_ROLLED _Pragma("unroll 1")
 #endif
 
 #if LAYOUT == SOLO
