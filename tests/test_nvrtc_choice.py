@@ -1,10 +1,12 @@
-"""Which NVRTC is tried first when several are installed."""
+"""How NVRTC is found."""
 
 import importlib.util
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from processes import run_python
 
 from jaxmps._runtime import native
 
@@ -29,3 +31,15 @@ def test_the_version_of_jaxs_plugin_comes_first(tmp_path, monkeypatch, plugin, w
     candidates = list(map(Path, native._nvrtc_candidates()))
     assert candidates[0] == (tmp_path / first if first in wheels else Path(first))
     assert {tmp_path / wheel for wheel in wheels} <= set(candidates)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
+def test_a_wheels_builtins_are_loaded_before_nvrtc_looks_for_them():
+    loaded = run_python(
+        """
+        from jaxmps._runtime.native import extension
+        extension.nvrtc_architectures()
+        print(open("/proc/self/maps").read())
+        """
+    )
+    assert "libnvrtc-builtins.so." in loaded

@@ -1,5 +1,6 @@
 #include "nvrtc.h"
 
+#include <filesystem>
 #include <memory>
 
 #include "shared_library.h"
@@ -34,10 +35,23 @@ struct Nvrtc : SharedLibrary {
 
 std::vector<std::string> candidates;
 
+// NVRTC opens this library by its name alone, and some of NVIDIA's wheels, such as 13.0, do not
+// tell the loader where it is. One that is already loaded is found.
+void load_builtins_beside(const std::string& nvrtc_path) {
+  const std::filesystem::path folder = std::filesystem::path(nvrtc_path).parent_path();
+  std::error_code no_such_folder;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, no_such_folder)) {
+    if (entry.path().filename().string().rfind("libnvrtc-builtins.so.", 0) == 0) {
+      const SharedLibrary builtins(entry.path().string());
+    }
+  }
+}
+
 Nvrtc open_first_candidate() {
   std::string reasons;
   for (const std::string& path : candidates) {
     try {
+      load_builtins_beside(path);
       return Nvrtc(path);
     } catch (const Failure& failure) {
       reasons.append("\n  ").append(failure.what());
