@@ -3,7 +3,6 @@
 import importlib.util
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -34,18 +33,10 @@ def _workload_row(workload: Workload, with_torch: bool) -> Row:
 def _step_rows() -> Iterator[Row]:
     from .models import model_sizes, training_step
 
-    sizes = model_sizes(on_gpu())
-    # Compiled side by side, and all before the first is timed.
-    with ThreadPoolExecutor() as pool:
-        pending = [
-            {
-                name: pool.submit(training_step, *size, name == "jaxmps")
-                for name in ("jaxmps", "XLA")
-            }
-            for size in sizes
-        ]
-    for (model, shape, dtype), futures in zip(sizes, pending, strict=True):
-        steps = {name: future.result() for name, future in futures.items()}
+    for model, shape, dtype in model_sizes(on_gpu()):
+        steps = {
+            name: training_step(model, shape, dtype, name == "jaxmps") for name in ("jaxmps", "XLA")
+        }
         times = median_milliseconds(
             {name: jax_runner(step, *args) for name, (step, args) in steps.items()}
         )
