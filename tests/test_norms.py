@@ -17,7 +17,7 @@ SHAPES = {
     "several tiles of columns": ((3, 4, 328), -1),
     "aligned planes": ((3, 6, 8, 16), 1),
     "odd planes": ((2, 6, 9, 11), 1),
-    "short runs read as columns": ((66, 6, 3, 3), 1),
+    "short runs read as columns": ((98, 6, 3, 3), 1),
     "planes too long for one team": ((2, 2, 70001), 1),
     "rank 5": ((2, 3, 4, 6, 5), 3),
 }

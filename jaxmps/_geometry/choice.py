@@ -18,10 +18,12 @@ def choose_walk(plan: Plan, extent: Extent, width: int, purpose: Purpose) -> Wal
     outer, channels, inner, _ = extent
     # Short or unaligned runs are better read as columns, if there are enough rows to sum.
     is_unaligned = inner % width != 0 and inner < 1024 and not plan.target.is_cpu
+    # Each column leaves four partial results, which must stay small beside the array.
+    enough_rows = 96 if plan.target.is_cpu and purpose is Purpose.REDUCE else 64
     by_columns = (
         purpose in (Purpose.MAP, Purpose.REDUCE)
         and channels > 1
-        and (inner == 1 or (outer >= 64 and (inner < 64 or is_unaligned)))
+        and (inner == 1 or (outer >= enough_rows and (inner < 64 or is_unaligned)))
         and channels * inner < 2**28  # a column's number must fit 32 bits, even after folding
     )
     if plan.target.is_cpu:
