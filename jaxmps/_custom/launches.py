@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from .._geometry.walk import ceil_div
 from .._msl.variants import VARIANTS
 from .._runtime.plan import Buffer, Grid, Plan
 from .definition import Definition
@@ -22,7 +23,7 @@ def add_fill(plan: Plan, buffer: Buffer, value: bytes) -> None:
     threads, words = (1, 8192) if plan.target.is_cpu else (256, 4)
     variant = VARIANTS["cpu" if plan.target.is_cpu else "simulator"][0]
     pattern = int.from_bytes(value * (8 // len(value)), "little")
-    grid = Grid(variant, -(-size // (8 * threads * words)), threads, buffer.size)
+    grid = Grid(variant, ceil_div(size, 8 * threads * words), threads, buffer.size)
     params = {"bytes": size, "pattern": pattern, "threads": threads, "words": words}
     plan.launch("fill", grid, params, buffer=buffer)
 
@@ -39,13 +40,13 @@ def add_launch(
     backend = plan.target.backend
     source = source_of(definition.encoded)
     load_encoded(backend, definition.encoded)
-    groups = [-(-threads // size) for threads, size in zip(grid, group, strict=True)]
+    groups = [ceil_div(threads, size) for threads, size in zip(grid, group, strict=True)]
     known = {k: v for name, b in buffers.items() for k, v in _metadata(name, b.shape).items()}
     params = {field.name: known[field.name] for field in source.metadata}
     params |= {"options": dict(zip("xyz", group, strict=True)), "grid": grid, "groups": groups}
     threads = math.prod(group)
     if backend == "cuda":
-        threads = -(-threads // 32) * 32  # native/compat/user/cuda.h counts on whole warps
+        threads = ceil_div(threads, 32) * 32  # native/compat/user/cuda.h counts on whole warps
     cost = max(_COST_PER_THREAD * math.prod(grid), sum(b.size for b in buffers.values()))
     additions = ["grid", *map(str, (*grid, *group)), "definition", definition.encoded]
     additions += ["fast_math"] * (definition.math_mode == "fast")
