@@ -1,5 +1,5 @@
 // How threads share an array of shape (blocks, outer, channels, inner), to visit every element or
-// to reduce over `outer` and `inner`. jaxmps/_runtime/walk.py chooses the numbers.
+// to reduce over `outer` and `inner`. jaxmps/_geometry/ chooses the numbers.
 //
 // Planar: a team takes one channel, and its lanes lie along `inner`. It steps along a run, or from
 // run to run.
