@@ -2,9 +2,12 @@
 
 import ctypes
 import functools
+import re
 import subprocess
 import tempfile
 from pathlib import Path
+
+from jax import export
 
 from jaxmps._runtime import metal
 from jaxmps._runtime.native import extension
@@ -31,14 +34,27 @@ def library():
         slot = ctypes.c_void_p.in_dll(ctypes.CDLL(path), "jaxmps_double")
     slot.value = ctypes.cast(_forward, ctypes.c_void_p).value
 
-    compile_plan = metal.compile_plan
+    _watch_plans()
+    return path
+
+
+def _watch_plans():
+    """Shows the double every plan that may reach it: those lowered here, and those loaded."""
+    compile_plan, deserialize = metal.compile_plan, export.deserialize
 
     def learn_and_compile(plan):
         kernels.learn(plan)
         compile_plan(plan)
 
-    metal.compile_plan = learn_and_compile
-    return path
+    def deserialize_and_learn(data):
+        loaded = deserialize(data)
+        programs = [loaded, loaded.vjp()] if loaded.has_vjp() else [loaded]
+        text = "".join(program.mlir_module() for program in programs)
+        for plan in re.findall(r'@jaxmps_metal\(.*?plan = "([^"]*)"', text):
+            kernels.learn(plan)
+        return loaded
+
+    metal.compile_plan, export.deserialize = learn_and_compile, deserialize_and_learn
 
 
 def install(double):

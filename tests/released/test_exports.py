@@ -1,0 +1,87 @@
+"""What a release exported gives the values and gradients that it gave then."""
+
+import re
+import zipfile
+
+import harness
+import jax
+import numpy as np
+import pytest
+from jax import export
+
+from released.programs import results
+from released.releases import RELEASES, each_release
+
+KERNELS_OF_99A3453 = {
+    *("norm_measure", "norm_finish", "norm_apply", "norm_plane", "norm_backward"),
+    *("norm_backward_finish", "norm_backward_pool", "norm_plane_backward"),
+    *("loss_rows", "loss_positions", "loss_rows_backward", "loss_positions_backward"),
+    *("elementwise", "sum_partials", "fill"),
+}
+
+
+def exports_of(release):
+    with zipfile.ZipFile(release / "exports.zip") as archive:
+        return {tuple(name.split("/")): archive.read(name) for name in archive.namelist()}
+
+
+EXPORTS = [
+    pytest.param(release, backend, name, data, id=f"{release.name}-{backend}-{name}")
+    for release in RELEASES
+    for (backend, name), data in exports_of(release).items()
+]
+
+
+def text_of(data):
+    loaded = export.deserialize(bytearray(data))
+    return loaded.mlir_module() + loaded.vjp().mlir_module()
+
+
+def check_export(release, backend, name, data):
+    loaded = export.deserialize(bytearray(data))
+    dtype = loaded.in_avals[0].dtype
+    with np.load(release / "exports.npz") as arrays:
+        arguments, expected, (cotangent,) = (
+            [arrays[key] for key in arrays if key.startswith(f"{name}/{role}")]
+            for role in ("argument", "result", "cotangent")
+        )
+    with harness.on(backend), harness.precision_for(dtype):
+        actual = harness.run(
+            lambda *arguments: results(loaded.call, arguments, cotangent),
+            *(argument.astype(dtype) for argument in arguments),
+            backend=backend,
+        )
+    for index, (one, other) in enumerate(zip(actual, expected, strict=True)):
+        if one.dtype.kind == "i":
+            np.testing.assert_array_equal(one, other)
+        else:
+            harness.assert_close(one, other, f"result {index}")
+
+
+@pytest.mark.parametrize(("release", "backend", "name", "data"), EXPORTS)
+def test_values_and_gradients(release, backend, name, data):
+    if backend not in harness.BACKENDS:
+        pytest.skip(f"this machine has no {backend} backend")
+    if backend == "metal" and release.name == "99a3453" and "loss_" in text_of(data):
+        pytest.skip("Apple's compiler refused these kernels, so no Mac has exported them")
+    check_export(release, backend, name, data)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda", "metal"])
+def test_the_exports_launch_every_kernel(backend):
+    (release,) = [release for release in RELEASES if release.name == "99a3453"]
+    texts = [text_of(data) for key, data in exports_of(release).items() if key[0] == backend]
+    assert set(harness.kernels_in("".join(texts))) >= KERNELS_OF_99A3453
+
+
+@each_release
+def test_no_fixture_holds_a_path(release):
+    for data in [*exports_of(release).values(), (release / "objects.pickle").read_bytes()]:
+        assert not re.search(rb"\.py\b|site-packages", data)
+
+
+def test_moments_keep_their_type():
+    data = exports_of(RELEASES[0])["cpu", "batch_norm"]
+    structure = export.deserialize(bytearray(data)).out_tree
+    _, moments = jax.tree.unflatten(structure, range(4))
+    assert (type(moments).__name__, moments.variance) == ("Moments", 2)
