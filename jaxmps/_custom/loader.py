@@ -3,15 +3,16 @@
 import functools
 import re
 
+from .._runtime.host_compiler import CompilerRefusal, compile_library
 from .._runtime.native import extension
 from . import entries
 from .definition import Definition
-from .host_compiler import CompilerRefusal, compile_library
 from .source import source_of
 
 # As GCC and Clang write it, and as NVRTC does.
 _PLACE = re.compile(r"\b(source|header)[:(](\d+)")
 _MAX_LOG_LINES = 30
+_PURPOSE = "jaxmps.metal_kernel: running a kernel on the CPU"
 
 
 def compile_error(definition: Definition, backend: str, log: str) -> ValueError:
@@ -42,7 +43,7 @@ def load_encoded(backend: str, encoded: str) -> None:
         extension.register_source(backend, source.id, text)
         return
     try:
-        library = compile_library(entries.to_host(source))
+        library = compile_library(entries.to_host(source), _PURPOSE)
     except CompilerRefusal as refusal:
         raise compile_error(source.definition, backend, str(refusal)) from None
     extension.load_host_kernels(backend, str(library))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .source import Source, read_sources
-from .translate import to_host
+from .translate import host_index, host_macros, host_table
 from .variants import VARIANTS, Variant
 
 
@@ -13,13 +13,11 @@ def write_library(
     sources: Sequence[Source], variants: Sequence[Variant], directory: Path
 ) -> list[Path]:
     tables = [f"kernels_{v.real}_{v.width}_{v.layout.lower()}" for v in variants]
-    texts = {table: to_host(sources, v, table) for table, v in zip(tables, variants, strict=True)}
-    texts["tables"] = (
-        '#include "host_abi.h"\n'
-        + "".join(f"extern const jaxmps::HostKernel {table}[];\n" for table in tables)
-        + 'extern "C" __attribute__((visibility("default"))) const jaxmps::HostKernel* const '
-        + f"jaxmps_kernel_tables[] = {{{', '.join(tables)}, nullptr}};\n"
-    )
+    texts = {
+        table: f"{host_macros(str(variant))}#include <metal_stdlib>\n{host_table(sources, table)}"
+        for table, variant in zip(tables, variants, strict=True)
+    }
+    texts["tables"] = f'#include "host_abi.h"\n{host_index(tables)}'
     directory.mkdir(parents=True, exist_ok=True)
     paths = [directory / f"{name}.cc" for name in texts]
     for path, text in zip(paths, texts.values(), strict=True):

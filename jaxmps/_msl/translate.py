@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .source import Kernel, Parameter, Source, flatten
-from .variants import Variant
 
 _STDLIB = "#include <metal_stdlib>"
 _ATTRIBUTE = re.compile(r"[ ]*\[\[\w+(\(\d+\))?\]\]")
@@ -99,10 +98,15 @@ def _host_entry(kernel: Kernel) -> str:
     )
 
 
-def to_host(sources: Sequence[Source], variant: Variant, table: str) -> str:
-    """A C++ file that defines `table`, with every kernel of the sources in one variant."""
-    lines = [f"#define {name} {value}" for name, value in variant.macros.items()]
-    lines += [_STDLIB, "namespace {"]
+def host_macros(variant: str) -> str:
+    """What precedes a host text. Exports hold such texts, so these macros must stay."""
+    definitions = [*variant.split(";"), f'VARIANT="{variant}"']
+    return "".join(f"#define {definition.replace('=', ' ', 1)}\n" for definition in definitions)
+
+
+def host_table(sources: Sequence[Source], table: str) -> str:
+    """C++ that defines `table`, with every kernel of the sources. It follows Metal's library."""
+    lines = ["namespace {"]
     lines.append("inline uint3 position(const uint32_t* p) { return {p[0], p[1], p[2]}; }")
     rows = []
     for source in sources:
@@ -110,9 +114,24 @@ def to_host(sources: Sequence[Source], variant: Variant, table: str) -> str:
         scope = f"msl_{source.name}"
         lines.append(f"namespace {scope} {{\n{to_cxx(source.text + entries)}}}")
         rows += [
-            f'{{"{source.id} {k.name} {variant}", {scope}::run_{k.name}, {len(k.buffers)}, '
+            f'{{"{source.id} {k.name} " VARIANT, {scope}::run_{k.name}, {len(k.buffers)}, '
             f"sizeof({scope}::{k.params_type})}},"
             for k in source.kernels.values()
         ]
     lines += ["}", f"extern const jaxmps::HostKernel {table}[] = {{", *rows, "{}};", ""]
     return "\n".join(lines)
+
+
+def host_index(tables: Sequence[str]) -> str:
+    """C++ for the one symbol that a library of host kernels exports."""
+    return (
+        "".join(f"extern const jaxmps::HostKernel {table}[];\n" for table in tables)
+        + 'extern "C" __attribute__((visibility("default"))) const jaxmps::HostKernel* const '
+        + f"jaxmps_kernel_tables[] = {{{', '.join(tables)}, nullptr}};\n"
+    )
+
+
+def to_host(source: Source, compat: Path) -> str:
+    """A self-contained text for a library of one source, to follow `host_macros`."""
+    stdlib = flatten(compat / "metal_stdlib", seen={compat / "cuda.h"})
+    return stdlib + host_table([source], "jaxmps_table") + host_index(["jaxmps_table"])

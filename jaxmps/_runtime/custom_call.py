@@ -7,6 +7,7 @@ import jax
 from jax.interpreters import mlir
 
 from .backends import prepare
+from .exports import with_texts
 from .native import target_name
 from .primitive import batched_primitive, result_type
 from .target import Target
@@ -62,6 +63,8 @@ def _lower(ctx: Any, *operands: Any, target: Target, plan: str, batch_rank: int,
             "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(batch_rank)}),
             "sdy.sharding_rule": _sharding_rule(ctx.avals_in, ctx.avals_out, batch_rank),
         }
+    if ctx.module_context.lowering_parameters.for_export:
+        plan = with_texts(target.backend, plan)
     rule = jax.ffi.ffi_lowering(target_name(target.backend), extra_attributes=attributes)
     return rule(ctx, *operands, plan=plan)
 

@@ -1,9 +1,11 @@
 """Loads the compiled extension and its kernels, and registers the custom-call targets."""
 
+import functools
 import importlib
 import importlib.util
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
@@ -12,7 +14,7 @@ import jaxlib
 
 from .._msl.metal import to_metal
 from .._msl.source import Source, read_sources
-from .._msl.translate import to_cuda
+from .._msl.translate import to_cuda, to_host
 
 # For each backend with kernels: the platform as lowering rules name it, and as XLA's FFI does.
 PLATFORMS = {
@@ -48,6 +50,13 @@ extension = _import_extension()
 DIRECTORY = Path(str(extension.__file__)).parent
 SOURCES = read_sources(DIRECTORY / "kernels")
 SOURCE_OF_KERNEL: dict[str, Source] = {name: s for s in SOURCES for name in s.kernels}
+# For each backend: from a source to the self-contained text for its compiler.
+TRANSLATORS: dict[str, Callable[[Source], str]] = {
+    "cpu": functools.partial(to_host, compat=DIRECTORY / "compat"),
+    "simulator": functools.partial(to_host, compat=DIRECTORY / "compat"),
+    "metal": to_metal,
+    "cuda": functools.partial(to_cuda, compat=DIRECTORY / "compat"),
+}
 
 
 def target_name(backend: str) -> str:
@@ -89,8 +98,8 @@ def _register() -> None:
     extension.load_host_kernels("simulator", str(DIRECTORY / "host-kernels" / "simulator.so"))
     extension.set_nvrtc_candidates(_nvrtc_candidates())
     for source in SOURCES:
-        extension.register_source("cuda", source.id, to_cuda(source, DIRECTORY / "compat"))
-        extension.register_source("metal", source.id, to_metal(source))
+        for backend in ("cuda", "metal"):
+            extension.register_source(backend, source.id, TRANSLATORS[backend](source))
     for backend, stages in extension.handlers().items():
         jax.ffi.register_ffi_target(target_name(backend), stages, platform=PLATFORMS[backend][1])
         jax.ffi.register_ffi_target_as_batch_partitionable(target_name(backend))

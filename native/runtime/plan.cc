@@ -123,6 +123,11 @@ Plan parse_plan(std::string_view text) {
     const std::string_view word = reader.word();
     if (word == "launch") {
       plan.launches.push_back(read_launch(reader, plan.buffers.size()));
+    } else if (word == "text") {
+      const std::string_view source = reader.word(), text = reader.word();
+      for (Launch& launch : plan.launches) {
+        if (launch.source == source) launch.text = text;
+      }
     } else if (plan.launches.empty() || !read_addition(word, reader, plan.launches.back())) {
       plan.buffers.push_back(
           {to_role(word), reader.word(), reader.word(), to_number<uint64_t>(reader.word())});

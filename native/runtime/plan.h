@@ -49,6 +49,8 @@ struct Launch {
   std::vector<uint64_t> params;  // in words, so that the struct is aligned
   size_t params_bytes;
   std::vector<int> slots;  // for each [[buffer(n)]], an index into the buffers or a k...Slot
+  // The source itself, encoded. Only an exported plan has it, for releases whose sources differ.
+  std::string_view text;
 
   // Only users' kernels have the rest.
   std::optional<ThreadGrid> grid;  // a call with one has a single item

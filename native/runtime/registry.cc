@@ -7,7 +7,7 @@
 #include <shared_mutex>
 #include <unordered_map>
 
-#include "definitions.h"
+#include "missing_kernels.h"
 
 namespace jaxmps {
 namespace {
@@ -26,19 +26,19 @@ Registry& registry() {
 
 [[noreturn]] void unknown_kernel(const std::string& backend, const Launch& launch) {
   throw Failure("unknown kernel '" + launch.key() + "' on the " + backend +
-                " backend; a program lowered by another version of jaxmps must be lowered again");
+                " backend; a program from another version of jaxmps runs only if jax.export "
+                "saved it");
 }
 
-// A program from a file or from the compilation cache brings users' kernels that are new here.
+// A program from a file or from the compilation cache can bring kernels that are new here.
 template <typename Table>
 void load_if_missing(const Table& table, const std::string& key, const std::string& backend,
                      const Launch& launch) {
-  if (launch.definition.empty()) return;
   {
     const std::shared_lock lock(registry().mutex);
     if (table.count(key) != 0) return;
   }
-  load_definition(backend, launch);
+  load_missing_kernel(backend, launch);
 }
 
 }  // namespace

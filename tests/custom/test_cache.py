@@ -12,9 +12,13 @@ import numpy as np
 import pytest
 
 import jaxmps
-from jaxmps._custom import host_compiler
+from jaxmps._runtime import host_compiler
 
 TEXT = 'extern "C" __attribute__((visibility("default"))) int answer() { return 42; }'
+
+
+def compile_answer():
+    return host_compiler.compile_library(TEXT, "this test")
 
 
 @pytest.fixture
@@ -44,17 +48,17 @@ def test_another_process_runs_a_saved_plan_without_a_compiler(cache, cpu):
 
 @pytest.mark.parametrize("damage", [lambda b: b[:999], lambda b: b[:999] + b"?" + b[1000:]])
 def test_a_damaged_entry_is_rebuilt(cache, damage):
-    entry = host_compiler.compile_library(TEXT)
+    entry = compile_answer()
     damaged = damage(entry.read_bytes())
     entry.write_bytes(damaged)
-    rebuilt = host_compiler.compile_library(TEXT)
+    rebuilt = compile_answer()
     assert rebuilt.read_bytes() != damaged
     assert ctypes.CDLL(str(rebuilt)).answer() == 42
 
 
 def test_simultaneous_compiles_leave_only_whole_entries(cache):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        entries = set(pool.map(host_compiler.compile_library, [TEXT] * 4))
+        entries = set(pool.map(lambda _: compile_answer(), range(4)))
     assert set(cache.iterdir()) == entries
     assert {ctypes.CDLL(str(entry)).answer() for entry in entries} == {42}
 
@@ -63,11 +67,11 @@ def test_a_cache_that_others_can_write_is_not_used(cache):
     cache.mkdir()
     cache.chmod(0o777)
     with pytest.warns(RuntimeWarning, match="other users can write"):
-        assert cache not in host_compiler.compile_library(TEXT).parents
+        assert cache not in compile_answer().parents
 
 
 def test_no_compiler(cache, monkeypatch):
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv("PATH", str(cache))
     with pytest.raises(RuntimeError, match=r"needs a C\+\+ compiler.*apt install g\+\+"):
-        host_compiler.compile_library(TEXT)
+        compile_answer()
