@@ -189,7 +189,7 @@ def test_any_object_can_be_a_data_source():
 def test_optax_is_needed_only_for_its_optimizers():
     program = "import sys; sys.modules['optax'] = None; from jaxmps import mps; mps.adam()"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert result.stderr.endswith("jaxmps.mps.adam needs optax: pip install 'jaxmps[optax]'\n")
+    assert result.stderr.endswith("jaxmps.mps.adam needs optax: pip install optax\n")
 
 
 def batch_source():

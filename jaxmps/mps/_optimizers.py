@@ -30,9 +30,7 @@ def _optax(check: Checker) -> Any:
     try:
         import optax
     except ImportError as error:
-        raise ImportError(
-            f"jaxmps.{check.function} needs optax: pip install 'jaxmps[optax]'"
-        ) from error
+        raise ImportError(f"jaxmps.{check.function} needs optax: pip install optax") from error
     return optax
 
 
