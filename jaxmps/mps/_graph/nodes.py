@@ -27,6 +27,12 @@ class Node(Immutable):
         # A node's sources exist before it does, so this order is one in which nodes can run.
         self._serial = next(_serials)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Nodes that are added to an unpickled graph must still come after it."""
+        global _serials
+        vars(self).update(state)
+        _serials = itertools.count(max(next(_serials), self._serial + 1))
+
     def _parents(self) -> Iterable["Node"]:
         return ()
 
