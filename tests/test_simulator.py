@@ -1,5 +1,7 @@
 """The simulator must catch each kind of faulty kernel, and pass the corrected one."""
 
+import platform
+
 import harness
 import jax
 import numpy as np
@@ -103,9 +105,14 @@ def test_write_outside_a_buffer(shift, message):
     [
         (1, "element 69 of output 'out' depends on .* memory outside a buffer"),
         (500, "reads or writes past the end of 'x'"),
-        (-1, "divides an integer by zero"),
+        pytest.param(
+            -1,
+            "divides an integer by zero",
+            marks=pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 traps"),
+        ),
         (-2, "accesses memory that is not its own"),
         (-3, "element 0 of output 'out' depends on the order"),
+        (-4, "runs into undefined behaviour"),
     ],
 )
 def test_other_faults_leave_the_process_running(fault, message):
@@ -113,6 +120,7 @@ def test_other_faults_leave_the_process_running(fault, message):
         out[i] = x[i + max(fault, 0)] + int(x[0]) / (fault + 1);
         if (fault == -2) *(device float*)ulong(64 + 4 * i) = 1;
         if (fault == -3) out[0] = i;
+        if (fault == -4) __builtin_trap();
     """
     with reports(message):
         simulate(source, fault)

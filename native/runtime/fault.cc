@@ -14,7 +14,7 @@
 namespace jaxmps {
 namespace {
 
-constexpr int kSignals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL};
+constexpr int kSignals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP};
 
 std::mutex handlers_mutex;
 int handlers_users = 0;
@@ -69,7 +69,8 @@ class SignalStack {
 const char* describe(int signal) {
   switch (signal) {
     case SIGFPE: return " divides an integer by zero";
-    case SIGILL: return " runs into undefined behaviour";
+    case SIGILL:  // a compiler's trap on x86-64; on arm64 it arrives as SIGTRAP
+    case SIGTRAP: return " runs into undefined behaviour";
     default:
       return " accesses memory that is not its own, uses a misaligned vector or overflows its "
              "stack";
@@ -83,8 +84,7 @@ FaultHandlers::FaultHandlers() {
   if (handlers_users++ != 0) return;
   struct sigaction action{};
   action.sa_sigaction = on_signal;
-  // The signal stays unblocked, so the jump out of the handler has no mask to restore.
-  action.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER;
+  action.sa_flags = SA_SIGINFO | SA_ONSTACK;
   for (const int signal : kSignals) sigaction(signal, &action, &previous_actions[signal]);
 }
 
@@ -100,7 +100,8 @@ void trap_faults(const FaultHandlers&, std::string_view kernel, const std::funct
     ~Disarm() { trap.target = nullptr; }
   } disarm;
   sigjmp_buf target;
-  if (sigsetjmp(target, 0) != 0) {
+  // Only a jump that restores the signal mask tells macOS that it has left the handler's stack.
+  if (sigsetjmp(target, 1) != 0) {
     Fiber::note_escape();
     throw Fault(std::string(kernel) + describe(trap.signal),
                 trap.signal == SIGSEGV || trap.signal == SIGBUS ? trap.address : nullptr);

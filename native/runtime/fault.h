@@ -1,4 +1,5 @@
-// Turns a kernel's bad memory access or integer division by zero into an exception.
+// Turns a kernel's bad memory access or trap into an exception. On x86-64 an integer division by
+// zero traps too; on arm64 it gives 0.
 #pragma once
 
 #include <functional>

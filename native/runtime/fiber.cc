@@ -36,6 +36,9 @@ namespace jaxmps {
 struct Fiber::State {
   static constexpr size_t kStackBytes = 256 << 10;
   static constexpr size_t kGuardBytes = 256 << 10;
+  // Apple's makecontext zeroes all the stack that it is told of, which would make 256 MiB resident
+  // for one large threadgroup. It is told only of the top, and the stack grows on below that.
+  static constexpr size_t kDeclaredBytes = 16 << 10;
   static inline thread_local State* running;
 
   void (*function)();
@@ -51,8 +54,8 @@ struct Fiber::State {
   void enter() {
     entered = true;
     getcontext(&context);
-    context.uc_stack.ss_sp = stack();
-    context.uc_stack.ss_size = kStackBytes;
+    context.uc_stack.ss_sp = stack() + kStackBytes - kDeclaredBytes;
+    context.uc_stack.ss_size = kDeclaredBytes;
     context.uc_link = nullptr;
     makecontext(&context, main, 0);
     setcontext(&context);

@@ -15,6 +15,7 @@ from apple.tools import HERE, ROOT, RUNTIME, cross_build, run
 from jaxmps._runtime import plan as plan_module
 
 TARGET = "aarch64-linux-gnu"
+QEMU = ["qemu-aarch64", "-L", f"/usr/{TARGET}"]
 
 
 def _build():
@@ -65,7 +66,7 @@ def emulated_cpu_backend():
     def callbacks_in(text):
         return ["jaxmps_cpu"] * text.count('custom_call_target="xla_ffi_python_cpu_callback"')
 
-    command = ["qemu-aarch64", "-L", f"/usr/{TARGET}", *_build()]
+    command = [*QEMU, *_build()]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         server = Server(process)
         with (

@@ -1,9 +1,10 @@
-"""The kernels that a Mac's cpu backend runs, against the oracle."""
+"""What a Mac's cpu backend runs, built for arm64 and run under qemu."""
 
 from cases import SOFTMAX, check_loss, check_norm
 
-from apple.neon import emulated_cpu_backend
+from apple.neon import QEMU, TARGET, emulated_cpu_backend
 from apple.representative import CASES, kernels_missed
+from apple.tools import HERE, RUNTIME, run
 
 
 def test_every_kernel_agrees_with_the_oracle():
@@ -13,3 +14,15 @@ def test_every_kernel_agrees_with_the_oracle():
         check_norm("cpu", "batch", (3, 5, 4, 24), "float64", activation="silu")
         check_loss("cpu", SOFTMAX, (9, 72), "float64", indices=True)
     assert not kernels_missed(server.kernels_run)
+
+
+def test_faults_and_fibers(tmp_path):
+    sources = [HERE / "fault_driver.cc", RUNTIME / "fault.cc", RUNTIME / "fiber.cc"]
+    program = tmp_path / "driver"
+    run("clang++-19", "-target", TARGET, "-std=c++17", "-I", RUNTIME, *sources, "-o", program)
+    trap, division, *overflows, recursion, zeroed = run(*QEMU, program).splitlines()
+    assert trap == "trap runs into undefined behaviour"
+    assert division == "division gives 0"
+    assert len(overflows) == 2 and all(line.endswith("overflows its stack") for line in overflows)
+    # It needs far more stack than makecontext was told of.
+    assert (recursion, zeroed) == ("recursion gives 200", "16384 bytes zeroed")
