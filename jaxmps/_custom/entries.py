@@ -35,7 +35,7 @@ def _call(source: UserSource) -> str:
 
 
 def to_metal(source: UserSource) -> str:
-    text = source.text
+    text = source.metal_text
     if source.function != source.name:
         name, function = source.name, source.function
         text += f'template [[host_name("{name}")]] kernel decltype({function}) {function};\n'

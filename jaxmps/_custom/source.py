@@ -38,6 +38,11 @@ _HELPERS = {
     "log1p.metal": {"log1p"},
     "complex.metal": {"complex64_t"},
 }
+# On the other backends, our own library has these overloads.
+_METAL_HELPERS = {
+    "bfloat.metal": re.compile(r"\w*bfloat\w*|[\d.].*bf", re.IGNORECASE),
+    "shuffles.metal": re.compile(r"simd_shuffle\w*"),
+}
 _PREAMBLE = """#include <metal_stdlib>
 using namespace metal;
 typedef half float16_t;
@@ -136,15 +141,29 @@ class UserSource(Source):
         return f"{self.name}_template<{', '.join(values)}>"
 
     @functools.cached_property
+    def _mentioned(self) -> set[str]:
+        """The words of the user's text, and the types of its arrays and template arguments."""
+        types = {_kind_and_value(argument)[1] for argument in self.definition.template}
+        return self._words | types | {p.element for p in self.kernel.parameters}
+
+    @property
+    def metal_text(self) -> str:
+        """`text`, after the overloads that Apple's library lacks."""
+        overloads = [
+            flatten(LIBRARY / "mlx" / file)
+            for file, pattern in _METAL_HELPERS.items()
+            if any(map(pattern.fullmatch, self._mentioned))
+        ]
+        return "".join([*overloads, self.text])
+
+    @functools.cached_property
     def text(self) -> str:  # type: ignore[override]
         definition = self.definition
         arguments = [
             (argument.name, *_kind_and_value(argument)) for argument in definition.template
         ]
-        words = self._words | {p.element for p in self.kernel.parameters}
-        words |= {value for _, _, value in arguments}
-        lines = [_PREAMBLE]
-        lines += [flatten(LIBRARY / "mlx" / f) for f, names in _HELPERS.items() if names & words]
+        helpers = [file for file, names in _HELPERS.items() if names & self._mentioned]
+        lines = [_PREAMBLE, *(flatten(LIBRARY / "mlx" / file) for file in helpers)]
         lines += ['#line 1 "signature"']
         for name, fields in self.structs.items():
             members = [f"{f.type} {f.name}{f'[{f.length}]' if f.length else ''};" for f in fields]

@@ -28,8 +28,10 @@ def user_text_to_cxx(msl: str) -> str:
             if number := _FLOAT.fullmatch(word.replace("'", "")):
                 kind = {"h": "metal::half", "bf": "metal::bfloat"}.get(number[2].lower())
                 code.tokens[i].written = f"{kind}({number[1]}f)" if kind else f"{number[1]}f"
-            elif word == "constant" and _is_const_anyway(code, i):
+            elif word == "constant" and "const" in _words_around(code, i):
                 code.tokens[i].written = ""
+            elif word == "char" and _is_plain_char(code, i):
+                code.tokens[i].written = "compat::Char"
             elif code[i - 1] in (".", "->") and _SWIZZLE.fullmatch(word) and word not in members:
                 _rewrite_swizzle(code, i)
         for i, word in enumerate(code.words):
@@ -50,14 +52,19 @@ def _restrict_include(directive: Code) -> None:
         directive.tokens[0].written = "#error only Metal's own headers can be included"
 
 
-def _is_const_anyway(code: Code, i: int) -> bool:
+def _words_around(code: Code, i: int) -> set[str]:
+    """The rest of the type that word `i` is part of."""
+    words = set()
     for step in (-1, 1):
         j = i + step
         while code[j].isidentifier() or code[j] == "::":
-            if code[j] == "const":
-                return True
+            words.add(code[j])
             j += step
-    return False
+    return words
+
+
+def _is_plain_char(code: Code, i: int) -> bool:
+    return not {"signed", "unsigned"} & _words_around(code, i)
 
 
 def _member_names(code: Code) -> list[str]:

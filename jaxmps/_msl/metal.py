@@ -2,8 +2,8 @@
 
 import re
 
-from .source import Source
-from .translate import MAX_THREADS, guard_kernels
+from .source import Kernel, Parameter, Source
+from .translate import MAX_THREADS, as_plain_functions, guard_kernels
 
 # Metal fuses a * b + c even with fast math off. As on the other backends, only fma() may fuse.
 _PREAMBLE = "#pragma METAL fp contract(off)\n"
@@ -12,7 +12,23 @@ _PREAMBLE = "#pragma METAL fp contract(off)\n"
 _KERNEL = f"[[kernel, max_total_threads_per_threadgroup({MAX_THREADS})]] void"
 
 
+def _entry(source: Source, kernel: Kernel) -> str:
+    """Outside the namespace, so that Metal knows the kernel by its bare name."""
+
+    def declare(p: Parameter) -> str:
+        is_ours = re.search(rf"\b(struct |typedef \w+ |using metal::){p.element}\b", source.text)
+        type_ = p.type.replace(p.element, f"jaxmps::{p.element}") if is_ours else p.type
+        return f"{type_} {p.name} [[{p.attribute}{'' if p.slot is None else f'({p.slot})'}]]"
+
+    return (
+        f"#ifdef KERNEL_{kernel.name}\n"
+        f"{_KERNEL} {kernel.name}({', '.join(map(declare, kernel.parameters))}) {{\n"
+        f"  jaxmps::{kernel.name}({', '.join(p.name for p in kernel.parameters)});\n}}\n#endif\n"
+    )
+
+
 def to_metal(source: Source) -> str:
-    """A self-contained text, to follow the macros that choose a kernel and a variant."""
-    text = guard_kernels(source, lambda kernel: "")
-    return _PREAMBLE + re.sub(r"^kernel void\b", _KERNEL, text, flags=re.MULTILINE)
+    """A text to follow <metal_stdlib> and the macros that choose a kernel and a variant."""
+    functions = as_plain_functions(guard_kernels(source, lambda kernel: ""))
+    entries = "".join(_entry(source, kernel) for kernel in source.kernels.values())
+    return f'{_PREAMBLE}namespace jaxmps {{\n{functions}}}\n#line 1 "entry"\n{entries}'

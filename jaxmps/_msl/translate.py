@@ -23,11 +23,17 @@ _HOST_POSITIONS = {
 MAX_THREADS = 256
 
 
+def as_plain_functions(text: str) -> str:
+    """Ready to go inside a namespace: without the library, and with kernels as inline functions."""
+    text = _ATTRIBUTE.sub("", text.replace(_STDLIB, ""))
+    return re.sub(r"\bkernel void\b", "inline __attribute__((always_inline)) void", text)
+
+
 def to_cxx(text: str) -> str:
     """MSL as C++ with one address space. Line numbers are kept."""
-    text = _ATTRIBUTE.sub("", text.replace(_STDLIB, ""))
-    text = re.sub(r"\b(const constant|constant const|constant)\b", "const", text)
-    text = re.sub(r"\bkernel void\b", "inline __attribute__((always_inline)) void", text)
+    text = re.sub(
+        r"\b(const constant|constant const|constant)\b", "const", as_plain_functions(text)
+    )
     return re.sub(r"\b(device|threadgroup|thread)\b", "", text)
 
 

@@ -9,6 +9,8 @@
 
 namespace metal {
 
+using ::exp, ::fabs, ::fma, ::fmax, ::isfinite, ::log, ::max, ::min, ::rsqrt, ::uint3;
+
 template <typename To, typename From>
 inline To as_type(From from) {
   static_assert(sizeof(To) == sizeof(From), "as_type needs types of one size");

@@ -1,7 +1,5 @@
 // Gives every element of a buffer one value, whatever its type.
-#include <metal_stdlib>
-
-using namespace metal;
+#include "library.h"
 
 struct FillParams {
   ulong bytes;

@@ -6,9 +6,7 @@
 //   SOLO         a CPU thread is a whole threadgroup, and its loops over lanes are vectorised
 #pragma once
 
-#include <metal_stdlib>
-
-using namespace metal;
+#include "library.h"
 
 #define ALIGNED 1
 #define INTERLEAVED 2

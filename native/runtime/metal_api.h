@@ -15,10 +15,17 @@ struct Size {
   UInt width, height, depth;
 };
 
+struct SystemVersion {
+  long major_version, minor_version, patch_version;
+};
+
 // clang-format off
 #define JAXMPS_METAL_CONSTANTS(CONSTANT)                                            \
   CONSTANT(kUtf8, NSUTF8StringEncoding, 4)                                          \
-  CONSTANT(kLanguageVersion, MTLLanguageVersion3_1, 196609)                         \
+  CONSTANT(kLanguage3_1, MTLLanguageVersion3_1, 196609)                             \
+  CONSTANT(kLanguage3_2, MTLLanguageVersion3_2, 196610)                             \
+  CONSTANT(kLanguage4_0, MTLLanguageVersion4_0, 262144)                             \
+  CONSTANT(kLanguage4_1, MTLLanguageVersion4_1, 262145)                             \
   CONSTANT(kShared, MTLResourceStorageModeShared, 0)                                \
   CONSTANT(kUntracked, MTLResourceHazardTrackingModeUntracked, 256)                 \
   CONSTANT(kCompleted, MTLCommandBufferStatusCompleted, 4)
@@ -37,6 +44,9 @@ struct Size {
   METHOD(count, NSArray, "count", UInt())                                           \
   METHOD(object_at, NSArray, "objectAtIndex:", Id(UInt))                            \
   METHOD(description, NSError, "localizedDescription", Id())                        \
+  METHOD(process_info, NSProcessInfo, "processInfo", Id())                          \
+  METHOD(is_at_least, NSProcessInfo, "isOperatingSystemAtLeastVersion:",            \
+         bool(SystemVersion))                                                       \
   METHOD(set_fast_math, MTLCompileOptions, "setFastMathEnabled:", void(bool))       \
   METHOD(set_language, MTLCompileOptions, "setLanguageVersion:", void(UInt))        \
   METHOD(name, MTLDevice, "name", Id())                                             \

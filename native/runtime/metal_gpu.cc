@@ -17,6 +17,20 @@ constexpr bool kHasMetal = true;
 constexpr bool kHasMetal = false;
 #endif
 
+// The first macOS with each version of the language. To a Python that was linked with an older SDK,
+// macOS 26 calls itself 16.
+constexpr std::pair<long, UInt> kLanguages[] = {
+    {27, kLanguage4_1}, {16, kLanguage4_0}, {15, kLanguage3_2}, {14, kLanguage3_1}};
+
+UInt find_newest_language(const Api& api) {
+  const Id process = api.process_info(api.runtime.find_class("NSProcessInfo"));
+  if (!process) throw Failure("this system does not tell its version");
+  for (const auto& [macos, language] : kLanguages) {
+    if (api.is_at_least(process, {macos, 0, 0})) return language;
+  }
+  throw Failure("the kernels need macOS 14 or later");
+}
+
 // Either route can come up empty where the other works, as over SSH or in a virtual machine.
 Owned find_device(const Api& api) {
   const Owned all = api.runtime.own(api.copy_all_devices());
@@ -50,6 +64,7 @@ Process& process() {
 
 Gpu::Gpu(const Api& api)
     : api(api),
+      newest_language(find_newest_language(api)),
       device(find_device(api)),
       queue(new_queue(api, device.get())),
       name(api.from_string(api.name(device.get()))),
@@ -83,7 +98,8 @@ Pipeline Gpu::compile(const Launch& launch) const {
   const Owned options = allocated ? api.init(allocated) : api.runtime.own(nullptr);
   if (!options) throw Failure("Metal cannot make compile options");
   // The default version follows the SDK that Python was linked with, and fast math is the default.
-  api.set_language(options.get(), kLanguageVersion);
+  // Our kernels keep to one version, and users' get the newest, as in MLX.
+  api.set_language(options.get(), launch.definition.empty() ? kLanguage3_1 : newest_language);
   api.set_fast_math(options.get(), launch.fast_math);
 
   // Warnings set the error too, so only nil means failure.

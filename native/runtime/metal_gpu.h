@@ -27,6 +27,7 @@ class Gpu {
   Owned new_buffer(UInt bytes, UInt options, const std::string& purpose) const;
 
   const Api& api;
+  const UInt newest_language;
   const Owned device;
   const Owned queue;
   const std::string name;

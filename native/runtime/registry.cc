@@ -74,7 +74,9 @@ void register_source(const std::string& backend, const std::string& source, std:
 }
 
 std::string program_text(const std::string& backend, const Launch& launch) {
-  std::string text = "#define KERNEL_" + std::string(launch.kernel) + "\n";
+  // Apple's library comes first, out of the reach of our macros.
+  std::string text = backend == "metal" ? "#include <metal_stdlib>\n" : "";
+  text.append("#define KERNEL_").append(launch.kernel).append("\n");
   text.append("#define FIXED_OPTIONS ").append(launch.options).append("\n");
   text.append("#define PARAMS_BYTES ").append(std::to_string(launch.params_bytes)).append("\n");
   if (backend == "cuda") {

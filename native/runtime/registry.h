@@ -15,7 +15,7 @@ const HostKernel& find_host_kernel(const std::string& backend, const Launch& lau
 void register_source(const std::string& backend, const std::string& source, std::string text);
 
 // What a GPU's compiler gets for a launch: macros that select and specialise the kernel, then the
-// registered text.
+// registered text. Exports hold texts that rely on these macros, so they must stay.
 std::string program_text(const std::string& backend, const Launch& launch);
 
 }  // namespace jaxmps

@@ -71,6 +71,7 @@ class MetalCpp:
         name = re.sub(r"\b(const|class) |\w+::| ", "", declared)
         name = self._underlying.get(name, name).removeprefix("NS::")
         plain = {"void": "v", "bool": "B", "UInteger": "Q", "Integer": "q", "Size": SIZE}
+        plain["OperatingSystemVersion"] = "{NSOperatingSystemVersion=qqq}"
         pointers = {"void*": "^v", "char*": "*", "Error**": "^@"}
         other = "@?" if "^" in name else "@" if name.endswith("*") else name
         return (plain | pointers).get(name, other)

@@ -5,6 +5,7 @@ in msl_shim/. What OpenCL allows and MSL does not is then looked for in the synt
 """
 
 import dataclasses
+import functools
 import graphlib
 import re
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 CLANG = "clang-19"
 SHIM = Path(__file__).with_name("msl_shim")
 SLOTS = 31
+VERSIONS = (310, 320, 400)  # as __METAL_VERSION__ has them
 
 _MISSING_FEATURES = [
     "cl_khr_fp64",
@@ -25,6 +27,7 @@ _FLAGS = [
     *("-cl-no-stdinc", "-nostdinc", "-cl-single-precision-constant"),
     *("-Xclang", "-cl-ext=" + ",".join(f"-{name}" for name in _MISSING_FEATURES)),
     *("-Werror=unknown-attributes", "-Werror=return-type", "-fno-color-diagnostics"),
+    "-ferror-limit=0",
     *("-Xclang", "-ast-dump", "-I", SHIM, "-include", SHIM / "language.h"),
 ]
 
@@ -94,6 +97,26 @@ class _Node:
                 pending += node.children
 
 
+def library_names(version):
+    """What Apple declares in metal:: at that version, apart from functions."""
+    sections = re.findall(r"^(\d+):$([\w\s]*?)(?=^\d|\Z)", (SHIM / "names.txt").read_text(), re.M)
+    return [name for first, names in sections if int(first) <= version for name in names.split()]
+
+
+@functools.cache
+def _macros(version):
+    """What the shim leaves to us: the version, and two lists that would be long to write out."""
+    shim = re.sub(r"//.*", "", (SHIM / "metal_stdlib").read_text())
+    declared = set(re.findall(r"(?:struct|enum class|enum|namespace|using|{) (\w+)", shim))
+    others = [name for name in library_names(version) if name not in declared]
+    maths = re.findall(r"(\w+)\(T[,)]", re.search(r"#define __MATH\(T\)(.*?);", shim, re.S)[1])
+    return [
+        f"-D__METAL_VERSION__={version}",
+        "-D__OTHER_NAMES=" + " ".join(f"struct {name};" for name in others),
+        "-D__EACH_MATH_FUNCTION(F)=" + " ".join(f"F({name})" for name in maths),
+    ]
+
+
 def _as_opencl(text):
     """Attributes become annotations. One that MSL does not have is left for clang to refuse."""
 
@@ -144,6 +167,17 @@ def _language_problems(nodes):
             yield f"{what} has a type that MSL does not have: {node.type}"
 
 
+def _bfloat_problems(nodes):
+    """Without a cast, bfloat converts to float but not to half, and neither converts to bfloat."""
+    for node in nodes:
+        if node.kind == "ImplicitCastExpr" and node.details.endswith("<FloatingCast>"):
+            before, after = (
+                n.type.split()[-1].replace("_Float16", "bfloat") for n in (node.children[0], node)
+            )
+            if after == "bfloat" or (before, after) == ("bfloat", "half"):
+                yield f"{before} does not convert to {after} without a cast"
+
+
 def _recursion_problems(nodes):
     functions = {node.address: node for node in nodes if node.kind in _FUNCTIONS}
     calls = {address: set() for address in functions}
@@ -178,7 +212,9 @@ def _parameter_problems(kernel):
             if not slot or int(slot) >= SLOTS:
                 yield f"{where} needs a slot below {SLOTS}"
             continue
-        shape = re.search(r"'(?:const )?__private u(?:int|short)([23]?)'", parameter.details)
+        shape = re.search(
+            r"'(?:const )?__private (?:\w+::)?u(?:int|short)([23]?)'", parameter.details
+        )
         if not shape or attribute in _FUNCTION_ATTRIBUTES or (attribute in _INDICES and shape[1]):
             yield f"{where} has the wrong type for [[{attribute}]]"
         elif attribute in _POSITIONS:
@@ -187,15 +223,15 @@ def _parameter_problems(kernel):
         yield f"the positions of {kernel.name} differ in their number of dimensions"
 
 
-def check_msl(text, kernel=None):
+def check_msl(text, kernel=None, version=VERSIONS[0]):
     """The reasons why Apple's compiler would refuse the text, or not find `kernel` in it."""
-    command = [CLANG, *_FLAGS, "-"]
+    command = [CLANG, *_FLAGS, *_macros(version), "-"]
     result = subprocess.run(command, input=_as_opencl(text), capture_output=True, text=True)
     if result.returncode != 0:
         return re.findall(r".*error: .*", result.stderr) or [result.stderr]
     root = _parse(result.stdout)
     nodes = list(root.walk())
-    problems = [*_language_problems(nodes), *_recursion_problems(nodes)]
+    problems = [*_language_problems(nodes), *_bfloat_problems(nodes), *_recursion_problems(nodes)]
     kernels = [node for node in root.of_kind("FunctionDecl") if node.of_kind("OpenCLKernelAttr")]
     for node in kernels:
         problems += _parameter_problems(node)

@@ -24,6 +24,8 @@ CODE(void*, "^v");
 CODE(const void*, "^v");
 CODE(const char*, "*");
 CODE(Size, "{MTLSize=QQQ}");
+CODE(SystemVersion, "{NSOperatingSystemVersion=qqq}");
+static_assert(sizeof(SystemVersion) == 24);
 static_assert(sizeof(Size) == 24 && std::is_same_v<decltype(Size::depth), unsigned long>);
 
 template <typename Result, typename... Parameters>

@@ -9,6 +9,7 @@ from apple.tools import HERE, RUNTIME, run
 
 # Its table holds another protocol's `status`, which is signed. metal-cpp has the command buffer's.
 MERGED_BY_PYOBJC = {"status"}
+NEWER_THAN_METAL_CPP = {"MTLLanguageVersion4_1"}
 
 
 def table_of(header, folder):
@@ -27,8 +28,9 @@ def problem_with(row, pyobjc, metal_cpp):
     receiver, name, *marked = row
     codes = [code.removesuffix("+") for code in marked]
     if receiver == "constant":
-        values = int(pyobjc.constants.get(name, -1)), metal_cpp.constant(name)
-        return values != (int(codes[0]),) * 2 and f"the values are {values}"
+        values = {int(pyobjc.constants.get(name, -1)), metal_cpp.constant(name)}
+        values -= {None} if name in NEWER_THAN_METAL_CPP else set()
+        return values != {int(codes[0])} and f"the values are {values}"
     if receiver == "function":
         return pyobjc.functions.get(name) != "".join(codes) and "pyobjc differs"
     if metal_cpp.methods.get((receiver, name)) != codes:

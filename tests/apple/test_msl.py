@@ -1,15 +1,18 @@
 """Check 1: every text that Metal can be given is MSL, and the checker notices when one is not."""
 
 import re
+import zipfile
 
 import pytest
 
-from apple.msl_check import SHIM, check_msl
+from apple.msl_check import SHIM, VERSIONS, check_msl, library_names
 from apple.tools import installed
 from jaxmps._msl.params import pack
 from jaxmps._msl.variants import VARIANTS
+from jaxmps._runtime.exports import FIRST_RELEASE
 from jaxmps._runtime.native import DIRECTORY, SOURCE_OF_KERNEL, SOURCES, extension
 
+SHIM_TEXT = (SHIM / "metal_stdlib").read_text()
 GPU_VARIANTS = [variant for variant in VARIANTS["simulator"] if variant.real == "float"]
 
 
@@ -27,6 +30,35 @@ def test_kernel(kernel, variant):
     assert check_msl(text_for(kernel, variant), kernel) == []
 
 
+@pytest.mark.parametrize("version", VERSIONS[1:])
+@pytest.mark.parametrize("kernel", SOURCE_OF_KERNEL)
+def test_kernel_at_a_later_version(kernel, version):
+    assert check_msl(text_for(kernel, GPU_VARIANTS[0]), kernel, version) == []
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.name)
+def test_no_name_of_apples_can_clash(source):
+    """Not even if Apple's library came to declare every function and type of ours."""
+    assert not re.search(r"\busing\s+namespace\b", source.text)
+    kernel = next(iter(source.kernels))
+    include, text = text_for(kernel, GPU_VARIANTS[0]).split("\n", 1)
+    ours = set(re.findall(r"\b(?:struct|INLINE \w+|kernel void|enum) (\w+)", source.text))
+    ours -= {"alignas", *library_names(VERSIONS[0]), *re.findall(r"\w+", SHIM_TEXT)}
+    future = f"namespace metal {{ {' '.join(f'struct {name};' for name in ours)} }}"
+    assert len(ours) > 1
+    assert check_msl(f"{include}\n{future}\n{text}", kernel) == []
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_check_knows_each_of_apples_names(version):
+    names = library_names(VERSIONS[-1])
+    uses = "".join(f"int {name}(); int call_{name}() {{ return {name}(); }}\n" for name in names)
+    text = f"#include <metal_stdlib>\nusing namespace metal;\n{uses}"
+    errors = "\n".join(check_msl(text, version=version))
+    clashes = re.findall(r"reference to '(\w+)' is ambiguous", errors)
+    assert clashes == library_names(version) and len(clashes) >= 170
+
+
 def test_no_kernel_escapes_the_list():
     texts = [path.read_text() for path in (DIRECTORY / "kernels").iterdir()]
     assert sum(text.count("kernel void") for text in texts) == len(SOURCE_OF_KERNEL)
@@ -40,7 +72,7 @@ def test_the_library_functions_that_we_call_are_also_called_by_mlx():
 
     mlx = installed("macos/mlx/include/mlx/backend/metal/kernels")
     ours = called_in("".join(source.text for source in SOURCES))
-    ours &= called_in((SHIM / "metal_stdlib").read_text())
+    ours &= called_in(SHIM_TEXT)
     assert "rsqrt" in ours
     assert ours <= called_in("".join(path.read_text() for path in mlx.rglob("*.h")))
 
@@ -59,6 +91,8 @@ kernel void sample(constant Params& p [[buffer(0)]], device const float* x [[buf
                    uint index [[thread_index_in_threadgroup]]) {
   threadgroup float best[4];
   const float4 local = float4(1, 2, x[0], p.scale);
+  const bfloat narrow = 2, product = narrow * bfloat(x[0]);
+  y[0] = exp(product) + fmax(narrow, x[1]) + static_cast<half>(narrow);
   float value = max(first(x), kOffset) + local.w;
   memory[index] = best[index % 4] = simd_sum(twice(value));
   threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -83,7 +117,7 @@ MISTAKES = {
     "constexpr global": (TOP, "constexpr float kOffset", "constant address space"),
     "double": ("float value", "double value", "double"),
     "long long": (BODY, BODY + "long long n = 0;", "does not have"),
-    "std": ("max(", "std::max(", "undeclared identifier 'std'"),
+    "std": ("= max(", "= std::max(", "undeclared identifier 'std'"),
     "C header": ("<metal_stdlib>", "<stdint.h>", "not found"),
     "local header": ("<metal_stdlib>", '"pack.h"', "not found"),
     "missing function": ("fast::exp", "log1p", "undeclared identifier 'log1p'"),
@@ -101,6 +135,14 @@ MISTAKES = {
     "reserved word": (BODY, BODY + "int vertex = 0;", "poisoned"),
     "type as a name": (BODY, BODY + "float half = 0;", "error"),
     "clash with the library": (TOP, "struct level {}; void f(level);\n" + TOP, "ambiguous"),
+    "global is_class": (TOP, "bool is_class(int); bool f() { return is_class(1); }\n" + TOP,
+                        "reference to 'is_class' is ambiguous"),
+    "bfloat maths": (BODY, BODY + "bfloat b0 = bfloat(x[0]); bfloat b = exp(b0);",
+                     "float does not convert to bfloat"),
+    "bfloat literal": (BODY, BODY + "bfloat b = 0.5f;", "float does not convert to bfloat"),
+    "bfloat from half": (BODY, BODY + "bfloat b = half(1);", "half does not convert to bfloat"),
+    "bfloat to half": (BODY, BODY + "half h = bfloat(1);", "bfloat does not convert to half"),
+    "bfloat SIMD": (BODY, BODY + "simd_sum(bfloat(1));", "ambiguous"),
     "attribute typo": ("thread_index_in", "thread_idx_in", "unknown attribute"),
     "no attribute": (" [[buffer(2)]]", "", "exactly one attribute"),
     "repeated slot": ("buffer(2)", "buffer(1)", "repeats buffer(1)"),
@@ -127,6 +169,7 @@ def test_seeded_mistake(name):
     ("old", "new", "complaint"),
     [
         ("thread Pack&", "Pack&", "address space"),
+        ("using metal::rsqrt;", "", "undeclared identifier 'rsqrt'"),
         ("#define REAL float", "#define REAL double", "double"),
         ("#define PARAMS_BYTES ", "#define PARAMS_BYTES 4 + ", "parameter layout"),
     ],
@@ -134,3 +177,12 @@ def test_seeded_mistake(name):
 def test_seeded_mistake_in_a_real_kernel(old, new, complaint):
     text = text_for("norm_apply", GPU_VARIANTS[0])
     assert complaint in "\n".join(check_msl(text.replace(old, new, 1)))
+
+
+def test_the_clash_in_the_first_release_is_found():
+    """Its losses had a global `is_class` under a using-directive."""
+    with zipfile.ZipFile(FIRST_RELEASE) as archive:
+        (name,) = [n for n in archive.namelist() if n.startswith("metal/channel_loss_forward")]
+        old = archive.read(name).decode()
+    macros = text_for("loss_rows", GPU_VARIANTS[0]).partition("#pragma")[0]
+    assert "reference to 'is_class' is ambiguous" in "\n".join(check_msl(macros + old))

@@ -493,6 +493,50 @@ def bfloat_vectors(rng):
 
 
 @case
+def bfloat_maths(rng):
+    """Results of bfloat functions go into bfloat variables uncast, as MLX's kernels assume."""
+    x = (rng.integers(1, 9, 32) / 4).astype(jnp.bfloat16)
+    source = """
+        const uint i = thread_position_in_grid.x;
+        const T v = x[i], root = sqrt(v * v), largest = simd_max(v);
+        const T results[] = {metal::exp2(floor(v)), fma(root, v, largest), max(v, T(1)),
+                             simd_shuffle_xor(v, 1), simd_prefix_inclusive_sum(v)};
+        for (int j = 0; j < 5; ++j) out[j * 32 + i] = results[j];
+    """
+    v = x.astype(np.float64)
+    rows = [2 ** np.floor(v), v * v + v.max(), np.maximum(v, 1), v[np.arange(32) ^ 1], v.cumsum()]
+    expected = {"out": np.stack(rows).astype(jnp.bfloat16)}
+    return Case(source, {"x": x}, expected, (32,), (32,), template=[("T", jnp.bfloat16)])
+
+
+@case
+def wide_shuffles(rng):
+    x = i32(rng.integers(-99, 99, 32))
+    source = """
+        const uint i = thread_position_in_grid.x;
+        out[i] = int(simd_shuffle(long(x[i]) << 40, 31 - i) >> 40);
+        out[32 + i] = simd_shuffle_up(x[i] > 0, 1);
+        out[64 + i] = int(simd_shuffle(complex64_t(0, x[i]), 3).imag);
+    """
+    expected = i32([x[::-1], np.append(x[0], x[:-1]) > 0, np.full(32, x[3])])
+    return Case(source, {"x": x}, {"out": expected}, (32,), (32,))
+
+
+@case
+def plain_char_is_signed(rng):
+    x = rng.integers(0, 256, (16, 4)).astype(np.uint8)
+    source = """
+        const uint i = thread_position_in_grid.x;
+        const char first = ((const device char*)x)[4 * i];
+        const char4 all = ((const device char4*)x)[i];
+        const unsigned char last = x[4 * i + 3];
+        out[i] = first + all.y + char(x[4 * i + 2]) + last;
+    """
+    expected = i32(x.view(np.int8)[:, :3].sum(1) + x[:, 3])
+    return Case(source, {"x": x}, {"out": expected}, (16,), (16,))
+
+
+@case
 def templates_structs_and_complex(rng):
     z = (rng.normal(size=21) + 1j * rng.normal(size=21)).astype(np.complex64)
     points = f32(rng.normal(size=(21, 3)))

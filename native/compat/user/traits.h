@@ -116,6 +116,9 @@ namespace compat {
 
 using namespace metal;
 
+// Metal's char is signed. C++'s is not on arm64 Linux, and NVRTC has no option to change that.
+using Char = conditional_t<(char(-1) < 0), char, int8_t>;
+
 template <bool Condition>
 using If = enable_if_t<Condition, int>;
 

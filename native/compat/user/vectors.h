@@ -203,13 +203,14 @@ struct packed_vec : compat::Vector<T, N> {
   JAXMPS_EACH_ARITHMETIC_OPERATOR(JAXMPS_VECTOR_UPDATE)
 };
 
-#define JAXMPS_VECTOR_NAME(T, N) \
-  using T##N = vec<T, N>;        \
-  using packed_##T##N = packed_vec<T, N>;
-#define JAXMPS_VECTOR_NAMES(T) \
-  JAXMPS_VECTOR_NAME(T, 2) JAXMPS_VECTOR_NAME(T, 3) JAXMPS_VECTOR_NAME(T, 4)
+#define JAXMPS_VECTOR_NAME(name, T, N) \
+  using name##N = vec<T, N>;           \
+  using packed_##name##N = packed_vec<T, N>;
+#define JAXMPS_VECTOR_NAMES_OF(name, T) \
+  JAXMPS_VECTOR_NAME(name, T, 2) JAXMPS_VECTOR_NAME(name, T, 3) JAXMPS_VECTOR_NAME(name, T, 4)
+#define JAXMPS_VECTOR_NAMES(T) JAXMPS_VECTOR_NAMES_OF(T, T)
+JAXMPS_VECTOR_NAMES_OF(char, compat::Char)
 JAXMPS_VECTOR_NAMES(bool)
-JAXMPS_VECTOR_NAMES(char)
 JAXMPS_VECTOR_NAMES(uchar)
 JAXMPS_VECTOR_NAMES(short)
 JAXMPS_VECTOR_NAMES(ushort)

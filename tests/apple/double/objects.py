@@ -15,7 +15,8 @@ import numpy as np
 from . import kernels
 
 UTF8 = 4
-LANGUAGE_3_1 = 3 << 16 | 1
+# By the major version that macOS reports. 26 is 16 to a program that was linked with an older SDK.
+NEWEST_LANGUAGE = {14: 0x30001, 15: 0x30002, 16: 0x40000, 26: 0x40000, 27: 0x40001}
 STORAGE_MODE_MASK, SHARED = 0xF0, 0
 UNTRACKED = 1 << 8  # fit only for a buffer that no kernel accesses
 NOT_ENQUEUED, COMMITTED, COMPLETED, ERROR = 0, 2, 4, 5
@@ -111,7 +112,23 @@ class CompileOptionsClass(NamedTuple):
         return self.double.add(CompileOptions())
 
 
-CLASSES = {0x10: ("NSString", StringClass), 0x20: ("MTLCompileOptions", CompileOptionsClass)}
+class ProcessInfo(Object):
+    def isOperatingSystemAtLeastVersion_(self, version: Size):
+        return tuple(version) <= (self.double.macos, 0, 0)
+
+
+class ProcessInfoClass(NamedTuple):
+    double: object
+
+    def processInfo(self):
+        return self.double.autoreleased(ProcessInfo())
+
+
+CLASSES = {
+    0x10: ("NSString", StringClass),
+    0x20: ("MTLCompileOptions", CompileOptionsClass),
+    0x30: ("NSProcessInfo", ProcessInfoClass),
+}
 
 
 class Buffer(Object):
@@ -191,7 +208,9 @@ class Device(Object):
     def newLibraryWithSource_options_error_(
         self, source: String, options: CompileOptions, error: int
     ):
-        require(options.language == LANGUAGE_3_1, "the language version is not pinned")
+        require(options.language, "the language version is not pinned")
+        require(options.language <= NEWEST_LANGUAGE[self.double.macos], "the language is too new")
+        self.double.languages.append(options.language)
         require(not options.fast_math or self.double.allows_fast_math, "fast math is on")
         self.double.texts.append(source.text)
         if include := re.search(r'#include (".*")', source.text):
@@ -245,6 +264,7 @@ class CommandBuffer(Object):
     def waitUntilCompleted(self):
         require(self.state != NOT_ENQUEUED, "waiting for ever, for want of a commit")
         self.failure = self.double.gpu_error
+        self.double.seconds_waited += self.double.seconds_per_wait
         try:
             for dispatch in [] if self.failure or self.double.skips_work else self.dispatches:
                 kernels.execute(dispatch)
@@ -322,7 +342,8 @@ class Encoder(Object):
         memory = self.memory.get(0, 0) if signature.takes_memory else 0
         require(memory or not signature.takes_memory, "threadgroup memory has no length")
         limit = self.double.max_threadgroup_memory - self.double.static_memory
-        require(memory <= limit, "too much threadgroup memory")
+        # With both validators on, as in the project's workflow, it counts twice.
+        require(memory * (1 + self.double.validates) <= limit, "too much threadgroup memory")
         slots = {slot: self.slots[slot] for slot in signature.buffers}
         require(kernels.fits(self.pipeline.text, slots), "a pipeline for other parameters")
         dispatch = Dispatch(self.pipeline, slots, memory, simulated_groups, threadgroup)

@@ -21,6 +21,8 @@ class Double:
 
     def __init__(self, wraps=True):
         self.wraps = wraps
+        self.macos = 26
+        self.validates = True
         self.page_size = 16384
         self.max_buffer_length = 1 << 30
         self.max_threadgroup_memory = 32768
@@ -31,12 +33,15 @@ class Double:
         self.compile_error = None  # a function from a text to an error message or None
         self.gpu_error = None
         self.skips_work = False
+        self.seconds_per_wait = 0  # counted, not slept
         self.nil_from = set()  # selectors
 
         self.library = None  # its path, once installed
         self.violations = []
+        self.seconds_waited = 0
         self.messages = collections.Counter()
         self.texts = []
+        self.languages = []  # one for each text
         self.kernels_run = set()
         self.wrapped = []  # (address, length)
         self.live = {}

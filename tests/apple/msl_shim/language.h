@@ -5,7 +5,6 @@
 typedef int __shim_begin;
 
 #define __METAL__ 1
-#define __METAL_VERSION__ 310
 #define device __global
 #define threadgroup __local
 #define thread __private
@@ -31,6 +30,7 @@ typedef signed char int8_t;
 typedef short int16_t;
 typedef int int32_t;
 typedef long int64_t, ptrdiff_t;
+// A 16-bit float that is not half. msl_check.py refuses the conversions that Apple's lacks.
 typedef _Float16 bfloat;
 
 #define __VECTORS(T)                                  \
