@@ -62,14 +62,16 @@ def network(params: Any, running: Any, x: jax.Array, training: bool) -> tuple[ja
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=12)
-    epochs = parser.parse_args().epochs
+    parser.add_argument("--steps", type=int, help="at most this many in each epoch")
+    options = parser.parse_args()
+    epochs = options.epochs
 
     digits = load_digits()
     images = (digits.images[..., None] / 16).astype(np.float32)
     train_x, test_x, train_y, test_y = train_test_split(
         images, digits.target, test_size=0.25, random_state=0, stratify=digits.target
     )
-    steps = len(train_x) // BATCH
+    steps = min(len(train_x) // BATCH, options.steps or len(train_x))
     optimizer = optax.adamw(optax.cosine_decay_schedule(1e-2, epochs * steps))
 
     def loss(params: Any, running: Any, x: jax.Array, labels: jax.Array) -> Any:

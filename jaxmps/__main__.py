@@ -39,8 +39,8 @@ def _main(arguments: Sequence[str]) -> int:
         failures += report.check_operations(fast, options.batch)
     if "simulator" in usable:
         failures += report.check_operations(["simulator"], batch=1)
-    if not failures and {"metal", "cpu"} <= set(usable):
-        report.print_crossover(options.batch)
+    if {"metal", "cpu"} <= set(usable):
+        failures += report.print_crossover()
     print("\nFailures:" if failures else f"\nEvery check passed on {', '.join(usable)}.")
     for failure in failures:
         print(f"- {failure}")

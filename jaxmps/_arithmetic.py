@@ -57,6 +57,8 @@ _SLOPES_READ = {
 class Arithmetic(Operation):
     """(primary, secondary), of one rank -> z."""
 
+    FAMILY = "arithmetic"
+
     name: str
     dtype: np.dtype
     primary_scale: float

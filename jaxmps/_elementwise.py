@@ -146,8 +146,7 @@ def evaluate(
 
     def sum_type(request: Request) -> Any:
         """A sum over shards is rounded once, at the end."""
-        alone = target.devices == 1 and all(isinstance(size, int) for size in full)
-        return request.dtype if alone else real
+        return request.dtype if target.is_one_piece(full) else real
 
     stacked = target.map_shards(run, operands, split)
     return [

@@ -5,7 +5,7 @@
     backward(inputs, saved, cotangents) -> gradients  the transpose of tangent; runs the kernels
 
 So reverse mode uses the hand-written kernels, and forward mode works too. Higher derivatives come
-from the reference, which ignores `saved` and recomputes it: a saved value is no constant.
+from the reference.
 """
 
 import abc
@@ -13,14 +13,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from ._runtime.backends import REFERENCE, lower_on_backend
+from ._runtime.backends import REFERENCE, choose_backend, lower_on_backend
 from ._runtime.native import PLATFORMS
 from ._runtime.primitive import batched_primitive, result_type
 from ._runtime.target import Target
@@ -33,9 +33,16 @@ class Operation(abc.ABC):
     An absent input, a zero tangent or cotangent, and a gradient that is not wanted are all None.
     """
 
+    FAMILY: ClassVar[str]  # what warnings call it
+
     @abc.abstractmethod
     def reference(self, inputs: Any) -> tuple[Any, Any]:
         """The outputs, and what the backward kernels need saved, in plain JAX."""
+
+    def resume(self, inputs: Any, saved: Any) -> Any:
+        """The reference's outputs, for differentiating. A saved value is no constant, so an
+        override that uses one must supply its derivatives."""
+        return self.reference(inputs)[0]
 
     @abc.abstractmethod
     def forward(self, target: Target, inputs: Any, save: bool) -> tuple[Any, Any]:
@@ -74,8 +81,8 @@ def _overlay(base: Any, changes: Any) -> Any:
     )
 
 
-def _floating_outputs(operation: Operation, inputs: Any, changes: Any) -> Any:
-    outputs, _ = operation.reference(_overlay(inputs, changes))
+def _floating_outputs(operation: Operation, inputs: Any, saved: Any, changes: Any) -> Any:
+    outputs = operation.resume(_overlay(inputs, changes), saved)
     outputs = jax.tree.map(lambda y: y if _is_differentiable(y) else None, outputs)
     return vary_together((outputs, inputs))[0]
 
@@ -99,7 +106,7 @@ class _Tangent:
     operation: Operation
 
     def reference(self, inputs: Any, saved: Any, tangents: Any) -> Any:
-        function = functools.partial(_floating_outputs, self.operation, inputs)
+        function = functools.partial(_floating_outputs, self.operation, inputs, saved)
         return jax.jvp(function, (_where(tangents, inputs),), (tangents,))[1]
 
 
@@ -110,7 +117,7 @@ class _Backward:
 
     def reference(self, inputs: Any, saved: Any, cotangents: Any) -> Any:
         def function(varied: Any) -> Any:
-            return _where(cotangents, _floating_outputs(self.operation, inputs, varied))
+            return _where(cotangents, _floating_outputs(self.operation, inputs, saved, varied))
 
         wanted = _structure(inputs).unflatten(self.wanted)
         return jax.vjp(function, _where(wanted, inputs))[1](cotangents)[0]
@@ -247,7 +254,8 @@ def _lower(ctx: Any, *operands: Any, call: _Call, batch_rank: int, platform: str
     # A tangent runs as plain JAX, so it is no reason to start a GPU.
     arrays = [] if isinstance(call.stage, _Tangent) else [*ctx.avals_in, *ctx.avals_out]
     lower = functools.partial(_lower_for, ctx, operands, call, batch_rank)
-    return lower_on_backend(call.backend, platform, arrays, lower)
+    backend = choose_backend(call.backend, platform, arrays)
+    return lower_on_backend(call.stage.operation.FAMILY, backend, call.backend is None, lower)
 
 
 def _lower_for(ctx: Any, operands: Any, call: _Call, batch_rank: int, backend: str) -> Any:

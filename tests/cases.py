@@ -86,15 +86,23 @@ def check_norm(
         return [(jaxmps.instance_norm if groups else jaxmps.batch_norm_inference)(**arguments)]
 
     varied = {name: arrays[name] for name in wanted or arrays}
+
+    def both(varied, cotangents):
+        """Batch norm's backward pass is another program when y alone has a cotangent."""
+        of_y = value_and_vjp(lambda **varied: function(**varied)[0])
+        usual = of_y(varied, cotangents[0])[1] if norm == "batch" else None
+        return *value_and_vjp(function)(varied, cotangents), usual
+
     with precision_for(real):
-        outputs, gradients = run(
-            value_and_vjp(function), varied, cotangents, backend=backend, calls=2 * all(shape)
+        outputs, gradients, usual = run(
+            both, varied, cotangents, backend=backend, calls=2 * all(shape)
         )
     assert outputs[0].dtype == cotangents[0].dtype
     assert_close(outputs[0], expected.y, "y", real)
     if norm == "batch":
         assert_close(outputs[1], expected.mean[:, 0], "mean")
         assert_close(outputs[2], expected.variance[:, 0], "variance")
+        assert_gradients(usual, expected.gradients(wide(cotangents[0])), varied, real, 10.0)
     assert_gradients(gradients, expected.gradients(*wide(cotangents)), varied, real, 10.0)
 
 

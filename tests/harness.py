@@ -3,17 +3,24 @@
 import contextlib
 import os
 import re
+import sys
+from unittest import mock
 
 import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxmps
 
 BACKENDS = os.environ.get("JAXMPS_TEST_BACKENDS", ",".join(jaxmps.backends())).split(",")
 DTYPES = ["float32", "float16", "bfloat16", "float64"]
 NO_FLOAT64 = "Apple GPUs have no float64"
+
+needs_nvrtc = pytest.mark.skipif(
+    sys.platform != "linux" or "JAXMPS_TEST_MAC_LIKE" in os.environ, reason="NVRTC is for Linux"
+)
 
 
 @contextlib.contextmanager
@@ -24,6 +31,16 @@ def on(backend):
 
 def precision_for(*dtypes):
     return jax.enable_x64("float64" in map(str, dtypes))
+
+
+def lowered_for_cuda(traced):
+    """The text of a traced function's program for an NVIDIA GPU, even where there is no NVRTC."""
+    with mock.patch("jaxmps._runtime.backends._cuda_problem", lambda: None):
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def plans_in(text):
+    return re.findall(r'plan = "([^"]*)"', text)
 
 
 def kernels_in(text):

@@ -2,15 +2,20 @@
 
 import math
 import re
+from unittest import mock
 
+import hypothesis
+import hypothesis.strategies as st
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from harness import lowered_for_cuda, plans_in
 
 import jaxmps
 from benchmarks.suites import layers, shapes
 from benchmarks.workloads import forward_and_backward
+from jaxmps._runtime import metal
 
 WORKLOADS = [
     pytest.param(platform, workload, id=f"{platform} {workload.label}")
@@ -20,15 +25,23 @@ WORKLOADS = [
 ]
 
 
+def cross_entropy(x, **options):
+    return jaxmps.loss(x, x, kind="softmax_cross_entropy", **options)
+
+
 def nbytes(array):
     return math.prod(array.shape) * array.dtype.itemsize
 
 
 @pytest.mark.parametrize(("platform", "workload"), WORKLOADS)
-def test_scratch_is_under_five_percent_or_16_bytes_per_statistic(platform, workload):
+def test_scratch_is_under_five_percent_or_16_bytes_per_statistic(platform, workload, monkeypatch):
+    monkeypatch.setenv("JAXMPS_BACKEND", platform)
     arrays = jax.eval_shape(workload.arrays)
     traced = forward_and_backward(workload.with_jaxmps).trace(*arrays)
-    plans = re.findall(r'plan = "([^"]*)"', traced.lower(lowering_platforms=(platform,)).as_text())
+    if platform == "cuda":
+        plans = plans_in(lowered_for_cuda(traced))
+    else:
+        plans = plans_in(traced.lower(lowering_platforms=("cpu",)).as_text())
     # A plan describes one item: an image of a per-image norm, or else the whole batch.
     items = workload.shape[0] if workload.operation in ("instance norm", "group norm") else 1
     # Tiny images exceed the share: each channel of each needs its four partial results.
@@ -38,6 +51,25 @@ def test_scratch_is_under_five_percent_or_16_bytes_per_statistic(platform, workl
         buffers = re.findall(r"scratch \w+ (\w+) (\d+)", plan)
         scratch = sum(np.dtype(dtype).itemsize * int(size) for dtype, size in buffers)
         assert items * scratch <= max(least, 0.05 * nbytes(arrays[0][0]))
+
+
+@hypothesis.settings(max_examples=40)
+@hypothesis.given(
+    st.sampled_from([jaxmps.batch_norm, jaxmps.instance_norm, cross_entropy]),
+    st.tuples(*[st.sampled_from([1, 3, 8, 21, 31, 64, 100, 1024])] * 3),
+    st.sampled_from(["float32", "bfloat16"]),
+    st.sampled_from([1, 2]),
+)
+@hypothesis.example(jaxmps.batch_norm, (64, 1024, 64), "bfloat16", 2)
+@hypothesis.example(cross_entropy, (64, 1024, 31), "float32", 2)
+def test_metal_gets_at_most_16_kib_of_threadgroup_memory(function, shape, dtype, channel_axis):
+    def total(x):
+        return jax.tree.leaves(function(x, channel_axis=channel_axis, backend="metal"))[0].sum()
+
+    traced = jax.jit(jax.value_and_grad(total)).trace(jax.ShapeDtypeStruct(shape, dtype))
+    with mock.patch.multiple(metal, device_problem=lambda: None, compile_plan=lambda plan: None):
+        text = traced.lower(lowering_platforms=("cpu",)).as_text()
+    assert max(map(int, re.findall(r" launch (?:\S+ ){6}(\d+) ", text))) <= 16 << 10
 
 
 def kept_bytes(function, *arrays):

@@ -29,7 +29,6 @@ def command(monkeypatch, capsys):
 
 def test_a_healthy_machine(command, monkeypatch):
     monkeypatch.setattr(report, "all_cases", lambda batch: cases.first_use_cases()[:1])
-    monkeypatch.setattr(report, "CROSSOVER_FACTORS", (1,))
     status, text = command()
     assert status == 0
     assert f"jaxmps {jaxmps.__version__}" in text

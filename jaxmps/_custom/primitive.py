@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
 from .._runtime import metal
-from .._runtime.backends import REFERENCE, choose_backend, why_unusable
+from .._runtime.backends import REFERENCE, choose_backend, lower_on_backend, why_unusable
 from .._runtime.native import PLATFORMS
 from .._runtime.plan import Plan
 from .._runtime.primitive import batched_primitive, result_type
@@ -57,10 +57,7 @@ class Call:
         add_launch(plan, definition, buffers, self.grid, self.threadgroup)
         if not definition.inputs:
             plan.keep(plan.input("unused", operands[0]))
-        try:
-            return plan.run(outputs)
-        except metal.CompileError as error:
-            raise compile_error(definition, backend, error.reason) from None
+        return plan.run(outputs)
 
 
 _kernel_p = batched_primitive("jaxmps_metal_kernel")
@@ -100,8 +97,15 @@ def _choose(call: Call, platform: str | None, arrays: Sequence[Any]) -> str:
 
 
 def _lower(ctx: Any, *operands: Any, call: Call, platform: str | None) -> Any:
+    def lower(backend: str) -> Any:
+        return mlir.lower_fun(functools.partial(call.run, backend))(ctx, *operands)
+
     backend = _choose(call, platform, [*ctx.avals_in, *ctx.avals_out])
-    return mlir.lower_fun(functools.partial(call.run, backend))(ctx, *operands)
+    name = f"kernel {call.definition.name!r}"
+    try:
+        return lower_on_backend(name, backend, call.backend is None, lower)
+    except metal.CompileError as refusal:
+        raise compile_error(call.definition, backend, refusal.reason) from None
 
 
 batching.primitive_batchers[_kernel_p] = _batch

@@ -50,9 +50,11 @@ def _columns(plan: Plan, extent: Extent, width: int, purpose: Purpose) -> Walk:
         packs = ceil_div(folds * period, variant.width)
         across = min(32, packs)
     rows = ceil_div(extent.outer, folds)
-    # Each lane posts four numbers, which on Metal would take all the threadgroup memory.
-    is_tight = purpose is Purpose.REDUCE and plan.target.backend == "metal"
-    threads = MAX_THREADS // 2 if is_tight else MAX_THREADS
+    threads = MAX_THREADS
+    if purpose is Purpose.REDUCE:
+        # Each lane posts four numbers to threadgroup memory.
+        posted = 4 * variant.width * plan.real.itemsize
+        threads = min(threads, plan.target.threadgroup_bytes // posted)
     down = max(1, min(threads // across, ceil_div(rows, TEAM_STEPS)))
     # With few rows, spend the threads on columns.
     across *= max(1, min(threads // (across * down), packs // across))

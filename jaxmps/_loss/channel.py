@@ -49,6 +49,10 @@ class _LossPlan(Plan):
     def _row_bytes(self) -> int:
         return self.classes * self.at.predictions.dtype.itemsize
 
+    @property
+    def _staged_row_bytes(self) -> int:
+        return self._row_bytes + 16 * self.padded
+
     def _walk(self, row_purpose: Purpose) -> Walk:
         width = pack_width([self.at.predictions, self.at.labels])
         if self.by_rows:
@@ -58,7 +62,8 @@ class _LossPlan(Plan):
         extent = Extent(1, 1, self.outer) if self.inner == 1 else Extent(1, self.outer, self.inner)
         walk = choose_walk(self, extent, width, Purpose.POSITIONS)
         if self.staged:
-            rows = power_of_two_below(_STAGE_BYTES // self._row_bytes)
+            fitting = self.target.threadgroup_bytes // self._staged_row_bytes
+            rows = power_of_two_below(min(fitting, _STAGE_BYTES // self._row_bytes))
             walk = dataclasses.replace(walk, across=min(walk.across, rows))
         if row_purpose is not Purpose.MAP:
             return walk
@@ -99,7 +104,7 @@ class _LossPlan(Plan):
             smoothing=spec.smoothing,
             largest_real=float(np.finfo(self.real).max),
         )
-        stage_bytes = self.staged * walk.across * (self._row_bytes + 16 * self.padded)
+        stage_bytes = self.staged * walk.across * self._staged_row_bytes
         reduced = 0 if suffix else (5 if self.by_rows else 2)
         memory = max(ceil_div(stage_bytes, self.real.itemsize), reduced * walk.threads)
         self.launch(
@@ -185,6 +190,8 @@ class _LossPlan(Plan):
 
 @dataclasses.dataclass(frozen=True)
 class ChannelLoss(Operation):
+    FAMILY = "a loss over classes"
+
     spec: LossSpec
 
     def reference(self, inputs: LossInputs) -> tuple[LossOutputs, Any]:

@@ -14,6 +14,8 @@ _SLOPES = LossInputs(predictions="by_first", labels="by_second", weights="by_wei
 
 @dataclasses.dataclass(frozen=True)
 class ElementwiseLoss(Operation):
+    FAMILY = "an elementwise loss"
+
     spec: LossSpec
 
     def reference(self, inputs: LossInputs) -> tuple[LossOutputs, None]:

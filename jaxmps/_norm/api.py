@@ -16,7 +16,7 @@ from .._operation import apply
 from .._sharding import call_with_auto_axes, spec_of
 from . import batch
 from .arguments import count_type, parse
-from .operations import Normalize, NormalizeImage
+from .operations import Normalize, NormalizeBatch, NormalizeImage
 from .spec import NormInputs, NormSpec
 from .statistics import Moments
 
@@ -25,7 +25,9 @@ Activation = str | tuple[str, float] | None
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _batch_norm(spec: NormSpec, axes: batch.AxisNames, backend: str | None, inputs: Any) -> Any:
-    train = functools.partial(batch.train, spec, axes, backend)
+    train = functools.partial(apply, NormalizeBatch(spec), backend=backend)
+    if axes:
+        train = functools.partial(batch.train, spec, axes, backend)
     return call_with_auto_axes(train, inputs, (PartitionSpec(*spec_of(inputs.x)), PartitionSpec()))
 
 

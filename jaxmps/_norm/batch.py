@@ -1,4 +1,4 @@
-"""Batch norm in training: measure, merge across devices, normalise.
+"""Batch norm over named axes: measure, merge across the axes, normalise.
 
 The steps are separate operations, so that JAX itself handles the collectives between them. Left to
 autodiff, x's gradient would be written twice and added; the rule here arranges the same derivative
@@ -29,8 +29,6 @@ def _measure(spec: NormSpec, axes: AxisNames, backend: str | None, inputs: NormI
     arguments = jax.tree.leaves((inputs.gamma, inputs.beta, inputs.residual))
     anchor = sum(lax.stop_gradient(a).sum(dtype=spec.real) for a in arguments)
     moments = Moments(jnp.where(True, mean, anchor), jnp.where(True, variance, anchor), count)
-    if not axes:
-        return moments
     return merge(moments, lambda a: lax.psum(a, axes), lambda a: lax.pmax(a, axes))
 
 
@@ -57,7 +55,7 @@ def _train_jvp(
         return (y, moments), (tangent(Normalize(spec), inputs, gates, varied, backend), constant)
     of_elements = NormInputs(x=varied.x, residual=varied.residual)
     dy, *shares = tangent(NormalizeAndContribute(spec), inputs, gates, of_elements, backend)
-    dmean, dvariance = lax.psum(shares, axes) if axes else shares
+    dmean, dvariance = lax.psum(shares, axes)
     of_channels = varied._replace(x=None, residual=None, mean=dmean, variance=dvariance)
     dy += tangent(Normalize(spec), inputs, gates, of_channels, backend)
     return (y, moments), (dy, constant._replace(mean=dmean, variance=dvariance))

@@ -191,6 +191,15 @@ class NormPlan(Plan):
             "norm_backward", walk, out, dmean is not None, dmean=dmean, dvariance=dvariance
         )
 
+    def gradients_through_statistics(self, wanted: NormInputs) -> NormInputs:
+        """For statistics that are x's own: one pass that sums, and for x one that writes."""
+        out = self.element_gradients(wanted)
+        if not wanted.x:
+            return self.channel_gradients(out)
+        sums = self.channel_gradients(NormInputs())
+        self.propagate(out, *self.pool(sums.mean, sums.variance))
+        return out._replace(gamma=sums.gamma, beta=sums.beta)
+
     def plane_gradients(self, walk: Walk, out: NormInputs) -> NormInputs:
         dgamma, dbeta = self._per_channel("dgamma"), self._per_channel("dbeta")
         self._launch_backward("norm_plane_backward", walk, out, True, dgamma=dgamma, dbeta=dbeta)

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from .._operation import Operation
@@ -16,6 +17,8 @@ from .statistics import Moments, merge_stacked
 @dataclasses.dataclass(frozen=True)
 class _BatchOperation(Operation):
     """An operation on a whole batch, whose axis 0 may be sharded unless it holds the channels."""
+
+    FAMILY = "batch norm"
 
     spec: NormSpec
 
@@ -124,16 +127,71 @@ class NormalizeAndContribute(_BatchOperation):
         return found._replace(residual=jnp.zeros_like(inputs.residual) if wanted.residual else None)
 
 
+class NormalizeBatch(_BatchOperation):
+    """(x, gamma, beta, residual, mask) -> (y, Moments), by the batch's own statistics.
+
+    On one device each pass is a single call, which matters where every call waits for the GPU.
+    """
+
+    def reference(self, inputs: NormInputs) -> tuple[Any, Any]:
+        y, moments, gates = reference.measure_and_normalize(self.spec, inputs)
+        return (y, moments), (moments, gates)
+
+    def resume(self, inputs: NormInputs, saved: Any) -> tuple[jax.Array, Moments]:
+        inputs, (known, _) = reference.widened(self.spec, inputs), saved
+        measured = NormInputs(x=inputs.x, mask=inputs.mask)
+        mean, variance = reference.known_moments(self.spec, measured, known)
+        y, _ = reference.normalize(self.spec, inputs._replace(mean=mean, variance=variance))
+        return y, Moments(mean, variance, known.count)
+
+    def forward(self, target: Target, inputs: NormInputs, save: bool) -> tuple[Any, Any]:
+        if target.is_one_piece(inputs.x.shape):
+            plan = NormPlan(target, self.spec, inputs)
+            moments = plan.measure()
+            plan.add_result(save)
+            plan.apply()
+            y, moments, gates = plan.run((plan.y, moments, plan.gates))
+        else:
+            moments, _ = Measure(self.spec).forward(target, inputs, save)
+            measured = inputs._replace(**moments._asdict())
+            y, gates = Normalize(self.spec).forward(target, measured, save)
+        return (y, moments), (moments, gates)
+
+    def backward(
+        self, target: Target, inputs: NormInputs, saved: Any, cotangents: Any, wanted: Any
+    ) -> NormInputs:
+        (moments, gates), (dy, of_moments) = saved, cotangents
+        inputs = inputs._replace(**moments._asdict())
+        feedback = list(of_moments[:2])
+        if dy is None:
+            measured, of_x = NormInputs(x=inputs.x, mask=inputs.mask), NormInputs(x=True)
+            found = Measure(self.spec).backward(target, measured, moments, of_moments, of_x)
+            return jax.tree.map(jnp.zeros_like, inputs)._replace(x=found.x)
+        if not wanted.x:
+            return self._gradients(target, inputs, wanted, dy, gates)
+        if target.is_one_piece(inputs.x.shape) and all(g is None for g in feedback):
+            plan = NormPlan(target, self.spec, inputs, dy, gates)
+            return plan.run(plan.gradients_through_statistics(wanted))
+
+        # The statistics' gradients must be summed over shards, or added to, between the passes.
+        sums = self._gradients(target, inputs, NormInputs(mean=True), dy, gates)
+        pairs = zip((sums.mean, sums.variance), feedback, strict=True)
+        totals = tuple(own if given is None else own + given for own, given in pairs)
+        of_elements = NormInputs(x=True, residual=wanted.residual)
+        found = self._gradients(target, inputs, of_elements, dy, gates, totals)
+        return found._replace(gamma=sums.gamma, beta=sums.beta)
+
+
 @dataclasses.dataclass(frozen=True)
 class NormalizeImage(Operation):
     """One image's (x, gamma, beta, residual, mask) -> y, by the statistics of its own groups."""
 
+    FAMILY = "instance or group norm"
+
     spec: NormSpec
 
     def reference(self, inputs: NormInputs) -> tuple[Any, Any]:
-        inputs = reference.widened(self.spec, inputs)
-        moments = reference.moments(self.spec, inputs)
-        y, gates = reference.normalize(self.spec, inputs._replace(**moments._asdict()))
+        y, moments, gates = reference.measure_and_normalize(self.spec, inputs)
         return y, (moments, gates)
 
     def forward(self, target: Target, inputs: NormInputs, save: bool) -> tuple[Any, Any]:
@@ -152,11 +210,6 @@ class NormalizeImage(Operation):
     ) -> NormInputs:
         moments, gates = saved
         plan = NormPlan(target, self.spec, inputs._replace(**moments._asdict()), cotangents, gates)
-        out = plan.element_gradients(wanted)
         if walk := plan.whole_planes():
-            return plan.run(plan.plane_gradients(walk, out))
-        if not wanted.x:
-            return plan.run(plan.channel_gradients(out))
-        sums = plan.channel_gradients(NormInputs())
-        plan.propagate(out, *plan.pool(sums.mean, sums.variance))
-        return plan.run(out._replace(gamma=sums.gamma, beta=sums.beta))
+            return plan.run(plan.plane_gradients(walk, plan.element_gradients(wanted)))
+        return plan.run(plan.gradients_through_statistics(wanted))

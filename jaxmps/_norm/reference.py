@@ -1,5 +1,6 @@
 """The norms in plain JAX: their specification, and the source of higher derivatives."""
 
+import functools
 from typing import Any
 
 import jax
@@ -51,6 +52,23 @@ def moments(spec: NormSpec, inputs: NormInputs) -> Moments:
     return Moments(mean, averages_about(spec, inputs, mean, count)[1], count)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def known_moments(spec: NormSpec, inputs: NormInputs, known: Moments) -> tuple[jax.Array, ...]:
+    """The mean and variance of x, taken from `known`, with their derivatives of every order."""
+    return known.mean, known.variance
+
+
+@known_moments.defjvp
+def _known_moments_jvp(spec: NormSpec, primals: Any, tangents: Any) -> Any:
+    inputs, known = primals
+    mean, variance = known_moments(spec, inputs, known)
+
+    def averages(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return averages_about(spec, inputs._replace(x=x), mean, known.count)
+
+    return (mean, variance), jax.jvp(averages, (inputs.x,), (tangents[0].x,))[1]
+
+
 def _activate(spec: NormSpec, z: jax.Array) -> jax.Array:
     if spec.activation == "leaky_relu":
         return jax.nn.leaky_relu(z, spec.leak)
@@ -99,3 +117,13 @@ def normalize(spec: NormSpec, inputs: NormInputs) -> tuple[jax.Array, jax.Array 
         )
         y = jnp.where(usable, _activate(spec, _preactivate(spec, harmless)), lax.stop_gradient(y))
     return y.astype(spec.dtype), _gates(spec, inputs, z)
+
+
+def measure_and_normalize(
+    spec: NormSpec, inputs: NormInputs
+) -> tuple[jax.Array, Moments, jax.Array | None]:
+    """The result for x's own statistics, those statistics, and the gates."""
+    inputs = widened(spec, inputs)
+    own = moments(spec, inputs)
+    y, gates = normalize(spec, inputs._replace(**own._asdict()))
+    return y, own, gates

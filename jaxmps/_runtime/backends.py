@@ -105,19 +105,17 @@ def choose_backend(requested: str | None, platform: str | None, arrays: Sequence
 
 
 def lower_on_backend(
-    requested: str | None,
-    platform: str | None,
-    arrays: Sequence[Any],
-    lower: Callable[[str], _Result],
+    operation: str, backend: str, is_automatic: bool, lower: Callable[[str], _Result]
 ) -> _Result:
-    """`lower(backend)`, and again for `cpu` if an automatic choice of Metal does not compile."""
+    """`lower(backend)`, or for `cpu` if Metal was chosen unasked and refuses a kernel."""
     try:
-        return lower(choose_backend(requested, platform, arrays))
-    except metal.CompileError as error:
-        if requested is not None:
+        return lower(backend)
+    except metal.CompileError as refusal:
+        if not is_automatic:
             raise
-        metal.automatic.give_up(error.reason)
-    return lower("cpu")
+        lowered = lower("cpu")
+        metal.automatic.note_refusal(operation, refusal)
+        return lowered
 
 
 def prepare(backend: str, plan: str) -> None:

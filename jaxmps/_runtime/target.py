@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +23,11 @@ class Target:
         return self.backend == "cpu"
 
     @property
+    def threadgroup_bytes(self) -> int:
+        """The most that a launch may use. Metal's validators count it twice against 32 KiB."""
+        return 16 << 10 if self.backend == "metal" else 32 << 10
+
+    @property
     def items_per_device(self) -> int:
         return max(1, self.items // self.devices)
 
@@ -31,6 +36,10 @@ class Target:
         return dataclasses.replace(
             self, items=self.items * (count if isinstance(count, int) else _TYPICAL_BATCH)
         )
+
+    def is_one_piece(self, shape: Sequence[object]) -> bool:
+        """Whether `map_shards` is sure to leave an array of this shape whole."""
+        return self.devices == 1 and all(isinstance(size, int) for size in shape)
 
     def map_shards(self, function: Callable[..., Any], operands: Any, split: Any) -> Any:
         """`function(target, operands)` on pieces of axis 0, with each result's pieces stacked.

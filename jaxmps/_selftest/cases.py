@@ -59,7 +59,7 @@ def first_use_cases() -> list[Case]:
     ]
 
 
-def training_case(batch: int, dtype: str = "float32") -> Case:
+def _training_case(batch: int, dtype: str = "float32") -> Case:
     shapes = [(batch, SIDE, SIDE, CHANNELS), (CHANNELS,), (CHANNELS,)]
     function = functools.partial(_batch_norm, activation="silu")
     return Case(f"batch_norm, silu, {dtype}", function, shapes, dtype)
@@ -72,7 +72,7 @@ def all_cases(batch: int) -> list[Case]:
     arithmetic = dict(add=add, subtract=subtract, multiply=multiply, divide=divide)
     return [
         *first_use_cases(),
-        *(training_case(batch, dtype) for dtype in ("float32", "float16", "bfloat16")),
+        *(_training_case(batch, dtype) for dtype in ("float32", "float16", "bfloat16")),
         Case("batch_norm_inference", batch_norm_inference, [*norm, vector, vector]),
         Case("instance_norm, channels first, gelu", planes, norm),
         Case("group_norm", functools.partial(group_norm, num_groups=8), norm),

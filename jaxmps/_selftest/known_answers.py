@@ -1,16 +1,26 @@
 """The quick check that a backend must pass before it is chosen unasked."""
 
+from .._runtime.metal import CompileError
 from .cases import first_use_cases
 from .trial import Trial
 
 
-def known_answer_problem(backend: str) -> str | None:
-    for case in first_use_cases():
+def check_known_answers(backend: str) -> None:
+    """Raises a RuntimeError for a wrong answer, or if no case compiles.
+
+    A kernel that is refused says nothing about the others, and its own calls will go elsewhere.
+    """
+    cases, refusals = first_use_cases(), []
+    for case in cases:
         trial = Trial(case)
         try:
             error = trial.error(trial.compile(backend)())
-        except (RuntimeError, ValueError) as failure:
-            return str(failure).rpartition("jaxmps: ")[2]
+        except CompileError as refusal:
+            refusals.append(refusal)
+            continue
         if not trial.accepts(error):
-            return f"it gave a wrong answer for {case.name} (relative error {error:.1e})"
-    return None
+            raise RuntimeError(
+                f"it gave a wrong answer for {case.name} (relative error {error:.1e})"
+            )
+    if len(refusals) == len(cases):
+        raise refusals[0]

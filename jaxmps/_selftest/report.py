@@ -2,6 +2,7 @@
 
 import os
 import platform
+import statistics
 from collections.abc import Sequence
 
 import jax
@@ -11,11 +12,12 @@ import numpy as np
 from .. import __version__
 from .._runtime import metal, native
 from .._runtime.backends import NAMES, REFERENCE, why_unusable
-from .cases import CHANNELS, SIDE, all_cases, training_case
-from .trial import Trial, median_seconds
+from . import crossover
+from .cases import CHANNELS, SIDE, all_cases
+from .trial import Trial, run_times
 
 _SETTINGS = ("JAX", "XLA_FLAGS", "MTL_")
-CROSSOVER_FACTORS = (1, 2, 8, 32)
+_SECONDS_OF_TIMING = 0.1
 
 
 def _status(backend: str) -> str:
@@ -23,7 +25,7 @@ def _status(backend: str) -> str:
         return f"unavailable: {problem}"
     if backend == "metal":
         name, limit = native.extension.open_metal_gpu()
-        return f"{name}; automatic for arrays of {metal.min_bytes()} to {limit} bytes"
+        return f"{name}, for arrays of up to {limit} bytes"
     return f"available, with {native.instruction_set()}" if backend == "cpu" else "available"
 
 
@@ -54,11 +56,19 @@ class _Table:
         print(f"| {' | '.join(padded)} |", flush=True)
 
 
+def _milliseconds(seconds: float) -> str:
+    return f"{1e3 * seconds:.3f}"
+
+
 def _measure(trial: Trial, backend: str, device: jax.Device) -> tuple[float, str, str]:
     """The error, and the cells for it and for the time."""
     run = trial.compile(backend, device)
     error = trial.error(run())
-    return error, f"{error:.1e}", f"{1e3 * median_seconds(run):.3f}"
+    return (
+        error,
+        f"{error:.1e}",
+        _milliseconds(statistics.median(run_times(run, _SECONDS_OF_TIMING))),
+    )
 
 
 def check_operations(backends: Sequence[str], batch: int) -> list[str]:
@@ -93,18 +103,22 @@ def check_operations(backends: Sequence[str], batch: int) -> list[str]:
     return failures
 
 
-def print_crossover(batch: int) -> None:
+def print_crossover() -> list[str]:
+    """Prints the measurement behind the automatic choice, and returns what went wrong."""
+    try:
+        measured, setting = crossover.saved_or_measured(), metal.min_bytes_setting()
+    except (RuntimeError, ValueError) as failure:
+        return [f"timing metal against cpu: {failure}"]
     table = _Table(
-        "Batch norm by size. JAXMPS_METAL_MIN_BYTES is best set to where metal overtakes cpu.",
+        f"Metal against the CPU, measured once. To measure again, delete {crossover.saved_path()}",
+        case=10,
         bytes=10,
         metal_ms=9,
         cpu_ms=9,
     )
-    for images in (batch * factor for factor in CROSSOVER_FACTORS):
-        trial = Trial(training_case(images))
-        cells = []
-        for backend in ("metal", "cpu"):
-            run = trial.compile(backend)
-            run()
-            cells.append(f"{1e3 * median_seconds(run):.3f}")
-        table.row(str(4 * images * SIDE * SIDE * CHANNELS), *cells)
+    for probe, array_bytes, *seconds in measured.timings:
+        table.row(probe, str(array_bytes), *map(_milliseconds, seconds))
+    min_bytes = measured.min_bytes if setting is None else setting
+    when = "never" if min_bytes is None else f"for arrays of {min_bytes} bytes or more"
+    print(f"\nMetal is chosen unasked: {when}{'' if setting is None else ', as set'}.")
+    return []

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,10 +14,9 @@ from .cases import Case
 
 # Of the largest value in an array, on top of one rounding to its stored type.
 _TOLERANCE = 2e-5
-_SECONDS_OF_TIMING = 0.1
 
 
-def _cpu() -> jax.Device:
+def cpu_device() -> jax.Device:
     return jax.local_devices(backend="cpu")[0]
 
 
@@ -34,7 +32,7 @@ class Trial:
 
     def compile(self, backend: str, device: jax.Device | None = None) -> Callable[[], Any]:
         """A function that gives the value and every gradient."""
-        return self._compile(backend, self._arguments, device or _cpu())
+        return self._compile(backend, self._arguments, device or cpu_device())
 
     def _compile(self, backend: str, arguments: Any, device: jax.Device) -> Callable[[], Any]:
         def both_passes(cotangent: jax.Array, *arrays: jax.Array) -> Any:
@@ -50,7 +48,9 @@ class Trial:
     def _expected(self) -> list[np.ndarray]:
         with jax.enable_x64(True):
             wide = [array.astype(np.float64) for array in self._arguments]
-            return [np.asarray(result) for result in self._compile("reference", wide, _cpu())()]
+            return [
+                np.asarray(result) for result in self._compile("reference", wide, cpu_device())()
+            ]
 
     def error(self, results: Any) -> float:
         """The largest in any result, relative to that result's largest value."""
@@ -64,10 +64,11 @@ class Trial:
         return error <= _TOLERANCE + float(jnp.finfo(self.case.dtype).eps) / 2
 
 
-def median_seconds(run: Callable[[], Any]) -> float:
+def run_times(run: Callable[[], object], seconds: float) -> list[float]:
+    """Repeats the run for about that long."""
     times: list[float] = []
-    while sum(times) < _SECONDS_OF_TIMING and len(times) < 100:
+    while sum(times) < seconds and len(times) < 100:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return times

@@ -11,6 +11,7 @@ import oracle
 import pytest
 from cases import check_arithmetic, check_norm
 from harness import assert_close, normal
+from subjects import SUBJECTS
 
 import jaxmps
 from apple.msl_check import check_msl
@@ -47,6 +48,34 @@ def test_one_command_buffer_a_call_and_one_compile_a_kernel(double, rng):
     assert double.messages["commandBuffer"] == double.messages["commit"] == 3
     assert double.messages["dispatchThreadgroups:threadsPerThreadgroup:"] > 3
     assert len(double.texts) == len(set(double.texts)) == len(double.kernels_run)
+
+
+def test_batch_norm_waits_once_in_each_pass(double, rng):
+    subject = SUBJECTS["batch_norm"]
+    arrays = subject.arrays(rng)
+    cotangent = subject.cotangent(rng, arrays)
+    both = jax.jit(partial(subject.value_and_gradients, backend="metal"))
+    subject.check(both(arrays, cotangent), arrays, cotangent)
+    assert double.messages["waitUntilCompleted"] == 2
+
+
+@pytest.mark.parametrize(
+    ("macos", "language"),
+    [(14, 0x30001), (15, 0x30002), (16, 0x40000), (26, 0x40000), (27, 0x40001)],
+)
+def test_users_kernels_get_the_newest_language_and_ours_the_oldest(double, macos, language):
+    double.macos = macos
+    assert_works()
+    kernel = jaxmps.metal_kernel("one", [], ["y"], "y[0] = 1;")
+    size = dict(output_shapes=[(1,)], grid=(1, 1, 1), threadgroup=(1, 1, 1))
+    assert kernel(inputs=[], output_dtypes=["int32"], backend="metal", **size)[0] == 1
+    assert double.languages == [0x30001, language]
+
+
+def test_an_older_macos_is_named(double):
+    double.macos = 13
+    with pytest.raises(ValueError, match="need macOS 14 or later"):
+        assert_works()
 
 
 @pytest.mark.parametrize("page", [4096, 16384])

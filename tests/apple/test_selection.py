@@ -1,32 +1,26 @@
 """What a Mac does when no backend is named."""
 
+import functools
+import re
 import runpy
 import sys
 
 import jax
 import numpy as np
 import pytest
-from harness import custom_calls_in
+from harness import custom_calls_in, run
+from subjects import SUBJECTS
 
 import jaxmps
-from jaxmps._runtime import metal
 from jaxmps._selftest import cases, report
 
 LARGE = np.arange(256, dtype=np.float32)
 SMALL = LARGE[:-1]
 
 
-@pytest.fixture
-def mac(double, monkeypatch):
-    monkeypatch.setattr(metal, "automatic", metal.AutomaticUse(is_mac=True))
+@pytest.fixture(autouse=True)
+def _threshold(monkeypatch):
     monkeypatch.setenv("JAXMPS_METAL_MIN_BYTES", str(LARGE.nbytes))
-    return double
-
-
-@pytest.fixture
-def trusted(mac, monkeypatch):
-    monkeypatch.setattr(metal, "_first_use_problem", lambda: None)
-    return mac
 
 
 def backend_for(x, function=jaxmps.add):
@@ -100,13 +94,8 @@ def test_a_bad_threshold(mac, monkeypatch, text):
         (dict(compile_error=lambda text: "bad token"), r"cannot compile \w+: bad token"),
         (dict(gpu_error="Page fault"), "the GPU failed .*: Page fault"),
         (dict(skips_work=True, wraps=False), "a wrong answer for batch_norm"),
-        # The check has no kernel of this name, so it passes and the call's own compile fails.
-        (
-            dict(compile_error=lambda text: "#define KERNEL_elementwise" in text and "bad token"),
-            "cannot compile elementwise: bad token",
-        ),
     ],
-    ids=["no device", "compile error", "GPU error", "wrong answer", "later compile error"],
+    ids=["no device", "compile error", "GPU error", "wrong answer"],
 )
 def test_a_fault_warns_once_and_the_cpu_takes_over(mac, fault, reason):
     vars(mac).update(fault)
@@ -116,9 +105,55 @@ def test_a_fault_warns_once_and_the_cpu_takes_over(mac, fault, reason):
     assert len(warned) == 1
 
 
-def run_report(monkeypatch, capsys, *backends):
-    monkeypatch.setattr(report, "all_cases", lambda batch: cases.first_use_cases()[1:])
-    monkeypatch.setattr(report, "CROSSOVER_FACTORS", (1,))
+def refuse(*kernels):
+    pattern = rf"#define KERNEL_({'|'.join(kernels)})"
+    return lambda text: re.search(pattern, text) and "reference to 'is_class' is ambiguous"
+
+
+def test_a_refused_kernel_sends_only_its_own_operation_to_the_cpu(mac, rng):
+    mac.compile_error = refuse("loss_rows", "loss_positions")
+    with pytest.warns(RuntimeWarning, match="cpu backend for .*loss.*'is_class'") as warned:
+        for name, backend in [("class_indices", "cpu"), ("batch_norm", "metal")] * 2:
+            subject = SUBJECTS[name]
+            arrays = subject.arrays(rng)
+            cotangent = subject.cotangent(rng, arrays)
+            jax.clear_caches()
+            results = run(subject.value_and_gradients, arrays, cotangent, backend=backend, calls=2)
+            subject.check(results, arrays, cotangent)
+    assert len(warned) == 1
+
+
+def test_one_pass_can_run_on_metal_and_the_other_on_the_cpu(mac, rng):
+    mac.compile_error = refuse("norm_backward")
+    subject = SUBJECTS["batch_norm"]
+    arrays = subject.arrays(rng)
+    cotangent = subject.cotangent(rng, arrays)
+    with pytest.warns(RuntimeWarning, match="cpu backend for batch norm"):
+        compiled = jax.jit(subject.value_and_gradients).lower(arrays, cotangent).compile()
+    assert custom_calls_in(compiled.as_text()) == ["jaxmps_metal", "jaxmps_cpu"]
+    subject.check(compiled(arrays, cotangent), arrays, cotangent)
+
+
+def test_a_refused_kernel_of_a_users_goes_to_the_cpu_unless_metal_was_named(trusted):
+    trusted.compile_error = lambda text: "custom_kernel_twice" in text and "bad token"
+    source = "uint i = thread_position_in_grid.x; y[i] = 2 * x[i];"
+    twice = functools.partial(
+        jaxmps.metal_kernel("twice", ["x"], ["y"], source),
+        output_shapes=[LARGE.shape],
+        output_dtypes=[LARGE.dtype],
+        grid=(LARGE.size, 1, 1),
+        threadgroup=(32, 1, 1),
+    )
+    with pytest.warns(RuntimeWarning, match="cpu backend for kernel 'twice', because .*bad token"):
+        (y,) = run(lambda x: twice(inputs=[x]), LARGE, backend="cpu")
+    np.testing.assert_array_equal(y, 2 * LARGE)
+    assert backend_for(LARGE) == "metal"
+    with pytest.raises(ValueError, match="bad token"):
+        twice(inputs=[LARGE], backend="metal")
+
+
+def run_report(monkeypatch, capsys, *backends, count=1):
+    monkeypatch.setattr(report, "all_cases", lambda batch: cases.first_use_cases()[::-1][:count])
     monkeypatch.setattr(sys, "argv", ["jaxmps", "--batch=1", *(f"--backend={b}" for b in backends)])
     with pytest.raises(SystemExit) as stopped:
         runpy.run_module("jaxmps", run_name="__main__")
@@ -129,6 +164,14 @@ def test_the_report_on_a_mac(mac, monkeypatch, capsys):
     status, text = run_report(monkeypatch, capsys, "metal", "cpu")
     assert status == 0
     assert "- backend metal: Test Double" in text and "| metal ms" in text
+
+
+def test_the_report_goes_on_after_a_refused_kernel(mac, monkeypatch, capsys):
+    mac.compile_error = refuse("loss_rows")
+    status, text = run_report(monkeypatch, capsys, "metal", "cpu", count=2)
+    results = re.findall(r"\| (loss|batch_norm),.*\| metal +\|.*\| (\w+) +\|$", text, re.MULTILINE)
+    assert status == 1 and results == [("loss", "FAILED"), ("batch_norm", "ok")]
+    assert "'is_class' is ambiguous" in text and "| metal ms" in text
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,142 @@
+"""Measures the array size from which Metal beats the cpu backend, and keeps the answer on disk.
+
+Metal works on XLA's CPU arrays, so each call pays for mapping their pages and for a wait. Whether
+that is ever repaid depends on the chip.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import platform
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from .._arithmetic import add
+from .._norm.api import batch_norm
+from .._runtime import metal, native
+from .._runtime.cache import cache_directory, writable
+from .trial import cpu_device, run_times
+
+# No further size is started after this many seconds, so that all takes about two.
+_LAST_START = 1.5
+_SECONDS_PER_TIMING = 0.03
+# Metal must take at most this share of the CPU's time: between real calls the GPU goes idle.
+_MARGIN = 0.8
+# A Metal that is this many times slower on the smallest size is not tried on the others.
+_HOPELESS = 10
+_CHANNELS = 64
+
+
+def _add(x: jax.Array, other: jax.Array, backend: str) -> object:
+    return add(x, other, backend=backend)
+
+
+def _batch_norm(x: jax.Array, cotangent: jax.Array, backend: str) -> object:
+    y, pullback = jax.vjp(lambda x: batch_norm(x, activation="relu", backend=backend)[0], x)
+    return y, pullback(cotangent)
+
+
+# Metal must win both: the least work for each byte mapped, and reductions over several launches.
+_PROBES = {"add": _add, "batch_norm": _batch_norm}
+
+
+class Timing(NamedTuple):
+    probe: str
+    array_bytes: int
+    metal_seconds: float
+    cpu_seconds: float
+
+
+class Crossover(NamedTuple):
+    min_bytes: int | None  # None if Metal never wins
+    timings: list[Timing]
+
+
+def _time(probe: str, array_bytes: int) -> Timing:
+    """The CPU's best against Metal's median, so that a busy machine does not favour Metal."""
+    block = np.random.default_rng(0).normal(size=(16, _CHANNELS)).astype(np.float32)
+    tiles = (array_bytes // block.nbytes, 1)
+    arrays = jax.device_put([np.tile(rows, tiles) for rows in (block, block[::-1])], cpu_device())
+
+    def times_on(backend: str) -> list[float]:
+        function = jax.jit(functools.partial(_PROBES[probe], backend=backend))
+        compiled = function.lower(*arrays).compile()
+        jax.block_until_ready(compiled(*arrays))
+        return run_times(lambda: jax.block_until_ready(compiled(*arrays)), _SECONDS_PER_TIMING)
+
+    return Timing(probe, array_bytes, statistics.median(times_on("metal")), min(times_on("cpu")))
+
+
+def measure(timer: Callable[[str, int], Timing] = _time) -> Crossover:
+    """Works down from the largest size, so Metal has won at every size from the one it gives."""
+    start = time.perf_counter()
+    timings: dict[tuple[str, int], Timing] = {}
+    probes = list(_PROBES)
+
+    def ratio(probe: str, size: int) -> float:
+        """Metal's time over the CPU's. A probe that Metal refuses is dropped, and gives 0."""
+        try:
+            timing = timings[probe, size] = timings.get((probe, size)) or timer(probe, size)
+        except metal.CompileError:
+            probes.remove(probe)
+            if not probes:
+                raise
+            return 0
+        return timing.metal_seconds / timing.cpu_seconds
+
+    min_bytes = None
+    while not timings:
+        pilot = ratio(probes[0], metal.MEASURED_SIZES[0])
+    for size in reversed(metal.MEASURED_SIZES if pilot < _HOPELESS else []):
+        is_late = min_bytes is not None and time.perf_counter() - start > _LAST_START
+        if is_late or any(ratio(probe, size) > _MARGIN for probe in list(probes)):
+            break
+        min_bytes = size
+    return Crossover(min_bytes, sorted(timings.values()))
+
+
+def saved_path() -> Path:
+    """Its name stands for all that could change the answer, such as Metal's validators."""
+    conditions = [
+        native.extension.open_metal_gpu()[0],
+        platform.platform(),
+        os.cpu_count(),
+        native.instruction_set(),
+        [source.id for source in native.SOURCES],
+        sorted(item for item in os.environ.items() if item[0].startswith("MTL_")),
+    ]
+    digest = hashlib.sha256(json.dumps(conditions).encode()).hexdigest()[:16]
+    return cache_directory("measurements") / f"metal-{digest}.json"
+
+
+def _read(path: Path) -> Crossover | None:
+    """None for a file that is missing or damaged."""
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        saved = json.loads(path.read_bytes())
+        if saved["min_bytes"] in (None, *metal.MEASURED_SIZES):
+            return Crossover(saved["min_bytes"], [Timing(*row) for row in saved["timings"]])
+    return None
+
+
+def saved_or_measured() -> Crossover:
+    path = saved_path()
+    if saved := _read(path):
+        return saved
+    measured = measure()
+    # Another process may have finished first, and both should choose alike.
+    if saved := _read(path):
+        return saved
+    directory = writable(path.parent)
+    with tempfile.NamedTemporaryFile("w", dir=directory, delete=False) as file:
+        json.dump(measured._asdict(), file)
+    os.replace(file.name, directory / path.name)
+    return measured

@@ -1,0 +1,123 @@
+"""The measurement behind the automatic choice.
+
+Its clock is replaced by one that only the double and the test move, so no test here is timed.
+"""
+
+import json
+import types
+
+import jax
+import numpy as np
+import pytest
+from harness import custom_calls_in
+
+import jaxmps
+from jaxmps._runtime import metal
+from jaxmps._selftest import crossover, trial
+
+SLOW, FAST = 0.05, 0.001  # seconds for a wait, where any call on the CPU takes 0.02
+
+
+@pytest.fixture
+def timed(trusted, monkeypatch):
+    """Makes a run take as long as its waits for the double, or 20 ms if it has none."""
+    clock = types.SimpleNamespace(now=0.0)
+
+    def perf_counter():
+        clock.now += trusted.seconds_waited or 0.02
+        trusted.seconds_waited = 0
+        return clock.now
+
+    for module in (trial, crossover):
+        monkeypatch.setattr(module, "time", types.SimpleNamespace(perf_counter=perf_counter))
+    monkeypatch.setattr(crossover, "_SECONDS_PER_TIMING", FAST / 2)
+    monkeypatch.delenv("JAXMPS_METAL_MIN_BYTES", raising=False)
+    trusted.seconds_per_wait = FAST
+    return trusted
+
+
+def chosen(array_bytes=16384):
+    """In a new process, as far as the choice can tell."""
+    metal.automatic = metal.AutomaticUse(is_mac=True)
+    jax.clear_caches()
+    x = np.arange(array_bytes // 4, dtype=np.float32)
+    compiled = jax.jit(jaxmps.add).lower(x, x).compile()
+    np.testing.assert_array_equal(compiled(x, x), 2 * x)
+    return custom_calls_in(compiled.as_text())[0].removeprefix("jaxmps_")
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "backend"), [(SLOW, FAST, "cpu"), (FAST, SLOW, "metal")]
+)
+def test_the_faster_backend_is_chosen_and_later_runs_choose_alike(timed, first, later, backend):
+    timed.seconds_per_wait = first
+    assert chosen() == backend
+    timed.seconds_per_wait, before = later, timed.messages["commit"]
+    assert chosen() == backend
+    assert timed.messages["commit"] - before == (backend == "metal")
+
+
+def test_smaller_arrays_than_were_measured_never_open_the_gpu(timed):
+    assert chosen(4092) == "cpu" and not timed.messages
+
+
+@pytest.mark.parametrize(("setting", "backend"), [("16384", "metal"), ("16385", "cpu")])
+def test_the_setting_replaces_the_measurement(timed, monkeypatch, setting, backend):
+    monkeypatch.setenv("JAXMPS_METAL_MIN_BYTES", setting)
+    assert chosen() == backend and not crossover.saved_path().exists()
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"min_bytes": 1, "timings": []}', "\udcff"])
+def test_a_damaged_file_is_measured_again(timed, content):
+    timed.seconds_per_wait = SLOW
+    crossover.saved_path().write_text(content, errors="surrogateescape")
+    assert chosen() == "cpu"
+    assert json.loads(crossover.saved_path().read_text())["timings"]
+
+
+def test_a_run_under_the_validators_does_not_decide_for_others(timed, monkeypatch):
+    usual = crossover.saved_path()
+    monkeypatch.setenv("MTL_SHADER_VALIDATION", "1")
+    assert crossover.saved_path() != usual
+
+
+def test_a_gpu_that_fails_while_measured_is_not_chosen_and_nothing_is_saved(timed):
+    timed.gpu_error = "Page fault"
+    with pytest.warns(RuntimeWarning, match="using the cpu backend from now on.*Page fault"):
+        assert chosen() == "cpu"
+    assert not crossover.saved_path().exists()
+
+
+SMALL, MEDIUM, LARGE = metal.MEASURED_SIZES
+
+
+@pytest.mark.parametrize(
+    ("ratios", "min_bytes"),
+    [
+        ({}, SMALL),
+        ({("add", SMALL): 3}, MEDIUM),
+        ({("batch_norm", MEDIUM): 0.9}, LARGE),  # a narrow win is not enough
+        ({("add", LARGE): 1.1}, None),  # nor a win that is lost on larger arrays
+        ({("add", SMALL): 50}, None),
+        ({("add", SMALL): None}, SMALL),  # refused
+    ],
+)
+def test_the_size_from_which_metal_always_wins(ratios, min_bytes):
+    def timer(probe, size):
+        if (ratio := ratios.get((probe, size), 0.5)) is None:
+            raise metal.CompileError("bad token")
+        return crossover.Timing(probe, size, ratio, 1.0)
+
+    assert crossover.measure(timer).min_bytes == min_bytes
+
+
+def test_a_slow_machine_measures_fewer_sizes(monkeypatch):
+    sizes = []
+
+    def timer(probe, size):
+        sizes.append(size)
+        return crossover.Timing(probe, size, 0.5, 1.0)
+
+    monkeypatch.setattr(crossover, "time", types.SimpleNamespace(perf_counter=lambda: len(sizes)))
+    assert crossover.measure(timer).min_bytes == LARGE
+    assert sizes == [SMALL, LARGE, LARGE]
