@@ -6,12 +6,13 @@ import jax
 import numpy as np
 import oracle
 import pytest
-from harness import assert_close, kernels_in, normal, wide
+from harness import assert_close, kernels_in, normal, run, wide
 from jax import export
 from processes import run_python
 from subjects import BATCH, SUBJECTS
 
 import jaxmps
+from jaxmps._runtime.native import SOURCES
 
 CHECKS = [export.DisabledSafetyCheck.custom_call(f"jaxmps_{name}") for name in jaxmps.backends()]
 
@@ -70,6 +71,28 @@ def test_loading_in_a_new_process(tmp_path, rng):
     run_python(code, tmp_path, JAX_PLATFORMS="cpu")
     for backend in "reference", "cpu":
         assert_close(np.load(tmp_path / f"{backend}.npy"), oracle.Norm(wide(x)).y)
+
+
+def test_an_export_runs_after_the_kernels_have_changed(kernel_backend, rng, monkeypatch):
+    subject = SUBJECTS["divide"]
+    arrays = subject.arrays(rng)
+    cotangent = subject.cotangent(rng, arrays)
+    function = jax.jit(functools.partial(subject.value_and_gradients, backend=kernel_backend))
+    platforms = ["cuda" if kernel_backend == "cuda" else "cpu"]
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("jaxmps._runtime.metal.compile_plan", lambda plan: None)
+        for source in SOURCES:
+            earlier_release.setattr(source, "id", f"{source.name}-earlier")
+        jax.clear_caches()
+        saved = export.export(function, platforms=platforms, disabled_checks=CHECKS)(
+            arrays, cotangent
+        ).serialize()
+    jax.clear_caches()
+    loaded = export.deserialize(saved)
+    assert " launch elementwise-earlier " in loaded.mlir_module()
+    subject.check(run(loaded.call, arrays, cotangent, backend=kernel_backend), arrays, cotangent)
+    # Only exports pay for the texts.
+    assert " text " not in function.lower(arrays, cotangent).as_text()
 
 
 @pytest.mark.parametrize("function", [jaxmps.batch_norm, jaxmps.instance_norm])

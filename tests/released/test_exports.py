@@ -1,5 +1,6 @@
 """What a release exported gives the values and gradients that it gave then."""
 
+import hashlib
 import re
 import zipfile
 
@@ -8,7 +9,9 @@ import jax
 import numpy as np
 import pytest
 from jax import export
+from processes import run_python
 
+from jaxmps._runtime.exports import FIRST_RELEASE
 from released.programs import results
 from released.releases import RELEASES, each_release
 
@@ -65,6 +68,28 @@ def test_values_and_gradients(release, backend, name, data):
     if backend == "metal" and release.name == "99a3453" and "loss_" in text_of(data):
         pytest.skip("Apple's compiler refused these kernels, so no Mac has exported them")
     check_export(release, backend, name, data)
+
+
+def test_the_first_releases_kernels_are_never_edited():
+    digest = hashlib.sha256(FIRST_RELEASE.read_bytes()).hexdigest()
+    assert digest == "1c03fc5aa96b53561f80d675776d37d623509d96b1ebf5b766c6364903a7e59a"
+
+
+def test_a_cpu_export_says_that_it_needs_a_compiler(tmp_path):
+    (tmp_path / "export").write_bytes(exports_of(RELEASES[0])["cpu", "huber"])
+    code = """
+        import pathlib, sys
+        import jax, jaxmps, numpy as np
+
+        loaded = jax.export.deserialize(bytearray(pathlib.Path(sys.argv[1]).read_bytes()))
+        try:
+            jax.block_until_ready(loaded.call(*np.ones((2, 6, 8), np.float32)))
+        except Exception as error:
+            print(error)
+    """
+    machine = dict(JAX_PLATFORMS="cpu", JAXMPS_CACHE_DIR=str(tmp_path), CXX="mislaid")
+    message = run_python(code, tmp_path / "export", **machine)
+    assert "another version of jaxmps exported for the CPU needs a C++ compiler" in message
 
 
 @pytest.mark.parametrize("backend", ["cpu", "cuda", "metal"])
