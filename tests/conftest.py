@@ -8,6 +8,7 @@ import hypothesis
 import jax
 import numpy as np
 import pytest
+from apple.double import Double, install, installed
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -16,11 +17,8 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 collect_ignore = ["apple"]
 
 # "wrapped" or "copied": gives Linux a metal backend, for the tests that take any backend.
-METAL_DOUBLE = None
 if path := os.environ.get("JAXMPS_TEST_METAL_DOUBLE"):
-    from apple.double import Double, install
-
-    METAL_DOUBLE = install(Double(wraps={"wrapped": True, "copied": False}[path]))
+    install(Double(wraps={"wrapped": True, "copied": False}[path]))
 
 import harness  # noqa: E402
 
@@ -43,8 +41,8 @@ def pytest_runtest_call(item):
         if harness.NO_FLOAT64 in str(error):
             pytest.skip(harness.NO_FLOAT64)
         raise
-    if METAL_DOUBLE:
-        assert not METAL_DOUBLE.violations
+    if double := installed():
+        assert not double.violations
     return result
 
 

@@ -1,18 +1,16 @@
 """Compiles the kernels with NVRTC, which needs no GPU."""
 
 import functools
-import re
-import sys
 
 import jax
 import jax.numpy as jnp
 import pytest
-from harness import kernels_in
+from harness import kernels_in, needs_nvrtc, plans_in
 
 import jaxmps
 from jaxmps._runtime.native import SOURCES, extension
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
+pytestmark = needs_nvrtc
 
 SOFTMAX = functools.partial(jaxmps.loss, kind="softmax_cross_entropy")
 
@@ -42,8 +40,7 @@ def lowered_for_cuda(function, shape, dtype):
 
 
 def programs_in(text):
-    plans = re.findall(r'plan = "([^"]*)"', text)
-    return {program for plan in plans for program in extension.program_texts("cuda", plan)}
+    return {program for plan in plans_in(text) for program in extension.program_texts("cuda", plan)}
 
 
 @pytest.mark.parametrize("case", CASES)

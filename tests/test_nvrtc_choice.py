@@ -1,11 +1,11 @@
 """How NVRTC is found."""
 
 import importlib.util
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from harness import needs_nvrtc
 from processes import run_python
 
 from jaxmps._runtime import native
@@ -33,7 +33,7 @@ def test_the_version_of_jaxs_plugin_comes_first(tmp_path, monkeypatch, plugin, w
     assert {tmp_path / wheel for wheel in wheels} <= set(candidates)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
+@needs_nvrtc
 def test_a_wheels_builtins_are_loaded_before_nvrtc_looks_for_them():
     loaded = run_python(
         """

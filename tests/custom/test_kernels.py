@@ -1,5 +1,4 @@
 import dataclasses
-import re
 import sys
 
 import harness
@@ -16,7 +15,7 @@ each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def program_text(case, backend):
     """What the GPU's compiler gets for the case's kernel."""
     traced = jax.jit(lambda: case.launch(list(case.inputs.values()), "cuda")).trace()
-    plan = re.search(r'plan = "([^"]*)"', traced.lower(lowering_platforms=("cuda",)).as_text())[1]
+    plan = harness.plans_in(harness.lowered_for_cuda(traced))[0]
     return extension.program_texts(backend, plan)[-1]
 
 
@@ -38,21 +37,15 @@ def test_matches_numpy(case, kernel_backend):
             np.testing.assert_array_equal(actual, expected, name)
 
 
-@pytest.fixture
-def nvrtc():
-    try:
-        extension.nvrtc_architectures()
-    except RuntimeError:
-        pytest.skip("NVRTC is not installed")
-
-
-def test_nvrtc_names_the_line(nvrtc):
+@harness.needs_nvrtc
+def test_nvrtc_names_the_line():
     case = dataclasses.replace(CASES["simd_scan"], source="if (x[0])\n out[0] = simd_sum(nothing);")
     with pytest.raises(RuntimeError, match=r"source\(2\): error: .*nothing"):
         extension.compile_cubin(program_text(case, "cuda"), 90)
 
 
 @each_case
-def test_compiles_with_nvrtc(case, nvrtc):
+@harness.needs_nvrtc
+def test_compiles_with_nvrtc(case):
     cubin = extension.compile_cubin(program_text(case, "cuda"), 90)
     assert f"custom_kernel_{case.name}".encode() in cubin

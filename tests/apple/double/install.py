@@ -57,6 +57,10 @@ def _watch_plans():
     metal.compile_plan, export.deserialize = learn_and_compile, deserialize_and_learn
 
 
+def installed():
+    return _current[-1] if _current else None
+
+
 def install(double):
     """Closes the GPU that is open, and puts `double` in its place. None restores Linux."""
     extension.substitute_metal_frameworks(library() if double else "")
