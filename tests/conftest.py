@@ -1,4 +1,6 @@
+import importlib
 import os
+import sys
 
 # Before JAX starts: several processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -8,10 +10,13 @@ import hypothesis
 import jax
 import numpy as np
 import pytest
-from apple.double import Double, install, installed
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+# Before the double, which in the Mac-like setting this import installs.
+importlib.import_module("jaxmps")
+from apple.double import Double, install, installed  # noqa: E402
 
 # Run by tests/apple/check.sh, which installs their tools.
 collect_ignore = ["apple"]
@@ -70,9 +75,12 @@ def kernel_backend(request):
 
 
 @pytest.fixture
-def native_backend():
-    """The one that users get by default for large arrays: the GPU's if there is one, else cpu."""
-    with harness.on(next((n for n in ("cuda", "metal") if n in harness.BACKENDS), "cpu")) as name:
+def native_backend(request, monkeypatch):
+    """The one that is then chosen unasked: the GPU's if it has the test's types, or else cpu."""
+    gpus = ["cuda"] if "x64" in request.fixturenames else ["cuda", "metal"]
+    name = next((gpu for gpu in gpus if gpu in harness.BACKENDS), "cpu")
+    monkeypatch.setenv("JAXMPS_METAL_MIN_BYTES", "0" if name == "metal" else str(sys.maxsize))
+    with harness.on(name):
         yield name
 
 

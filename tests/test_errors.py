@@ -117,6 +117,7 @@ def lowered_for(platform, **options):
 
 
 def test_the_environment_chooses_unless_the_argument_does(monkeypatch):
+    monkeypatch.delenv("JAXMPS_METAL_MIN_BYTES", raising=False)
     assert "@jaxmps_cpu" in lowered_for("cpu")
     monkeypatch.setenv("JAXMPS_BACKEND", "simulator")
     assert "@jaxmps_simulator" in lowered_for("cpu")
