@@ -7,8 +7,11 @@
 #include "xla/ffi/api/c_api.h"
 
 extern "C" {
+XLA_FFI_Error* jaxmps_cpu_instantiate(XLA_FFI_CallFrame*);
 XLA_FFI_Error* jaxmps_cpu_execute(XLA_FFI_CallFrame*);
+XLA_FFI_Error* jaxmps_simulator_instantiate(XLA_FFI_CallFrame*);
 XLA_FFI_Error* jaxmps_simulator_execute(XLA_FFI_CallFrame*);
+XLA_FFI_Error* jaxmps_metal_instantiate(XLA_FFI_CallFrame*);
 XLA_FFI_Error* jaxmps_metal_execute(XLA_FFI_CallFrame*);
 XLA_FFI_Error* jaxmps_cuda_initialize(XLA_FFI_CallFrame*);
 XLA_FFI_Error* jaxmps_cuda_execute(XLA_FFI_CallFrame*);

@@ -16,19 +16,20 @@ namespace nb = nanobind;
 namespace jaxmps {
 namespace {
 
-nb::dict stages(XLA_FFI_Handler* execute, XLA_FFI_Handler* initialize = nullptr) {
+nb::dict stages(const char* loading_stage, XLA_FFI_Handler* load, XLA_FFI_Handler* execute) {
   nb::dict bundle;
+  bundle[loading_stage] = nb::capsule(reinterpret_cast<void*>(load));
   bundle["execute"] = nb::capsule(reinterpret_cast<void*>(execute));
-  if (initialize) bundle["initialize"] = nb::capsule(reinterpret_cast<void*>(initialize));
   return bundle;
 }
 
 nb::dict handlers() {
   nb::dict by_backend;
-  by_backend["cpu"] = stages(jaxmps_cpu_execute);
-  by_backend["simulator"] = stages(jaxmps_simulator_execute);
-  by_backend["metal"] = stages(jaxmps_metal_execute);
-  by_backend["cuda"] = stages(jaxmps_cuda_execute, jaxmps_cuda_initialize);
+  by_backend["cpu"] = stages("instantiate", jaxmps_cpu_instantiate, jaxmps_cpu_execute);
+  by_backend["simulator"] =
+      stages("instantiate", jaxmps_simulator_instantiate, jaxmps_simulator_execute);
+  by_backend["metal"] = stages("instantiate", jaxmps_metal_instantiate, jaxmps_metal_execute);
+  by_backend["cuda"] = stages("initialize", jaxmps_cuda_initialize, jaxmps_cuda_execute);
   return by_backend;
 }
 

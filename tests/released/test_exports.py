@@ -92,6 +92,20 @@ def test_a_cpu_export_says_that_it_needs_a_compiler(tmp_path):
     assert "another version of jaxmps exported for the CPU needs a C++ compiler" in message
 
 
+def test_python_can_exit_before_an_export_has_run(tmp_path):
+    (tmp_path / "export").write_bytes(exports_of(RELEASES[0])["cpu", "huber"])
+    code = """
+        import pathlib, sys
+        import jax, jaxmps, numpy as np
+
+        loaded = jax.export.deserialize(bytearray(pathlib.Path(sys.argv[1]).read_bytes()))
+        # The product makes JAX run the call on another thread, and late.
+        step = jax.jit(lambda m, x: loaded.call(x + (m @ m).sum(), x))
+        print(step(np.ones((1000, 1000), np.float32), np.ones((6, 8), np.float32)).dtype)
+    """
+    assert run_python(code, tmp_path / "export", JAX_PLATFORMS="cpu") == "float32\n"
+
+
 @pytest.mark.parametrize("backend", ["cpu", "cuda", "metal"])
 def test_the_exports_launch_every_kernel(backend):
     (release,) = [release for release in RELEASES if release.name == "99a3453"]
