@@ -35,6 +35,12 @@ def default_groups(channels):
     return next((n for n in (2, 3, 5, 7) if channels % n == 0 and channels > n), 1)
 
 
+def with_subnormals_rounded(exact, dtype):
+    """A subnormal has fewer digits than `assert_close` asks for, even when correctly rounded."""
+    is_subnormal = np.abs(exact) < float(jnp.finfo(dtype).tiny)
+    return np.where(is_subnormal, wide(exact.astype(jnp.dtype(dtype))), exact)
+
+
 def check_norm(
     backend,
     norm,
@@ -102,7 +108,9 @@ def check_norm(
     if norm == "batch":
         assert_close(outputs[1], expected.mean[:, 0], "mean")
         assert_close(outputs[2], expected.variance[:, 0], "variance")
-        assert_gradients(usual, expected.gradients(wide(cotangents[0])), varied, real, 10.0)
+        of_y = expected.gradients(wide(cotangents[0]))
+        of_y["x"] = with_subnormals_rounded(of_y["x"], x_dtype)
+        assert_gradients(usual, of_y, varied, real, 10.0)
     assert_gradients(gradients, expected.gradients(*wide(cotangents)), varied, real, 10.0)
 
 

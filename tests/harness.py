@@ -100,10 +100,6 @@ def assert_close(actual, expected, name="", real=None, scale=1.0):
     digits = 1e-12 if (real or actual.dtype) == "float64" else 1e-5
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=scale)
     rounding = float(jnp.finfo(actual.dtype).eps) / 2
-    # A subnormal has fewer digits than that, so it is compared with the correctly rounded number.
-    is_subnormal = np.abs(expected) < float(jnp.finfo(actual.dtype).tiny)
-    rounded = np.where(is_subnormal, expected, 0).astype(actual.dtype)
-    expected = np.where(is_subnormal, rounded.astype(np.float64), expected)
     np.testing.assert_allclose(
         actual.astype(np.float64), expected, rtol=rounding, atol=digits * largest, err_msg=name
     )
