@@ -5,6 +5,7 @@ import re
 import jax
 import numpy as np
 import pytest
+from harness import plans_in
 
 import jaxmps
 
@@ -15,7 +16,7 @@ X = np.arange(24, dtype=np.float32).reshape(1, 24)
 def call(kernel_backend):
     """Multiplies by a direct call, with the given changes to the plan and the buffers."""
     text = jax.jit(lambda x: jaxmps.multiply(x, x, backend=kernel_backend)).lower(X).as_text()
-    (plan,) = re.findall(r'plan = "([^"]*)"', text)
+    (plan,) = plans_in(text)
 
     def call(pattern="^", replacement="", operands=(X, X), results=(X,)):
         spoilt, found = re.subn(pattern, replacement, plan, count=1)

@@ -25,9 +25,10 @@ Activation = str | tuple[str, float] | None
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _batch_norm(spec: NormSpec, axes: batch.AxisNames, backend: str | None, inputs: Any) -> Any:
-    train = functools.partial(apply, NormalizeBatch(spec), backend=backend)
     if axes:
         train = functools.partial(batch.train, spec, axes, backend)
+    else:
+        train = functools.partial(apply, NormalizeBatch(spec), backend=backend)
     return call_with_auto_axes(train, inputs, (PartitionSpec(*spec_of(inputs.x)), PartitionSpec()))
 
 

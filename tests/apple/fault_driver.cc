@@ -1,4 +1,4 @@
-// Exercises the fibers and the fault handlers on arm64, for test_faults.py, which runs it under
+// Exercises the fibers and the fault handlers on arm64, for test_neon.py, which runs it under
 // qemu. Prints a line for each outcome.
 #include <dlfcn.h>
 #include <ucontext.h>

@@ -4,12 +4,12 @@ One build holds them all, each behind SEEDED, which is true for the one that a t
 """
 
 import ctypes
-import re
 from typing import NamedTuple
 
 import jax
 import numpy as np
 import pytest
+from harness import plans_in
 
 import jaxmps
 from apple.double import Double, install
@@ -103,7 +103,7 @@ def plan():
     install(Double())
     x = jax.ShapeDtypeStruct((SIZE,), np.float32)
     lowered = jax.jit(lambda a, b: jaxmps.add(a, b, backend="metal")).lower(x, x)
-    plan = re.search(r'plan = "([^"]*)"', lowered.as_text())[1]
+    plan = plans_in(lowered.as_text())[0]
     install(None)
     return plan
 

@@ -3,13 +3,13 @@
 import concurrent.futures
 import ctypes
 import os
-import re
 import subprocess
 import sys
 
 import jax
 import numpy as np
 import pytest
+from harness import plans_in
 
 import jaxmps
 from jaxmps._runtime import host_compiler
@@ -32,7 +32,7 @@ def test_another_process_runs_a_saved_plan_without_a_compiler(cache, cpu):
     kernel = jaxmps.metal_kernel("saved", ["x"], ["y"], source)
     size = {"output_shapes": [(4,)], "grid": (4, 1, 1), "threadgroup": (4, 1, 1)}
     function = jax.jit(lambda x: kernel(inputs=[x], output_dtypes=["int32"], backend=cpu, **size))
-    saved = re.search(r'plan = "([^"]*)"', function.lower(np.int32([0, 1, 2, 3])).as_text())[1]
+    saved = plans_in(function.lower(np.int32([0, 1, 2, 3])).as_text())[0]
     assert str(cache) not in saved
     script = (
         "import sys, jax, jaxmps, numpy\n"
