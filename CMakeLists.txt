@@ -25,9 +25,9 @@ execute_process(
 list(GET jaxlib 0 jaxlib_include)
 list(GET jaxlib 1 jaxlib_version)
 
-file(GLOB runtime_sources CONFIGURE_DEPENDS native/runtime/*.cc)
+file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS native/runtime/*.cc)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${runtime_sources})
-target_include_directories(_native PRIVATE native/compat)
+target_include_directories(_native PRIVATE native/compat native/runtime)
 target_include_directories(_native SYSTEM PRIVATE "${jaxlib_include}")
 target_compile_definitions(_native PRIVATE JAXMPS_JAXLIB_VERSION="${jaxlib_version}")
 target_compile_options(_native PRIVATE ${warnings})
@@ -35,25 +35,32 @@ target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS _native LIBRARY DESTINATION jaxmps)
 
 # Every .metal file is translated to C++ at configure time, and again whenever an input changes.
-file(GLOB_RECURSE generator_inputs CONFIGURE_DEPENDS native/kernels/* jaxmps/_msl/*.py)
+file(GLOB_RECURSE generator_inputs CONFIGURE_DEPENDS native/* jaxmps/_msl/*.py)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${generator_inputs})
-foreach(backend cpu simulator)
+foreach(variants cpu gpu)
   execute_process(
-    COMMAND "${Python_EXECUTABLE}" -B -m _msl.generate ${backend}
-            "${PROJECT_SOURCE_DIR}/native/kernels" "${PROJECT_BINARY_DIR}/${backend}"
+    COMMAND "${Python_EXECUTABLE}" -B -m _msl.generate ${variants}
+            "${PROJECT_SOURCE_DIR}/native/kernels" "${PROJECT_BINARY_DIR}/${variants}"
     WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}/jaxmps"
-    OUTPUT_VARIABLE ${backend}_sources OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+    OUTPUT_VARIABLE ${variants}_sources OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 endforeach()
 
+# Lets a checkout's Python tell whether it was this build's.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -B -m _msl.fingerprint "${PROJECT_SOURCE_DIR}"
+  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}/jaxmps"
+  OUTPUT_FILE "${PROJECT_BINARY_DIR}/fingerprint" COMMAND_ERROR_IS_FATAL ANY)
+install(FILES "${PROJECT_BINARY_DIR}/fingerprint" DESTINATION jaxmps)
+
 # One library per instruction set, so that no wider instruction can leak into shared code.
-function(add_kernel_library name backend)
-  add_library(${name} MODULE ${${backend}_sources})
+function(add_kernel_library name variants)
+  add_library(${name} MODULE ${${variants}_sources})
   set_target_properties(${name} PROPERTIES PREFIX "" SUFFIX ".so")
   target_include_directories(${name} PRIVATE native/compat)
   # None of these flags changes a result. Contraction is off so that only fma() fuses.
   target_compile_options(${name} PRIVATE ${warnings} -ffp-contract=off -fno-math-errno
                          -fno-trapping-math -fno-strict-aliasing ${ARGN})
-  # Lanes beyond a span's count stay unset by design, which GCC cannot follow. The simulator's
+  # Elements beyond a span's count stay unset by design, which GCC cannot follow. The simulator's
   # results would show a real use of one.
   target_compile_options(${name} PRIVATE
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -fno-tree-loop-distribute-patterns>)
@@ -63,7 +70,7 @@ function(add_kernel_library name backend)
   install(TARGETS ${name} LIBRARY DESTINATION jaxmps/host-kernels)
 endfunction()
 
-add_kernel_library(simulator simulator -O1)
+add_kernel_library(simulator gpu -O1)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
   add_kernel_library(baseline cpu)
   add_kernel_library(avx2 cpu -mavx2 -mfma -mf16c)

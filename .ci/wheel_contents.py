@@ -10,6 +10,7 @@ ROOT = Path(__file__).parent.parent
 COPIED = {"jaxmps": "jaxmps", "native/kernels": "jaxmps/kernels", "native/compat": "jaxmps/compat"}
 BUILT = [
     r"jaxmps/_native\.[\w.-]+",
+    r"jaxmps/fingerprint",
     r"jaxmps/host-kernels/simulator\.so",
     r"jaxmps/host-kernels/(baseline|avx2|avx512|neon)\.so",
     r"jaxmps-[^/]+\.dist-info/.+",

@@ -1,19 +1,27 @@
 """Fused normalisation, loss and arithmetic layers for JAX, written in Metal Shading Language."""
 
+import importlib
 import pkgutil
+import sys
+import types
+import typing
 
 # In a checkout this folder shadows the installed one, which is where the compiled parts are.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from ._arithmetic import add, divide, multiply, subtract
-from ._custom.api import metal_kernel
-from ._loss.api import loss
-from ._norm.api import batch_norm, batch_norm_inference, group_norm, instance_norm
-from ._norm.statistics import Moments
-from ._runtime.backends import backends
+from . import _old_modules
+from ._backends.choice import backends
+from ._ops.arithmetic.api import add, divide, multiply, subtract
+from ._ops.loss.api import loss
+from ._ops.norm.api import Activation as Activation
+from ._ops.norm.api import batch_norm, batch_norm_inference, group_norm, instance_norm
+from ._ops.norm.statistics import Moments
+from ._selftest.metal_trials import allow_metal as _allow_metal
+from ._user_kernels.api import MetalKernel as MetalKernel
+from ._user_kernels.api import metal_kernel
+from ._version import __version__ as __version__
 
-__version__ = "0.1.0"
-
+# Activation and MetalKernel are public too, for annotations: nobody constructs them.
 __all__ = [
     "Moments",
     "add",
@@ -28,3 +36,20 @@ __all__ = [
     "multiply",
     "subtract",
 ]
+
+_old_modules.register()
+if sys.platform == "darwin":
+    _allow_metal()
+
+if typing.TYPE_CHECKING:
+    from . import equinox as equinox
+    from . import linen as linen
+    from . import mps as mps
+    from . import nnx as nnx
+else:
+
+    def __getattr__(name: str) -> types.ModuleType:
+        """These load on first use, since three of them need a framework."""
+        if name in ("equinox", "linen", "mps", "nnx"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

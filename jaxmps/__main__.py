@@ -4,8 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from ._runtime.backends import why_unusable
-from ._runtime.native import PLATFORMS
+from ._backends.cpu import CPU
+from ._backends.metal import METAL
+from ._backends.registry import BACKENDS
 from ._selftest import report
 
 
@@ -20,7 +21,7 @@ def _main(arguments: Sequence[str]) -> int:
     parser.add_argument(
         "--backend",
         action="append",
-        choices=list(PLATFORMS),
+        choices=list(BACKENDS),
         help="check only this one, and fail if it is unavailable; may be repeated",
     )
     parser.add_argument(
@@ -29,19 +30,19 @@ def _main(arguments: Sequence[str]) -> int:
     options = parser.parse_args(arguments)
 
     report.print_machine()
-    if problem := why_unusable("cpu"):
+    if problem := CPU.why_unusable():
         print(f"\nThe expected results are computed on the CPU, but {problem}.")
         return 1
-    problems = {name: why_unusable(name) for name in options.backend or PLATFORMS}
-    usable = [name for name, problem in problems.items() if not problem]
+    problems = {name: BACKENDS[name].why_unusable() for name in options.backend or BACKENDS}
+    usable = [BACKENDS[name] for name, problem in problems.items() if not problem]
     failures = [f"{name}: {problems[name]}" for name in options.backend or [] if problems[name]]
-    if fast := [name for name in usable if name != "simulator"]:
-        failures += report.check_operations(fast, options.batch)
-    if "simulator" in usable:
-        failures += report.check_operations(["simulator"], batch=1)
-    if {"metal", "cpu"} <= set(usable):
+    for is_slow, batch in [(False, options.batch), (True, 1)]:
+        if chosen := [backend for backend in usable if backend.is_for_debugging == is_slow]:
+            failures += report.check_operations(chosen, batch)
+    if METAL in usable and CPU in usable:
         failures += report.print_crossover()
-    print("\nFailures:" if failures else f"\nEvery check passed on {', '.join(usable)}.")
+    names = ", ".join(backend.name for backend in usable)
+    print("\nFailures:" if failures else f"\nEvery check passed on {names}.")
     for failure in failures:
         print(f"- {failure}")
     return 1 if failures else 0

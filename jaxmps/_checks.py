@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._geometry.broadcast import with_rank_of
-from ._runtime.backends import requested_backend
+from ._backends.choice import Request, requested_backend
+from ._plan.geometry.broadcast import MAX_BLOCKS, axis_blocks
 
 FLOAT_TYPES = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16, jnp.float64)))
 _FLOAT_NAMES = "float32, float16, bfloat16 or float64"
@@ -24,6 +24,14 @@ def real_type(*arrays: jax.Array | None) -> np.dtype:
     return np.dtype("float64" if any(t.dtype == "float64" for t in strong or types) else "float32")
 
 
+def with_rank_of(operand: jax.Array, full: Sequence[int]) -> jax.Array:
+    """Adds leading axes of size 1. Only a pattern too intricate for the kernels is materialised."""
+    if len(axis_blocks(operand.shape, full)) > MAX_BLOCKS:
+        return jnp.broadcast_to(operand, full)
+    missing = len(full) - operand.ndim
+    return jnp.expand_dims(operand, range(missing)) if missing else operand
+
+
 @dataclasses.dataclass(frozen=True)
 class Checker:
     function: str
@@ -34,10 +42,15 @@ class Checker:
     def type_error(self, message: str) -> TypeError:
         return TypeError(f"jaxmps.{self.function}: {message}")
 
-    def backend(self, backend: str | None) -> str | None:
+    def backend(self, backend: str | None) -> Request:
         return requested_backend(self.function, backend)
 
-    def array(self, name: str, value: Any) -> jax.Array:
+    def backend_name(self, backend: str | None) -> str | None:
+        """The argument or JAXMPS_BACKEND, to pass on to a public function."""
+        request = self.backend(backend)
+        return None if request is None else request.name
+
+    def array(self, name: str, value: object) -> jax.Array:
         """An array of bools, integers or one of the four float types."""
         expected = f"{name} must be an array of {_FLOAT_NAMES}, or of integers"
         if value is None:
@@ -51,7 +64,7 @@ class Checker:
             raise self.type_error(f"{expected}; got {array.dtype}")
         return array
 
-    def floating(self, name: str, value: Any) -> jax.Array:
+    def floating(self, name: str, value: object) -> jax.Array:
         """Integer data becomes float32."""
         if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
             # On the host, since JAX would first wrap 64-bit integers to 32 bits.
@@ -71,7 +84,7 @@ class Checker:
             raise self.type_error(f"{name} is float64, which needs jax_enable_x64 to be set")
         return dtype
 
-    def _static(self, name: str, value: Any, kind: type, noun: str) -> Any:
+    def _static(self, name: str, value: object, kind: type, noun: str) -> Any:
         if isinstance(value, jax.core.Tracer):
             raise self.type_error(
                 f"{name} must be a static Python {noun}, but it is traced. Close over it, or mark "
@@ -84,7 +97,7 @@ class Checker:
         return value
 
     def number(
-        self, name: str, value: Any, low: float = -math.inf, high: float = math.inf
+        self, name: str, value: object, low: float = -math.inf, high: float = math.inf
     ) -> float:
         number = float(self._static(name, value, numbers.Real, "number"))
         if not (math.isfinite(number) and low <= number <= high):
@@ -94,7 +107,7 @@ class Checker:
             )
         return number
 
-    def limit(self, name: str, value: Any) -> float | None:
+    def limit(self, name: str, value: object) -> float | None:
         """A number that may also be infinite, or None."""
         if value is None:
             return None
@@ -103,17 +116,17 @@ class Checker:
             raise self.value_error(f"{name} must be a number, or None for no limit; got nan")
         return number
 
-    def integer(self, name: str, value: Any) -> int:
+    def integer(self, name: str, value: object) -> int:
         return int(self._static(name, value, numbers.Integral, "integer"))
 
-    def choice(self, name: str, value: Any, choices: Collection[str]) -> str:
+    def choice(self, name: str, value: object, choices: Collection[str]) -> str:
         if not isinstance(value, str) or value not in choices:
             raise self.value_error(
                 f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}"
             )
         return value
 
-    def axis(self, name: str, value: Any, shape: Sequence[int]) -> int:
+    def axis(self, name: str, value: object, shape: Sequence[int]) -> int:
         axis, rank = self.integer(name, value), len(shape)
         if not -rank <= axis < rank:
             raise self.value_error(

@@ -6,7 +6,7 @@ takes one example with channels first, and is mapped over a batch with `jax.vmap
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +15,26 @@ from jax.typing import ArrayLike, DTypeLike
 from . import _layers
 from ._checks import Checker
 from ._layers import call
-from ._norm import api
-from ._norm.api import Activation
+from ._ops.norm import api
+from ._ops.norm.api import Activation
 
 with _layers.extra("equinox", __name__):
     import equinox as eqx
 
 __all__ = ["BatchNorm", "GroupNorm"]
 
-_NO_STATE: Any = object()
+_State = TypeVar("_State")
+
+_NO_STATE = object()
 
 
-def _batch_of_one(check: Checker, x: Any, residual: Any, channels: int | None) -> call.Elements:
+class _Options(call.Options):
+    residual: jax.Array | None
+
+
+def _batch_of_one(
+    check: Checker, x: object, residual: object, channels: int | None
+) -> call.Elements:
     given = call.elements(check, x, residual, None)
     shape = given.x.shape
     if not shape or channels not in (None, shape[0]):
@@ -37,8 +45,13 @@ def _batch_of_one(check: Checker, x: Any, residual: Any, channels: int | None) -
     return given.map(lambda array: array[None])
 
 
-def _options(check: Checker, layer: Any, given: call.Elements, *promoted: Any) -> dict[str, Any]:
-    return dict(
+def _options(
+    check: Checker,
+    layer: "BatchNorm | GroupNorm",
+    given: call.Elements,
+    *promoted: jax.Array | None,
+) -> _Options:
+    return _Options(
         channel_axis=1,
         epsilon=layer.eps,
         activation=layer.activation,
@@ -86,6 +99,7 @@ class BatchNorm(eqx.nn.BatchNorm):
         inference: bool | None = None,
         residual: ArrayLike | None = None,
     ) -> tuple[jax.Array, eqx.nn.State]:
+        """The result, and the state, whose running statistics are updated unless in inference."""
         check = Checker("equinox.BatchNorm")
         given = _batch_of_one(check, x, residual, self.input_size)
         affine = (self.weight, self.bias)
@@ -153,14 +167,29 @@ class GroupNorm(eqx.nn.GroupNorm):
         self.activation = _layers.checked_activation("equinox.GroupNorm", activation)
         self.backend = backend
 
+    @overload
+    def __call__(
+        self, x: ArrayLike, *, key: jax.Array | None = None, residual: ArrayLike | None = None
+    ) -> jax.Array: ...
+
+    @overload
     def __call__(
         self,
         x: ArrayLike,
-        state: eqx.nn.State = _NO_STATE,
+        state: _State,
         *,
         key: jax.Array | None = None,
         residual: ArrayLike | None = None,
-    ) -> Any:
+    ) -> tuple[jax.Array, _State]: ...
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        state: object = _NO_STATE,
+        *,
+        key: jax.Array | None = None,
+        residual: ArrayLike | None = None,
+    ) -> jax.Array | tuple[jax.Array, object]:
         """The result, or `(result, state)` if a state is passed."""
         check = Checker("equinox.GroupNorm")
         given = _batch_of_one(check, x, residual, None if self.weight is None else self.channels)

@@ -6,7 +6,7 @@ adds `activation` and `backend` to the constructor and `residual` to the call, a
 `use_fast_variance` and `force_float32_reductions` say.
 """
 
-from typing import Any
+from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from . import _layers
 from ._checks import Checker
 from ._layers import call
-from ._norm.api import Activation
+from ._ops.norm.api import Activation
 
 with _layers.extra("flax", __name__):
     from flax import linen as nn
@@ -24,7 +24,11 @@ __all__ = ["BatchNorm", "GroupNorm", "InstanceNorm"]
 
 
 def _call(
-    check: Checker, layer: Any, given: call.Elements, sizes: tuple[int, ...], axis_name: Any
+    check: Checker,
+    layer: "BatchNorm | InstanceNorm | GroupNorm",
+    given: call.Elements,
+    sizes: tuple[int, ...],
+    axis_name: Hashable | None,
 ) -> call.Call:
     """Declares the parameters in flax's order, so that each gets the same random key."""
     scale = bias = None
@@ -53,6 +57,7 @@ class BatchNorm(nn.BatchNorm):
         mask: ArrayLike | None = None,
         residual: ArrayLike | None = None,
     ) -> jax.Array:
+        """Normalises x, and updates the running statistics unless it uses them."""
         check = Checker("linen.BatchNorm")
         frozen = nn.merge_param(
             "use_running_average", self.use_running_average, use_running_average
@@ -88,6 +93,7 @@ class InstanceNorm(nn.InstanceNorm):
     def __call__(
         self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
     ) -> jax.Array:
+        """Normalises each feature of each example by its own statistics."""
         check = Checker("linen.InstanceNorm")
         given = call.elements(check, x, residual, mask)
         features = call.instance_features(check, self.feature_axes, given.x)
@@ -104,22 +110,27 @@ class GroupNorm(nn.GroupNorm):
     def __call__(
         self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
     ) -> jax.Array:
+        """Normalises each group of features of each example by its own statistics."""
         check = Checker("linen.GroupNorm")
         given = call.elements(check, x, residual, mask)
         channels = given.x.shape[check.axis("the feature axis", -1, given.x.shape)]
         num_groups = _count_groups(check, self.num_groups, self.group_size, channels)
-        return _call(check, self, given, (channels,), self.axis_name).group_norm(num_groups)
+        norm = _call(check, self, given, (channels,), self.axis_name)
+        return norm.group_norm(num_groups, self.reduction_axes)
 
 
-def _count_groups(check: Checker, num_groups: Any, group_size: Any, channels: int) -> int:
+def _count_groups(
+    check: Checker, num_groups: int | None, group_size: int | None, channels: int
+) -> int:
     if (num_groups is None) == (group_size is None):
         raise check.value_error(
             f"exactly one of num_groups and group_size must be set; got {num_groups} and "
             f"{group_size}. With group_size, pass num_groups=None, since its default is 32."
         )
     name, value = ("num_groups", num_groups) if group_size is None else ("group_size", group_size)
-    if check.integer(name, value) < 1 or channels % value != 0:
+    divisor = check.integer(name, value)
+    if divisor < 1 or channels % divisor != 0:
         raise check.value_error(
             f"{name} must be a positive divisor of the {channels} channels; got {value}"
         )
-    return num_groups if group_size is None else channels // group_size
+    return divisor if group_size is None else channels // divisor

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from . import _layers
 from ._checks import Checker
 from ._layers import call
-from ._norm.api import Activation
+from ._ops.norm.api import Activation
 
 with _layers.extra("flax", __name__):
     from flax import nnx
@@ -25,7 +25,10 @@ __all__ = ["BatchNorm", "GroupNorm", "InstanceNorm"]
 
 
 def _call(
-    check: Checker, layer: Any, given: call.Elements, *statistics: Any
+    check: Checker,
+    layer: "BatchNorm | InstanceNorm | GroupNorm",
+    given: call.Elements,
+    *statistics: nnx.Variable[jax.Array],
 ) -> tuple[call.Call, list[jax.Array]]:
     """The call, and the values of the statistics."""
     variables = (*statistics, layer.scale, layer.bias)
@@ -63,6 +66,7 @@ class BatchNorm(nnx.BatchNorm):
         mask: ArrayLike | None = None,
         residual: ArrayLike | None = None,
     ) -> jax.Array:
+        """Normalises x, and updates the running statistics unless it uses them."""
         check = Checker("nnx.BatchNorm")
         frozen = self.use_running_average if use_running_average is None else use_running_average
         if frozen is None:
@@ -106,6 +110,7 @@ class InstanceNorm(nnx.InstanceNorm):
     def __call__(
         self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
     ) -> jax.Array:
+        """Normalises each feature of each example by its own statistics."""
         check = Checker("nnx.InstanceNorm")
         given = call.elements(check, x, residual, mask)
         features = call.instance_features(check, self.feature_axes, given.x)
@@ -132,6 +137,7 @@ class GroupNorm(nnx.GroupNorm):
     def __call__(
         self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
     ) -> jax.Array:
+        """Normalises each group of features of each example by its own statistics."""
         check = Checker("nnx.GroupNorm")
         given = call.elements(check, x, residual, mask)
         channels = self.num_groups * self.group_size
@@ -140,4 +146,4 @@ class GroupNorm(nnx.GroupNorm):
                 f"x must have num_features={channels} along its last axis; got shape "
                 f"{given.x.shape}"
             )
-        return _call(check, self, given)[0].group_norm(self.num_groups)
+        return _call(check, self, given)[0].group_norm(self.num_groups, self.reduction_axes)

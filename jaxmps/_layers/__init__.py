@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 
 from .._checks import Checker
-from .._norm.api import Activation
-from .._norm.arguments import parse_activation
+from .._ops.norm.api import Activation
+from .._ops.norm.arguments import parse_activation
 
 
 @contextlib.contextmanager

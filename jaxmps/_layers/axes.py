@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jax import lax
 from .._checks import Checker
 
 
-def sorted_axes(check: Checker, name: str, axes: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+def sorted_axes(check: Checker, name: str, axes: object, shape: tuple[int, ...]) -> tuple[int, ...]:
     axes = axes if isinstance(axes, Iterable) else (axes,)
     return tuple(sorted({check.axis(name, axis, shape) for axis in axes}))
 

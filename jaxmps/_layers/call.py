@@ -2,18 +2,41 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, Protocol, TypedDict
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
+from .._backends.reference import REFERENCE
 from .._checks import Checker
-from .._norm import api
-from .._norm.statistics import Moments, merge, merge_stacked
-from .._runtime.backends import REFERENCE
+from .._ops.norm import api
+from .._ops.norm.statistics import Moments, merge, merge_stacked
 from .axes import Folding, sorted_axes
+
+_Affine = tuple[jax.Array | None, jax.Array | None]  # scale and bias
+
+
+class Layer(Protocol):
+    """A linen or nnx layer: the two give their settings the same names."""
+
+    epsilon: float
+    activation: api.Activation
+    backend: str | None
+    axis_index_groups: Sequence[Sequence[int]] | None
+
+
+class Options(TypedDict):
+    """The keywords that every functional norm takes from a layer."""
+
+    channel_axis: int
+    epsilon: float
+    activation: api.Activation
+    dtype: DTypeLike
+    backend: str | None
 
 
 class Elements(NamedTuple):
@@ -27,7 +50,7 @@ class Elements(NamedTuple):
         return jax.tree.map(function, self)
 
 
-def elements(check: Checker, x: Any, residual: Any, mask: Any) -> Elements:
+def elements(check: Checker, x: object, residual: object, mask: object) -> Elements:
     x = check.array("x", x)
     if residual is not None:
         residual = check.array("residual", residual)
@@ -41,22 +64,22 @@ def elements(check: Checker, x: Any, residual: Any, mask: Any) -> Elements:
     return Elements(x, residual, mask)
 
 
-def result_type(*arrays: Any) -> Any:
+def result_type(*arrays: jax.Array | None) -> np.dtype:
     dtype = jnp.result_type(*(array for array in arrays if array is not None))
     return dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.dtype("float32")
 
 
 def backend_for(check: Checker, backend: str | None, rank: int) -> str | None:
     """A lone vector comes from vmap and leaves a kernel too little to do: XLA's code is faster."""
-    return check.backend(backend) or (REFERENCE if rank == 1 else None)
+    return check.backend_name(backend) or (REFERENCE.name if rank == 1 else None)
 
 
-def batch_features(check: Checker, axis: Any, x: jax.Array) -> Folding:
+def batch_features(check: Checker, axis: object, x: jax.Array) -> Folding:
     axes = sorted_axes(check, "axis", axis, x.shape)
     return Folding(x.shape, axes, min(axes, default=x.ndim))
 
 
-def instance_features(check: Checker, feature_axes: Any, x: jax.Array) -> Folding:
+def instance_features(check: Checker, feature_axes: object, x: jax.Array) -> Folding:
     axes = sorted_axes(check, "feature_axes", feature_axes, x.shape)
     if 0 in axes:
         raise check.value_error(
@@ -68,21 +91,26 @@ def instance_features(check: Checker, feature_axes: Any, x: jax.Array) -> Foldin
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """`layer` is a linen or nnx layer: the two give their settings the same names."""
+    """A layer with the arrays of one call."""
 
     check: Checker
-    layer: Any
+    layer: Layer
     given: Elements
     scale: jax.Array | None
     bias: jax.Array | None
-    dtype: Any
-    axis_name: Any
+    dtype: DTypeLike
+    axis_name: Hashable | None
 
     def frozen_norm(self, features: Folding, mean: jax.Array, variance: jax.Array) -> jax.Array:
         x, residual, _ = self.given.map(features.fold).map(_with_batch(features))
         vectors = self._vectors(features.sizes, mean=mean, var=variance)
+        statistics = mean.reshape(-1), variance.reshape(-1)
         y = api.batch_norm_inference(
-            x, *vectors, residual=residual, **self._options(_batch_channel_axis(features))
+            x,
+            *vectors,
+            *statistics,
+            residual=residual,
+            **self._options(_batch_channel_axis(features)),
         )
         return _unfold_batch(features, y)
 
@@ -109,8 +137,9 @@ class Call:
         images, vectors = self.given.map(features.fold), self._vectors(features.sizes)
         return features.unfold(self._each_image(images, vectors, features.position, None))
 
-    def group_norm(self, num_groups: int) -> jax.Array:
-        shape, asked = self.given.x.shape, self.layer.reduction_axes
+    def group_norm(self, num_groups: int, asked: object) -> jax.Array:
+        """`asked` is the layer's `reduction_axes`."""
+        shape = self.given.x.shape
         default = (*range(1, len(shape) - 1), -1)
         reduced = sorted_axes(
             self.check, "reduction_axes", default if asked is None else asked, shape
@@ -124,8 +153,8 @@ class Call:
         images, vectors = self.given.map(batch.fold), self._vectors(shape[-1:])
         return batch.unfold(self._each_image(images, vectors, images.x.ndim - 1, num_groups))
 
-    def _options(self, channel_axis: int) -> dict[str, Any]:
-        return dict(
+    def _options(self, channel_axis: int) -> Options:
+        return Options(
             channel_axis=channel_axis,
             epsilon=self.layer.epsilon,
             activation=self.layer.activation,
@@ -133,7 +162,8 @@ class Call:
             backend=backend_for(self.check, self.layer.backend, self.given.x.ndim),
         )
 
-    def _vectors(self, sizes: tuple[int, ...], **statistics: jax.Array) -> list[Any]:
+    def _vectors(self, sizes: tuple[int, ...], **statistics: jax.Array) -> _Affine:
+        """Scale and bias, flat. The statistics' shapes are only checked."""
         named = dict(scale=self.scale, bias=self.bias, **statistics)
         for name, array in named.items():
             if array is not None and array.shape != sizes:
@@ -141,17 +171,20 @@ class Call:
                     f"the layer's {name} has shape {array.shape}, but x, of shape "
                     f"{self.given.x.shape}, has features of shape {sizes}"
                 )
-        return [None if array is None else array.reshape(-1) for array in named.values()]
+        scale, bias = (None if a is None else a.reshape(-1) for a in (self.scale, self.bias))
+        return scale, bias
 
     def _each_image(
-        self, images: Elements, vectors: list[Any], axis: int, num_groups: int | None
+        self, images: Elements, vectors: _Affine, axis: int, num_groups: int | None
     ) -> jax.Array:
         x, residual, mask = images
         if self.axis_name is None:
-            options = dict(residual=residual, mask=mask, **self._options(axis))
+            options = self._options(axis)
             if num_groups is None:
-                return api.instance_norm(x, *vectors, **options)
-            return api.group_norm(x, *vectors, num_groups=num_groups, **options)
+                return api.instance_norm(x, *vectors, residual=residual, mask=mask, **options)
+            return api.group_norm(
+                x, *vectors, num_groups=num_groups, residual=residual, mask=mask, **options
+            )
 
         def one(image: Elements) -> jax.Array:
             size = 1 if num_groups is None else x.shape[axis] // num_groups
@@ -162,7 +195,7 @@ class Call:
         )
 
     def _in_two_steps(
-        self, batch: Elements, vectors: list[Any], axis: int, group_size: int
+        self, batch: Elements, vectors: _Affine, axis: int, group_size: int
     ) -> tuple[jax.Array, Moments]:
         """Batch norm with the statistics pooled over groups of channels and of shards."""
         x, residual, mask = batch

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from .limits import problems
 from .source import Source, read_sources
 from .translate import host_index, host_macros, host_table
 from .variants import VARIANTS, Variant
@@ -12,7 +13,7 @@ from .variants import VARIANTS, Variant
 def write_library(
     sources: Sequence[Source], variants: Sequence[Variant], directory: Path
 ) -> list[Path]:
-    tables = [f"kernels_{v.real}_{v.width}_{v.layout.lower()}" for v in variants]
+    tables = [f"kernels_{v.real}_{v.pack_size}_{v.layout.lower()}" for v in variants]
     texts = {
         table: f"{host_macros(str(variant))}#include <metal_stdlib>\n{host_table(sources, table)}"
         for table, variant in zip(tables, variants, strict=True)
@@ -28,5 +29,8 @@ def write_library(
 
 
 if __name__ == "__main__":
-    backend, kernels, output = sys.argv[1:]
-    print(*write_library(read_sources(Path(kernels)), VARIANTS[backend], Path(output)), sep=";")
+    processor, kernels, output = sys.argv[1:]
+    sources = read_sources(Path(kernels))
+    if found := dict.fromkeys(problem for source in sources for problem in problems(source)):
+        sys.exit("\n".join(found))
+    print(*write_library(sources, VARIANTS[processor], Path(output)), sep=";")

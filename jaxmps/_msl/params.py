@@ -1,11 +1,15 @@
-"""Packs a kernel's parameter struct from its declaration, so that the layout is stated once."""
+"""Encodes a kernel's parameter struct from its declaration, so that the layout is stated once."""
 
 import ctypes
 import functools
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from .source import Source
+
+# A string names an enumerator, in snake case.
+Value: TypeAlias = "float | str | Sequence[int] | Fields"
+Fields: TypeAlias = Mapping[str, Value]
 
 _SCALARS: dict[str, Any] = {
     "int": ctypes.c_int32,
@@ -28,12 +32,12 @@ def _ctype(source: Source, name: str, real: str) -> Any:
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
 
-def _assign(struct: Any, values: Mapping[str, Any], source: Source) -> None:
+def _assign(struct: ctypes.Structure, values: Fields, source: Source) -> None:
     for name, value in values.items():
         current = getattr(struct, name)
-        if isinstance(current, ctypes.Structure):
+        if isinstance(value, Mapping):
             _assign(current, value, source)
-        elif isinstance(current, ctypes.Array):
+        elif isinstance(value, list | tuple):
             current[: len(value)] = value
         else:
             number = source.enumerators[value] if isinstance(value, str) else value
@@ -42,19 +46,19 @@ def _assign(struct: Any, values: Mapping[str, Any], source: Source) -> None:
                 raise ValueError(f"jaxmps: the array is too large: {name} would be {number}")
 
 
-def _as_initializer(struct: Any) -> Iterator[str]:
-    for name, _ in struct._fields_:
+def _as_initializer(struct: ctypes.Structure) -> Iterator[str]:
+    for name, *_ in struct._fields_:
         value = getattr(struct, name)
         nested = isinstance(value, ctypes.Structure)
         yield "{" + ",".join(_as_initializer(value)) + "}" if nested else str(value)
 
 
-def pack(source: Source, struct: str, real: str, values: Mapping[str, Any]) -> tuple[bytes, str]:
+def encode_params(source: Source, struct: str, real: str, values: Fields) -> tuple[bytes, str]:
     """The struct's bytes, and its `options` field as the text of an initializer.
 
-    Fields left out are zero. A string names an enumerator in snake case.
+    Fields left out are zero.
     """
-    packed = _ctype(source, struct, real)()
-    _assign(packed, values, source)
-    options = getattr(packed, "options", None)
-    return bytes(packed), "0" if options is None else ",".join(_as_initializer(options))
+    encoded = _ctype(source, struct, real)()
+    _assign(encoded, values, source)
+    options = getattr(encoded, "options", None)
+    return bytes(encoded), "0" if options is None else ",".join(_as_initializer(options))

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import os
 import re
 from pathlib import Path
 
@@ -26,6 +27,10 @@ class Parameter:
     def is_params(self) -> bool:
         """Whether this is the struct that the launch passes by value."""
         return self.attribute == "buffer" and self.type.endswith("&")
+
+    @property
+    def is_read_only(self) -> bool:
+        return not {"const", "constant"}.isdisjoint(self.type.split())
 
     @property
     def element(self) -> str:
@@ -72,7 +77,8 @@ def flatten(path: Path, seen: set[Path] | None = None) -> str:
     for number, line in enumerate(text.splitlines(), 1):
         include = _LOCAL_INCLUDE.match(line)
         if include:
-            lines += [flatten(path.parent / include[1], seen), f'#line {number + 1} "{path.name}"']
+            included = Path(os.path.normpath(path.parent / include[1]))
+            lines += [flatten(included, seen), f'#line {number + 1} "{path.name}"']
         else:
             lines.append("" if line == "#pragma once" else line.rstrip())
     return "\n".join(lines) + "\n"
@@ -86,6 +92,14 @@ class Source:
         self.text = flatten(path)
         # A plan names its source by content, so a stale plan cannot run on changed kernels.
         self.id = f"{self.name}-{hashlib.sha256(self.text.encode()).hexdigest()[:12]}"
+
+    def __repr__(self) -> str:
+        return self.id
+
+    def place_of(self, position: int) -> tuple[str, int]:
+        """The file and line that a position in the text came from."""
+        last = list(re.finditer(r'#line (\d+) "([^"]*)"\n', self.text[:position]))[-1]
+        return last[2], int(last[1]) + self.text.count("\n", last.end(), position)
 
     @functools.cached_property
     def kernels(self) -> dict[str, Kernel]:
@@ -119,4 +133,4 @@ class Source:
 
 
 def read_sources(directory: Path) -> list[Source]:
-    return [Source(path) for path in sorted(directory.glob("*.metal"))]
+    return [Source(path) for path in sorted(directory.rglob("*.metal"))]

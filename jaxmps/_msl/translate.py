@@ -20,6 +20,7 @@ _HOST_POSITIONS = {
     "thread_index_in_threadgroup": "at->thread_position_in_threadgroup[0]",
 }
 
+# Threads in a usual threadgroup. Metal compiles each kernel for no more.
 MAX_THREADS = 256
 
 
@@ -52,16 +53,15 @@ def guard_kernels(source: Source, finish: Callable[[Kernel], str]) -> str:
 
 
 def _line_directive(source: Source, position: int) -> str:
-    last = list(re.finditer(r'#line (\d+) ("[^"]*")\n', source.text[:position]))[-1]
-    lines = source.text.count("\n", last.end(), position)
-    return f"#line {int(last[1]) + lines} {last[2]}\n"
+    file, line = source.place_of(position)
+    return f'#line {line} "{file}"\n'
 
 
 def _cuda_entry(kernel: Kernel) -> str:
     def declare(p: Parameter) -> str:
         if p.is_params:
             return f"JAXMPS_PARAMS {p.element} {p.name}"
-        return f"{p.type} __restrict__ {p.name}"
+        return f"{p.type} JAXMPS_RESTRICT {p.name}"
 
     def argument(p: Parameter) -> str:
         if p.attribute == "threadgroup":

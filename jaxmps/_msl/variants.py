@@ -1,35 +1,42 @@
-"""The forms in which every kernel is compiled. native/kernels/pack.h explains the three macros."""
+"""The forms in which every kernel is compiled. native/kernels/lib/pack.h explains the macros."""
 
 import dataclasses
+import enum
 
-# The most lanes a CPU pack can hold. No power of two, or all packs would share cache sets.
-CPU_WIDTH = 1040
+# The most elements in a CPU's pack. No power of two, or all packs would share cache sets.
+CPU_PACK_SIZE = 1040
+
+
+class Layout(enum.StrEnum):
+    ALIGNED = "ALIGNED"
+    STRIDED = "STRIDED"
+    SOLO = "SOLO"
 
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
     real: str
-    width: int
-    layout: str
+    pack_size: int
+    layout: Layout
 
     @property
     def macros(self) -> dict[str, str]:
-        return {"REAL": self.real, "WIDTH": str(self.width), "LAYOUT": self.layout}
+        return {"REAL": self.real, "PACK_SIZE": str(self.pack_size), "LAYOUT": self.layout}
 
     def __str__(self) -> str:
         return ";".join(f"{name}={value}" for name, value in self.macros.items())
 
 
-# Precompiled for the host, so plans may ask for no others.
+# Each is precompiled for the host, the GPUs' for the simulator, so plans may ask for no others.
 VARIANTS = {
-    "cpu": [Variant("float", CPU_WIDTH, "SOLO"), Variant("double", CPU_WIDTH, "SOLO")],
-    "simulator": [
-        Variant("float", 8, "ALIGNED"),
-        Variant("float", 4, "ALIGNED"),
-        Variant("float", 8, "INTERLEAVED"),
-        Variant("float", 1, "INTERLEAVED"),
-        Variant("double", 4, "ALIGNED"),
-        Variant("double", 4, "INTERLEAVED"),
-        Variant("double", 1, "INTERLEAVED"),
+    "cpu": [Variant(real, CPU_PACK_SIZE, Layout.SOLO) for real in ("float", "double")],
+    "gpu": [
+        Variant("float", 8, Layout.ALIGNED),
+        Variant("float", 4, Layout.ALIGNED),
+        Variant("float", 8, Layout.STRIDED),
+        Variant("float", 1, Layout.STRIDED),
+        Variant("double", 4, Layout.ALIGNED),
+        Variant("double", 4, Layout.STRIDED),
+        Variant("double", 1, Layout.STRIDED),
     ],
 }

@@ -1,1 +1,1 @@
-"""From a plan of launches to an XLA custom call. Knows nothing of norms or losses."""
+"""The Python side of native/runtime: the extension, the text of a plan, and compiled libraries."""

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._arithmetic import add, divide, multiply, subtract
-from .._loss.api import loss
-from .._norm.api import batch_norm, batch_norm_inference, group_norm, instance_norm
+from .._ops.arithmetic.api import add, divide, multiply, subtract
+from .._ops.loss.api import loss
+from .._ops.norm.api import batch_norm, batch_norm_inference, group_norm, instance_norm
 
 SIDE = CHANNELS = 32
 
@@ -34,7 +34,13 @@ class Case(NamedTuple):
     dtype: str = "float32"
 
 
-def _batch_norm(x: Any, gamma: Any, beta: Any, residual: Any = None, **options: Any) -> jax.Array:
+def _batch_norm(
+    x: jax.Array,
+    gamma: jax.Array,
+    beta: jax.Array,
+    residual: jax.Array | None = None,
+    **options: Any,
+) -> jax.Array:
     return batch_norm(x, gamma, beta, residual=residual, **options)[0]
 
 

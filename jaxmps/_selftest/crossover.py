@@ -20,9 +20,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from .._arithmetic import add
-from .._norm.api import batch_norm
-from .._runtime import metal, native
+from .._backends import metal_choice
+from .._backends.backend import CompileError
+from .._backends.metal import METAL
+from .._msl.installed import SOURCES
+from .._ops.arithmetic.api import add
+from .._ops.norm.api import batch_norm
+from .._runtime import native
 from .._runtime.cache import cache_directory, writable
 from .trial import cpu_device, run_times
 
@@ -86,7 +90,7 @@ def measure(timer: Callable[[str, int], Timing] = _time) -> Crossover:
         """Metal's time over the CPU's. A probe that Metal refuses is dropped, and gives 0."""
         try:
             timing = timings[probe, size] = timings.get((probe, size)) or timer(probe, size)
-        except metal.CompileError:
+        except CompileError:
             probes.remove(probe)
             if not probes:
                 raise
@@ -95,8 +99,8 @@ def measure(timer: Callable[[str, int], Timing] = _time) -> Crossover:
 
     min_bytes = None
     while not timings:
-        pilot = ratio(probes[0], metal.MEASURED_SIZES[0])
-    for size in reversed(metal.MEASURED_SIZES if pilot < _HOPELESS else []):
+        pilot = ratio(probes[0], metal_choice.MEASURED_SIZES[0])
+    for size in reversed(metal_choice.MEASURED_SIZES if pilot < _HOPELESS else []):
         is_late = min_bytes is not None and time.perf_counter() - start > _LAST_START
         if is_late or any(ratio(probe, size) > _MARGIN for probe in list(probes)):
             break
@@ -107,11 +111,11 @@ def measure(timer: Callable[[str, int], Timing] = _time) -> Crossover:
 def saved_path() -> Path:
     """Its name stands for all that could change the answer, such as Metal's validators."""
     conditions = [
-        native.extension.open_metal_gpu()[0],
+        METAL.gpu()[0],
         platform.platform(),
         os.cpu_count(),
         native.instruction_set(),
-        [source.id for source in native.SOURCES],
+        [source.id for source in SOURCES],
         sorted(item for item in os.environ.items() if item[0].startswith("MTL_")),
     ]
     digest = hashlib.sha256(json.dumps(conditions).encode()).hexdigest()[:16]
@@ -122,7 +126,7 @@ def _read(path: Path) -> Crossover | None:
     """None for a file that is missing or damaged."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         saved = json.loads(path.read_bytes())
-        if saved["min_bytes"] in (None, *metal.MEASURED_SIZES):
+        if saved["min_bytes"] in (None, *metal_choice.MEASURED_SIZES):
             return Crossover(saved["min_bytes"], [Timing(*row) for row in saved["timings"]])
     return None
 

@@ -1,6 +1,6 @@
 """The quick check that a backend must pass before it is chosen unasked."""
 
-from .._runtime.metal import CompileError
+from .._backends.backend import CompileError
 from .cases import first_use_cases
 from .trial import Trial
 

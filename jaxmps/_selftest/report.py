@@ -9,24 +9,17 @@ import jax
 import jaxlib
 import numpy as np
 
-from .. import __version__
-from .._runtime import metal, native
-from .._runtime.backends import NAMES, REFERENCE, why_unusable
+from .._backends.backend import Backend
+from .._backends.metal_choice import min_bytes_setting
+from .._backends.reference import REFERENCE
+from .._backends.registry import BACKENDS
+from .._version import __version__
 from . import crossover
 from .cases import CHANNELS, SIDE, all_cases
 from .trial import Trial, run_times
 
 _SETTINGS = ("JAX", "XLA_FLAGS", "MTL_")
 _SECONDS_OF_TIMING = 0.1
-
-
-def _status(backend: str) -> str:
-    if problem := why_unusable(backend):
-        return f"unavailable: {problem}"
-    if backend == "metal":
-        name, limit = native.extension.open_metal_gpu()
-        return f"{name}, for arrays of up to {limit} bytes"
-    return f"available, with {native.instruction_set()}" if backend == "cpu" else "available"
 
 
 def print_machine() -> None:
@@ -38,8 +31,11 @@ def print_machine() -> None:
     print("- default devices:", ", ".join(f"{d.platform} ({d.device_kind})" for d in jax.devices()))
     for name in sorted(name for name in os.environ if name.startswith(_SETTINGS)):
         print(f"- {name}={os.environ[name]}")
-    for backend in NAMES:
-        print(f"- backend {backend}: {_status(backend)}")
+    for backend in BACKENDS.values():
+        problem = backend.why_unusable()
+        status = f"unavailable: {problem}" if problem else backend.status()
+        print(f"- backend {backend.name}: {status}")
+    print(f"- backend {REFERENCE.name}: available")
 
 
 class _Table:
@@ -71,7 +67,7 @@ def _measure(trial: Trial, backend: str, device: jax.Device) -> tuple[float, str
     )
 
 
-def check_operations(backends: Sequence[str], batch: int) -> list[str]:
+def check_operations(backends: Sequence[Backend], batch: int) -> list[str]:
     """Prints a row for each case on each backend, and returns what went wrong."""
     table = _Table(
         f"Forward and backward, on {batch}x{SIDE}x{SIDE}x{CHANNELS} arrays except in the first "
@@ -89,24 +85,24 @@ def check_operations(backends: Sequence[str], batch: int) -> list[str]:
         trial = Trial(case)
         plain: dict[jax.Device, Sequence[str]] = {}
         for backend in backends:
-            device = jax.local_devices(backend=native.PLATFORMS[backend][0])[0]
+            device = backend.jax_devices()[0]
             if device not in plain:
-                plain[device] = _measure(trial, REFERENCE, device)[1:]
+                plain[device] = _measure(trial, REFERENCE.name, device)[1:]
             try:
-                error, *cells = _measure(trial, backend, device)
+                error, *cells = _measure(trial, backend.name, device)
                 result, reason = "ok" if trial.accepts(error) else "MISMATCH", f"error {error:.1e}"
             except (RuntimeError, ValueError) as failure:
                 cells, result, reason = ["", ""], "FAILED", str(failure)
-            table.row(case.name, backend, *cells, *plain[device], result)
+            table.row(case.name, backend.name, *cells, *plain[device], result)
             if result != "ok":
-                failures.append(f"{case.name} on {backend}: {reason}")
+                failures.append(f"{case.name} on {backend.name}: {reason}")
     return failures
 
 
 def print_crossover() -> list[str]:
     """Prints the measurement behind the automatic choice, and returns what went wrong."""
     try:
-        measured, setting = crossover.saved_or_measured(), metal.min_bytes_setting()
+        measured, setting = crossover.saved_or_measured(), min_bytes_setting()
     except (RuntimeError, ValueError) as failure:
         return [f"timing metal against cpu: {failure}"]
     table = _Table(

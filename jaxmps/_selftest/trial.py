@@ -3,8 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -30,17 +29,21 @@ class Trial:
         result = jax.eval_shape(functools.partial(case.function, backend="reference"), *arrays)
         self._arguments = [np.asarray(rng.uniform(-0.5, 1.5, result.shape), result.dtype), *arrays]
 
-    def compile(self, backend: str, device: jax.Device | None = None) -> Callable[[], Any]:
+    def compile(
+        self, backend: str, device: jax.Device | None = None
+    ) -> Callable[[], Sequence[jax.Array]]:
         """A function that gives the value and every gradient."""
         return self._compile(backend, self._arguments, device or cpu_device())
 
-    def _compile(self, backend: str, arguments: Any, device: jax.Device) -> Callable[[], Any]:
-        def both_passes(cotangent: jax.Array, *arrays: jax.Array) -> Any:
+    def _compile(
+        self, backend: str, given: Sequence[np.ndarray], device: jax.Device
+    ) -> Callable[[], Sequence[jax.Array]]:
+        def both_passes(cotangent: jax.Array, *arrays: jax.Array) -> Sequence[jax.Array]:
             function = functools.partial(self.case.function, backend=backend)
             value, pullback = jax.vjp(function, *arrays)
             return value, *pullback(cotangent)
 
-        arguments = jax.device_put(arguments, device)
+        arguments = jax.device_put(given, device)
         compiled = jax.jit(both_passes).lower(*arguments).compile()
         return lambda: jax.block_until_ready(compiled(*arguments))
 
@@ -52,7 +55,7 @@ class Trial:
                 np.asarray(result) for result in self._compile("reference", wide, cpu_device())()
             ]
 
-    def error(self, results: Any) -> float:
+    def error(self, results: Sequence[jax.Array]) -> float:
         """The largest in any result, relative to that result's largest value."""
         errors = [
             np.abs(np.asarray(result, np.float64) - expected).max() / np.abs(expected).max()

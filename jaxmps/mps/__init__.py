@@ -98,3 +98,13 @@ __all__ = [
     "save",
     "sgd",
 ]
+
+# For annotations only: users do not construct these.
+from ._arithmetic import ArithmeticOptions as ArithmeticOptions
+from ._graph.nodes import LabelsNode as LabelsNode
+from ._graph.nodes import StateNode as StateNode
+from ._graph.trainable import FunctionState as FunctionState
+from ._graph.training import NodeHandler as NodeHandler
+from ._graph.training import TrainingGraph as TrainingGraph
+from ._loss import LossOptions as LossOptions
+from ._optimizers import Preparation as Preparation

@@ -45,7 +45,7 @@ class Record(NamedTuple):
 
     name: str | None  # None if it was saved alone
     kind: str
-    settings: dict[str, Any]
+    settings: dict[str, object]
     has_optimizer: bool
     arrays: dict[str, np.ndarray]
 

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, TypedDict, Unpack
+from typing import ClassVar, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .. import _arithmetic as functional
+from .._ops.arithmetic import api as functional
 from ._immutable import Value
 
 FLT_MAX = float(np.finfo(np.float32).max)
@@ -19,6 +19,8 @@ _STRIDES = {"stride_in_pixels_y": 1, "stride_in_pixels_x": 2, "stride_in_feature
 
 
 class ArithmeticOptions(TypedDict, total=False):
+    """The keywords of the arithmetic kernels and nodes. See `Add`."""
+
     primary_scale: float
     secondary_scale: float
     bias: float
@@ -32,12 +34,14 @@ class ArithmeticOptions(TypedDict, total=False):
     secondary_stride_in_feature_channels: int
 
 
-DEFAULTS: dict[str, Any] = dict.fromkeys(ArithmeticOptions.__annotations__, 1) | dict(
+DEFAULTS: dict[str, float] = dict.fromkeys(ArithmeticOptions.__annotations__, 1) | dict(
     bias=0.0, minimum_value=-FLT_MAX, maximum_value=FLT_MAX
 )
 
 
 class Arithmetic(Value):
+    """The base of the four arithmetic kernels."""
+
     _STATIC = (*DEFAULTS, "backend")
     _function: ClassVar[Callable[..., jax.Array]]
 
@@ -107,6 +111,7 @@ class Arithmetic(Value):
         return [axis for stride, axis in _STRIDES.items() if not getattr(self, f"{side}_{stride}")]
 
     def __call__(self, primary: ArrayLike, secondary: ArrayLike) -> jax.Array:
+        """The result, with each operand repeated along the axes where its stride is 0."""
         operands = list(map(self._check.floating, _SIDES, (primary, secondary)))
         shape = self._result_shape(*(operand.shape for operand in operands))
         for index, side in enumerate(_SIDES):
@@ -139,12 +144,14 @@ class Arithmetic(Value):
             raise self._check.value_error(
                 f"gradient must have the result's shape, {shape}; got {dz.shape}"
             )
-        kernel = self._with(backend=self._check.backend(self.backend))
+        kernel = self._with(backend=self._check.backend_name(self.backend))
         return _pull_back(kernel, bool(is_secondary_source_filter), dz, operands)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _pull_back(kernel: Arithmetic, is_secondary: bool, dz: jax.Array, operands: Any) -> jax.Array:
+def _pull_back(
+    kernel: Arithmetic, is_secondary: bool, dz: jax.Array, operands: tuple[jax.Array, ...]
+) -> jax.Array:
     def of_one(x: jax.Array) -> jax.Array:
         return kernel(operands[0], x) if is_secondary else kernel(x, operands[1])
 

@@ -1,7 +1,8 @@
 """Apple's four batch-norm kernels, and the state that they share."""
 
 import math
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._checks import Checker
-from .._norm.api import Activation
-from .._norm.arguments import parse_activation
-from .._norm.statistics import Moments, merge_stacked
+from .._ops.norm.api import Activation
+from .._ops.norm.arguments import parse_activation
+from .._ops.norm.spec import NormInputs
+from .._ops.norm.statistics import Moments, merge_stacked
 from . import _norm_passes as passes
 from ._immutable import is_traced
 from ._norm_kernel import NormKernel, NormState
@@ -19,8 +21,10 @@ from ._protocol import GammaAndBetaState, MeanAndVarianceState, NormalizationDat
 
 _GRADIENTS = ("gamma", "beta", "mean", "variance")
 
+_Arrays = TypeVar("_Arrays")
 
-def _require(check: Checker, holds: Any, arrays: Any, message: str) -> Any:
+
+def _require(check: Checker, holds: np.bool_ | jax.Array, arrays: _Arrays, message: str) -> _Arrays:
     """Raises unless `holds`. Where only the device knows, the arrays turn to NaN instead."""
     if is_traced(holds):
         return jax.tree.map(lambda array: jnp.where(holds, array, jnp.nan), arrays)
@@ -46,19 +50,21 @@ class BatchNormalizationState(NormState):
 
     _STATIC = ("_is_fixed",)
 
+    _kernel: "BatchNormalization"
     mean: jax.Array
     variance: jax.Array
-    _gradient_for_mean: Any
-    _gradient_for_variance: Any
+    _gradient_for_mean: jax.Array | None
+    _gradient_for_variance: jax.Array | None
     # These three are NumPy scalars until they cross a jit or a scan, so that steps out of order are
     # found while tracing. The count of elements is a float because it may pass 2^32.
-    _count: Any
-    _images: Any
-    _gradient_images: Any
+    _count: np.floating | jax.Array
+    _images: np.int32 | jax.Array
+    _gradient_images: np.int32 | jax.Array
     _is_fixed: bool  # the statistics are the kernel's own, and constants to the gradient
 
     @property
     def batch_normalization(self) -> "BatchNormalization":
+        """The kernel that last wrote to this state."""
         return self._kernel
 
     def reset(self) -> "BatchNormalizationState":
@@ -70,7 +76,7 @@ class BatchNormalizationState(NormState):
         zeros = {name: jnp.zeros_like(self.mean) for name in _GRADIENTS}
         return self._with_gradients(zeros, self._images * np.int32(0))
 
-    def _gradients(self) -> dict[str, Any]:
+    def _gradients(self) -> dict[str, jax.Array | None]:
         return dict(
             gamma=self.gradient_for_gamma,
             beta=self.gradient_for_beta,
@@ -78,7 +84,9 @@ class BatchNormalizationState(NormState):
             variance=self._gradient_for_variance,
         )
 
-    def _with_gradients(self, gradients: dict[str, Any], images: Any) -> Self:
+    def _with_gradients(
+        self, gradients: Mapping[str, jax.Array | None], images: np.int32 | jax.Array
+    ) -> Self:
         return self._with(
             gradient_for_gamma=gradients["gamma"],
             gradient_for_beta=gradients["beta"],
@@ -91,14 +99,14 @@ class BatchNormalizationState(NormState):
         message = f"{step} needs a state that has been through statistics(source, state)"
         return _require(check, self._images > 0, (self.mean, self.variance), message)
 
-    def _finished_gradients(self, check: Checker, step: str) -> dict[str, Any]:
+    def _finished_gradients(self, check: Checker, step: str) -> dict[str, jax.Array]:
         message = f"{step} needs a state that has been through statistics_gradient"
         if self.gradient_for_gamma is None:
             raise check.value_error(f"{message}(gradient, source, state)")
         return _require(
             check,
             self._gradient_images == self._images,
-            self._gradients(),
+            {name: array for name, array in self._gradients().items() if array is not None},
             f"{message} once for every image: it has seen {self._gradient_images} images, and "
             f"statistics {self._images}",
         )
@@ -163,7 +171,7 @@ class BatchNormalization(NormKernel):
         images = np.int32(len(self._source(source)))
         return self.result_state()._with(**self._own_statistics(), _images=images, _is_fixed=True)
 
-    def _own_statistics(self) -> dict[str, Any]:
+    def _own_statistics(self) -> dict[str, jax.Array]:
         if self.mean is None or self.variance is None:
             raise self._check.value_error(
                 "inference needs the data source's mean and variance, which are None. To use the "
@@ -171,7 +179,7 @@ class BatchNormalization(NormKernel):
             )
         return dict(mean=self.mean, variance=self.variance)
 
-    def _own(self, state: Any) -> BatchNormalizationState:
+    def _own(self, state: object) -> BatchNormalizationState:
         if not isinstance(state, BatchNormalizationState):
             raise self._check.type_error(
                 f"state must come from this kernel's result_state(); got {type(state).__name__}"
@@ -183,7 +191,9 @@ class BatchNormalization(NormKernel):
             )
         return state._with(_kernel=self)
 
-    def _prepare(self, step: str, x: jax.Array, state: BatchNormalizationState) -> Any:
+    def _prepare(
+        self, step: str, x: jax.Array, state: BatchNormalizationState
+    ) -> tuple[passes.Setup, NormInputs]:
         mean, variance = state._statistics(self._check, step)
         return passes.prepare(self._check, self, x, mean=mean, variance=variance)
 
@@ -219,7 +229,8 @@ class BatchNormalization(NormKernel):
         """Normalises by the state's statistics or, for inference, by the kernel's own."""
         x = self._source(source)
         if state is None:
-            return passes.normalize(*passes.prepare(self._check, self, x, **self._own_statistics()))
+            own = self._own_statistics()
+            return passes.normalize(*passes.prepare(self._check, self, x, groups=None, **own))
         return passes.normalize(*self._prepare("normalising", x, self._own(state)))
 
     def statistics_gradient(
@@ -231,7 +242,7 @@ class BatchNormalization(NormKernel):
             *self._prepare("statistics_gradient", x, state), self._gradient(gradient, x)
         )
         sums = {
-            name: getattr(part, name) if so_far is None else so_far + getattr(part, name)
+            name: part[name] if so_far is None else so_far + part[name]
             for name, so_far in state._gradients().items()
         }
         return state._with_gradients(sums, state._gradient_images + np.int32(len(x)))
@@ -253,9 +264,11 @@ class BatchNormalization(NormKernel):
         return self._reloaded_from_state(state, MeanAndVarianceState)
 
     def reload_gamma_and_beta_from_data_source(self, data_source: NormalizationDataSource) -> Self:
+        """The kernel with the source's gamma and beta, as after a host update."""
         return self._reloaded_from_source(data_source, GammaAndBetaState._fields)
 
     def reload_mean_and_variance_from_data_source(
         self, data_source: NormalizationDataSource
     ) -> Self:
+        """The kernel with the source's statistics, as after a host update."""
         return self._reloaded_from_source(data_source, MeanAndVarianceState._fields)

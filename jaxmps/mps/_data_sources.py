@@ -2,38 +2,67 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self, TypedDict, TypeVar, Unpack
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+import numpy.typing as npt
 
+from ._batch_norm import BatchNormalizationState
+from ._image_norm import GroupNormalizationGradientState, InstanceNormalizationGradientState
 from ._immutable import Value, checked_label, is_traced
 from ._protocol import (
     FLT_MIN,
     GammaAndBetaState,
     MeanAndVarianceState,
+    Optimizer,
     channel_vector,
     checked_groups,
     checked_parameters,
 )
 
+ImageStates = InstanceNormalizationGradientState | GroupNormalizationGradientState
+
+_Values = TypeVar("_Values")
+_State = TypeVar("_State")
+
+
+# Quoted where it is unpacked, so that the interface's record finds the defaults in the base class.
+class DataSourceOptions(TypedDict, total=False):
+    """The keywords of `InstanceNormalizationDataSource`, which the other norms' sources share."""
+
+    epsilon: float | None
+    label: str | None
+    optimizer: Optimizer | None
+    number_of_feature_channels: int | None
+
+
+class _HasGradient(Protocol):
+    """Such as a `FunctionState`."""
+
+    @property
+    def gradient_for_parameters(self) -> object: ...
+
 
 @functools.partial(jax.jit, static_argnums=0)
-def _optimize(optimizer: Any, state: Any, values: Any, gradients: Any) -> tuple[Any, Any]:
+def _optimize(
+    optimizer: Optimizer, state: _State, values: _Values, gradients: object
+) -> tuple[_Values, _State]:
     gradients = jax.tree.map(lambda value, g: g.astype(value.dtype), values, gradients)
     updates, state = optimizer.update(gradients, state, values)
     return jax.tree.map(lambda value, u: (value + u).astype(value.dtype), values, updates), state
 
 
 class ReadyDataSource(Value):
+    """The base of the data sources that train their own parameters."""
+
     _STATIC: ClassVar[tuple[str, ...]] = ("label", "optimizer")
 
     label: str | None
-    optimizer: Any
+    optimizer: Optimizer | None
     optimizer_state: Any
 
-    def _trained(self) -> Any:
+    def _trained(self) -> object:
         """The values that the optimiser sees."""
         raise NotImplementedError
 
@@ -49,21 +78,21 @@ class ReadyDataSource(Value):
         elif self.optimizer_state is None:
             self.optimizer_state = self.optimizer.init(self._trained())
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """A copy with other attributes. A new optimiser starts afresh, unless given its state."""
         if "optimizer" in changes:
             changes.setdefault("optimizer_state", None)
         return super().replace(**changes)
 
-    def copy(self, device: Any = None) -> Self:
+    def copy(self, device: object = None) -> Self:
         """A copy, optimiser state included, on `device` (or a sharding) if one is given."""
         return jax.device_put(self, device, may_alias=False)
 
-    def _stepped(self, gradients: Any) -> tuple[Any, Self]:
+    def _stepped(self, gradients: object) -> tuple[Any, Self]:
         values, state = _optimize(self.optimizer, self.optimizer_state, self._trained(), gradients)
         return values, self._with(optimizer_state=state)
 
-    def _on_host(self, name: str, states: Any) -> tuple[bool, Self]:
+    def _on_host(self, name: str, states: object) -> tuple[bool, Self]:
         if is_traced((self, states)):
             raise self._check.type_error(
                 f"{name}_on_host needs real arrays, but they are traced. Call it after the jitted "
@@ -78,19 +107,19 @@ class _NormDataSource(ReadyDataSource):
     _VECTORS: ClassVar[tuple[str, ...]] = ("gamma", "beta")
     _STATES_ARE_PER_IMAGE: ClassVar[bool] = True
 
-    gamma: Any
-    beta: Any
+    gamma: jax.Array | None
+    beta: jax.Array | None
     epsilon: float
     number_of_feature_channels: int
 
     def __init__(
         self,
-        gamma: ArrayLike | None,
-        beta: ArrayLike | None,
+        gamma: npt.ArrayLike | None,
+        beta: npt.ArrayLike | None,
         *,
         epsilon: float | None = None,
         label: str | None = None,
-        optimizer: Any = None,
+        optimizer: Optimizer | None = None,
         number_of_feature_channels: int | None = None,
     ) -> None:
         """
@@ -101,8 +130,7 @@ class _NormDataSource(ReadyDataSource):
             optimizer: Any optax transformation. Without one, gamma and beta never change.
             number_of_feature_channels: By default the arrays' length.
         """
-        self.gamma = gamma
-        self.beta = beta
+        vars(self).update(gamma=gamma, beta=beta)
         self.label = label
         self.optimizer = optimizer
         self.optimizer_state = None
@@ -125,7 +153,7 @@ class _NormDataSource(ReadyDataSource):
         self.epsilon = check.number("epsilon", FLT_MIN if self.epsilon is None else self.epsilon, 0)
         super()._validate()
 
-    def _trained(self) -> Any:
+    def _trained(self) -> dict[str, jax.Array]:
         values = {"gamma": self.gamma, "beta": self.beta}
         return {name: value for name, value in values.items() if value is not None}
 
@@ -149,7 +177,9 @@ class _NormDataSource(ReadyDataSource):
             self._require_channels(row)
         return jnp.concatenate(rows).sum(0)
 
-    def update_gamma_and_beta(self, states: Any) -> tuple[GammaAndBetaState | None, Self]:
+    def update_gamma_and_beta(
+        self, states: BatchNormalizationState | ImageStates | Sequence[ImageStates]
+    ) -> tuple[GammaAndBetaState | None, Self]:
         """One optimiser step on the gradients summed over `states`, or a list of them. Traceable.
 
         Returns the values for the kernel's `reload_gamma_and_beta`, or None if there is no
@@ -162,7 +192,9 @@ class _NormDataSource(ReadyDataSource):
         )
         return GammaAndBetaState(values.get("gamma"), values.get("beta")), source._with(**values)
 
-    def update_gamma_and_beta_on_host(self, states: Any) -> tuple[bool, Self]:
+    def update_gamma_and_beta_on_host(
+        self, states: BatchNormalizationState | ImageStates | Sequence[ImageStates]
+    ) -> tuple[bool, Self]:
         """The same step on real arrays. Returns whether to reload, and the new source."""
         return self._on_host("update_gamma_and_beta", states)
 
@@ -177,7 +209,11 @@ class GroupNormalizationDataSource(_NormDataSource):
     _STATIC = ("number_of_groups",)
 
     def __init__(
-        self, gamma: ArrayLike | None, beta: ArrayLike | None, number_of_groups: int, **options: Any
+        self,
+        gamma: npt.ArrayLike | None,
+        beta: npt.ArrayLike | None,
+        number_of_groups: int,
+        **options: "Unpack[DataSourceOptions]",
     ) -> None:
         super().__init__(gamma, beta, **options)
         self.number_of_groups = number_of_groups
@@ -202,19 +238,21 @@ class BatchNormalizationDataSource(_NormDataSource):
     _VECTORS = ("gamma", "beta", "mean", "variance")
     _STATES_ARE_PER_IMAGE = False
 
+    mean: jax.Array | None
+    variance: jax.Array | None
+
     def __init__(
         self,
-        gamma: ArrayLike | None,
-        beta: ArrayLike | None,
-        mean: ArrayLike | None = None,
-        variance: ArrayLike | None = None,
+        gamma: npt.ArrayLike | None,
+        beta: npt.ArrayLike | None,
+        mean: npt.ArrayLike | None = None,
+        variance: npt.ArrayLike | None = None,
         *,
         momentum: float = 0.9,
-        **options: Any,
+        **options: "Unpack[DataSourceOptions]",
     ) -> None:
         super().__init__(gamma, beta, **options)
-        self.mean: Any = mean
-        self.variance: Any = variance
+        vars(self).update(mean=mean, variance=variance)
         self.momentum = momentum
 
     def _validate(self) -> None:
@@ -223,7 +261,9 @@ class BatchNormalizationDataSource(_NormDataSource):
         if (self.mean is None) != (self.variance is None):
             raise self._check.value_error("mean and variance must both be given, or both be None")
 
-    def update_mean_and_variance(self, state: Any) -> tuple[MeanAndVarianceState | None, Self]:
+    def update_mean_and_variance(
+        self, state: BatchNormalizationState
+    ) -> tuple[MeanAndVarianceState | None, Self]:
         """Moves the running statistics towards the state's. Traceable.
 
         Returns the values for the kernel's `reload_mean_and_variance`, or None if none are kept,
@@ -233,7 +273,7 @@ class BatchNormalizationDataSource(_NormDataSource):
             raise self._check.type_error(
                 f"state must be a BatchNormalizationState; got {type(state).__name__}"
             )
-        if self.mean is None or self.momentum == 1:
+        if self.mean is None or self.variance is None or self.momentum == 1:
             return None, self
         batch = state._statistics(self._check, "update_mean_and_variance")
         self._require_channels(batch[0])
@@ -243,7 +283,7 @@ class BatchNormalizationDataSource(_NormDataSource):
         )
         return MeanAndVarianceState(mean, variance), self._with(mean=mean, variance=variance)
 
-    def update_mean_and_variance_on_host(self, state: Any) -> tuple[bool, Self]:
+    def update_mean_and_variance_on_host(self, state: BatchNormalizationState) -> tuple[bool, Self]:
         """The same step on real arrays. Returns whether to reload, and the new source."""
         return self._on_host("update_mean_and_variance", state)
 
@@ -251,7 +291,9 @@ class BatchNormalizationDataSource(_NormDataSource):
 class FunctionDataSource(ReadyDataSource):
     """The parameters of a `FunctionNode`, any pytree of float arrays, and their optimiser."""
 
-    def __init__(self, parameters: Any, *, label: str | None = None, optimizer: Any = None) -> None:
+    def __init__(
+        self, parameters: Any, *, label: str | None = None, optimizer: Optimizer | None = None
+    ) -> None:
         self.parameters = parameters
         self.label = label
         self.optimizer = optimizer
@@ -261,10 +303,10 @@ class FunctionDataSource(ReadyDataSource):
         self.parameters = checked_parameters(self._check, self.parameters)
         super()._validate()
 
-    def _trained(self) -> Any:
+    def _trained(self) -> object:
         return self.parameters
 
-    def update_parameters(self, state: Any) -> tuple[Any, Self]:
+    def update_parameters(self, state: _HasGradient) -> tuple[Any, Self]:
         """One step on `state.gradient_for_parameters`: new parameters or None, and the source."""
         if self.optimizer is None:
             return None, self
@@ -273,6 +315,6 @@ class FunctionDataSource(ReadyDataSource):
         parameters, source = self._stepped(state.gradient_for_parameters)
         return parameters, source._with(parameters=parameters)
 
-    def update_parameters_on_host(self, state: Any) -> tuple[bool, Self]:
+    def update_parameters_on_host(self, state: _HasGradient) -> tuple[bool, Self]:
         """The same step on real arrays. Returns whether to reload, and the new source."""
         return self._on_host("update_parameters", state)

@@ -2,13 +2,14 @@
 
 import operator
 from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from typing import Generic, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .._checks import Checker
+from .._ops.norm.spec import NormInputs
 from . import _norm_passes as passes
 from ._norm_kernel import NormKernel, NormState
 from ._protocol import checked_groups
@@ -17,9 +18,12 @@ from ._protocol import checked_groups
 class _ImageStates(NormState):
     _STATIC = ("_shape", "_has_gradients")
 
+    _kernel: "InstanceNormalization | GroupNormalization"
+    gradient_for_gamma: jax.Array
+    gradient_for_beta: jax.Array
     _shape: tuple[int, ...]  # of one image
     _has_gradients: bool
-    _saved: Any
+    _saved: passes.ImagesSaved
 
     def __len__(self) -> int:
         if self.gradient_for_gamma.ndim != 2:
@@ -52,27 +56,37 @@ class InstanceNormalizationGradientState(_ImageStates):
         gradient_for_gamma, gradient_for_beta: Images x channels; zero until the gradient step.
     """
 
+    _kernel: "InstanceNormalization"
+
     @property
     def instance_normalization(self) -> "InstanceNormalization":
+        """The kernel that made these states."""
         return self._kernel
 
 
 class GroupNormalizationGradientState(_ImageStates):
     """The same as `InstanceNormalizationGradientState`, for a `GroupNormalization`."""
 
+    _kernel: "GroupNormalization"
+
     @property
     def group_normalization(self) -> "GroupNormalization":
+        """The kernel that made these states."""
         return self._kernel
 
 
-class _ImageNorm(NormKernel):
-    _STATES: ClassVar[type[_ImageStates]]
+_States = TypeVar("_States", bound=_ImageStates)
 
-    def _prepare(self, x: jax.Array) -> Any:
+
+# Generic comes first, since Value's __init_subclass__ does not call the next.
+class _ImageNorm(Generic[_States], NormKernel):
+    _STATES: type[_States]
+
+    def _prepare(self, x: jax.Array) -> tuple[passes.Setup, NormInputs]:
         groups = getattr(self, "number_of_groups", self.number_of_feature_channels)
         return passes.prepare(self._check, self, x, groups)
 
-    def __call__(self, source: ArrayLike) -> tuple[jax.Array, Any]:
+    def __call__(self, source: ArrayLike) -> tuple[jax.Array, _States]:
         """The normalised images, and the states for `gradient`."""
         x = self._source(source)
         setup, inputs = self._prepare(x)
@@ -88,8 +102,8 @@ class _ImageNorm(NormKernel):
         )
 
     def gradient(
-        self, gradient: ArrayLike, source: ArrayLike, states: Any
-    ) -> tuple[jax.Array, Any]:
+        self, gradient: ArrayLike, source: ArrayLike, states: _States
+    ) -> tuple[jax.Array, _States]:
         """The gradient by `source`, and the states with each image's gamma and beta gradients.
 
         `source` and `states` are those of the forward call, whose gamma and epsilon are used.
@@ -113,13 +127,13 @@ class _ImageNorm(NormKernel):
         )
 
 
-class InstanceNormalization(_ImageNorm):
+class InstanceNormalization(_ImageNorm[InstanceNormalizationGradientState]):
     """MPSCNNInstanceNormalization and its gradient kernel. See `jaxmps.instance_norm`."""
 
     _STATES = InstanceNormalizationGradientState
 
 
-class GroupNormalization(_ImageNorm):
+class GroupNormalization(_ImageNorm[GroupNormalizationGradientState]):
     """MPSCNNGroupNormalization and its gradient kernel. See `jaxmps.group_norm`."""
 
     _STATIC = ("number_of_groups",)

@@ -2,20 +2,24 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from collections.abc import Iterable, Iterator
+from typing import ClassVar, Self, TypeVar
 
 import jax
 import numpy as np
 
 from .._checks import Checker
 
+_Instance = TypeVar("_Instance", bound="Immutable")
+# The names of a value's children, and its static attributes.
+_Structure = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
+
 
 class _FreezesAfterInit(type):
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        instance = object.__new__(cls)  # type: ignore[var-annotated,arg-type]
+    def __call__(cls: type[_Instance], *args: object, **kwargs: object) -> _Instance:  # type: ignore[misc]
+        instance = object.__new__(cls)
         with instance._thawed():
-            instance.__init__(*args, **kwargs)
+            cls.__init__(instance, *args, **kwargs)
         return instance
 
     @property
@@ -40,7 +44,7 @@ class Immutable(metaclass=_FreezesAfterInit):
     def _validate(self) -> None:
         """Checks the attributes, and may replace them by their canonical forms."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if "_is_thawed" not in vars(self):
             raise AttributeError(
                 f"{type(self).__name__} is immutable; {self._HOW_TO_CHANGE.format(name)}"
@@ -61,30 +65,32 @@ class Value(Immutable):
     def __init_subclass__(cls) -> None:
         static = {name for base in cls.__mro__ for name in vars(base).get("_STATIC", ())}
 
-        def flatten(value: Value) -> tuple[Any, Any]:
+        def flatten(
+            value: Value,
+        ) -> tuple[list[tuple[jax.tree_util.GetAttrKey, object]], _Structure]:
             fields = sorted(vars(value).items())
             children = {name: field for name, field in fields if name not in static}
             options = tuple((name, field) for name, field in fields if name in static)
             keyed = [(jax.tree_util.GetAttrKey(name), child) for name, child in children.items()]
             return keyed, (tuple(children), options)
 
-        def unflatten(structure: Any, children: Any) -> Value:
+        def unflatten(structure: _Structure, children: Iterable[object]) -> Value:
             names, options = structure
             return cls._make(**dict(zip(names, children, strict=True)), **dict(options))
 
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
     @classmethod
-    def _make(cls, **fields: Any) -> Self:
+    def _make(cls, **fields: object) -> Self:
         """Skips every check: JAX rebuilds pytrees around leaves that are no arrays."""
         value = object.__new__(cls)
         vars(value).update(fields)
         return value
 
-    def _with(self, **changes: Any) -> Self:
+    def _with(self, **changes: object) -> Self:
         return self._make(**(vars(self) | changes))
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """A copy with other values for some attributes, checked as in the constructor."""
         public = sorted(name for name in vars(self) if not name.startswith("_"))
         for name in changes:
@@ -99,18 +105,18 @@ class Value(Immutable):
         return f"{type(self).__name__}({', '.join(fields)})"
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def copied(check: Checker, name: str, value: Any) -> jax.Array:
+def copied(check: Checker, name: str, value: object) -> jax.Array:
     """A float array that shares no memory with `value`, as one made from NumPy's may."""
     if isinstance(value, np.ndarray):
         return check.floating(name, value.copy())
     return check.floating(name, value).copy()
 
 
-def checked_label(check: Checker, label: Any) -> str | None:
+def checked_label(check: Checker, label: object) -> str | None:
     if label is not None and not isinstance(label, str):
         raise check.type_error(f"label must be a string or None; got {label!r}")
     return label

@@ -2,10 +2,11 @@
 
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy.typing as npt
 
 from .._checks import Checker
 from ._immutable import Value, copied
@@ -18,17 +19,23 @@ class _Labels(Value):
 
     labels_image: jax.Array
     weights_image: jax.Array | None
+    loss_image_size: Size
     loss_image: jax.Array | None
 
-    def __init__(self, data: Any, weights: Any = None, loss_image_size: Size = (1, 1, 1)) -> None:
-        self.labels_image = data
-        self.weights_image = weights
-        self.loss_image_size = loss_image_size
+    def __init__(
+        self,
+        data: LossDataDescriptor | npt.ArrayLike,
+        weights: LossDataDescriptor | npt.ArrayLike | None = None,
+        loss_image_size: Size | list[int] = (1, 1, 1),
+    ) -> None:
+        vars(self).update(labels_image=data, weights_image=weights, loss_image_size=loss_image_size)
         self.loss_image = None
 
-    def _image(self, name: str, data: Any) -> jax.Array:
-        is_described = isinstance(data, LossDataDescriptor)
-        image = data._image() if is_described else copied(self._check, name, data)
+    def _image(self, name: str, data: object) -> jax.Array:
+        if isinstance(data, LossDataDescriptor):
+            image = data._image()
+        else:
+            image = copied(self._check, name, data)
         if image.ndim != len(self._AXES):
             raise self._check.value_error(
                 f"{name} must have the axes ({', '.join(self._AXES)}); got shape {image.shape}. "
@@ -90,7 +97,7 @@ class LossLabelsBatch(_Labels):
         return (self[index] for index in range(len(self)))
 
 
-def as_batch(check: Checker, labels: Any) -> LossLabelsBatch:
+def as_batch(check: Checker, labels: object) -> LossLabelsBatch:
     if isinstance(labels, LossLabelsBatch):
         return labels
     if not (

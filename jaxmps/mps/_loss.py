@@ -4,14 +4,14 @@ import functools
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Self, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from .._loss.api import loss
-from .._loss.spec import COSINE, KINDS, REDUCTIONS, SOFTMAX
+from .._ops.loss.api import loss
+from .._ops.loss.spec import COSINE, KINDS, REDUCTIONS, SOFTMAX
 from ._immutable import Value
 from ._labels import LossLabels, LossLabelsBatch, as_batch
 from ._loss_data import size_of
@@ -24,6 +24,18 @@ _OPTIONS = {
     "delta": (1.0, ("huber",)),
 }
 _CARRIED_BY_STATE = ("weight", "label_smoothing", "epsilon", "delta")
+
+
+class LossOptions(TypedDict, total=False):
+    """The keywords of the loss kernels and nodes. See `Loss`."""
+
+    weight: float
+    label_smoothing: float
+    number_of_classes: int
+    epsilon: float
+    delta: float
+    reduce_across_batch: bool
+    backend: str | None
 
 
 class _LossKernel(Value):
@@ -86,7 +98,9 @@ class _LossKernel(Value):
                     f"{name}={getattr(self, name)} with kind={self.kind!r}"
                 )
 
-    def _arrays(self, source: Any, labels: Any, weights: Any) -> tuple[Any, Any, Any]:
+    def _arrays(
+        self, source: object, labels: object, weights: object
+    ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
         check = self._check
         source = check.floating("source", source)
         if source.ndim != 4:
@@ -112,9 +126,9 @@ class _LossKernel(Value):
             )
         return source, labels, weights
 
-    def _resolved(self) -> Any:
+    def _resolved(self) -> Self:
         """With JAXMPS_BACKEND read now, so that it is part of what `jit` caches by."""
-        return self._with(backend=self._check.backend(self.backend))
+        return self._with(backend=self._check.backend_name(self.backend))
 
     def _sums(self, source: jax.Array, labels: jax.Array, weights: jax.Array | None) -> jax.Array:
         """Each image's sum of weighted terms, without the scalar weight."""
@@ -141,7 +155,7 @@ class _LossKernel(Value):
     def _terms(self, source: jax.Array, labels: jax.Array, weights: jax.Array | None) -> jax.Array:
         """Each element's weighted term, without the scalar weight."""
         if self.kind != SOFTMAX:
-            options: Any = {name: getattr(self, name) for name in KINDS[self.kind]}
+            options = {name: getattr(self, name) for name in KINDS[self.kind]}
             options |= dict(kind=self.kind, reduction="none", backend=self.backend)
             return loss(source, labels, weights=weights, **options)
         # The forward kernel sums over channels. A term is the sum's derivative by its weight.
@@ -151,7 +165,9 @@ class _LossKernel(Value):
             return terms
         return weights * jnp.where((weights == 0) & ~jnp.isfinite(terms), 0, terms)
 
-    def _reduced(self, sums: jax.Array, shape: tuple[int, ...], weights: Any) -> jax.Array:
+    def _reduced(
+        self, sums: jax.Array, shape: tuple[int, ...], weights: jax.Array | None
+    ) -> jax.Array:
         """The loss images, from each image's sum."""
         by_pixel = self.kind == SOFTMAX and self.reduction == "mean"
         counts = jnp.full_like(sums, math.prod(shape[1 : 3 if by_pixel else 4]))
@@ -164,7 +180,9 @@ class _LossKernel(Value):
         return (self.weight * sums).reshape(shape[0], 1, 1, 1)
 
     @jax.jit
-    def _loss_images(self, source: jax.Array, labels: jax.Array, weights: Any) -> jax.Array:
+    def _loss_images(
+        self, source: jax.Array, labels: jax.Array, weights: jax.Array | None
+    ) -> jax.Array:
         if self.reduction == "none":
             return self.weight * self._terms(source, labels, weights)
         return self._reduced(self._sums(source, labels, weights), source.shape, weights)
@@ -187,7 +205,9 @@ class Loss(_LossKernel):
         self, source: ArrayLike, labels: Sequence[LossLabels]
     ) -> tuple[jax.Array, list[LossLabels]]: ...
 
-    def __call__(self, source: ArrayLike, labels: Any) -> tuple[jax.Array, Any]:
+    def __call__(
+        self, source: ArrayLike, labels: LossLabelsBatch | Sequence[LossLabels]
+    ) -> tuple[jax.Array, LossLabelsBatch | list[LossLabels]]:
         """The gradient by `source`, and the labels with their `loss_image` filled."""
         batch = as_batch(self._check, labels)
         arrays = self._arrays(source, batch.labels_image, batch.weights_image)
@@ -203,7 +223,9 @@ class Loss(_LossKernel):
         return gradient, [x._with(loss_image=y) for x, y in zip(labels, images, strict=True)]
 
     @jax.jit
-    def _gradient_and_loss(self, source: jax.Array, labels: jax.Array, weights: Any) -> Any:
+    def _gradient_and_loss(
+        self, source: jax.Array, labels: jax.Array, weights: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
         sums, pullback = jax.vjp(lambda y: self._sums(y, labels, weights), source)
         (gradient,) = pullback(jnp.full_like(sums, self.weight))
         if self.reduction == "none":
@@ -220,7 +242,7 @@ class LossGradientState(Value):
     _shape: tuple[int, ...]
     _is_weighted: bool
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         raise self._check.type_error("only its kernel can make one: call a ForwardLoss")
 
 
@@ -247,7 +269,13 @@ class LossGradient(_LossKernel):
     _STATIC = ("compute_label_gradients",)
 
     def __init__(
-        self, kind: str, reduction: str, *, compute_label_gradients: bool = False, **options: Any
+        self,
+        kind: str,
+        reduction: str,
+        *,
+        compute_label_gradients: bool = False,
+        # Quoted, so that the interface's record finds the defaults in the base class.
+        **options: "Unpack[LossOptions]",
     ) -> None:
         super().__init__(kind, reduction, **options)
         self.compute_label_gradients = bool(compute_label_gradients)
@@ -283,7 +311,7 @@ class LossGradient(_LossKernel):
         )
         return kernel._resolved()._pull_back(gradient, *arrays)
 
-    def _following(self, state: Any) -> "LossGradient":
+    def _following(self, state: object) -> "LossGradient":
         if not isinstance(state, LossGradientState):
             raise self._check.type_error(
                 f"state must come from a ForwardLoss; got {type(state).__name__}"
@@ -298,7 +326,9 @@ class LossGradient(_LossKernel):
         return self._with(**{name: forward[name] for name in _CARRIED_BY_STATE})
 
     @jax.jit
-    def _pull_back(self, gradient: jax.Array, source: Any, labels: Any, weights: Any) -> jax.Array:
+    def _pull_back(
+        self, gradient: jax.Array, source: jax.Array, labels: jax.Array, weights: jax.Array | None
+    ) -> jax.Array:
         def total(source: jax.Array, labels: jax.Array) -> jax.Array:
             if self.reduction != "none" or self.kind != SOFTMAX:
                 return (gradient * self._loss_images(source, labels, weights)).sum()

@@ -1,10 +1,9 @@
 """Describes where one image's labels or weights lie in a flat buffer."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 
 from .._checks import Checker
 from ._immutable import Value, copied
@@ -14,7 +13,7 @@ Size = tuple[int, int, int]  # Apple's order: width, height, channels
 _FLOAT_BYTES = 4
 
 
-def checked_size(check: Checker, name: str, size: Any) -> Size:
+def checked_size(check: Checker, name: str, size: object) -> Size:
     if not isinstance(size, tuple | list) or len(size) != 3:
         raise check.value_error(f"{name} must be (width, height, channels); got {size!r}")
     width, height, channels = (check.integer(f"each entry of {name}", n) for n in size)
@@ -50,9 +49,9 @@ class LossDataDescriptor(Value):
 
     def __init__(
         self,
-        data: Any,
+        data: bytes | bytearray | memoryview | npt.ArrayLike,
         layout: str = "HWC",
-        size: Size | None = None,
+        size: Size | list[int] | None = None,
         bytes_per_row: int | None = None,
         bytes_per_image: int | None = None,
     ) -> None:
@@ -95,7 +94,7 @@ class LossDataDescriptor(Value):
             )
         self.data = data.ravel()
 
-    def _values(self, data: Any, is_dense: bool) -> jax.Array:
+    def _values(self, data: object, is_dense: bool) -> jax.Array:
         if isinstance(data, bytes | bytearray) or (
             isinstance(data, memoryview) and data.itemsize == 1
         ):

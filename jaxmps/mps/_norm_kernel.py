@@ -1,6 +1,6 @@
 """What the three norm kernels, and their states, have in common."""
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from ._immutable import Value, checked_label
 from ._protocol import (
     FLT_MIN,
     GammaAndBetaState,
+    MeanAndVarianceState,
     NormalizationDataSource,
     channel_vector,
     loaded,
@@ -17,6 +18,8 @@ from ._protocol import (
 
 
 class NormKernel(Value):
+    """The base of the norms: a copy of a data source's arrays and settings."""
+
     _STATIC: ClassVar[tuple[str, ...]] = (
         "number_of_feature_channels",
         "epsilon",
@@ -44,7 +47,7 @@ class NormKernel(Value):
         self.epsilon = FLT_MIN if epsilon is None else epsilon
         self.backend = backend
 
-    def _read(self, holder: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    def _read(self, holder: object, names: tuple[str, ...]) -> dict[str, jax.Array | None]:
         check, channels = self._check, self.number_of_feature_channels
         return {n: channel_vector(check, n, required(check, holder, n), channels) for n in names}
 
@@ -53,7 +56,7 @@ class NormKernel(Value):
         self.epsilon = self._check.number("epsilon", self.epsilon, low=0)
         vars(self).update(self._read(self, self._VECTORS))
 
-    def _reloaded(self, holder: Any, names: tuple[str, ...]) -> Self:
+    def _reloaded(self, holder: object, names: tuple[str, ...]) -> Self:
         changes = {}
         for name, new in self._read(holder, names).items():
             old = getattr(self, name)
@@ -62,7 +65,9 @@ class NormKernel(Value):
                 changes[name] = new if old is None else new.astype(old.dtype)
         return self._with(**changes)
 
-    def _reloaded_from_state(self, state: Any, kind: Any) -> Self:
+    def _reloaded_from_state(
+        self, state: object, kind: type[GammaAndBetaState | MeanAndVarianceState]
+    ) -> Self:
         if state is None:
             return self
         if not isinstance(state, kind):
@@ -72,7 +77,7 @@ class NormKernel(Value):
             )
         return self._reloaded(state, kind._fields)
 
-    def _reloaded_from_source(self, source: Any, names: tuple[str, ...]) -> Self:
+    def _reloaded_from_source(self, source: object, names: tuple[str, ...]) -> Self:
         with loaded(self._check, source):
             return self._reloaded(source, names)
 
@@ -84,7 +89,7 @@ class NormKernel(Value):
         """The kernel with all of the source's arrays, as after a host update."""
         return self._reloaded_from_source(data_source, self._VECTORS)
 
-    def _source(self, source: Any) -> jax.Array:
+    def _source(self, source: object) -> jax.Array:
         x = self._check.floating("source", source)
         if x.ndim < 2 or x.shape[-1] != self.number_of_feature_channels:
             raise self._check.value_error(
@@ -93,7 +98,7 @@ class NormKernel(Value):
             )
         return x
 
-    def _gradient(self, gradient: Any, source: jax.Array) -> jax.Array:
+    def _gradient(self, gradient: object, source: jax.Array) -> jax.Array:
         dy = self._check.floating("gradient", gradient)
         if dy.shape != source.shape:
             raise self._check.value_error(
@@ -105,11 +110,11 @@ class NormKernel(Value):
 class NormState(Value):
     """Holds the kernel that last wrote to it."""
 
-    _kernel: Any
-    gradient_for_gamma: Any
-    gradient_for_beta: Any
+    _kernel: NormKernel
+    gradient_for_gamma: jax.Array | None
+    gradient_for_beta: jax.Array | None
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         raise self._check.type_error(
             "only its kernel can make one: call a BatchNormalization's result_state(), or call an "
             "InstanceNormalization or a GroupNormalization"
@@ -117,14 +122,14 @@ class NormState(Value):
 
     @property
     def gamma(self) -> jax.Array | None:
+        """The kernel's gamma."""
         return self._kernel.gamma
 
     @property
     def beta(self) -> jax.Array | None:
+        """The kernel's beta."""
         return self._kernel.beta
 
     def _plus_gradients_of(self, other: Self) -> Self:
-        return self._with(
-            gradient_for_gamma=jnp.add(self.gradient_for_gamma, other.gradient_for_gamma),
-            gradient_for_beta=jnp.add(self.gradient_for_beta, other.gradient_for_beta),
-        )
+        names = ("gradient_for_gamma", "gradient_for_beta")
+        return self._with(**{n: jnp.add(getattr(self, n), getattr(other, n)) for n in names})

@@ -8,27 +8,35 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from .._backends.choice import Request
 from .._checks import Checker
-from .._norm.arguments import count_type, parse
-from .._norm.operations import Measure, Normalize, NormalizeAndContribute, NormalizeImage
-from .._norm.spec import NormInputs, NormSpec
-from .._operation import Operation, apply, apply_and_save, tangent
-from .._sharding import call_with_auto_axes, spec_of, vary_together
+from .._jax.derivatives import apply, apply_and_save, tangent
+from .._jax.operation import Gradients, Operation, Outputs, Saved
+from .._jax.sharding import call_with_auto_axes, spec_of, vary_together
+from .._ops.norm.arguments import count_type, parse
+from .._ops.norm.operation import Measure, Normalize, NormalizeAndContribute, NormalizeImage
+from .._ops.norm.spec import Gates, NormInputs, NormSpec, required
+from .._ops.norm.statistics import Moments
+
+ImagesSaved = tuple[Moments, Gates]
+
+_More = ParamSpec("_More")
+_Result = TypeVar("_Result")
 
 
 class Setup(NamedTuple):
     spec: NormSpec
-    backend: str | None
+    backend: Request
 
 
 def prepare(
-    check: Checker, kernel: Any, x: jax.Array, groups: int | None = None, **statistics: Any
+    check: Checker, kernel: Any, x: jax.Array, groups: int | None = None, **statistics: object
 ) -> tuple[Setup, NormInputs]:
     """With `groups`, for a norm of each image on its own."""
     spec, inputs = parse(
@@ -51,12 +59,17 @@ def prepare(
     return Setup(spec, check.backend(kernel.backend)), inputs
 
 
-def _pass(out_specs: Callable[[PartitionSpec], Any]) -> Callable[[Any], Any]:
+_Pass = Callable[Concatenate[Setup, NormInputs, _More], _Result]
+
+
+def _pass(
+    out_specs: Callable[[PartitionSpec], object],
+) -> Callable[[_Pass[_More, _Result]], _Pass[_More, _Result]]:
     """Compiles a pass. `out_specs` gives its results' explicit shardings from x's."""
 
-    def decorate(function: Any) -> Any:
+    def decorate(function: Callable[..., _Result]) -> Callable[..., _Result]:
         @functools.wraps(function)
-        def run(setup: Setup, inputs: NormInputs, *more: Any) -> Any:
+        def run(setup: Setup, inputs: NormInputs, *more: object) -> _Result:
             return call_with_auto_axes(
                 lambda operands: function(setup, *vary_together(operands)),
                 (inputs, *more),
@@ -69,21 +82,21 @@ def _pass(out_specs: Callable[[PartitionSpec], Any]) -> Callable[[Any], Any]:
 
 
 def _backward(
-    operation: Operation,
-    backend: str | None,
+    operation: Operation[NormInputs, Outputs, Saved],
+    backend: Request,
     inputs: NormInputs,
-    saved: Any,
+    saved: Saved,
     wanted: tuple[str, ...],
-    cotangents: Any,
-) -> NormInputs:
+    cotangents: Outputs,
+) -> Gradients:
     """Runs the backward kernels alone, without the forward pass that `jax.vjp` would repeat."""
-    varied = NormInputs(**{name: getattr(inputs, name) for name in wanted})
+    varied = {name: getattr(inputs, name) for name in wanted}
     linear = functools.partial(tangent, operation, inputs, saved, backend=backend)
     return jax.linear_transpose(linear, varied)(cotangents)[0]
 
 
 @_pass(lambda x: PartitionSpec())
-def measure(setup: Setup, inputs: NormInputs) -> Any:
+def measure(setup: Setup, inputs: NormInputs) -> Moments:
     return apply(Measure(setup.spec), NormInputs(x=inputs.x), setup.backend)
 
 
@@ -93,37 +106,41 @@ def normalize(setup: Setup, inputs: NormInputs) -> jax.Array:
 
 
 @_pass(lambda x: PartitionSpec())
-def channel_gradients(setup: Setup, inputs: NormInputs, dy: jax.Array) -> NormInputs:
+def channel_gradients(setup: Setup, inputs: NormInputs, dy: jax.Array) -> Gradients:
     wanted = ("gamma", "beta", "mean", "variance")
     return _backward(Normalize(setup.spec), setup.backend, inputs, None, wanted, dy)
 
 
 @_pass(lambda x: x)
-def source_gradient(setup: Setup, inputs: NormInputs, dy: jax.Array, feedback: Any) -> jax.Array:
+def source_gradient(
+    setup: Setup, inputs: NormInputs, dy: jax.Array, feedback: tuple[jax.Array, ...] | None
+) -> jax.Array:
     """`feedback` is the gradients of mean and variance over the count; None if they are fixed."""
     if feedback is None:
-        return _backward(Normalize(setup.spec), setup.backend, inputs, None, ("x",), dy).x
+        return _backward(Normalize(setup.spec), setup.backend, inputs, None, ("x",), dy)["x"]
     # The caller has divided, since a count over many parts may not fit the kernel's integer.
-    inputs = inputs._replace(count=jnp.ones(inputs.mean.shape, setup.spec.count_dtype))
+    inputs = inputs._replace(count=jnp.ones(required(inputs.mean).shape, setup.spec.count_dtype))
     cotangents = (dy, *(share.astype(setup.spec.real) for share in feedback))
     operation = NormalizeAndContribute(setup.spec)
-    return _backward(operation, setup.backend, inputs, None, ("x",), cotangents).x
+    return _backward(operation, setup.backend, inputs, None, ("x",), cotangents)["x"]
 
 
 @_pass(lambda x: (x, PartitionSpec(x[0])))
-def normalize_images(setup: Setup, inputs: NormInputs) -> tuple[jax.Array, Any]:
+def normalize_images(setup: Setup, inputs: NormInputs) -> tuple[jax.Array, ImagesSaved]:
     """The result, and what `image_gradients` needs saved."""
     each = functools.partial(apply_and_save, NormalizeImage(setup.spec), backend=setup.backend)
-    return jax.vmap(each, (NormInputs(x=0),))(inputs)
+    return jax.vmap(each, (inputs.mapped_axes("x"),))(inputs)
 
 
 @_pass(lambda x: (x, PartitionSpec(x[0]), PartitionSpec(x[0])))
-def image_gradients(setup: Setup, inputs: NormInputs, saved: Any, dy: jax.Array) -> Any:
+def image_gradients(
+    setup: Setup, inputs: NormInputs, saved: ImagesSaved, dy: jax.Array
+) -> tuple[jax.Array, ...]:
     """The gradient of x, and each image's of gamma and of beta."""
 
-    def each(inputs: NormInputs, saved: Any, dy: jax.Array) -> Any:
+    def each(inputs: NormInputs, saved: ImagesSaved, dy: jax.Array) -> tuple[jax.Array, ...]:
         wanted = ("x", "gamma", "beta")
         found = _backward(NormalizeImage(setup.spec), setup.backend, inputs, saved, wanted, dy)
-        return found.x, found.gamma, found.beta
+        return tuple(found[name] for name in wanted)
 
-    return jax.vmap(each, (NormInputs(x=0), 0, 0))(inputs, saved, dy)
+    return jax.vmap(each, (inputs.mapped_axes("x"), 0, 0))(inputs, saved, dy)

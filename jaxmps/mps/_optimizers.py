@@ -5,20 +5,27 @@ Saved files hold the positions in each chain and the names of the states' fields
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar, Unpack
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from .._checks import Checker
 
 if TYPE_CHECKING:
     from optax import GradientTransformation
 
-LearningRate = float | Callable[[Any], Any]
+LearningRate = float | Callable[[Any], ArrayLike]
+
+_Tree = TypeVar("_Tree")
+_State = TypeVar("_State")
 
 
 class Preparation(TypedDict, total=False):
+    """The keywords with which every optimiser prepares a gradient. See `sgd`."""
+
     gradient_clip_min: float | None
     gradient_clip_max: float | None
     gradient_rescale: float
@@ -26,7 +33,7 @@ class Preparation(TypedDict, total=False):
     regularization_scale: float
 
 
-def _optax(check: Checker) -> Any:
+def _optax(check: Checker) -> ModuleType:
     try:
         import optax
     except ImportError as error:
@@ -59,13 +66,15 @@ def _prepare(check: Checker, options: Preparation) -> "GradientTransformation":
         return optax.chain(*steps, optax.add_decayed_weights(strength))
     decay = optax.add_decayed_weights(strength)
 
-    def decay_by_sign(updates: Any, state: Any, params: Any = None) -> Any:
+    def decay_by_sign(updates: _Tree, state: _State, params: object = None) -> tuple[_Tree, _State]:
         return decay.update(updates, state, jax.tree.map(jnp.sign, params))
 
     return optax.chain(*steps, optax.GradientTransformation(decay.init, decay_by_sign))
 
 
-def _descend(check: Checker, learning_rate: LearningRate, flip_sign: bool = True) -> Any:
+def _descend(
+    check: Checker, learning_rate: LearningRate, flip_sign: bool = True
+) -> "GradientTransformation":
     if not callable(learning_rate):
         learning_rate = check.number("learning_rate", learning_rate)
     return _optax(check).scale_by_learning_rate(learning_rate, flip_sign=flip_sign)
@@ -129,6 +138,8 @@ def rmsprop(
 
 
 class AdamState(NamedTuple):
+    """The state of `adam`. The moments are pytrees like the parameters."""
+
     time_step: jax.Array
     momentum: Any
     velocity: Any
@@ -161,11 +172,11 @@ def adam(
     epsilon = check.number("epsilon", epsilon, low=0)
     check.number("time_step", check.integer("time_step", time_step), 0, 2**31 - 1)
 
-    def init(params: Any) -> AdamState:
+    def init(params: object) -> AdamState:
         momentum, velocity, maximum = (optax.tree_utils.tree_zeros_like(params) for _ in range(3))
         return AdamState(jnp.int32(time_step), momentum, velocity, maximum if amsgrad else None)
 
-    def update(updates: Any, state: AdamState, params: Any = None) -> tuple[Any, AdamState]:
+    def update(updates: _Tree, state: AdamState, params: object = None) -> tuple[_Tree, AdamState]:
         step = optax.safe_increment(state.time_step)
         momentum = optax.tree_utils.tree_update_moment(updates, state.momentum, beta1, 1)
         velocity = optax.tree_utils.tree_update_moment(updates, state.velocity, beta2, 2)

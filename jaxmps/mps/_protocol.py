@@ -1,12 +1,13 @@
 """What kernels ask of a data source, and what its updates return."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 
 from .._checks import Checker
 from ._immutable import copied
@@ -17,6 +18,7 @@ FLT_MIN = float(np.finfo(np.float32).tiny)
 class GammaAndBetaState(NamedTuple):
     """New values for a norm kernel. A field that is None leaves the kernel's alone."""
 
+    # Not a union: lists may go in, but a reader of an update's result should see arrays.
     gamma: Any
     beta: Any = None
 
@@ -45,22 +47,36 @@ class NormalizationDataSource(Protocol):
     """
 
     @property
-    def gamma(self) -> Any:
+    def gamma(self) -> npt.ArrayLike | None:
         """One number per channel, or None for 1."""
 
     @property
-    def beta(self) -> Any:
+    def beta(self) -> npt.ArrayLike | None:
         """One number per channel, or None for 0."""
 
     @property
-    def number_of_feature_channels(self) -> int: ...
+    def number_of_feature_channels(self) -> int:
+        """The length of each array."""
 
     @property
-    def label(self) -> str | None: ...
+    def label(self) -> str | None:
+        """Names the kernel, unless its node has a label."""
+
+
+class Optimizer(Protocol):
+    """An optax `GradientTransformation`, or any object with its two functions of pytrees."""
+
+    @property
+    def init(self) -> Callable[..., Any]:
+        """`init(parameters) -> state`."""
+
+    @property
+    def update(self) -> Callable[..., tuple[Any, Any]]:
+        """`update(gradients, state, parameters) -> (updates, state)`."""
 
 
 @contextlib.contextmanager
-def loaded(check: Checker, source: Any) -> Iterator[None]:
+def loaded(check: Checker, source: object) -> Iterator[None]:
     """Brackets a use of the source with its `load` and `purge`, if it has them."""
     try:
         result = source.load() if hasattr(source, "load") else None
@@ -72,7 +88,7 @@ def loaded(check: Checker, source: Any) -> Iterator[None]:
             source.purge()
 
 
-def required(check: Checker, source: Any, name: str) -> Any:
+def required(check: Checker, source: object, name: str) -> object:
     try:
         return getattr(source, name)
     except AttributeError as error:
@@ -81,7 +97,7 @@ def required(check: Checker, source: Any, name: str) -> Any:
         ) from error
 
 
-def channel_vector(check: Checker, name: str, value: Any, channels: int) -> jax.Array | None:
+def channel_vector(check: Checker, name: str, value: object, channels: int) -> jax.Array | None:
     """A copy, of at least float32."""
     if value is None:
         return None
@@ -94,7 +110,7 @@ def channel_vector(check: Checker, name: str, value: Any, channels: int) -> jax.
     return vector.astype(jnp.promote_types(vector.dtype, jnp.float32))
 
 
-def checked_groups(check: Checker, groups: Any, channels: int) -> int:
+def checked_groups(check: Checker, groups: object, channels: int) -> int:
     groups = check.integer("number_of_groups", groups)
     if groups < 1 or channels % groups:
         raise check.value_error(
@@ -104,10 +120,10 @@ def checked_groups(check: Checker, groups: Any, channels: int) -> int:
     return groups
 
 
-def checked_parameters(check: Checker, parameters: Any) -> Any:
+def checked_parameters(check: Checker, parameters: object) -> Any:
     """A copy of a function's pytree of float arrays."""
 
-    def checked(path: Any, leaf: Any) -> jax.Array:
+    def checked(path: jax.tree_util.KeyPath, leaf: object) -> jax.Array:
         name = f"parameters{jax.tree_util.keystr(path)}"
         dtype = check.array(name, leaf).dtype
         if not jnp.issubdtype(dtype, jnp.floating):

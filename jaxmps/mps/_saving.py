@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from ._data_sources import (
     ReadyDataSource,
 )
 from ._immutable import is_traced
+from ._protocol import Optimizer
 
 _NORM_SETTINGS = ("label", "epsilon", "number_of_feature_channels")
 # The names of these kinds and settings are stored in files.
@@ -31,6 +32,8 @@ _KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
 _CUSTOM = "custom"
 _STATE = "optimizer_state"
 
+_Source = TypeVar("_Source")
+
 _save, _load = Checker("mps.save"), Checker("mps.load")
 
 
@@ -38,7 +41,7 @@ class _OptimizerNotGiven:
     """Lets a source keep its saved optimiser state, to be saved again, but not train."""
 
     @staticmethod
-    def init(*args: Any) -> Any:
+    def init(*args: object) -> NoReturn:
         raise _load.value_error(
             "this data source was loaded without its optimiser, which is code and is not saved. To "
             "go on training, pass load the same optimizer=, or like=."
@@ -47,7 +50,7 @@ class _OptimizerNotGiven:
     update = init
 
 
-def _by_path(source: Any) -> dict[str, Any]:
+def _by_path(source: object) -> dict[str, object]:
     """The leaves, under names such as "optimizer_state/1/momentum/gamma"."""
     pairs = jax.tree.leaves_with_path(source)
     leaves = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in pairs}
@@ -59,18 +62,18 @@ def _by_path(source: Any) -> dict[str, Any]:
     return leaves
 
 
-def _is_key(leaf: Any) -> bool:
+def _is_key(leaf: object) -> TypeGuard[jax.Array]:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _stored(path: str, leaf: Any) -> np.ndarray:
+def _stored(path: str, leaf: object) -> np.ndarray:
     array = np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
         raise _save.type_error(f"every leaf must hold numbers; {path} is {leaf!r}")
     return array
 
 
-def _kind(source: Any) -> str:
+def _kind(source: object) -> str:
     return next((kind for kind, (cls, _) in _KINDS.items() if isinstance(source, cls)), _CUSTOM)
 
 
@@ -82,7 +85,7 @@ def _record(name: str | None, source: Any) -> Record:
     return Record(name, kind, settings, has_optimizer, arrays)
 
 
-def save(path: str | os.PathLike[str], data_sources: Any) -> None:
+def save(path: str | os.PathLike[str], data_sources: object) -> None:
     """Writes a data source, with its optimiser's state, to a file that holds no pickle.
 
     The file is replaced atomically, and every later release will read it.
@@ -110,7 +113,7 @@ def _on_device(path: str, array: np.ndarray) -> jax.Array:
     return jnp.asarray(array)
 
 
-def _restored(path: str, array: np.ndarray, like: Any) -> Any:
+def _restored(path: str, array: np.ndarray, like: Any) -> object:
     expected = _stored(path, like)
     if (array.shape, array.dtype) != (expected.shape, expected.dtype):
         raise ValueError(
@@ -124,7 +127,7 @@ def _restored(path: str, array: np.ndarray, like: Any) -> Any:
     return array if isinstance(like, np.ndarray) else type(like)(array.item())
 
 
-def _filled(like: Any, arrays: dict[str, np.ndarray]) -> Any:
+def _filled(like: _Source, arrays: dict[str, np.ndarray]) -> _Source:
     leaves = _by_path(like)
     if leaves.keys() != arrays.keys():
         raise ValueError(
@@ -150,7 +153,7 @@ def _blank(record: Record) -> ReadyDataSource:
     return cls(**vectors, **{name: record.settings[name] for name in settings})
 
 
-def _source(record: Record, like: Any, optimizer: Any) -> Any:
+def _source(record: Record, like: Any, optimizer: Optimizer | None) -> object:
     if record.kind not in (*_KINDS, _CUSTOM):
         raise ValueError(f"its kind, {record.kind!r}, is from a newer jaxmps")
     if record.kind != _CUSTOM and (missing := set(_KINDS[record.kind][1]) - set(record.settings)):
@@ -174,7 +177,9 @@ def _source(record: Record, like: Any, optimizer: Any) -> Any:
     return _filled(source, record.arrays) if record.has_optimizer else source
 
 
-def load(path: str | os.PathLike[str], *, optimizer: Any = None, like: Any = None) -> Any:
+def load(
+    path: str | os.PathLike[str], *, optimizer: Optimizer | None = None, like: object = None
+) -> Any:
     """Reads what `save` wrote: one data source, or a dictionary of them.
 
     Code is not saved. A source that had an optimiser can be used and saved again as it is, but

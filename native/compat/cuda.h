@@ -7,6 +7,13 @@
 #define JAXMPS_PARAMS const
 #endif
 
+// The promise that buffers do not overlap lets loads go through the read-only cache.
+#ifdef BUFFERS_OVERLAP
+#define JAXMPS_RESTRICT
+#else
+#define JAXMPS_RESTRICT __restrict__
+#endif
+
 namespace metal {
 
 using ::exp, ::fabs, ::fma, ::fmax, ::isfinite, ::log, ::max, ::min, ::rsqrt, ::uint3;

@@ -1,5 +1,5 @@
 // Metal's types and functions on CPUs. The float functions have no branch and call nothing, so
-// that a loop over lanes vectorises.
+// that a loop over a pack vectorises.
 #pragma once
 
 #include "host_abi.h"
@@ -105,4 +105,4 @@ JAXMPS_INLINE double divide(double a, double b) { return a / b; }
 
 using metal::uint3;
 
-#include "host_lanes.h"
+#include "host_packs.h"

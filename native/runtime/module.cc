@@ -2,14 +2,16 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "handlers.h"
-#include "metal_gpu.h"
-#include "metal_launch.h"
-#include "nvrtc.h"
-#include "registry.h"
-#include "simulator.h"
+#include "core/handlers.h"
+#include "core/missing_kernels.h"
+#include "core/registry.h"
+#include "cuda/nvrtc.h"
+#include "host/simulator.h"
+#include "metal/metal_gpu.h"
+#include "metal/metal_launch.h"
 
 namespace nb = nanobind;
 
@@ -31,6 +33,19 @@ nb::dict handlers() {
   by_backend["metal"] = stages("instantiate", jaxmps_metal_instantiate, jaxmps_metal_execute);
   by_backend["cuda"] = stages("initialize", jaxmps_cuda_initialize, jaxmps_cuda_execute);
   return by_backend;
+}
+
+// A Python function for any thread to call. The module owns it, so that Python can free it at exit.
+auto from_any_thread(nb::handle module, const char* name, nb::callable function) {
+  nb::setattr(module, name, function);
+  return [borrowed = nb::handle(function)](const auto&... arguments) {
+    const nb::gil_scoped_acquire lock;
+    try {
+      borrowed(arguments...);
+    } catch (const nb::python_error& error) {
+      throw Failure(nb::str(error.value()).c_str());
+    }
+  };
 }
 
 std::vector<std::string> program_texts(const std::string& backend, const std::string& plan) {
@@ -62,7 +77,7 @@ void prepare_metal(const std::string& plan) { mtl::prepare(parse_plan(plan)); }
 void simulate_dispatch(const std::string& plan, size_t index, const std::vector<uintptr_t>& slots,
                        uint32_t groups, uint32_t items, uint32_t threads, uint32_t memory) {
   Launch launch = parse_plan(plan).launches.at(index);
-  launch.groups = groups;
+  launch.threadgroups = groups;
   launch.threads = threads;
   launch.threadgroup_bytes = memory;
   std::vector<void*> arguments;
@@ -82,6 +97,12 @@ NB_MODULE(_native, m) {
   m.def("instruction_sets", instruction_sets);
   m.def("load_host_kernels", load_host_kernels);
   m.def("register_source", register_source);
+  m.def("set_source_loader", [module = nb::handle(m)](nb::callable loader) {
+    set_source_loader(from_any_thread(module, "_source_loader", loader));
+  });
+  m.def("set_definition_loader", [module = nb::handle(m)](nb::callable loader) {
+    set_definition_loader(from_any_thread(module, "_definition_loader", loader));
+  });
   m.def("program_texts", program_texts);
   m.def("set_nvrtc_candidates", set_nvrtc_candidates);
   m.def("nvrtc_architectures", nvrtc_architectures);

@@ -2,8 +2,9 @@ import jax
 import pytest
 
 from apple.double import Double, install
-from jaxmps._runtime import metal
+from jaxmps._backends import metal_choice
 from jaxmps._selftest import known_answers
+from jaxmps._selftest.metal_trials import allow_metal
 
 
 @pytest.fixture
@@ -22,8 +23,9 @@ def double():
 @pytest.fixture
 def mac(double, monkeypatch, tmp_path):
     """The double, where Metal may be chosen unasked, and is measured on arrays that it can run."""
-    monkeypatch.setattr(metal, "automatic", metal.AutomaticUse(is_mac=True))
-    monkeypatch.setattr(metal, "MEASURED_SIZES", (4096, 8192, 16384))
+    monkeypatch.setattr(metal_choice, "automatic", None)
+    allow_metal()
+    monkeypatch.setattr(metal_choice, "MEASURED_SIZES", (4096, 8192, 16384))
     monkeypatch.setenv("JAXMPS_CACHE_DIR", str(tmp_path))
     return double
 

@@ -6,8 +6,8 @@
 #include <cstring>
 #include <iostream>
 
-#include "fault.h"
-#include "fiber.h"
+#include "host/fault.h"
+#include "host/fiber.h"
 
 using namespace jaxmps;
 

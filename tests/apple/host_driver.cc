@@ -1,7 +1,7 @@
 // Calls the host code without XLA or Python, so that test_host_mistakes.py builds it quickly.
-#include "metal_gpu.h"
-#include "metal_launch.h"
-#include "registry.h"
+#include "core/registry.h"
+#include "metal/metal_gpu.h"
+#include "metal/metal_launch.h"
 
 using namespace jaxmps;
 
@@ -23,7 +23,7 @@ const char* run_plan(const char* plan, const char* text, char** data, uint64_t i
   try {
     Call call{parse_plan(plan), {}, items};
     for (const BufferSpec& spec : call.plan.buffers) {
-      call.buffers.push_back({*data++, 4 * spec.elements, 4});
+      call.buffers.push_back({*data++, 4 * spec.elements, 4 * spec.elements, 4});
     }
     mtl::run(call);
   } catch (const Failure& error) {

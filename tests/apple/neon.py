@@ -1,7 +1,6 @@
 """Sends the cpu backend's plans to its NEON build, compiled by clang as on a Mac, under qemu."""
 
 import contextlib
-import math
 import struct
 import subprocess
 import threading
@@ -12,7 +11,8 @@ import jax
 import numpy as np
 
 from apple.tools import HERE, ROOT, RUNTIME, cross_build, run
-from jaxmps._runtime import plan as plan_module
+from jaxmps._jax import call
+from jaxmps._runtime.encoding import encode
 
 TARGET = "aarch64-linux-gnu"
 QEMU = ["qemu-aarch64", "-L", f"/usr/{TARGET}"]
@@ -29,7 +29,7 @@ def _build():
         CMAKE_BUILD_TYPE="Release",
     )
     includes = ["-I", RUNTIME, "-I", ROOT / "native" / "compat"]
-    sources = [HERE / "neon_server.cc", RUNTIME / "plan.cc"]
+    sources = [HERE / "neon_server.cc", RUNTIME / "core/plan.cc"]
     run("clang++-19", "-target", TARGET, "-std=c++17", *includes, *sources, "-o", folder / "server")
     return [folder / "server", folder / "neon.so"]
 
@@ -41,7 +41,7 @@ class Server:
         self._lock = threading.Lock()
 
     def _run_item(self, plan, operands, results):
-        poison = [b"\xff" * (math.prod(r.shape) * r.dtype.itemsize) for r in results]
+        poison = [b"\xff" * (r.nbytes) for r in results]
         with self._lock:
             for data in [plan.encode(), *(np.asarray(a).tobytes() for a in operands), *poison]:
                 self._process.stdin.write(struct.pack("<Q", len(data)) + data)
@@ -49,11 +49,12 @@ class Server:
             self.kernels_run.update(harness.kernels_in(plan))
             return [np.frombuffer(self._process.stdout.read(len(p)), np.uint8) for p in poison]
 
-    def custom_call(self, target, plan, operands, results):
+    def run_plan(self, target, plan, operands):
         """Everything travels as bytes: a callback's thread would narrow float64."""
-        sizes = [math.prod(r.shape) * r.dtype.itemsize for r in results]
+        results = plan.results
+        sizes = [r.nbytes for r in results]
         replies = jax.pure_callback(
-            lambda *operands: self._run_item(plan, operands, results),
+            lambda *operands: self._run_item(encode(plan), operands, results),
             [jax.ShapeDtypeStruct((size,), np.uint8) for size in sizes],
             *(operand.reshape(-1).view(np.uint8) for operand in operands),
             vmap_method="sequential",
@@ -70,7 +71,7 @@ def emulated_cpu_backend():
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         server = Server(process)
         with (
-            mock.patch.object(plan_module, "custom_call", server.custom_call),
+            mock.patch.object(call, "run_plan", server.run_plan),
             mock.patch.object(harness, "custom_calls_in", callbacks_in),
         ):
             jax.clear_caches()

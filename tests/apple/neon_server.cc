@@ -5,8 +5,8 @@
 #include <iostream>
 #include <map>
 
-#include "call.h"
-#include "float_mode.h"
+#include "core/call.h"
+#include "host/float_mode.h"
 #include "host_abi.h"
 
 using namespace jaxmps;
@@ -24,8 +24,8 @@ std::string receive() {
 void run(const HostKernel& kernel, const Launch& launch, const Arguments& arguments) {
   const FlushSubnormals flush;
   std::vector<uint64_t> memory(launch.threadgroup_bytes / 8 + 1);
-  HostThread thread{{}, {launch.groups, 1, 1}, {}, {1, 1, 1}, memory.data(), [](int) {}};
-  for (uint32_t group = 0; group < launch.groups; ++group) {
+  HostThread thread{{}, {launch.threadgroups, 1, 1}, {}, {1, 1, 1}, memory.data(), [](int) {}};
+  for (uint32_t group = 0; group < launch.threadgroups; ++group) {
     thread.threadgroup_position_in_grid[0] = group;
     kernel.run(arguments.data(), &thread);
   }
@@ -44,7 +44,7 @@ int main(int, char** argv) {
     std::vector<std::string> memory(call.plan.buffers.size());
     for (std::string& bytes : memory) {
       bytes = receive();
-      call.buffers.push_back({bytes.data(), bytes.size(), 1});
+      call.buffers.push_back({bytes.data(), bytes.size(), bytes.size(), 1});
     }
     for (const Launch& launch : call.plan.launches) {
       run(*kernels.at(launch.key()), launch, call.arguments(launch, 0));

@@ -2,7 +2,7 @@
 // type codes. A + marks a result that the host code will release.
 #include <iostream>
 
-#include "metal_api.h"
+#include "metal/metal_api.h"
 
 using namespace jaxmps::mtl;
 

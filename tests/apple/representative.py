@@ -4,7 +4,7 @@ from functools import partial
 
 from cases import SOFTMAX, check_arithmetic, check_loss, check_norm
 
-from jaxmps._runtime.native import SOURCE_OF_KERNEL
+from jaxmps._msl.installed import SOURCE_OF_KERNEL
 
 # Kernels that no operation launches.
 _FOR_USERS_KERNELS = {"fill"}

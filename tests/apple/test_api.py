@@ -48,7 +48,7 @@ def problems_with(table, sources):
 
 
 def test_the_tables(tmp_path, sources):
-    table = table_of((RUNTIME / "metal_api.h").read_text(), tmp_path)
+    table = table_of((RUNTIME / "metal/metal_api.h").read_text(), tmp_path)
     assert problems_with(table, sources) == {}
     # The comparison with pyobjc must not be empty: it knows all of every protocol's methods.
     for receiver, name, *codes in table:
@@ -57,7 +57,7 @@ def test_the_tables(tmp_path, sources):
 
 
 def test_no_message_is_sent_past_the_table():
-    for path in RUNTIME.iterdir():
+    for path in RUNTIME.rglob("*.*"):
         if path.name not in ("objc.h", "metal_api.h"):
             assert not re.search(r"objc_msgSend|\.send\b|\.selector\(|Method<", path.read_text())
 
@@ -79,7 +79,7 @@ MISTAKES = [
 
 
 def test_seeded_mistakes(tmp_path, sources):
-    header = (RUNTIME / "metal_api.h").read_text()
+    header = (RUNTIME / "metal/metal_api.h").read_text()
     for old, new, _ in MISTAKES:
         assert header.count(old) == 1, old
         header = header.replace(old, new)

@@ -12,8 +12,10 @@ import pytest
 from harness import custom_calls_in
 
 import jaxmps
-from jaxmps._runtime import metal
+from jaxmps._backends.backend import CompileError
+from jaxmps._backends.metal_choice import MEASURED_SIZES
 from jaxmps._selftest import crossover, trial
+from jaxmps._selftest.metal_trials import allow_metal
 
 SLOW, FAST = 0.05, 0.001  # seconds for a wait, where any call on the CPU takes 0.02
 
@@ -38,7 +40,7 @@ def timed(trusted, monkeypatch):
 
 def chosen(array_bytes=16384):
     """In a new process, as far as the choice can tell."""
-    metal.automatic = metal.AutomaticUse(is_mac=True)
+    allow_metal()
     jax.clear_caches()
     x = np.arange(array_bytes // 4, dtype=np.float32)
     compiled = jax.jit(jaxmps.add).lower(x, x).compile()
@@ -88,7 +90,7 @@ def test_a_gpu_that_fails_while_measured_is_not_chosen_and_nothing_is_saved(time
     assert not crossover.saved_path().exists()
 
 
-SMALL, MEDIUM, LARGE = metal.MEASURED_SIZES
+SMALL, MEDIUM, LARGE = MEASURED_SIZES
 
 
 @pytest.mark.parametrize(
@@ -105,7 +107,7 @@ SMALL, MEDIUM, LARGE = metal.MEASURED_SIZES
 def test_the_size_from_which_metal_always_wins(ratios, min_bytes):
     def timer(probe, size):
         if (ratio := ratios.get((probe, size), 0.5)) is None:
-            raise metal.CompileError("bad token")
+            raise CompileError("bad token")
         return crossover.Timing(probe, size, ratio, 1.0)
 
     assert crossover.measure(timer).min_bytes == min_bytes

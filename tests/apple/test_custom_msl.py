@@ -5,12 +5,12 @@ import re
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from custom.kernels import CASES, Case
-from custom.test_kernels import program_text
+from _user_kernels.kernels import CASES, Case
+from _user_kernels.test_kernels import program_text
 
 from apple.msl_check import VERSIONS, check_msl
 from apple.tools import installed
-from jaxmps._custom import source
+from jaxmps._user_kernels import source
 
 CHECKED = {name: case for name, case in CASES.items() if not case.beyond_check}
 

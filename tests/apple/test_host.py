@@ -16,7 +16,8 @@ from subjects import SUBJECTS
 import jaxmps
 from apple.msl_check import check_msl
 from apple.representative import CASES, kernels_missed
-from jaxmps._runtime.native import DIRECTORY, extension
+from jaxmps._msl.installed import DIRECTORY
+from jaxmps._runtime.native import extension
 
 add = partial(jaxmps.add, backend="metal")
 

@@ -16,7 +16,7 @@ from apple.double import Double, install
 from apple.tools import HERE, ROOT, RUNTIME, run
 from jaxmps._runtime.native import extension
 
-SOURCES = ["plan.cc", "metal_gpu.cc", "metal_memory.cc", "metal_launch.cc"]
+SOURCES = ["core/plan.cc", *(f"metal/metal_{part}.cc" for part in ("gpu", "memory", "launch"))]
 SIZE = 1024
 
 

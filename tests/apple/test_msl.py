@@ -7,24 +7,25 @@ import pytest
 
 from apple.msl_check import SHIM, VERSIONS, check_msl, library_names
 from apple.tools import installed
-from jaxmps._msl.params import pack
+from jaxmps._msl.installed import DIRECTORY, SOURCE_OF_KERNEL, SOURCES
+from jaxmps._msl.params import encode_params
 from jaxmps._msl.variants import VARIANTS
 from jaxmps._runtime.exports import FIRST_RELEASE
-from jaxmps._runtime.native import DIRECTORY, SOURCE_OF_KERNEL, SOURCES, extension
+from jaxmps._runtime.native import extension
 
 SHIM_TEXT = (SHIM / "metal_stdlib").read_text()
-GPU_VARIANTS = [variant for variant in VARIANTS["simulator"] if variant.real == "float"]
+GPU_VARIANTS = [variant for variant in VARIANTS["gpu"] if variant.real == "float"]
 
 
 def text_for(kernel, variant):
     """From the code that feeds Apple's compiler. Options are zero, which hides no code."""
     source = SOURCE_OF_KERNEL[kernel]
-    params, options = pack(source, source.kernels[kernel].params_type, variant.real, {})
+    params, options = encode_params(source, source.kernels[kernel].params_type, variant.real, {})
     plan = f"plan 1 launch {source.id} {kernel} {variant} {options} 1 1 0 0 {params.hex()} 0"
     return extension.program_texts("metal", plan)[0]
 
 
-@pytest.mark.parametrize("variant", GPU_VARIANTS, ids=lambda v: f"{v.layout}{v.width}")
+@pytest.mark.parametrize("variant", GPU_VARIANTS, ids=lambda v: f"{v.layout}{v.pack_size}")
 @pytest.mark.parametrize("kernel", SOURCE_OF_KERNEL)
 def test_kernel(kernel, variant):
     assert check_msl(text_for(kernel, variant), kernel) == []
@@ -60,7 +61,7 @@ def test_the_check_knows_each_of_apples_names(version):
 
 
 def test_no_kernel_escapes_the_list():
-    texts = [path.read_text() for path in (DIRECTORY / "kernels").iterdir()]
+    texts = [path.read_text() for path in (DIRECTORY / "kernels").rglob("*.*")]
     assert sum(text.count("kernel void") for text in texts) == len(SOURCE_OF_KERNEL)
 
 
@@ -184,5 +185,7 @@ def test_the_clash_in_the_first_release_is_found():
     with zipfile.ZipFile(FIRST_RELEASE) as archive:
         (name,) = [n for n in archive.namelist() if n.startswith("metal/channel_loss_forward")]
         old = archive.read(name).decode()
-    macros = text_for("loss_rows", GPU_VARIANTS[0]).partition("#pragma")[0]
+    macros = (
+        text_for("loss_rows", GPU_VARIANTS[0]).partition("#pragma")[0].replace("PACK_SIZE", "WIDTH")
+    )
     assert "reference to 'is_class' is ambiguous" in "\n".join(check_msl(macros + old))

@@ -17,7 +17,7 @@ def test_every_kernel_agrees_with_the_oracle():
 
 
 def test_faults_and_fibers(tmp_path):
-    sources = [HERE / "fault_driver.cc", RUNTIME / "fault.cc", RUNTIME / "fiber.cc"]
+    sources = [HERE / "fault_driver.cc", RUNTIME / "host/fault.cc", RUNTIME / "host/fiber.cc"]
     program = tmp_path / "driver"
     run("clang++-19", "-target", TARGET, "-std=c++17", "-I", RUNTIME, *sources, "-o", program)
     trap, division, *overflows, recursion, zeroed = run(*QEMU, program).splitlines()

@@ -1,12 +1,12 @@
 """The nodes of MPSNNBinaryArithmeticNode's family."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Unpack
+from typing import ClassVar, Unpack
 
 import jax
 
 from .._arithmetic import DEFAULTS, Add, Arithmetic, ArithmeticOptions, Divide, Multiply, Subtract
-from .nodes import FilterNode, GradientFilterNode, Run
+from .nodes import FilterNode, GradientFilterNode, Run, Source, Sources
 
 
 class ArithmeticGradientNode(GradientFilterNode):
@@ -14,23 +14,24 @@ class ArithmeticGradientNode(GradientFilterNode):
 
     @property
     def is_secondary_source_filter(self) -> bool:
+        """Whether this is the gradient by the secondary source."""
         return self.source_index == 1
 
 
 class AdditionGradientNode(ArithmeticGradientNode):
-    pass
+    """The gradient of an `AdditionNode` by one of its sources."""
 
 
 class SubtractionGradientNode(ArithmeticGradientNode):
-    pass
+    """The gradient of a `SubtractionNode` by one of its sources."""
 
 
 class MultiplicationGradientNode(ArithmeticGradientNode):
-    pass
+    """The gradient of a `MultiplicationNode` by one of its sources."""
 
 
 class DivisionGradientNode(ArithmeticGradientNode):
-    pass
+    """The gradient of a `DivisionNode` by one of its sources."""
 
 
 class BinaryArithmeticNode(FilterNode):
@@ -45,8 +46,8 @@ class BinaryArithmeticNode(FilterNode):
 
     def __init__(
         self,
-        left: Any,
-        right: Any = None,
+        left: Sources,
+        right: Source | None = None,
         *,
         label: str | None = None,
         stop_gradient: bool = False,
@@ -65,10 +66,12 @@ class BinaryArithmeticNode(FilterNode):
         self._kernel = self._KERNEL(**options)
         vars(self).update({name: getattr(self._kernel, name) for name in DEFAULTS})
 
-    def _forward(self, run: Run) -> tuple[Any, Any]:
+    def _forward(self, run: Run[None]) -> tuple[jax.Array, None]:
         return run.on_backend(self._kernel)(*run.sources), None
 
-    def _backward(self, run: Run, index: int, gradient: jax.Array, state: Any) -> tuple[Any, Any]:
+    def _backward(
+        self, run: Run[None], index: int, gradient: jax.Array, state: None
+    ) -> tuple[jax.Array, None]:
         kernel = run.on_backend(self._kernel)
         return kernel.gradient(gradient, *run.sources, is_secondary_source_filter=index == 1), None
 

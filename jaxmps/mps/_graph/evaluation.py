@@ -16,28 +16,28 @@ from .nodes import (
     StateNode,
     in_running_order,
 )
-from .trainable import has_parameters
+from .trainable import Kernel, has_parameters
 
 
 def evaluate(
     results: Sequence[ResourceNode],
     ends: Sequence[ResourceNode],
-    inputs: Mapping[ResourceNode, Any],
-    kernels: Mapping[Any, Any],
+    inputs: Mapping[ResourceNode, object],
+    kernels: Mapping[FilterNode, Kernel],
     backend: str | None,
-) -> tuple[list[Any], dict[Any, Any]]:
+) -> tuple[list[object], dict[FilterNode, object]]:
     """The results' values, and the state of each filter whose parameters got gradients."""
     nodes = in_running_order([*results, *ends])
-    with_used_state = {n.forward_node for n in nodes if isinstance(n, GradientFilterNode)}
-    with_used_state |= {n._producer for n in nodes if isinstance(n, StateNode)}  # type: ignore[misc]
+    with_used_state = {n._producer for n in nodes if isinstance(n, StateNode)}
+    with_used_state |= {n.forward_node for n in nodes if isinstance(n, GradientFilterNode)}
 
     values: dict[Node, Any] = {}
-    runs: dict[FilterNode, Run] = {}
-    states: dict[Any, Any] = {}
+    runs: dict[FilterNode, Run[Kernel | None]] = {}
+    states: dict[FilterNode | None, object] = {}
     # By incoming gradient, since the gradient nodes of several sources all report the same state.
     gradient_states: dict[FilterNode, dict[ImageNode, Any]] = {}
 
-    def store(node: ResourceNode, value: Any) -> None:
+    def store(node: ResourceNode, value: object) -> None:
         stops = isinstance(node, ImageNode) and node.stop_gradient
         values[node] = lax.stop_gradient(value) if stops else value
 
@@ -46,6 +46,7 @@ def evaluate(
             if node._producer is None:
                 store(node, inputs[node])
             continue
+        assert isinstance(node, FilterNode)
         try:
             with jax.named_scope(node.label or type(node).__name__):
                 if isinstance(node, GradientFilterNode):

@@ -9,11 +9,13 @@ import numpy as np
 
 from .._immutable import Value, is_traced
 from .evaluation import evaluate
-from .nodes import FilterNode, GradientFilterNode, ImageNode, ResourceNode, in_running_order
-from .trainable import TrainableNode, has_parameters
+from .nodes import FilterNode, GradientFilterNode, ImageNode, Node, ResourceNode, in_running_order
+from .trainable import Kernel, TrainableNode, has_parameters
+
+Nodes = Node | Sequence[Node]
 
 
-def _listed(nodes: Any) -> list[Any]:
+def _listed(nodes: object) -> list[object]:
     return list(nodes) if isinstance(nodes, Sequence) else [nodes]
 
 
@@ -24,7 +26,9 @@ def _inputs_of(roots: Sequence[ResourceNode]) -> list[ResourceNode]:
     return sorted(inputs, key=lambda node: not isinstance(node, ImageNode))
 
 
-def _names(nodes: Sequence[TrainableNode], taken: Mapping[Any, str]) -> dict[Any, str]:
+def _names(
+    nodes: Sequence[TrainableNode], taken: Mapping[TrainableNode, str]
+) -> dict[TrainableNode, str]:
     """Each node's label or else its kind, with "_1", "_2"... added to a name that is taken."""
     names = dict(taken)
     for node in nodes:
@@ -56,10 +60,10 @@ class Graph(Value):
 
     def __init__(
         self,
-        results: Any,
+        results: Nodes,
         *,
-        training: Any = (),
-        inputs: Sequence[ResourceNode] | None = None,
+        training: Nodes = (),
+        inputs: ResourceNode | Sequence[ResourceNode] | None = None,
         backend: str | None = None,
     ) -> None:
         self.backend = backend
@@ -69,14 +73,15 @@ class Graph(Value):
         self._wire(results, training, inputs)
         self._adopt_parameters()
 
-    def _resources(self, name: str, nodes: Any) -> tuple[ResourceNode, ...]:
-        found = tuple(n.result_image if isinstance(n, FilterNode) else n for n in _listed(nodes))
-        for node in found:
-            if not isinstance(node, ResourceNode):
+    def _resources(self, name: str, nodes: object) -> tuple[ResourceNode, ...]:
+        found = []
+        for node in _listed(nodes):
+            if not isinstance(node, ResourceNode | FilterNode):
                 raise self._check.type_error(f"{name} must be nodes; got {type(node).__name__}")
-        return found
+            found.append(node.result_image if isinstance(node, FilterNode) else node)
+        return tuple(found)
 
-    def _wire(self, results: Any, training: Any, inputs: Any) -> None:
+    def _wire(self, results: Nodes, training: Nodes, inputs: Nodes | None) -> None:
         self._results = self._resources("results", results)
         self._is_single = not isinstance(results, Sequence)
         self._ends = self._resources("training", training)
@@ -129,7 +134,9 @@ class Graph(Value):
                     "node's parameters separately. Give each node its own, as by source.copy()."
                 )
 
-    def _bound(self, arguments: Sequence[Any], roots: Sequence[ResourceNode]) -> tuple[Any, ...]:
+    def _bound(
+        self, arguments: Sequence[object], roots: Sequence[ResourceNode]
+    ) -> tuple[object, ...]:
         """One value for each input; None for those that `roots` do not read."""
         needed, given = _inputs_of(roots), dict(zip(self.inputs, arguments, strict=False))
         missing = [node for node in needed if given.get(node) is None]
@@ -137,7 +144,7 @@ class Graph(Value):
             problem = f"nothing for {missing}" if missing else f"{len(arguments)} arguments"
             raise self._check.type_error(f"the inputs are {list(self.inputs)}; got {problem}")
 
-        def checked(node: ResourceNode) -> Any:
+        def checked(node: ResourceNode) -> object:
             value = given[node]
             if not isinstance(node, ImageNode) or isinstance(value, jax.Array | np.ndarray):
                 return value
@@ -145,13 +152,13 @@ class Graph(Value):
 
         return tuple(checked(node) if node in needed else None for node in self.inputs)
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: object) -> Any:
         """The results. Nothing is updated, and inputs that they do not need may be left out."""
         values = self._bound(inputs, self._results)
         bare = self._with(data_sources={}, _ends=())
-        return bare._step(self._check.backend(self.backend), values)[0]
+        return bare._step(self._check.backend_name(self.backend), values)[0]
 
-    def train_step(self, *inputs: Any) -> tuple[Any, Self]:
+    def train_step(self, *inputs: object) -> tuple[Any, Self]:
         """The results, and the graph after each trained node's update.
 
         The passes and the device updates are one `jit`, and may be inside yours. Host updates
@@ -166,7 +173,7 @@ class Graph(Value):
         # The other sources need not be pytrees, so they stay out of the compiled step.
         on_device = {name: self.data_sources[name] for name, _ in self._trained("device")}
         outputs, kernels, sources, states = self._with(data_sources=on_device)._step(
-            self._check.backend(self.backend), self._bound(inputs, roots)
+            self._check.backend_name(self.backend), self._bound(inputs, roots)
         )
         sources = self.data_sources | sources
         for name, node in self._trained("host"):
@@ -185,7 +192,7 @@ class Graph(Value):
                     )
         return outputs, self._with(kernels=kernels, data_sources=sources)
 
-    def _update(self, source: Any, what: str, state: Any) -> tuple[Any, Any]:
+    def _update(self, source: object, what: str, state: object) -> tuple[object, object]:
         update = getattr(source, f"update_{what}", None)
         pair = (None, source) if update is None else update(state)
         if type(pair) not in (tuple, list) or len(pair) != 2:
@@ -196,7 +203,9 @@ class Graph(Value):
         return pair
 
     @functools.partial(jax.jit, static_argnums=1)
-    def _step(self, backend: str | None, inputs: tuple[Any, ...]) -> tuple[Any, Any, Any, Any]:
+    def _step(
+        self, backend: str | None, inputs: tuple[object, ...]
+    ) -> tuple[object, dict[str, Kernel], dict[str, object], dict[str, object]]:
         """Updates the data sources that the graph holds. Also returns the states for the host."""
         outputs, states = evaluate(
             self._results,
@@ -213,7 +222,7 @@ class Graph(Value):
         for_host = {name: states[node] for name, node in self._trained("host")}
         return outputs[0] if self._is_single else tuple(outputs), kernels, sources, for_host
 
-    def reload_from_data_sources(self, data_sources: Mapping[str, Any] | None = None) -> Self:
+    def reload_from_data_sources(self, data_sources: Mapping[str, object] | None = None) -> Self:
         """The graph with its kernels made anew, from its own data sources or from these."""
         sources = dict(self.data_sources if data_sources is None else data_sources)
         if sources.keys() != self.data_sources.keys():
@@ -226,7 +235,11 @@ class Graph(Value):
         return graph
 
     def with_results(
-        self, results: Any, *, training: Any = (), inputs: Sequence[ResourceNode] | None = None
+        self,
+        results: Nodes,
+        *,
+        training: Nodes = (),
+        inputs: ResourceNode | Sequence[ResourceNode] | None = None,
     ) -> Self:
         """A graph of other results, in which this one's nodes keep their names and parameters."""
         graph = self._with()

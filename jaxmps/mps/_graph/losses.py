@@ -1,14 +1,24 @@
 """The nodes that compute a loss, and the one that starts a gradient from it."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._loss import ForwardLoss, Loss, LossGradient
-from .nodes import FilterNode, GradientFilterNode, ImageNode, LabelsNode, Node, Run, StateNode
+from .._labels import LossLabels, LossLabelsBatch
+from .._loss import ForwardLoss, Loss, LossGradient, LossGradientState, LossOptions
+from .nodes import (
+    FilterNode,
+    GradientFilterNode,
+    ImageNode,
+    LabelsNode,
+    Node,
+    Run,
+    Source,
+    StateNode,
+)
 
 
 class LossNode(FilterNode):
@@ -25,13 +35,13 @@ class LossNode(FilterNode):
 
     def __init__(
         self,
-        source: Any,
+        source: Source,
         kind: str,
         reduction: str,
         *,
         label: str | None = None,
         stop_gradient: bool = False,
-        **options: Any,
+        **options: Unpack[LossOptions],
     ) -> None:
         self._kernel = Loss(kind, reduction, **options)
         self.input_labels = LabelsNode(label)
@@ -41,7 +51,7 @@ class LossNode(FilterNode):
     def _parents(self) -> Iterable[Node]:
         return (*self.sources, self.input_labels)
 
-    def _forward(self, run: Run) -> tuple[Any, Any]:
+    def _forward(self, run: Run[None]) -> tuple[jax.Array, LossLabelsBatch | list[LossLabels]]:
         return run.on_backend(self._kernel)(*run.sources)
 
 
@@ -60,15 +70,15 @@ class ForwardLossNode(FilterNode):
 
     def __init__(
         self,
-        source: Any,
-        labels: Any,
+        source: Source,
+        labels: Source,
         kind: str,
         reduction: str,
         *,
-        weights: Any = None,
+        weights: Source | None = None,
         label: str | None = None,
         stop_gradient: bool = False,
-        **options: Any,
+        **options: Unpack[LossOptions],
     ) -> None:
         sources = [source, labels] if weights is None else [source, labels, weights]
         super().__init__(sources, label=label, stop_gradient=stop_gradient)
@@ -77,12 +87,14 @@ class ForwardLossNode(FilterNode):
     def _differentiable_sources(self) -> tuple[ImageNode, ...]:
         return self.sources[:2]
 
-    def _forward(self, run: Run) -> tuple[Any, Any]:
+    def _forward(self, run: Run[None]) -> tuple[jax.Array, LossGradientState]:
         kernel = run.on_backend(self._kernel)
         source, labels, *weights = run.sources
         return kernel(source, labels, *lax.stop_gradient(weights))
 
-    def _backward(self, run: Run, index: int, gradient: jax.Array, state: Any) -> tuple[Any, Any]:
+    def _backward(
+        self, run: Run[None], index: int, gradient: jax.Array, state: LossGradientState
+    ) -> tuple[jax.Array, LossGradientState]:
         kernel = LossGradient._make(**vars(state.forward_loss), compute_label_gradients=index == 1)
         return kernel(gradient, *run.sources), state
 
@@ -93,9 +105,9 @@ class InitialGradientNode(FilterNode):
     _STARTS_GRADIENT = True
 
     def __init__(
-        self, source: Any, *, label: str | None = None, stop_gradient: bool = False
+        self, source: Source, *, label: str | None = None, stop_gradient: bool = False
     ) -> None:
         super().__init__([source], label=label, stop_gradient=stop_gradient)
 
-    def _forward(self, run: Run) -> tuple[Any, Any]:
+    def _forward(self, run: Run[None]) -> tuple[jax.Array, None]:
         return jnp.ones_like(run.sources[0]), None

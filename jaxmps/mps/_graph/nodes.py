@@ -2,15 +2,20 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 
 from ..._checks import Checker
+from .._arithmetic import Arithmetic
 from .._immutable import Immutable, checked_label
+from .._loss import ForwardLoss, Loss
 
 if TYPE_CHECKING:
     from .training import NodeHandler, TrainingGraph
+
+_Kernel = TypeVar("_Kernel")
+_OwnKernel = TypeVar("_OwnKernel", Arithmetic, Loss, ForwardLoss)
 
 _serials = itertools.count()
 
@@ -44,15 +49,15 @@ class Node(Immutable):
 class ResourceNode(Node):
     """What flows between filters. One without a producer is an input of the graph."""
 
-    def __init__(self, handle: Any = None) -> None:
+    def __init__(self, handle: object = None) -> None:
         super().__init__()
-        self.handle = handle
+        self.handle: Any = handle
         self._producer: FilterNode | None = None
 
     def _parents(self) -> Iterable[Node]:
         return () if self._producer is None else (self._producer,)
 
-    def _made_by(self, producer: "FilterNode") -> Any:
+    def _made_by(self, producer: "FilterNode") -> Self:
         vars(self)["_producer"] = producer
         return self
 
@@ -65,7 +70,7 @@ class ImageNode(ResourceNode):
         stop_gradient: No gradient passes back through this image.
     """
 
-    def __init__(self, handle: Any = None, *, stop_gradient: bool = False) -> None:
+    def __init__(self, handle: object = None, *, stop_gradient: bool = False) -> None:
         super().__init__(handle)
         self.stop_gradient = bool(stop_gradient)
 
@@ -78,7 +83,7 @@ class LabelsNode(ResourceNode):
     """The input that takes a `LossNode`'s labels: a `LossLabelsBatch` or a list of `LossLabels`."""
 
 
-def as_image(check: Checker, name: str, node: Any) -> ImageNode:
+def as_image(check: Checker, name: str, node: object) -> ImageNode:
     if isinstance(node, FilterNode):
         return node.result_image
     if not isinstance(node, ImageNode):
@@ -89,7 +94,7 @@ def as_image(check: Checker, name: str, node: Any) -> ImageNode:
     return node
 
 
-def in_running_order(roots: Iterable[Node]) -> list[Any]:
+def in_running_order(roots: Iterable[Node]) -> list[Node]:
     """The roots and all that they depend on."""
     found, pending = set(), list(roots)
     while pending:
@@ -100,15 +105,15 @@ def in_running_order(roots: Iterable[Node]) -> list[Any]:
     return sorted(found, key=lambda node: node._serial)
 
 
-class Run(NamedTuple):
+class Run(NamedTuple, Generic[_Kernel]):
     """What a graph gives a filter to work with."""
 
-    kernel: Any  # with the current parameters, if the filter has a data source
-    sources: list[Any]
+    kernel: _Kernel  # with the current parameters, if the filter has a data source
+    sources: list[Any]  # arrays, and for a LossNode its labels
     backend: str | None
     state_is_used: bool
 
-    def on_backend(self, kernel: Any) -> Any:
+    def on_backend(self, kernel: _OwnKernel) -> _OwnKernel:
         """A node's own kernel, on the graph's backend unless it names one."""
         return kernel._with(backend=kernel.backend or self.backend)
 
@@ -124,7 +129,7 @@ class FilterNode(Node):
     _STARTS_GRADIENT: ClassVar[bool] = False
 
     def __init__(
-        self, sources: Sequence[Any], *, label: str | None = None, stop_gradient: bool = False
+        self, sources: Sequence[Node], *, label: str | None = None, stop_gradient: bool = False
     ) -> None:
         self.sources = tuple(as_image(self._check, "each source", node) for node in sources)
         self.label = checked_label(self._check, label)
@@ -134,18 +139,20 @@ class FilterNode(Node):
     def _parents(self) -> Iterable[Node]:
         return self.sources
 
-    def _forward(self, run: Run) -> tuple[Any, Any]:
+    def _forward(self, run: Run[Any]) -> tuple[jax.Array, object]:
         """The result and the state."""
         raise NotImplementedError
 
-    def _backward(self, run: Run, index: int, gradient: jax.Array, state: Any) -> tuple[Any, Any]:
+    def _backward(
+        self, run: Run[Any], index: int, gradient: jax.Array, state: Any
+    ) -> tuple[jax.Array, object]:
         """The gradient by one source, and the state with the parameters' gradients."""
         raise NotImplementedError
 
     def _differentiable_sources(self) -> tuple[ImageNode, ...]:
         return self.sources
 
-    def _incoming(self, gradient: Any) -> ImageNode:
+    def _incoming(self, gradient: object) -> ImageNode:
         if self.gradient_class is None:
             raise self._check.value_error(
                 f"{self!r} has no gradient node, since its result is already a gradient. To train "
@@ -155,18 +162,18 @@ class FilterNode(Node):
             gradient = gradient[0]
         return as_image(self._check, "the gradient", gradient)
 
-    def gradient_filters(self, gradient: Any) -> list["GradientFilterNode"]:
+    def gradient_filters(self, gradient: "Sources") -> list["GradientFilterNode"]:
         """A gradient node for each source, in order, given the gradient of `result_image`."""
         incoming, make = self._incoming(gradient), self.gradient_class
         assert make is not None
         return [make(self, incoming, index) for index in range(len(self._differentiable_sources()))]
 
-    def gradient_filter(self, gradient: Any) -> "GradientFilterNode":
+    def gradient_filter(self, gradient: "Sources") -> "GradientFilterNode":
         """The gradient node for the first, or primary, source."""
         return self.gradient_filters(gradient)[0]
 
     def training_graph(
-        self, source_gradient: Any = None, node_handler: "NodeHandler | None" = None
+        self, source_gradient: "Source | None" = None, node_handler: "NodeHandler | None" = None
     ) -> "TrainingGraph":
         """Makes the gradient nodes of this filter and of all before it; returns the end nodes.
 
@@ -183,10 +190,16 @@ class FilterNode(Node):
         return mirror(self, source_gradient, node_handler)
 
 
+# A filter stands for its result_image.
+Source = ImageNode | FilterNode
+# Of Node, because that is what mypy infers for a list of both kinds.
+Sources = Source | Sequence[Node]
+
+
 class GradientFilterNode(FilterNode):
     """The gradient of `forward_node` by one of its sources. Get one from `gradient_filters`."""
 
-    def __init__(self, forward_node: FilterNode, gradient: Any, source_index: int = 0) -> None:
+    def __init__(self, forward_node: FilterNode, gradient: Source, source_index: int = 0) -> None:
         if getattr(forward_node, "gradient_class", None) is not type(self):
             raise self._check.type_error(
                 f"forward_node must have this class as its gradient_class; got {forward_node!r}"

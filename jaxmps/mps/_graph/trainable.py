@@ -1,18 +1,32 @@
 """The nodes that have a data source: the three norms, and any JAX function."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypedDict, TypeGuard, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._norm.api import Activation
-from .._batch_norm import BatchNormalization
+from ..._ops.norm.api import Activation
+from .._batch_norm import BatchNormalization, BatchNormalizationState
 from .._image_norm import GroupNormalization, InstanceNormalization
 from .._immutable import Value
+from .._norm_kernel import NormKernel, NormState
 from .._protocol import NormalizationDataSource, checked_parameters, loaded, required
-from .nodes import FilterNode, GradientFilterNode, Run, StateNode
+from .nodes import FilterNode, GradientFilterNode, Node, Run, Source, Sources, StateNode
+
+
+class FilterOptions(TypedDict, total=False):
+    """The keywords of every filter."""
+
+    label: str | None
+    stop_gradient: bool
+
+
+class NormNodeOptions(FilterOptions, total=False):
+    """The keywords of every norm's node."""
+
+    training_style: str
 
 
 class TrainableNode(FilterNode):
@@ -26,10 +40,14 @@ class TrainableNode(FilterNode):
     _TRAINS: ClassVar[str] = "gamma_and_beta"
 
     def __init__(
-        self, sources: Sequence[Any], data_source: Any, training_style: str, **options: Any
+        self,
+        sources: Sequence[Node],
+        data_source: object,
+        training_style: str,
+        **options: Unpack[FilterOptions],
     ) -> None:
         super().__init__(sources, **options)
-        self.data_source = data_source
+        self.data_source: Any = data_source
         self.training_style = self._check.choice(
             "training_style", training_style, ("device", "host", "none")
         )
@@ -38,28 +56,30 @@ class TrainableNode(FilterNode):
             self.label = getattr(data_source, "label", None)
         self.result_state: StateNode = StateNode()._made_by(self)
 
-    def _new_kernel(self, data_source: Any, backend: str | None) -> Any:
+    def _new_kernel(self, data_source: Any, backend: str | None) -> "Kernel":
         raise NotImplementedError
 
-    def _kernel_from(self, data_source: Any, backend: str | None) -> Any:
+    def _kernel_from(self, data_source: object, backend: str | None) -> "Kernel":
         kernel = self._new_kernel(data_source, backend)
         return kernel if self._own_label is None else kernel._with(label=self._own_label)
 
     def _updates(self) -> tuple[str, ...]:
         return (self._TRAINS,)
 
-    def _reloaded_after_host_update(self, kernel: Any, what: str, data_source: Any) -> Any:
+    def _reloaded_after_host_update(
+        self, kernel: "Kernel", what: str, data_source: Any
+    ) -> "Kernel":
         return kernel.reload_from_data_source(data_source)
 
 
-def has_parameters(node: Any) -> bool:
+def has_parameters(node: Node) -> TypeGuard[TrainableNode]:
     return isinstance(node, TrainableNode) and node.data_source is not None
 
 
 class _NormNode(TrainableNode):
     def __init__(
         self,
-        source: Any,
+        source: Source,
         data_source: NormalizationDataSource,
         *,
         training_style: str = "device",
@@ -78,15 +98,23 @@ class _NormNode(TrainableNode):
 
 
 class _ImageNormNode(_NormNode):
-    def _forward(self, run: Run) -> tuple[Any, Any]:
+    def _forward(
+        self, run: Run[InstanceNormalization | GroupNormalization]
+    ) -> tuple[jax.Array, NormState]:
         return run.kernel(*run.sources)
 
-    def _backward(self, run: Run, index: int, gradient: jax.Array, state: Any) -> tuple[Any, Any]:
-        return run.kernel.gradient(gradient, *run.sources, state)
+    def _backward(
+        self,
+        run: Run[InstanceNormalization | GroupNormalization],
+        index: int,
+        gradient: jax.Array,
+        state: Any,
+    ) -> tuple[jax.Array, NormState]:
+        return run.kernel.gradient(gradient, run.sources[0], state)
 
 
 class InstanceNormalizationGradientNode(GradientFilterNode):
-    pass
+    """The gradient of an `InstanceNormalizationNode`, and of its parameters."""
 
 
 class InstanceNormalizationNode(_ImageNormNode):
@@ -95,12 +123,14 @@ class InstanceNormalizationNode(_ImageNormNode):
     gradient_class = InstanceNormalizationGradientNode
     _NAME = "instance_normalization"
 
-    def _new_kernel(self, data_source: Any, backend: str | None) -> Any:
+    def _new_kernel(
+        self, data_source: NormalizationDataSource, backend: str | None
+    ) -> InstanceNormalization:
         return InstanceNormalization(data_source, backend=backend)
 
 
 class GroupNormalizationGradientNode(GradientFilterNode):
-    pass
+    """The gradient of a `GroupNormalizationNode`, and of its parameters."""
 
 
 class GroupNormalizationNode(_ImageNormNode):
@@ -109,7 +139,9 @@ class GroupNormalizationNode(_ImageNormNode):
     gradient_class = GroupNormalizationGradientNode
     _NAME = "group_normalization"
 
-    def _new_kernel(self, data_source: Any, backend: str | None) -> Any:
+    def _new_kernel(
+        self, data_source: NormalizationDataSource, backend: str | None
+    ) -> GroupNormalization:
         return GroupNormalization(data_source, backend=backend)
 
 
@@ -132,12 +164,13 @@ class BatchNormalizationNode(_NormNode):
 
     def __init__(
         self,
-        source: Any,
+        source: Source,
         data_source: NormalizationDataSource,
         *,
         calculate_statistics: str = "automatic",
         activation: Activation = None,
-        **options: Any,
+        # Quoted, so that the interface's record finds the defaults in the base class.
+        **options: "Unpack[NormNodeOptions]",
     ) -> None:
         super().__init__(source, data_source, **options)
         self.calculate_statistics = self._check.choice(
@@ -145,17 +178,21 @@ class BatchNormalizationNode(_NormNode):
         )
         self.activation = activation
 
-    def _new_kernel(self, data_source: Any, backend: str | None) -> Any:
+    def _new_kernel(
+        self, data_source: NormalizationDataSource, backend: str | None
+    ) -> BatchNormalization:
         return BatchNormalization(data_source, activation=self.activation, backend=backend)
 
     def _updates(self) -> tuple[str, ...]:
         is_fixed = self.calculate_statistics == "never"
         return super()._updates() + (() if is_fixed else ("mean_and_variance",))
 
-    def _reloaded_after_host_update(self, kernel: Any, what: str, data_source: Any) -> Any:
+    def _reloaded_after_host_update(
+        self, kernel: "Kernel", what: str, data_source: object
+    ) -> "Kernel":
         return getattr(kernel, f"reload_{what}_from_data_source")(data_source)
 
-    def _forward(self, run: Run) -> tuple[Any, Any]:
+    def _forward(self, run: Run[BatchNormalization]) -> tuple[jax.Array, BatchNormalizationState]:
         kernel, (x,) = run.kernel, run.sources
         measures = {"always": True, "never": False, "automatic": run.state_is_used}
         if measures[self.calculate_statistics]:
@@ -164,9 +201,16 @@ class BatchNormalizationNode(_NormNode):
             state = kernel._fixed_state(x)
         return kernel(x, state), state
 
-    def _backward(self, run: Run, index: int, gradient: jax.Array, state: Any) -> tuple[Any, Any]:
-        state = run.kernel.statistics_gradient(gradient, *run.sources, state)
-        return run.kernel.gradient(gradient, *run.sources, state), state
+    def _backward(
+        self,
+        run: Run[BatchNormalization],
+        index: int,
+        gradient: jax.Array,
+        state: BatchNormalizationState,
+    ) -> tuple[jax.Array, BatchNormalizationState]:
+        kernel, (x,) = run.kernel, run.sources
+        state = kernel.statistics_gradient(gradient, x, state)
+        return kernel.gradient(gradient, x, state), state
 
 
 class FunctionKernel(Value):
@@ -174,13 +218,14 @@ class FunctionKernel(Value):
 
     _STATIC = ("label",)
 
-    def __init__(self, data_source: Any) -> None:
+    def __init__(self, data_source: object) -> None:
         with loaded(self._check, data_source):
             parameters = required(self._check, data_source, "parameters")
             self.parameters = checked_parameters(self._check, parameters)
             self.label = getattr(data_source, "label", None)
 
-    def reload_parameters(self, parameters: Any) -> Self:
+    def reload_parameters(self, parameters: object) -> Self:
+        """The kernel with the parameters of a device update. None changes nothing."""
         if parameters is None:
             return self
         old, new = (jax.tree.map(np.shape, tree) for tree in (self.parameters, parameters))
@@ -189,8 +234,12 @@ class FunctionKernel(Value):
         cast = jax.tree.map(lambda a, b: jnp.asarray(b, a.dtype), self.parameters, parameters)
         return self._with(parameters=cast)
 
-    def reload_from_data_source(self, data_source: Any) -> Self:
+    def reload_from_data_source(self, data_source: object) -> Self:
+        """The kernel with the source's parameters, as after a host update."""
         return self.reload_parameters(FunctionKernel(data_source).parameters)
+
+
+Kernel = NormKernel | FunctionKernel
 
 
 class FunctionState(Value):
@@ -206,7 +255,7 @@ class FunctionState(Value):
 
 
 class FunctionGradientNode(GradientFilterNode):
-    pass
+    """The gradient of a `FunctionNode`, and of its parameters."""
 
 
 class FunctionNode(TrainableNode):
@@ -226,9 +275,9 @@ class FunctionNode(TrainableNode):
 
     def __init__(
         self,
-        sources: Any,
+        sources: Sources,
         function: Callable[..., jax.Array],
-        data_source: Any = None,
+        data_source: object = None,
         *,
         training_style: str = "device",
         label: str | None = None,
@@ -244,10 +293,10 @@ class FunctionNode(TrainableNode):
         )
         self.function = function
 
-    def _new_kernel(self, data_source: Any, backend: str | None) -> Any:
+    def _new_kernel(self, data_source: object, backend: str | None) -> FunctionKernel:
         return FunctionKernel(data_source)
 
-    def _call(self, parameters: Any, images: Sequence[Any]) -> jax.Array:
+    def _call(self, parameters: object, images: Sequence[jax.Array]) -> jax.Array:
         arguments = images if self.data_source is None else (parameters, *images)
         result = self.function(*arguments)
         if not isinstance(result, jax.Array) or not jnp.issubdtype(result.dtype, jnp.floating):
@@ -257,11 +306,13 @@ class FunctionNode(TrainableNode):
             )
         return result
 
-    def _forward(self, run: Run) -> tuple[Any, Any]:
+    def _forward(self, run: Run[FunctionKernel | None]) -> tuple[jax.Array, FunctionState]:
         parameters = None if run.kernel is None else run.kernel.parameters
         return self._call(parameters, run.sources), FunctionState(parameters)
 
-    def _backward(self, run: Run, index: int, gradient: jax.Array, state: Any) -> tuple[Any, Any]:
+    def _backward(
+        self, run: Run[FunctionKernel | None], index: int, gradient: jax.Array, state: FunctionState
+    ) -> tuple[jax.Array, FunctionState]:
         # XLA merges this forward pass with the first, and the passes of sibling gradient nodes.
         result, pullback = jax.vjp(self._call, state.parameters, run.sources)
         if gradient.shape != result.shape:

@@ -1,16 +1,16 @@
 """Mirrors a forward graph into its gradient nodes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import overload
 
 import jax
 
 from ..._checks import Checker
 from .arithmetic import AdditionNode
-from .nodes import FilterNode, ImageNode, Node, as_image, in_running_order
+from .nodes import FilterNode, ImageNode, Node, Source, as_image, in_running_order
 from .trainable import has_parameters
 
-NodeHandler = Callable[[FilterNode, FilterNode | None, ImageNode, ImageNode], Any]
+NodeHandler = Callable[[FilterNode, FilterNode | None, ImageNode, ImageNode], object]
 
 _check = Checker("mps.training_graph")
 
@@ -25,10 +25,16 @@ class TrainingGraph(Sequence[FilterNode]):
     def __len__(self) -> int:
         return len(self._ends)
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> FilterNode: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> tuple[FilterNode, ...]: ...
+
+    def __getitem__(self, index: int | slice) -> FilterNode | tuple[FilterNode, ...]:
         return self._ends[index]
 
-    def gradient_of(self, image: Any) -> ImageNode:
+    def gradient_of(self, image: Source) -> ImageNode:
         """The node that holds a forward image's gradient, summed over its consumers."""
         image = as_image(_check, "image", image)
         if image not in self._gradients:
@@ -43,13 +49,17 @@ def _is_stopped(node: Node) -> bool:
     return isinstance(node, ImageNode) and node.stop_gradient
 
 
-def mirror(last: FilterNode, source_gradient: Any, handler: NodeHandler | None) -> TrainingGraph:
+def mirror(
+    last: FilterNode, source_gradient: Source | None, handler: NodeHandler | None
+) -> TrainingGraph:
     seed = as_image(_check, "source_gradient", last if source_gradient is None else source_gradient)
     start = last.sources[0] if last._STARTS_GRADIENT else last.result_image
     gradients = {} if _is_stopped(start) or _is_stopped(last.result_image) else {start: seed}
     made: list[FilterNode] = []
 
-    def keep(node: FilterNode, forward: Any, image: ImageNode, incoming: ImageNode) -> ImageNode:
+    def keep(
+        node: FilterNode, forward: FilterNode | None, image: ImageNode, incoming: ImageNode
+    ) -> ImageNode:
         made.append(node)
         if handler is not None:
             handler(node, forward, image, incoming)

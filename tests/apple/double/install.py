@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jax import export
 
-from jaxmps._runtime import metal
+from jaxmps._backends import metal
 from jaxmps._runtime.native import extension
 
 from . import kernels

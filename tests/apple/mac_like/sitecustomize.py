@@ -19,11 +19,12 @@ def _become_a_mac():
     import jax
     from apple.double import Double, install
 
-    from jaxmps._runtime import metal, native
+    from jaxmps._runtime import native
+    from jaxmps._selftest.metal_trials import allow_metal
 
     native.extension.set_nvrtc_candidates([])
     install(Double())
-    metal.automatic = metal.AutomaticUse(is_mac=True)
+    allow_metal()
     # Unlike Metal, the double is Python, and cannot finish a call once the interpreter has gone.
     atexit.register(lambda: jax.block_until_ready(jax.live_arrays("cpu")))
 

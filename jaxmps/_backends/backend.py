@@ -1,0 +1,93 @@
+"""What every backend provides."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Protocol
+
+import jax
+
+from .._msl.languages import Language
+from .._plan.device import Device
+from .._plan.plan import Buffer, Plan
+
+ArrayTypes = Sequence[jax.core.ShapedArray]
+
+
+class CompileError(RuntimeError):
+    """A backend cannot compile or launch a plan's kernels."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"jaxmps: {reason}")
+        self.reason = reason
+
+
+class CallSite(Protocol):
+    """The place in a program at which a plan is being lowered."""
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        """The leading axes, over which the plan is repeated."""
+
+    @property
+    def is_exported(self) -> bool: ...
+
+    def custom_call(
+        self,
+        target: str,
+        operands: Sequence[jax.Array],
+        results: Sequence[Buffer],
+        aliases: Mapping[int, int],
+        **attributes: str,
+    ) -> list[jax.Array]:
+        """One call for all items. `aliases` maps operands' numbers to results'."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend(abc.ABC):
+    """Runs the plans that were shaped for its device."""
+
+    name: ClassVar[str]  # as `backend=` takes it
+    platform: ClassVar[str]  # JAX's, which its arrays are on
+    language: ClassVar[Language]
+    is_for_debugging: ClassVar[bool] = False
+
+    device: Device
+
+    def jax_devices(self) -> list[jax.Device]:
+        try:
+            return jax.local_devices(backend=self.platform)
+        except RuntimeError:
+            return []
+
+    def problem(self, arrays: ArrayTypes = ()) -> str | None:
+        """Why it cannot run a call with these operands and results, even on its own platform."""
+        return self.dtype_problem(arrays)
+
+    def dtype_problem(self, arrays: ArrayTypes) -> str | None:
+        if not self.device.has_float64 and any(array.dtype == "float64" for array in arrays):
+            return f"{self.device.name}s have no float64; use float32 or backend='cpu'"
+        return None
+
+    def why_unusable(self) -> str | None:
+        """None if this machine can run it."""
+        return self.problem() if self.jax_devices() else f"JAX has no {self.platform} device"
+
+    def status(self) -> str:
+        """For the report of a machine that can run it."""
+        return "available"
+
+    def prepare(self, plan: Plan) -> None:  # noqa: B027
+        """Called as a plan is traced. After a CompileError another backend can still take over."""
+
+    @abc.abstractmethod
+    def register(self) -> None:
+        """Called at import, so that a program loaded from an export finds all it needs."""
+
+    @abc.abstractmethod
+    def load(self, source_id: str, text: str, purpose: str) -> None:
+        """Makes known a text in its language. `purpose` starts the error if it needs a compiler."""
+
+    @abc.abstractmethod
+    def emit(self, plan: Plan, operands: Sequence[jax.Array], site: CallSite) -> list[jax.Array]:
+        """The plan's results. Operands have the site's batch axes; shared ones have fewer items."""

@@ -1,0 +1,113 @@
+"""Which backend runs a call."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+from . import metal_choice
+from .backend import ArrayTypes, Backend, CompileError
+from .cpu import CPU
+from .cuda import CUDA
+from .metal import METAL
+from .reference import REFERENCE, Reference
+from .registry import BACKENDS
+
+# What a caller asked for. None leaves the choice until the call is lowered.
+Request = Backend | Reference | None
+
+_DEFAULTS: dict[str | None, Backend] = {backend.platform: backend for backend in (CPU, CUDA)}
+PLATFORMS = {backend.platform for backend in BACKENDS.values()}
+
+_Result = TypeVar("_Result")
+
+
+def usable_backends() -> list[Backend]:
+    return [backend for backend in BACKENDS.values() if backend.why_unusable() is None]
+
+
+def backends() -> list[str]:
+    """The names that `backend=` accepts on this machine.
+
+    `cpu`, `simulator` and `metal` run on arrays that are on a CPU device, `cuda` on an NVIDIA GPU,
+    and `reference` anywhere.
+    """
+    return [*(backend.name for backend in usable_backends()), REFERENCE.name]
+
+
+def requested_backend(function: str, backend: str | None) -> Request:
+    """By the argument, or else by JAXMPS_BACKEND."""
+    origin = "backend" if backend is not None else "JAXMPS_BACKEND"
+    name = backend if backend is not None else os.environ.get("JAXMPS_BACKEND") or None
+    if name is None:
+        return None
+    names = [*BACKENDS, REFERENCE.name]
+    if name not in names:
+        choices = ", ".join(map(repr, names))
+        raise ValueError(f"jaxmps.{function}: {origin} must be one of {choices}; got {name!r}")
+    return BACKENDS.get(name, REFERENCE)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _checked(backend: Backend, platform: str | None, arrays: ArrayTypes) -> Backend:
+    if backend.platform != platform:
+        raise ValueError(
+            f"jaxmps: backend {backend.name!r} runs on JAX's {backend.platform} platform, but this "
+            f"computation is for {platform or 'another one'}. Put the arrays on a "
+            f"{backend.platform} device, or choose another of {backends()}."
+        )
+    if problem := backend.problem(arrays):
+        raise ValueError(f"jaxmps: backend {backend.name!r} cannot run: {problem}")
+    return backend
+
+
+def choose_backend(request: Request, platform: str | None, arrays: ArrayTypes) -> Backend | None:
+    """The backend for an operation that is being lowered, or None for its reference.
+
+    `platform` is None if it has no kernels. `arrays` are the types of the operands and results.
+    """
+    if isinstance(request, Backend):
+        return _checked(request, platform, arrays)
+    if request is REFERENCE or platform not in _DEFAULTS:
+        return None
+    if platform == METAL.platform and metal_choice.automatic.suits(arrays):
+        return METAL
+    backend = _DEFAULTS[platform]
+    if problem := backend.problem(arrays):
+        _warn_once(
+            f"jaxmps: using the reference backend, because {backend.name!r} cannot run: {problem}"
+        )
+        return None
+    return backend
+
+
+def choose_kernel_backend(
+    request: Request, platform: str | None, arrays: ArrayTypes
+) -> Backend | None:
+    """The same for a call that has no reference. None means that nothing can run it."""
+    if isinstance(request, Reference) or platform not in _DEFAULTS:
+        return None
+    # At any size: a Mac need not have a C++ compiler.
+    may_take_metal = request is None and platform == METAL.platform
+    if may_take_metal and not METAL.dtype_problem(arrays) and metal_choice.automatic.is_trusted():
+        return METAL
+    return _checked(request or _DEFAULTS[platform], platform, arrays)
+
+
+def lower_on_backend(
+    operation: str, backend: Backend, request: Request, lower: Callable[[Backend], _Result]
+) -> _Result:
+    """`lower(backend)`, or for the CPU if Metal was chosen unasked and refuses a kernel."""
+    try:
+        return lower(backend)
+    except CompileError as refusal:
+        if request is not None:
+            raise
+        lowered = lower(CPU)
+        metal_choice.automatic.note_refusal(operation, refusal)
+        return lowered

@@ -1,0 +1,95 @@
+"""Kernels compiled by NVRTC, and run on XLA's stream."""
+
+import dataclasses
+import functools
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+
+from .._msl.languages import Language
+from .._msl.variants import Variant
+from .._plan.device import NVIDIA_GPU
+from .._plan.plan import Launch, Plan
+from .._runtime.native import extension
+from .backend import ArrayTypes, CallSite
+from .ffi import GpuBackend
+
+_SIMD_WIDTH = 32
+
+
+def nvrtc_candidates() -> list[str]:
+    """NVIDIA's wheels come first, since that is where jax[cuda12] and jax[cuda13] put it.
+
+    Before either comes the CUDA version of JAX's plugin: the driver may be too old for another.
+    """
+    spec = importlib.util.find_spec("nvidia")
+    roots = (spec and spec.submodule_search_locations) or []
+    found = [str(path) for root in roots for path in Path(root).glob("*/lib/libnvrtc.so.*")]
+    candidates = [*sorted(found), "libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"]
+    matching = [
+        f"libnvrtc.so.{n}" for n in (12, 13) if importlib.util.find_spec(f"jax_cuda{n}_plugin")
+    ]
+    return sorted(candidates, key=lambda path: Path(path).name not in matching)
+
+
+@functools.cache
+def nvrtc_problem() -> str | None:
+    try:
+        supported = extension.nvrtc_architectures()
+    except RuntimeError as error:
+        return str(error)
+    for device in CUDA.jax_devices():
+        if int(device.compute_capability.replace(".", "")) not in supported:
+            return (
+                f"the installed NVRTC cannot compile for compute capability "
+                f"{device.compute_capability} ({device.device_kind})"
+            )
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Specialised(Variant):
+    shared: int  # a bit for each of the launch's sharable parameters
+    overlaps: bool  # whether a result may have the memory of an input
+
+    @property
+    def macros(self) -> dict[str, str]:
+        overlap = {"BUFFERS_OVERLAP": "1"} if self.overlaps else {}
+        return super().macros | {"FIXED_SHARED": str(self.shared)} | overlap
+
+
+def _adapted(launch: Launch, plan: Plan) -> Launch:
+    grid = launch.grid
+    if launch.user_kernel:
+        # native/compat/user/cuda.h counts on whole SIMD groups.
+        grid = dataclasses.replace(grid, threads=grid.threads + -grid.threads % _SIMD_WIDTH)
+    else:
+        shared = sum(1 << launch.sharable.index(name) for name in plan.shared_parameters(launch))
+        bound = {name for _, name in launch.reads + launch.writes}
+        overlaps = any({buffer.name, buffer.aliases} <= bound for buffer in plan.results)
+        variant = _Specialised(**vars(grid.variant), shared=shared, overlaps=overlaps)
+        grid = dataclasses.replace(grid, variant=variant)
+    return dataclasses.replace(launch, grid=grid)
+
+
+class Cuda(GpuBackend):
+    name = "cuda"
+    platform = "cuda"
+    ffi_platform = "CUDA"
+    language = Language.CUDA
+
+    def register(self) -> None:
+        super().register()
+        extension.set_nvrtc_candidates(nvrtc_candidates())
+
+    def problem(self, arrays: ArrayTypes = ()) -> str | None:
+        return nvrtc_problem()
+
+    def emit(self, plan: Plan, operands: Sequence[jax.Array], site: CallSite) -> list[jax.Array]:
+        launches = tuple(_adapted(launch, plan) for launch in plan.launches)
+        return super().emit(Plan(plan.buffers, launches), operands, site)
+
+
+CUDA = Cuda(NVIDIA_GPU)

@@ -1,0 +1,53 @@
+"""The backends of our own extension, which run a whole plan in one FFI call."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import jax
+
+from .._msl.installed import COMPAT, SOURCES
+from .._msl.languages import translate
+from .._plan.plan import Plan
+from .._runtime.encoding import encode
+from .._runtime.exports import text_records
+from .._runtime.host_compiler import compile_library
+from .._runtime.native import extension
+from .backend import Backend, CallSite
+
+
+class FfiBackend(Backend):
+    ffi_platform: ClassVar[str] = "cpu"  # the platform as XLA's FFI spells it
+
+    @property
+    def target(self) -> str:
+        return f"jaxmps_{self.name}"
+
+    def register(self) -> None:
+        stages = extension.handlers()[self.name]
+        jax.ffi.register_ffi_target(self.target, stages, platform=self.ffi_platform)
+        jax.ffi.register_ffi_target_as_batch_partitionable(self.target)
+
+    def emit(self, plan: Plan, operands: Sequence[jax.Array], site: CallSite) -> list[jax.Array]:
+        text = encode(plan) + (text_records(plan, self.language) if site.is_exported else "")
+        inputs = [buffer.name for buffer in plan.inputs]
+        aliases = {inputs.index(b.aliases): i for i, b in enumerate(plan.results) if b.aliases}
+        return site.custom_call(self.target, operands, plan.results, aliases, plan=text)
+
+
+class GpuBackend(FfiBackend):
+    """Hands text to the GPU's compiler when a kernel is first needed."""
+
+    def register(self) -> None:
+        super().register()
+        for source in SOURCES:
+            self.load(source.id, translate(source, self.language, COMPAT))
+
+    def load(self, source_id: str, text: str, purpose: str = "") -> None:
+        extension.register_source(self.name, source_id, text)
+
+
+class HostBackend(FfiBackend):
+    """Runs libraries that a C++ compiler made. Those of the built-in kernels come with jaxmps."""
+
+    def load(self, source_id: str, text: str, purpose: str) -> None:
+        extension.load_host_kernels(self.name, str(compile_library(text, purpose)))

@@ -1,0 +1,42 @@
+"""Kernels compiled by Metal, and run on an Apple GPU over XLA's CPU arrays."""
+
+from .._msl.languages import Language
+from .._plan.device import APPLE_GPU
+from .._plan.plan import Plan
+from .._runtime.encoding import encode
+from .._runtime.native import extension
+from .backend import ArrayTypes, CompileError
+from .ffi import GpuBackend
+
+
+def compile_plan(text: str) -> None:
+    try:
+        extension.prepare_metal(text)
+    except RuntimeError as error:
+        raise CompileError(str(error)) from None
+
+
+class Metal(GpuBackend):
+    name = "metal"
+    platform = "cpu"
+    language = Language.METAL
+
+    def gpu(self) -> tuple[str, int]:
+        """Its name, and the most bytes in one of its buffers. Raises if there is none."""
+        return extension.open_metal_gpu()
+
+    def problem(self, arrays: ArrayTypes = ()) -> str | None:
+        try:
+            self.gpu()
+        except RuntimeError as error:
+            return str(error)
+        return self.dtype_problem(arrays)
+
+    def status(self) -> str:
+        return "{}, for arrays of up to {} bytes".format(*self.gpu())
+
+    def prepare(self, plan: Plan) -> None:
+        compile_plan(encode(plan))
+
+
+METAL = Metal(APPLE_GPU)

@@ -1,0 +1,1 @@
+"""Primitives, batching and sharding: the only code that uses jax.interpreters or jax.extend."""

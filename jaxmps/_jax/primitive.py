@@ -1,0 +1,110 @@
+"""What jaxmps's JAX primitives have in common."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from .._backends.choice import PLATFORMS
+
+Shaped = jax.Array | ShapedArray
+# What a lowering rule returns.
+Lowered = Sequence[mlir.ir.Value | Sequence[mlir.ir.Value]]
+
+_Result = TypeVar("_Result")
+
+
+def result_type(
+    operands: Sequence[ShapedArray], shape: Sequence[int], dtype: DTypeLike
+) -> ShapedArray:
+    """An abstract array on the operands' mesh that varies, under shard_map, wherever they do."""
+    like = max(operands, key=lambda aval: len(aval.manual_axis_type.varying))
+    sharding = NamedSharding(like.sharding.mesh, PartitionSpec(*[None] * len(shape)))
+    return like.update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=sharding)
+
+
+def operand_types(ctx: mlir.LoweringRuleContext) -> Sequence[ShapedArray]:
+    """JAX allows for other abstract values, but these primitives take only arrays."""
+    return cast(Sequence[ShapedArray], ctx.avals_in)
+
+
+def new_primitive(name: str) -> Primitive:
+    """One with several results, which is compiled when it is called eagerly."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+
+    @functools.lru_cache(maxsize=1024)
+    def compiled(**params: Hashable) -> Callable[..., list[jax.Array]]:
+        return jax.jit(functools.partial(primitive.bind, **params))
+
+    def run_eagerly(*operands: jax.Array, **params: Hashable) -> list[jax.Array]:
+        # With jit disabled, the bind would come straight back here.
+        with jax.disable_jit(False):
+            return compiled(**params)(*operands)
+
+    primitive.def_impl(run_eagerly)
+    return primitive
+
+
+def lower_by_platform(primitive: Primitive, rule: Callable[..., Lowered]) -> None:
+    """The rule also gets `platform`, which is None for those that have no kernels."""
+    for platform in (None, *PLATFORMS):
+        mlir.register_lowering(primitive, functools.partial(rule, platform=platform), platform)
+
+
+def define_batching(primitive: Primitive, rule: Callable[..., list[jax.Array]]) -> None:
+    """`rule(operands, axes, **params)` gives results that are mapped along axis 0."""
+
+    def batch(
+        _: object, operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Hashable
+    ) -> tuple[list[jax.Array], list[int | None]]:
+        is_mapped = any(axis is not None for axis in axes)
+        results = (
+            rule(operands, axes, **params) if is_mapped else primitive.bind(*operands, **params)
+        )
+        return results, [0 if is_mapped else None] * len(results)
+
+    batching.fancy_primitive_batchers[primitive] = batch
+
+
+def batched_primitive(name: str) -> Primitive:
+    """A primitive whose operands and results all start with `batch_rank` axes of separate items.
+
+    vmap adds one such axis, so a mapped call is still one call. An operand that is not mapped has
+    size 1 there, and is not copied.
+    """
+    primitive = new_primitive(name)
+
+    def batch(
+        operands: Sequence[jax.Array],
+        axes: Sequence[int | None],
+        batch_rank: int,
+        **params: Hashable,
+    ) -> list[jax.Array]:
+        moved = [
+            jnp.expand_dims(operand, 0) if axis is None else jnp.moveaxis(operand, axis, 0)
+            for operand, axis in zip(operands, axes, strict=True)
+        ]
+        return primitive.bind(*moved, batch_rank=batch_rank + 1, **params)
+
+    define_batching(primitive, batch)
+    return primitive
+
+
+def batch_shape(operands: Sequence[Shaped], batch_rank: int) -> tuple[int, ...]:
+    return jnp.broadcast_shapes(*(operand.shape[:batch_rank] for operand in operands))
+
+
+def map_items(function: Callable[..., _Result], operands: Sequence[jax.Array]) -> _Result:
+    """vmap over the first batch axis of a batched primitive's operands."""
+    (size,) = batch_shape(operands, 1)
+    axes = [0 if operand.shape[0] == size else None for operand in operands]
+    given = [x.squeeze(0) if axis is None else x for x, axis in zip(operands, axes, strict=True)]
+    return jax.vmap(function, axes)(*given)

@@ -1,0 +1,1 @@
+"""Binary arithmetic with scales, a bias and a clamp, as in MPSCNNArithmetic."""

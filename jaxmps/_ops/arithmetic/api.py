@@ -1,0 +1,111 @@
+"""The public arithmetic."""
+
+import functools
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from ..._backends.choice import Request
+from ..._checks import FLOAT_TYPES, Checker, with_rank_of
+from ..._jax.derivatives import apply
+from ..._jax.sharding import call_with_auto_axes, spec_of
+from .operation import Arithmetic
+from .spec import ArithmeticInputs, ArithmeticSpec
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _arithmetic(spec: ArithmeticSpec, backend: Request, inputs: ArithmeticInputs) -> jax.Array:
+    sharding = PartitionSpec(*(a or b for a, b in zip(*map(spec_of, inputs), strict=True)))
+    evaluate = functools.partial(apply, Arithmetic(spec), backend=backend)
+    return call_with_auto_axes(evaluate, inputs, sharding)
+
+
+def _prepare(
+    check: Checker, primary: ArrayLike, secondary: ArrayLike
+) -> tuple[np.dtype, ArithmeticInputs]:
+    """The result's dtype, and the operands with its rank."""
+    named = {"primary": primary, "secondary": secondary}
+    arrays = [check.array(name, value) for name, value in named.items()]
+    try:
+        full = jnp.broadcast_shapes(*(x.shape for x in arrays))
+    except ValueError:
+        raise check.value_error(
+            "primary and secondary must broadcast together, each axis being equal or 1; got shapes "
+            f"{arrays[0].shape} and {arrays[1].shape}"
+        ) from None
+    dtype = np.dtype(jnp.result_type(*arrays))
+    dtype = dtype if dtype in FLOAT_TYPES else np.dtype("float32")
+    real = np.dtype("float64" if dtype == "float64" else "float32")
+    floats = [
+        x
+        if x.dtype in FLOAT_TYPES and x.dtype.itemsize <= real.itemsize
+        else jnp.asarray(given, real)
+        for x, given in zip(arrays, named.values(), strict=True)
+    ]
+    return dtype, ArithmeticInputs(*(with_rank_of(x.astype(x.dtype), full) for x in floats))
+
+
+class _BinaryFunction(Protocol):
+    def __call__(
+        self,
+        primary: ArrayLike,
+        secondary: ArrayLike,
+        *,
+        primary_scale: float = ...,
+        secondary_scale: float = ...,
+        bias: float = ...,
+        minimum: float | None = ...,
+        maximum: float | None = ...,
+        backend: str | None = ...,
+    ) -> jax.Array: ...
+
+
+def _public(name: str, symbol: str) -> _BinaryFunction:
+    def function(
+        primary: ArrayLike,
+        secondary: ArrayLike,
+        *,
+        primary_scale: float = 1.0,
+        secondary_scale: float = 1.0,
+        bias: float = 0.0,
+        minimum: float | None = None,
+        maximum: float | None = None,
+        backend: str | None = None,
+    ) -> jax.Array:
+        check = Checker(name)
+        dtype, inputs = _prepare(check, primary, secondary)
+        low, high = check.limit("minimum", minimum), check.limit("maximum", maximum)
+        if low is not None and high is not None and low > high:
+            raise check.value_error(f"minimum must not exceed maximum; got {low} and {high}")
+        spec = ArithmeticSpec(
+            name,
+            dtype,
+            check.number("primary_scale", primary_scale),
+            check.number("secondary_scale", secondary_scale),
+            check.number("bias", bias),
+            low,
+            high,
+        )
+        return _arithmetic(spec, check.backend(backend), inputs)
+
+    function.__name__ = function.__qualname__ = name
+    formula = f"clamp((primary_scale * primary) {symbol} (secondary_scale * secondary) + bias)"
+    function.__doc__ = f"""`{formula}`.
+
+    The operands broadcast as in NumPy, and the result's dtype follows `jax.numpy`. The gradient
+    passes where the result is strictly between `minimum` and `maximum`.
+
+    XLA fuses plain `jax.numpy` arithmetic with its neighbours and cannot fuse this call. For a
+    skip connection, use a norm's `residual=`.
+    """
+    return function
+
+
+add = _public("add", "+")
+subtract = _public("subtract", "-")
+multiply = _public("multiply", "*")
+divide = _public("divide", "/")

@@ -1,0 +1,48 @@
+"""The operation behind add, subtract, multiply and divide."""
+
+import dataclasses
+from collections.abc import Set
+
+import jax
+
+from ..._jax.operation import Gradients, Operation
+from ..._jax.target import Target
+from . import launches, reference
+from .spec import ArithmeticInputs, ArithmeticSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Arithmetic(Operation[ArithmeticInputs, jax.Array, None]):
+    FAMILY = "arithmetic"
+
+    spec: ArithmeticSpec
+
+    def reference(self, inputs: ArithmeticInputs) -> tuple[jax.Array, None]:
+        return reference.arithmetic(self.spec, inputs), None
+
+    def forward(
+        self, target: Target, inputs: ArithmeticInputs, save: bool
+    ) -> tuple[jax.Array, None]:
+        return launches.value(target, self.spec, inputs), None
+
+    def backward(
+        self,
+        target: Target,
+        inputs: ArithmeticInputs,
+        saved: None,
+        cotangents: jax.Array,
+        wanted: Set[str],
+    ) -> Gradients:
+        spec = self.spec
+        scales = spec.primary_scale, spec.secondary_scale * (-1 if spec.name == "subtract" else 1)
+        # Where the derivative is 1 everywhere, the cotangent is already the gradient.
+        found = {
+            name: cotangents
+            for name, x, scale in zip(inputs._fields, inputs, scales, strict=True)
+            if scale == 1
+            and not launches.inputs_read(spec, name)
+            and (x.shape, x.dtype) == (cotangents.shape, cotangents.dtype)
+        }
+        if rest := [name for name in inputs._fields if name in wanted and name not in found]:
+            found |= launches.gradients(target, spec, inputs, cotangents, rest)
+        return found

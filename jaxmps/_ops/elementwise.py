@@ -1,0 +1,151 @@
+"""Plans for formulas of broadcast operands. See native/kernels/elementwise/."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from .._jax.call import Call
+from .._jax.target import Target, join_shards
+from .._msl.params import Value
+from .._plan.builder import PlanBuilder, dtype_option
+from .._plan.geometry import broadcast
+from .._plan.geometry.choice import choose_walk, pack_size_for
+from .._plan.geometry.walk import Extent, Purpose
+from .._plan.plan import Buffer
+from .sums import launch_sums
+
+_NEUTRAL_CONSTANTS = dict(primary_scale=1, secondary_scale=1, minimum=math.nan, maximum=math.nan)
+
+_T = TypeVar("_T")
+
+
+class Operands(NamedTuple, Generic[_T]):
+    """An absent one counts as 1."""
+
+    first: _T | None = None
+    second: _T | None = None
+    weights: _T | None = None
+    cotangent: _T | None = None
+
+
+class Formula(NamedTuple):
+    name: str  # in formulas.h
+    constants: Mapping[str, float]
+
+
+class Result(NamedTuple):
+    """A `Quantity` of elementwise.metal, summed over the axes that its shape lacks."""
+
+    quantity: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+def _launch(
+    plan: PlanBuilder,
+    formula: Formula,
+    full: Sequence[int],
+    operands: Operands[Buffer],
+    outputs: Sequence[tuple[str, Buffer]],
+) -> None:
+    """One pass for one or two outputs; those that are summed must have one shape."""
+    size = math.prod(full)
+    summed = [buffer for _, buffer in outputs if buffer.size != size]
+    large = [b for b in [*operands, *(b for _, b in outputs)] if b is not None and b.size == size]
+    extent = broadcast.summing_extent(summed[0].shape, full) if summed else Extent(1, 1, size)
+    purpose = Purpose.REDUCE if summed else Purpose.MAP
+    walk = choose_walk(plan.setting, extent, pack_size_for(large), purpose)
+    partials = {b: plan.scratch(f"{b.name}_partials", walk.partials_shape) for b in summed}
+
+    options: dict[str, Value] = dict(formula=formula.name, planar=walk.planar)
+    constants = {**_NEUTRAL_CONSTANTS, **formula.constants}
+    params: dict[str, Value] = dict(options=options, walk=walk.params, constants=constants)
+    buffers = operands._asdict()
+    for name, operand in operands._asdict().items():
+        spread, params[name] = broadcast.describe(operand, full, walk.variant)
+        options[name] = dict(dtype=dtype_option(operand), spread=spread)
+    for side, (quantity, buffer) in zip(("left", "right"), outputs, strict=False):
+        dtype = dtype_option(None if buffer in partials else buffer)
+        options[side] = dict(quantity=quantity, dtype=dtype)
+        buffers[side] = partials.get(buffer, buffer)
+    memory = walk.threadgroup_reals(1) if summed else 0
+    plan.launch("elementwise", walk.grid, params, buffers, memory)
+
+    if summed and summed[0].size == extent.blocks * extent.planes:
+        launch_sums(plan, [(partials[buffer], buffer) for buffer in summed])
+        return
+    for buffer in summed:
+        # Broadcast axes remain further out: what is summed so far is a smaller array to sum.
+        blocks = broadcast.axis_blocks(buffer.shape, full)
+        outer = blocks[2 if blocks[0][0] else 3 :][::-1]
+        rest = plan.scratch(f"{buffer.name}_rest", [*(n for _, n in outer), extent.planes])
+        launch_sums(plan, [(partials[buffer], rest)])
+        shape = (*(n if has else 1 for has, n in outer), extent.planes)
+        launch_sum(plan, rest, buffer.view(shape))
+
+
+def launch_formula(
+    plan: PlanBuilder,
+    formula: Formula,
+    full: Sequence[int],
+    operands: Operands[Buffer],
+    outputs: Sequence[tuple[str, Buffer]],
+) -> None:
+    """Writes each `Quantity` to its buffer, summed over the axes of `full` that it lacks."""
+    pending = sorted(outputs, key=lambda output: output[1].size)
+    while pending:
+        first = pending.pop(0)
+        fits = (first[1].shape, tuple(full))
+        partner = next((output for output in pending if output[1].shape in fits), None)
+        if partner is not None:
+            pending.remove(partner)
+        _launch(plan, formula, full, operands, [first, partner] if partner else [first])
+
+
+def launch_sum(
+    plan: PlanBuilder, values: Buffer, total: Buffer, factor: Buffer | None = None
+) -> None:
+    """Sums `values * factor` over the axes that `total` lacks."""
+    operands = Operands(first=values, cotangent=factor)
+    launch_formula(plan, Formula("multiply", {}), values.shape, operands, [("value", total)])
+
+
+def spans_axis_0(shape: Sequence[int], full: Sequence[int]) -> bool:
+    return len(shape) == len(full) > 0 and shape[0] == full[0] and full[0] != 1
+
+
+def evaluate(
+    target: Target,
+    real: np.dtype,
+    formula: Formula,
+    full: Sequence[int],
+    operands: Operands[jax.Array],
+    results: Mapping[str, Result],
+) -> dict[str, jax.Array]:
+    """One custom call for the named results. Arrays have the rank of `full`, or rank 0."""
+    split = Operands(*(x is not None and spans_axis_0(x.shape, full) for x in operands))
+    is_split = {name: spans_axis_0(result.shape, full) for name, result in results.items()}
+
+    def run(piece_target: Target, pieces: Operands[jax.Array]) -> dict[str, jax.Array]:
+        call = Call(piece_target, real)
+        cut = (x for x, flag in zip(pieces, split, strict=True) if flag and x is not None)
+        lead = [x.shape[0] for x in cut][:1]
+        outputs = {}
+        for name, (quantity, shape, dtype) in results.items():
+            if is_split[name]:
+                shape = (*lead, *shape[1:])
+            elif not target.is_one_piece(full):
+                dtype = real  # so that the sum over shards is rounded once, at the end
+            outputs[name] = call.output(quantity, shape, dtype)
+        buffers = Operands(**call.operands(pieces._asdict()))
+        pairs = [(results[name].quantity, output) for name, output in outputs.items()]
+        launch_formula(call, formula, (*lead, *full[len(lead) :]), buffers, pairs)
+        return call.run(outputs)
+
+    return {
+        name: join_shards(stacked, is_split[name]).astype(results[name].dtype)
+        for name, stacked in target.map_shards(run, operands, split).items()
+    }

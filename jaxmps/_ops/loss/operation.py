@@ -1,0 +1,104 @@
+"""The two operations behind the ten losses."""
+
+import dataclasses
+from collections.abc import Mapping, Set
+
+import jax
+
+from ..._jax.operation import Gradients, Operation
+from ..._jax.target import Target, join_shards
+from ..elementwise import Formula, Operands, Result, evaluate, spans_axis_0
+from . import reference
+from .launches import ClassLossCall
+from .spec import LossInputs, LossOutputs, LossSpec, SoftmaxSaved
+
+_Inputs = LossInputs[jax.Array]
+_Outputs = LossOutputs[jax.Array]
+_Saved = SoftmaxSaved[jax.Array] | None
+
+_DERIVATIVES = dict(predictions="by_first", labels="by_second", weights="by_weight")
+
+
+@dataclasses.dataclass(frozen=True)
+class ElementwiseLoss(Operation[_Inputs, _Outputs, None]):
+    """One term per element. The formulas are in native/kernels/elementwise/formulas.h."""
+
+    FAMILY = "an elementwise loss"
+
+    spec: LossSpec
+
+    def reference(self, inputs: _Inputs) -> tuple[_Outputs, None]:
+        return reference.elementwise(self.spec, inputs), None
+
+    def _evaluate(
+        self,
+        target: Target,
+        inputs: _Inputs,
+        cotangent: jax.Array | None,
+        results: Mapping[str, Result],
+    ) -> dict[str, jax.Array]:
+        spec = self.spec
+        constants = dict(smoothing=spec.smoothing, epsilon=spec.epsilon, delta=spec.delta)
+        operands = Operands(inputs.predictions, inputs.labels, inputs.weights, cotangent)
+        full = inputs.predictions.shape
+        return evaluate(target, spec.real, Formula(spec.kind, constants), full, operands, results)
+
+    def forward(self, target: Target, inputs: _Inputs, save: bool) -> tuple[_Outputs, None]:
+        shape = () if self.spec.summed else inputs.predictions.shape
+        results = {"value": Result("value", shape, self.spec.real)}
+        if self.spec.counts:
+            results["divisor"] = Result("has_weight", shape, self.spec.real)
+        return LossOutputs(**self._evaluate(target, inputs, None, results)), None
+
+    def backward(
+        self, target: Target, inputs: _Inputs, saved: None, cotangents: _Outputs, wanted: Set[str]
+    ) -> Gradients:
+        results = {
+            name: Result(_DERIVATIVES[name], x.shape, x.dtype)
+            for name, x in inputs._asdict().items()
+            if name in wanted
+        }
+        return self._evaluate(target, inputs, cotangents.value, results)
+
+
+@dataclasses.dataclass(frozen=True)
+class ClassLoss(Operation[_Inputs, _Outputs, _Saved]):
+    """One term per position, which sums over the classes."""
+
+    FAMILY = "a loss over classes"
+
+    spec: LossSpec
+
+    def reference(self, inputs: _Inputs) -> tuple[_Outputs, _Saved]:
+        return reference.over_classes(self.spec, inputs)
+
+    def _split(self, inputs: _Inputs) -> LossInputs[bool]:
+        """Which arrays are cut along axis 0: none, if it holds the classes."""
+        lead = inputs.predictions.shape[:1]
+        allowed = self.spec.channel_axis != 0
+        return LossInputs(
+            *(allowed and x is not None and spans_axis_0(x.shape[:1], lead) for x in inputs)
+        )
+
+    def forward(self, target: Target, inputs: _Inputs, save: bool) -> tuple[_Outputs, _Saved]:
+        def run(target: Target, inputs: _Inputs) -> tuple[_Outputs, _Saved]:
+            call = ClassLossCall(target, self.spec, inputs)
+            return call.run(call.forward(save))
+
+        split = self._split(inputs)
+        outputs, saved = target.map_shards(run, inputs, split)
+        has_terms = split.predictions and not self.spec.summed
+        return join_shards(outputs, has_terms), join_shards(saved, split.predictions)
+
+    def backward(
+        self, target: Target, inputs: _Inputs, saved: _Saved, cotangents: _Outputs, wanted: Set[str]
+    ) -> Gradients:
+        def run(target: Target, operands: tuple[_Inputs, _Saved, jax.Array]) -> Gradients:
+            inputs, saved, cotangent = operands
+            call = ClassLossCall(target, self.spec, inputs)
+            return call.run(call.backward(saved, cotangent, wanted))
+
+        split = self._split(inputs)
+        flags = (split, split.predictions, split.predictions and not self.spec.summed)
+        stacked = target.map_shards(run, (inputs, saved, cotangents.value), flags)
+        return {name: join_shards(part, getattr(split, name)) for name, part in stacked.items()}

@@ -1,0 +1,252 @@
+"""The public norms."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from ..._backends.choice import Request
+from ..._checks import Checker
+from ..._jax.derivatives import apply
+from ..._jax.sharding import call_with_auto_axes, spec_of
+from . import named_axes
+from .arguments import count_type, parse
+from .operation import Normalize, NormalizeBatch, NormalizeImage
+from .spec import NormInputs, NormSpec
+from .statistics import Moments
+
+Activation = str | tuple[str, float] | None
+"""What a norm takes as `activation=`: None, a name, or `("leaky_relu", slope)`."""
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _batch_norm(
+    spec: NormSpec, axes: named_axes.AxisNames, backend: Request, inputs: NormInputs
+) -> tuple[jax.Array, Moments]:
+    train: Callable[[NormInputs], tuple[jax.Array, Moments]]
+    if axes:
+        train = functools.partial(named_axes.train, spec, axes, backend)
+    else:
+        train = functools.partial(apply, NormalizeBatch(spec), backend=backend)
+    return call_with_auto_axes(train, inputs, (PartitionSpec(*spec_of(inputs.x)), PartitionSpec()))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _batch_norm_inference(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:
+    normalize = functools.partial(apply, Normalize(spec), backend=backend)
+    return call_with_auto_axes(normalize, inputs, PartitionSpec(*spec_of(inputs.x)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _image_norm(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:
+    operation = NormalizeImage(dataclasses.replace(spec, channel_axis=spec.channel_axis - 1))
+
+    def normalize(inputs: NormInputs) -> jax.Array:
+        if inputs.has_mask_per_example or inputs.mask is None:
+            mapped = ["x", "residual", "mask"]
+        else:
+            mapped, inputs = ["x", "residual"], inputs._replace(mask=inputs.mask[0])
+        mapped += [name for name in ("gamma", "beta") if getattr(inputs, name).ndim == 2]
+        each = functools.partial(apply, operation, backend=backend)
+        return jax.vmap(each, (inputs.mapped_axes(*mapped),))(inputs)
+
+    return call_with_auto_axes(normalize, inputs, PartitionSpec(*spec_of(inputs.x)))
+
+
+def _axis_names(check: Checker, axis_name: object) -> tuple[named_axes.AxisNames, int]:
+    """The names, and how many shards they span."""
+    if axis_name is None:
+        return (), 1
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    try:
+        return names, math.prod(lax.axis_size(name) for name in names)
+    except NameError:
+        raise check.value_error(
+            f"axis_name must be bound by an enclosing shard_map or vmap; got {axis_name!r}. Under "
+            "plain jit leave it out: the statistics already cover every device."
+        ) from None
+
+
+def batch_norm(
+    x: ArrayLike,
+    gamma: ArrayLike | None = None,
+    beta: ArrayLike | None = None,
+    *,
+    axis_name: Hashable | None = None,
+    epsilon: float = 1e-5,
+    channel_axis: int = -1,
+    activation: Activation = None,
+    residual: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    backend: str | None = None,
+) -> tuple[jax.Array, Moments]:
+    """Normalises each channel by its statistics over the batch, as in training.
+
+    `y = activation(gamma * (x - mean) / sqrt(variance + epsilon) + beta + residual)`
+
+    Pass the activation and the residual here instead of applying them afterwards: XLA cannot fuse
+    anything into a custom call, so they would each cost another pass over memory.
+
+    Args:
+        x: Two or more axes.
+        gamma, beta: One number per channel; by default 1 and 0.
+        axis_name: One or a tuple of shard_map or vmap axes that the statistics also span.
+        epsilon: Added to the variance, inside the root.
+        channel_axis: Statistics are taken over every other axis.
+        activation: "relu", "relu6", "leaky_relu", ("leaky_relu", slope), "silu" or "gelu", each
+            as in `jax.nn`.
+        residual: Of x's shape; added before the activation.
+        mask: Broadcasts to x. False leaves an element out of the statistics, whatever it holds;
+            it is still normalised, as in flax.
+        dtype: Of the result; by default x's.
+        backend: One of `jaxmps.backends()`; by default JAXMPS_BACKEND, or else the best here.
+
+    Returns:
+        `y`, and the batch's `Moments`, from which the caller updates running statistics. The
+        variance is biased, as in flax.
+    """
+    check = Checker("batch_norm")
+    spec, inputs = parse(
+        check,
+        x,
+        dict(gamma=gamma, beta=beta),
+        epsilon=epsilon,
+        channel_axis=channel_axis,
+        activation=activation,
+        residual=residual,
+        mask=mask,
+        dtype=dtype,
+    )
+    axes, shards = _axis_names(check, axis_name)
+    others = [size for axis, size in enumerate(inputs.x.shape) if axis != spec.channel_axis]
+    spec = dataclasses.replace(spec, count_dtype=count_type(check, shards * math.prod(others)))
+    return _batch_norm(spec, axes, check.backend(backend), inputs)
+
+
+def batch_norm_inference(
+    x: ArrayLike,
+    gamma: ArrayLike | None,
+    beta: ArrayLike | None,
+    mean: ArrayLike,
+    variance: ArrayLike,
+    *,
+    epsilon: float = 1e-5,
+    channel_axis: int = -1,
+    activation: Activation = None,
+    residual: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    backend: str | None = None,
+) -> jax.Array:
+    """`batch_norm` with given statistics, one per channel. Differentiable in all six arrays."""
+    check = Checker("batch_norm_inference")
+    spec, inputs = parse(
+        check,
+        x,
+        dict(gamma=gamma, beta=beta, mean=mean, variance=variance),
+        epsilon=epsilon,
+        channel_axis=channel_axis,
+        activation=activation,
+        residual=residual,
+        mask=None,
+        dtype=dtype,
+    )
+    return _batch_norm_inference(spec, check.backend(backend), inputs)
+
+
+def _normalize_images(
+    check: Checker,
+    x: ArrayLike,
+    gamma: ArrayLike | None,
+    beta: ArrayLike | None,
+    num_groups: int | None,
+    backend: str | None,
+    **common: Any,
+) -> jax.Array:
+    spec, inputs = parse(check, x, dict(gamma=gamma, beta=beta), per_image=True, **common)
+    channels = inputs.x.shape[spec.channel_axis]
+    if num_groups is not None and (num_groups < 1 or channels % num_groups != 0):
+        raise check.value_error(
+            f"num_groups must be a positive divisor of the {channels} channels; got {num_groups}"
+        )
+    group_size = 1 if num_groups is None else max(1, channels // num_groups)
+    elements = math.prod(inputs.x.shape[1:]) // max(channels, 1) * group_size
+    spec = dataclasses.replace(spec, group_size=group_size, count_dtype=count_type(check, elements))
+    return _image_norm(spec, check.backend(backend), inputs)
+
+
+def instance_norm(
+    x: ArrayLike,
+    gamma: ArrayLike | None = None,
+    beta: ArrayLike | None = None,
+    *,
+    epsilon: float = 1e-5,
+    channel_axis: int = -1,
+    activation: Activation = None,
+    residual: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    backend: str | None = None,
+) -> jax.Array:
+    """Normalises each channel of each image by its own statistics. Axis 0 is the batch.
+
+    gamma and beta have shape (C,), or (N, C) to differ by image. The formula and the other
+    arguments are those of `batch_norm`. flax's layer defaults to an epsilon of 1e-6.
+    """
+    return _normalize_images(
+        Checker("instance_norm"),
+        x,
+        gamma,
+        beta,
+        None,
+        backend,
+        epsilon=epsilon,
+        channel_axis=channel_axis,
+        activation=activation,
+        residual=residual,
+        mask=mask,
+        dtype=dtype,
+    )
+
+
+def group_norm(
+    x: ArrayLike,
+    gamma: ArrayLike | None = None,
+    beta: ArrayLike | None = None,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    channel_axis: int = -1,
+    activation: Activation = None,
+    residual: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    backend: str | None = None,
+) -> jax.Array:
+    """Normalises each group of adjacent channels of each image. Axis 0 is the batch.
+
+    `num_groups` must divide the channels. gamma and beta have shape (C,), or (N, C) to differ by
+    image. The formula and the other arguments are those of `batch_norm`. flax's layer defaults to
+    an epsilon of 1e-6.
+    """
+    check = Checker("group_norm")
+    return _normalize_images(
+        check,
+        x,
+        gamma,
+        beta,
+        check.integer("num_groups", num_groups),
+        backend,
+        epsilon=epsilon,
+        channel_axis=channel_axis,
+        activation=activation,
+        residual=residual,
+        mask=mask,
+        dtype=dtype,
+    )

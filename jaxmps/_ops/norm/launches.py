@@ -1,0 +1,201 @@
+"""The launches that the norms are made of. See native/kernels/norm/."""
+
+from collections.abc import Mapping, Set
+
+import jax
+import numpy as np
+
+from ..._jax.call import Call
+from ..._jax.target import Target
+from ..._msl.params import Fields
+from ..._plan.builder import dtype_option
+from ..._plan.geometry import broadcast
+from ..._plan.geometry.choice import choose_walk, pack_size_for, whole_plane_walk
+from ..._plan.geometry.partials import gather
+from ..._plan.geometry.setting import REDUCED_REALS
+from ..._plan.geometry.walk import Extent, Purpose, Walk
+from ..._plan.plan import Buffer
+from .spec import NormInputs, NormSpec
+from .statistics import Moments
+
+# The inputs that have one number for each channel, and those that have x's shape.
+PER_CHANNEL = ("gamma", "beta", "mean", "variance")
+PER_ELEMENT = ("x", "residual")
+
+# By the kernels' names for them, or for gradients by the name of the input.
+Buffers = dict[str, Buffer]
+
+
+class NormCall(Call):
+    """A plan over one x. Methods add launches, and note in `known` the arrays that they make."""
+
+    def __init__(
+        self, target: Target, spec: NormSpec, inputs: NormInputs, **more: jax.Array | None
+    ) -> None:
+        """`more` is for the backward pass: dy, gates, and the statistics' dmean and dvariance."""
+        super().__init__(target, spec.real)
+        self.spec = spec
+        self.known = self.operands(inputs._asdict() | more)
+        self.extent = Extent.around(inputs.x.shape, spec.channel_axis)
+
+    def _select(self, *names: str) -> Buffers:
+        return {name: self.known[name] for name in names if name in self.known}
+
+    def result(self, name: str) -> Buffer | None:
+        return self.known.get(name)
+
+    @property
+    def _pack_size(self) -> int:
+        return pack_size_for(self._select("x", "residual", "y", "dy", "gates").values())
+
+    def _walk(self, purpose: Purpose) -> Walk:
+        return choose_walk(self.setting, self.extent, self._pack_size, purpose)
+
+    def whole_planes(self) -> Walk | None:
+        """The walk in which one team sees all of a statistic, if that is a good way to do it."""
+        if self.spec.group_size != 1:
+            return None
+        return whole_plane_walk(self.setting, self.extent, self._pack_size)
+
+    def _per_channel(self, name: str, dtype: np.dtype | None = None) -> Buffer:
+        return self.output(name, [self.extent.planes], dtype)
+
+    def _launch_walk(
+        self, kernel: str, walk: Walk, uses: Mapping[str, Buffer], reduced: int, **flags: bool
+    ) -> None:
+        """`reduced` is how many numbers the threads exchange for each column or team."""
+        x, result = self.known["x"], uses.get("y") or uses.get("dy")
+        spread, mask = broadcast.describe(uses.get("mask"), x.shape, walk.variant)
+        # Only what a launch uses enters its options, so that more launches share a compilation.
+        options: Fields = dict(
+            planar=walk.planar,
+            direct=not walk.planar and self.extent.inner == walk.folds == 1 and "gamma" in uses,
+            x_dtype=dtype_option(x),
+            y_dtype=dtype_option(result),
+            residual_dtype=dtype_option(self.known.get("residual") if result else None),
+            mask_dtype=dtype_option(uses.get("mask")),
+            mask_spread=spread,
+            activation=self.spec.activation if result else "identity",
+            gated="gates" in uses,
+            **flags,
+        )
+        params: Fields = dict(
+            options=options,
+            walk=walk.params,
+            mask=mask,
+            epsilon=self.spec.epsilon,
+            leak=self.spec.leak,
+        )
+        self.launch(kernel, walk.grid, params, uses, reduced and walk.threadgroup_reals(reduced))
+
+    def _launch_finish(
+        self, kernel: str, partials: tuple[int, ...], group_size: int, uses: Mapping[str, Buffer]
+    ) -> None:
+        grid, layout = gather(self.setting, partials, group_size)
+        params: Fields = dict(
+            partials=layout,
+            channels=self.extent.planes,
+            group_size=group_size,
+            epsilon=self.spec.epsilon,
+        )
+        self.launch(kernel, grid, params, uses, REDUCED_REALS * grid.threads)
+
+    def _add_statistics(self) -> Buffers:
+        self.known["count"] = self._per_channel("count", self.spec.count_dtype)
+        self.known |= {name: self._per_channel(name) for name in ("mean", "variance")}
+        return self._select(*Moments._fields)
+
+    def add_result(self, save: bool) -> None:
+        shape = self.known["x"].shape
+        self.known["y"] = self.output("y", shape, self.spec.dtype)
+        if save and (gates_shape := self.spec.gates_shape(shape, "residual" in self.known)):
+            self.known["gates"] = self.output("gates", gates_shape, np.uint8)
+
+    def run_forward(self) -> tuple[jax.Array, Moments, jax.Array | None]:
+        """y, the statistics that were measured, and the gates."""
+        found = self.run(self._select("y", "gates", *Moments._fields))
+        return found["y"], Moments(*(found[name] for name in Moments._fields)), found.get("gates")
+
+    def measure(self) -> Buffers:
+        walk = self._walk(Purpose.REDUCE)
+        partials = {"partials": self.scratch("partials", (*walk.partials_shape, 4))}
+        self._launch_walk("norm_measure", walk, self._select("x", "mask") | partials, reduced=4)
+        moments = self._add_statistics()
+        uses = partials | moments
+        self._launch_finish("norm_finish", walk.partials_shape, self.spec.group_size, uses)
+        return moments
+
+    def apply(self) -> None:
+        uses = self._select(*PER_ELEMENT, *PER_CHANNEL, "y", "gates")
+        self._launch_walk("norm_apply", self._walk(Purpose.MAP), uses, reduced=0)
+
+    def measure_and_apply(self, walk: Walk) -> None:
+        self._add_statistics()
+        self._launch_walk("norm_plane", walk, self.known, reduced=4)
+
+    def element_gradients(self, wanted: Set[str]) -> Buffers:
+        """Outputs for the wanted gradients that have x's shape."""
+        arrays = self._select(*(name for name in PER_ELEMENT if name in wanted))
+        return {name: self.output(f"d{name}", b.shape, b.dtype) for name, b in arrays.items()}
+
+    def _launch_backward(
+        self, kernel: str, walk: Walk, out: Buffers, through_statistics: bool, more: Buffers
+    ) -> None:
+        uses = self._select(*NormInputs._fields, "dy", "gates") | more
+        uses |= {f"d{name}": buffer for name, buffer in out.items()}
+        if "gates" in uses or self.spec.activation == "identity":
+            uses.pop("residual", None)
+        self._launch_walk(
+            kernel,
+            walk,
+            uses,
+            reduced=int("plain_sums" in uses or "dgamma" in uses),
+            sums="plain_sums" in uses,
+            x_gradient="x" in out,
+            residual_gradient="residual" in out,
+            through_statistics=through_statistics,
+        )
+
+    def channel_gradients(self, also: Buffers) -> Buffers:
+        """The gradients of gamma, beta and the statistics, and `also`, for fixed statistics."""
+        walk = self._walk(Purpose.REDUCE)
+        names = ("plain_sums", "centred_sums")
+        partials = {name: self.scratch(name, walk.partials_shape) for name in names}
+        self._launch_backward("norm_backward", walk, also, False, partials)
+        found = {name: self._per_channel(f"d{name}") for name in PER_CHANNEL}
+        uses = partials | self._select("variance", "gamma")
+        uses |= {f"d{name}": buffer for name, buffer in found.items()}
+        self._launch_finish("norm_backward_finish", walk.partials_shape, 1, uses)
+        return also | found
+
+    def _pool(self, gradients: Buffers) -> Buffers:
+        """Sums dmean and dvariance over each group."""
+        if self.spec.group_size == 1:
+            return gradients
+        pooled = {name: self._per_channel(f"group_{name}") for name in gradients}
+        uses = {f"channel_{name}": buffer for name, buffer in gradients.items()} | pooled
+        shape = (1, 1, self.extent.planes, 1)
+        self._launch_finish("norm_backward_pool", shape, self.spec.group_size, uses)
+        return pooled
+
+    def propagate(self, out: Buffers) -> None:
+        """Writes `out`, with what reaches x through the statistics if their gradients are known."""
+        feedback = self._select("dmean", "dvariance")
+        walk = self._walk(Purpose.MAP)
+        self._launch_backward("norm_backward", walk, out, bool(feedback), feedback)
+
+    def gradients_through_statistics(self, wanted: Set[str]) -> Buffers:
+        """For statistics that are x's own: one pass that sums, and for x one that writes."""
+        out = self.element_gradients(wanted)
+        if "x" not in wanted:
+            return self.channel_gradients(out)
+        sums = self.channel_gradients({})
+        self.known |= self._pool(dict(dmean=sums["mean"], dvariance=sums["variance"]))
+        self.propagate(out)
+        return out | dict(gamma=sums["gamma"], beta=sums["beta"])
+
+    def plane_gradients(self, walk: Walk, wanted: Set[str]) -> Buffers:
+        out = self.element_gradients(wanted)
+        out |= {name: self._per_channel(f"d{name}") for name in ("gamma", "beta")}
+        self._launch_backward("norm_plane_backward", walk, out, True, {})
+        return out

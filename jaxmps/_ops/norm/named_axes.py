@@ -1,0 +1,69 @@
+"""Batch norm over named axes: measure, merge across the axes, normalise.
+
+The steps are separate operations, so that JAX itself handles the collectives between them. Left to
+autodiff, x's gradient would be written twice and added; the rule here arranges the same derivative
+so that its transpose is one pass that sums and one that writes.
+"""
+
+import functools
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+
+from ..._backends.choice import Request
+from ..._jax.derivatives import apply, apply_and_save, tangent
+from .operation import Measure, Normalize, NormalizeAndContribute
+from .spec import NormInputs, NormSpec
+from .statistics import Moments, merge
+
+AxisNames = tuple[Hashable, ...]
+
+
+def _measure(spec: NormSpec, axes: AxisNames, backend: Request, inputs: NormInputs) -> Moments:
+    mean, variance, count = apply(Measure(spec), NormInputs(x=inputs.x, mask=inputs.mask), backend)
+    # The statistics' tangents come from the same call as y's, so vmap and shard_map take them to be
+    # mapped wherever gamma, beta or the residual is. JAX wants the values mapped alike, so they get
+    # a dependence on those arguments, which XLA folds away.
+    arguments = jax.tree.leaves((inputs.gamma, inputs.beta, inputs.residual))
+    anchor = sum(lax.stop_gradient(a).sum(dtype=spec.real) for a in arguments)
+    moments = Moments(jnp.where(True, mean, anchor), jnp.where(True, variance, anchor), count)
+    return merge(moments, lambda a: lax.psum(a, axes), lambda a: lax.pmax(a, axes))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def train(
+    spec: NormSpec, axes: AxisNames, backend: Request, inputs: NormInputs
+) -> tuple[jax.Array, Moments]:
+    moments = _measure(spec, axes, backend, inputs)
+    return apply(Normalize(spec), inputs.with_moments(moments), backend), moments
+
+
+@functools.partial(train.defjvp, symbolic_zeros=True)
+def _train_jvp(
+    spec: NormSpec,
+    axes: AxisNames,
+    backend: Request,
+    primals: tuple[NormInputs],
+    tangents: tuple[NormInputs],
+) -> tuple[tuple[jax.Array, Moments], tuple[jax.Array, Moments]]:
+    moments = _measure(spec, axes, backend, primals[0])
+    inputs = primals[0].with_moments(moments)
+    y, gates = apply_and_save(Normalize(spec), inputs, backend)
+
+    def varied(*names: str) -> dict[str, jax.Array]:
+        given = {name: getattr(tangents[0], name) for name in names}
+        return {name: t for name, t in given.items() if not isinstance(t, SymbolicZero)}
+
+    constant = zero_from_primal(moments, symbolic_zeros=True)
+    if not varied("x"):
+        dy = tangent(Normalize(spec), inputs, gates, varied("gamma", "beta", "residual"), backend)
+        return (y, moments), (dy, constant)
+    of_elements = varied("x", "residual")
+    dy, *shares = tangent(NormalizeAndContribute(spec), inputs, gates, of_elements, backend)
+    dmean, dvariance = lax.psum(shares, axes)
+    of_channels = varied("gamma", "beta") | dict(mean=dmean, variance=dvariance)
+    dy += tangent(Normalize(spec), inputs, gates, of_channels, backend)
+    return (y, moments), (dy, constant._replace(mean=dmean, variance=dvariance))

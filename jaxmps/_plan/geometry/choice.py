@@ -1,0 +1,56 @@
+"""Chooses a walk for an array."""
+
+from collections.abc import Iterable
+
+from ..plan import Buffer
+from . import cpu, gpu
+from .setting import Setting
+from .walk import MAX_CHAIN, Extent, Purpose, Walk
+
+# Runs shorter than these are better read as columns: any, and on a GPU unaligned ones.
+_SHORT_RUN = 64
+_SHORT_UNALIGNED_RUN = 1024
+# Each column leaves partial results, so it needs enough rows to keep them small beside the array.
+_ENOUGH_ROWS = 64
+_ENOUGH_ROWS_TO_REDUCE_ON_CPU = 96
+# A column's number must fit 32 bits, even after rows are joined.
+_MAX_COLUMNS = 2**28
+# Planes that take a GPU's team more steps are too few to fill it, and overflow its cache.
+_MAX_GPU_PLANE_STEPS = 16
+
+
+def pack_size_for(buffers: Iterable[Buffer | None]) -> int:
+    """Elements for a GPU thread: 16 bytes of the narrowest of the large arrays."""
+    return 8 if any(b is not None and b.dtype.itemsize < 4 for b in buffers) else 4
+
+
+def _suits_columns(setting: Setting, extent: Extent, pack_size: int, purpose: Purpose) -> bool:
+    outer, planes, inner, _ = extent
+    is_cpu = setting.device.is_cpu
+    is_unaligned = not is_cpu and inner % pack_size != 0
+    short = _SHORT_UNALIGNED_RUN if is_unaligned else _SHORT_RUN
+    rows = _ENOUGH_ROWS_TO_REDUCE_ON_CPU if is_cpu and purpose is Purpose.REDUCE else _ENOUGH_ROWS
+    return (
+        purpose in (Purpose.MAP, Purpose.REDUCE)
+        and planes > 1
+        and (inner == 1 or (outer >= rows and inner < short))
+        and planes * inner < _MAX_COLUMNS
+    )
+
+
+def choose_walk(setting: Setting, extent: Extent, pack_size: int, purpose: Purpose) -> Walk:
+    if extent.planes == 1:
+        extent = extent._replace(outer=1, inner=extent.outer * extent.inner)
+    by_columns = _suits_columns(setting, extent, pack_size, purpose)
+    if setting.device.is_cpu:
+        return cpu.choose(setting, extent, purpose, by_columns)
+    return gpu.choose(setting, extent, pack_size, purpose, by_columns)
+
+
+def whole_plane_walk(setting: Setting, extent: Extent, pack_size: int) -> Walk | None:
+    """The walk in which one team goes over a plane twice, if that beats separate launches."""
+    if not choose_walk(setting, extent, pack_size, Purpose.REDUCE).planar:
+        return None
+    walk = choose_walk(setting, extent, pack_size, Purpose.PLANES)
+    most = MAX_CHAIN if setting.device.is_cpu else _MAX_GPU_PLANE_STEPS
+    return walk if walk.lines == 1 and walk.steps <= most else None

@@ -1,0 +1,101 @@
+"""Walks for the losses that reduce over classes. See native/kernels/loss/class_loss.h."""
+
+import dataclasses
+import enum
+import math
+
+from . import cpu
+from .choice import choose_walk
+from .setting import REDUCED_REALS, Setting, ceil_div, power_of_two_below
+from .walk import Extent, Purpose, Walk
+
+# Up to this many adjacent classes, one thread takes a whole row.
+_SHORT_ROW_ON_CPU = 512
+_SHORT_ROW_ON_GPU = 128
+# With fewer classes than this, a CPU gathers them faster than it sums along rows.
+_FEWEST_END_TO_END = 5
+# More would leave room for fewer threadgroups at once.
+_STAGE_BYTES = 22 << 10
+# Rows of a multiple of this many bytes would start in few banks of threadgroup memory.
+_BANK_CONFLICT_BYTES = 32
+_PADDING_BYTES = 16
+# With fewer positions than this, a GPU needs a thread for each.
+_POSITIONS_FOR_FULL_PACKS = 1 << 18
+
+
+class Regime(enum.Enum):
+    ROWS = enum.auto()  # a team for each row of classes
+    POSITIONS = enum.auto()  # a pack holds one class of several positions
+    STAGED = enum.auto()  # a GPU thread for each short row, which it finds in threadgroup memory
+    END_TO_END = enum.auto()  # a CPU's pack holds several short rows
+
+
+@dataclasses.dataclass(frozen=True)
+class ClassGeometry:
+    setting: Setting
+    outer: int
+    classes: int
+    inner: int
+    element_bytes: int  # of the predictions
+    pack_size: int
+
+    @property
+    def positions(self) -> int:
+        return self.outer * self.inner
+
+    @property
+    def regime(self) -> Regime:
+        is_cpu = self.setting.device.is_cpu
+        if self.inner != 1:
+            return Regime.POSITIONS
+        if self.outer == 1 or self.classes > (_SHORT_ROW_ON_CPU if is_cpu else _SHORT_ROW_ON_GPU):
+            return Regime.ROWS
+        if not is_cpu:
+            return Regime.STAGED
+        return Regime.END_TO_END if self.classes >= _FEWEST_END_TO_END else Regime.POSITIONS
+
+    @property
+    def _row_bytes(self) -> int:
+        return self.classes * self.element_bytes
+
+    @property
+    def is_padded(self) -> bool:
+        return self.regime is Regime.STAGED and self._row_bytes % _BANK_CONFLICT_BYTES == 0
+
+    @property
+    def _staged_row_bytes(self) -> int:
+        return self._row_bytes + _PADDING_BYTES * self.is_padded
+
+    def _position_walk(self) -> Walk:
+        setting, is_staged = self.setting, self.regime is Regime.STAGED
+        is_few = self.positions * setting.items < _POSITIONS_FOR_FULL_PACKS
+        pack_size = 1 if is_staged or is_few else self.pack_size
+        extent = Extent(1, 1, self.outer) if self.inner == 1 else Extent(1, self.outer, self.inner)
+        walk = choose_walk(setting, extent, pack_size, Purpose.POSITIONS)
+        if not is_staged:
+            return walk
+        fitting = setting.device.threadgroup_bytes // self._staged_row_bytes
+        rows = power_of_two_below(min(fitting, _STAGE_BYTES // self._row_bytes))
+        return dataclasses.replace(walk, across=min(walk.across, rows))
+
+    def _row_walk(self, purpose: Purpose) -> Walk:
+        extent = Extent(1, self.outer, self.classes)
+        return choose_walk(self.setting, extent, self.pack_size, purpose)
+
+    def forward_walk(self) -> Walk:
+        return self._row_walk(Purpose.ROWS) if self.regime is Regime.ROWS else self._position_walk()
+
+    def backward_walk(self) -> Walk:
+        if self.regime is Regime.ROWS:
+            return self._row_walk(Purpose.MAP)
+        if not self.setting.device.is_cpu:
+            return dataclasses.replace(self._position_walk(), reversed=True)
+        streams = cpu.streams(self.setting, math.prod((self.positions, self.classes)))
+        return dataclasses.replace(self._position_walk(), streams=streams)
+
+    def threadgroup_reals(self, walk: Walk, reduces: bool) -> int:
+        """The stage and the reduction use the same memory, one after the other."""
+        staged = walk.across * self._staged_row_bytes if self.regime is Regime.STAGED else 0
+        per_thread = REDUCED_REALS if self.regime is Regime.ROWS else 2
+        reduced = per_thread * walk.threads if reduces else 0
+        return max(ceil_div(staged, self.setting.real.itemsize), reduced)

@@ -1,0 +1,59 @@
+"""Walks for a CPU, whose threadgroups are one thread with a long pack."""
+
+import dataclasses
+import math
+
+from .setting import Setting, ceil_div
+from .walk import MAX_CHAIN, Extent, Purpose, Walk
+
+# A short pack lets loads, arithmetic and stores overlap.
+SHORT_PACK = 128
+# A longer one spreads the fixed costs of a pack: summing it, and part cache lines at its ends.
+_LONG_PACK = 256
+# A row is read whole if it can be: a part of each row defeats the processor's prefetching.
+_ROW_PACK = 1024
+# float32 elements in a cache line, and in the widest vector.
+_LINE = 16
+# Steps that repay a threadgroup's set-up.
+_SLICE_STEPS = 128
+# A reduction is cut into about this many threadgroups, to share among the cores.
+_THREADGROUPS = 16
+# Joining rows must leave at least this many, since it multiplies the set-up.
+_FEWEST_FOLDED_ROWS = 64
+# From this many elements on, an output would not be in cache for its reader anyway.
+_STREAM_ELEMENTS = 1 << 21
+
+
+def _even_pack(length: int, most: int) -> int:
+    """Cuts a length into nearly equal packs of whole vectors."""
+    return ceil_div(ceil_div(length, ceil_div(length, most)), _LINE) * _LINE
+
+
+def _columns(setting: Setting, extent: Extent) -> Walk:
+    row = extent.planes * extent.inner
+    most = max(1, min(_ROW_PACK // row, extent.outer // _FEWEST_FOLDED_ROWS))
+    # Whole cache lines matter most: streaming part of one is slow.
+    folds = min(range(1, most + 1), key=lambda n: (n * row % _LINE != 0, abs(n * row - SHORT_PACK)))
+    return Walk(extent, setting.variant(), False, 1, 1, _even_pack(folds * row, _ROW_PACK), folds)
+
+
+def _planar(setting: Setting, extent: Extent, purpose: Purpose) -> Walk:
+    # A run is followed to its end, or is one pack: a part of each run would defeat prefetching.
+    along_runs = extent.outer == 1 or extent.inner > _LONG_PACK
+    is_short = along_runs and purpose in (Purpose.MAP, Purpose.REDUCE) and extent.inner % _LINE == 0
+    elements = _even_pack(extent.inner, SHORT_PACK if is_short else _LONG_PACK)
+    return Walk(extent, setting.variant(), True, 1, 1, elements, along_runs=along_runs)
+
+
+def streams(setting: Setting, elements: int) -> bool:
+    """Whether to write past the cache, given the size of an item."""
+    return elements * setting.items >= _STREAM_ELEMENTS
+
+
+def choose(setting: Setting, extent: Extent, purpose: Purpose, by_columns: bool) -> Walk:
+    walk = _columns(setting, extent) if by_columns else _planar(setting, extent, purpose)
+    all_steps = walk.unsliced_threadgroups * walk.steps * setting.items
+    steps = {Purpose.ROWS: walk.steps, Purpose.PLANES: walk.steps, Purpose.POSITIONS: 1}.get(
+        purpose, min(MAX_CHAIN, max(_SLICE_STEPS, all_steps // _THREADGROUPS))
+    )
+    return dataclasses.replace(walk.sliced(steps), streams=streams(setting, math.prod(extent)))

@@ -1,0 +1,145 @@
+"""Which elements each thread visits: the Python side of native/kernels/lib/walk.h."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..._msl.params import Fields
+from ..._msl.variants import Variant
+from ..plan import Grid
+from .setting import ceil_div
+
+# The most numbers added one after another, which keeps a float32 sum's first five digits.
+MAX_CHAIN = 256
+_PREFETCH_ELEMENTS = 1024
+_PREFETCH_ACROSS_RUNS = 128
+
+
+class Extent(NamedTuple):
+    """An array seen as (blocks, outer, planes, inner). Reductions are over `outer` and `inner`."""
+
+    outer: int
+    planes: int
+    inner: int
+    blocks: int = 1
+
+    @classmethod
+    def around(cls, shape: Sequence[int], axis: int) -> "Extent":
+        return cls(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+
+
+class Purpose(enum.Enum):
+    MAP = enum.auto()  # each element on its own
+    REDUCE = enum.auto()  # each slice leaves partial results, for a second launch
+    ROWS = enum.auto()  # one team reduces a whole plane, so there is no second launch
+    PLANES = enum.auto()  # like ROWS, and the team then goes over its plane again
+    POSITIONS = enum.auto()  # the walk is over positions, and each step loops over the classes
+
+
+@dataclasses.dataclass(frozen=True)
+class Walk:
+    extent: Extent
+    variant: Variant
+    planar: bool  # or else by columns
+    across: int  # threads side by side in memory
+    down: int  # planes, or rows, that a threadgroup takes at once
+    pack_elements: int
+    folds: int = 1  # rows of the array that are joined as one row of the walk
+    slice_steps: int = 1
+    slices_alternate: bool = False  # they take steps in turn, so the launch sweeps memory once
+    reversed: bool = False
+    along_runs: bool = False
+    streams: bool = False
+
+    @property
+    def row(self) -> int:
+        return self.extent.planes * self.extent.inner * self.folds
+
+    @property
+    def tile_size(self) -> int:
+        """Adjacent elements that the threads side by side take in one step."""
+        return self.across * self.pack_elements
+
+    @property
+    def lines(self) -> int:
+        """The runs, or pieces of a run, that are walked separately."""
+        if not self.planar:
+            return 1
+        return self.extent.outer if self.along_runs else ceil_div(self.extent.inner, self.tile_size)
+
+    @property
+    def steps(self) -> int:
+        """In each line."""
+        if self.along_runs:
+            return ceil_div(self.extent.inner, self.tile_size)
+        return ceil_div(self.extent.outer, 1 if self.planar else self.folds * self.down)
+
+    @property
+    def tiles(self) -> int:
+        if self.planar:
+            return ceil_div(self.extent.planes, self.down)
+        return ceil_div(self.row, self.tile_size)
+
+    @property
+    def slices(self) -> int:
+        return self.lines * ceil_div(self.steps, self.slice_steps)
+
+    @property
+    def unsliced_threadgroups(self) -> int:
+        return self.extent.blocks * self.tiles * self.lines
+
+    def sliced(self, steps: int) -> "Walk":
+        """Cut into even slices of at most that many steps."""
+        even = ceil_div(self.steps, ceil_div(self.steps, max(steps, 1)))
+        return dataclasses.replace(self, slice_steps=even)
+
+    @property
+    def threads(self) -> int:
+        return self.across * self.down
+
+    @property
+    def grid(self) -> Grid:
+        threadgroups = self.extent.blocks * self.slices * self.tiles
+        return Grid(self.variant, threadgroups, self.threads, math.prod(self.extent))
+
+    @property
+    def partials_shape(self) -> tuple[int, int, int, int]:
+        """(blocks, rows, planes, columns per plane)."""
+        columns = 1 if self.planar else self.extent.inner
+        return self.extent.blocks, self.slices * self.folds, self.extent.planes, columns
+
+    def threadgroup_reals(self, quantities: int) -> int:
+        """The memory for reducing that many numbers per column, or per team, at a time."""
+        per_thread = max(quantities, 2) if self.planar else quantities * self.pack_elements
+        return self.threads * per_thread
+
+    @property
+    def params(self) -> Fields:
+        outer, planes, inner, blocks = self.extent
+        step = self.tile_size if self.along_runs else self.row * (1 if self.planar else self.down)
+        ahead = step * ceil_div(_PREFETCH_ELEMENTS, self.tile_size)
+        if self.planar and not self.along_runs:
+            # The next threadgroup takes the next plane, whose runs follow this one's.
+            ahead = max(inner, _PREFETCH_ACROSS_RUNS)
+        return dict(
+            size=outer * planes * inner,
+            row=self.row,
+            inner=inner,
+            slice_pitch=step * (1 if self.slices_alternate else self.slice_steps),
+            step_pitch=step * (self.slices // self.lines if self.slices_alternate else 1),
+            ahead=ahead,
+            blocks=blocks,
+            planes=planes,
+            across=self.across,
+            down=self.down,
+            pack_elements=self.pack_elements,
+            tiles=self.tiles,
+            lines=self.lines,
+            along_runs=self.along_runs,
+            slices=self.slices,
+            slice_steps=self.slice_steps,
+            reversed=self.reversed,
+            streams=self.streams,
+        )

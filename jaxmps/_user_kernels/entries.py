@@ -1,0 +1,93 @@
+"""The text that each compiler gets for a user's kernel: the MSL, its library and an entry point."""
+
+import functools
+
+from .._msl.languages import Language
+from .._msl.source import Parameter, flatten
+from .dialect import user_text_to_cxx
+from .source import LIBRARY, PARAMS, VARIANT, UserSource
+
+# The runtime puts these macros before the text, where they would hide a user's own names.
+_UNDEFINE = "".join(f"#undef {name}\n" for name in [*VARIANT.macros, "THREADS_BOUND"])
+
+
+def _guarded(source: UserSource, text: str) -> str:
+    return f"#ifdef KERNEL_{source.name}\n{_UNDEFINE}{text}#endif\n"
+
+
+@functools.cache
+def _library(without: str) -> str:
+    unused = {LIBRARY / without} | (
+        {LIBRARY.parent / "host_abi.h"} if without == "host.h" else set()
+    )
+    return flatten(LIBRARY / "metal_stdlib", seen=unused)
+
+
+def _call(source: UserSource) -> str:
+    """The entry points prefix their names, which the user's macros could otherwise rewrite."""
+
+    def argument(p: Parameter) -> str:
+        if p.attribute != "buffer":
+            return f"jaxmps_place.{p.attribute}()"
+        if p.is_params:
+            return PARAMS
+        element = p.type.split()[-1][:-1]
+        return f"{'*' if p.type.endswith('&') else ''}({element}*)jaxmps_buffer{p.slot}"
+
+    return f"{source.function}({', '.join(map(argument, source.kernel.parameters))});"
+
+
+def to_metal(source: UserSource) -> str:
+    text = source.metal_text
+    if source.function != source.name:
+        name, function = source.name, source.function
+        text += f'template [[host_name("{name}")]] kernel decltype({function}) {function};\n'
+    return _guarded(
+        source, f'{text}static_assert(sizeof(jaxmps_Params) == PARAMS_BYTES, "layout");\n'
+    )
+
+
+def to_cuda(source: UserSource) -> str:
+    pointers = "".join(f"void* jaxmps_buffer{p.slot}, " for p in source.kernel.buffers[:-1])
+    return _guarded(
+        source,
+        f"""{_library("host.h")}namespace msl {{
+{user_text_to_cxx(source.text)}
+static_assert(sizeof(jaxmps_Params) == PARAMS_BYTES, "parameter layout");
+namespace jaxmps_entry {{
+extern "C" __global__ void __launch_bounds__(compat::block_size(FIXED_OPTIONS))
+{source.name}({pointers}JAXMPS_PARAMS jaxmps_Params {PARAMS}) {{
+  compat::Place jaxmps_place({PARAMS}, jaxmps_Extent{{FIXED_OPTIONS}}, blockIdx.x);
+  if (jaxmps_place.enter()) msl::{_call(source)}
+}}
+}}
+}}
+""",
+    )
+
+
+def to_host(source: UserSource) -> str:
+    """A whole library, for both the cpu backend and the simulator."""
+    buffers = source.kernel.buffers
+    pointers = "".join(
+        f"  void* jaxmps_buffer{p.slot} = jaxmps_slots[{p.slot}];\n" for p in buffers
+    )
+    needs_services = str(source.needs_threadgroup).lower()
+    return f"""{_library("cuda.h")}namespace msl {{
+{user_text_to_cxx(source.text)}
+static void jaxmps_run(void* const* jaxmps_slots, const jaxmps::HostThread* jaxmps_thread) {{
+{pointers}  const auto {PARAMS} = *(const jaxmps_Params*)jaxmps_buffer{buffers[-1].slot};
+  compat::run_threads<{needs_services}>({PARAMS}, *jaxmps_thread,
+      [&](const compat::Place& jaxmps_place) {{ {_call(source)} }});
+}}
+}}
+static const jaxmps::HostKernel jaxmps_table[] = {{
+    {{"{source.id} {source.name} {VARIANT}", msl::jaxmps_run, {len(buffers)},
+     sizeof(msl::jaxmps_Params), {needs_services}}},
+    {{}}}};
+extern "C" __attribute__((visibility("default")))
+const jaxmps::HostKernel* const jaxmps_kernel_tables[] = {{jaxmps_table, nullptr}};
+"""
+
+
+TRANSLATORS = {Language.METAL: to_metal, Language.CUDA: to_cuda, Language.HOST: to_host}

@@ -1,0 +1,211 @@
+"""The MSL around a user's kernel body, by the rules of MLX's `mx.fast.metal_kernel`."""
+
+import functools
+import hashlib
+import re
+
+from .._msl.installed import COMPAT
+from .._msl.source import Field, Kernel, Parameter, Source, flatten
+from .._msl.variants import Layout, Variant
+from .convergence import SIMD_FUNCTION
+from .definition import ELEMENT_TYPES, Definition, Input, TemplateArgument
+from .tokens import Text
+
+LIBRARY = COMPAT / "user"
+
+
+class _OnlyVariant(Variant):
+    """A user's kernel has one form. Saved programs name it by these macros, which it ignores."""
+
+    @property
+    def macros(self) -> dict[str, str]:
+        return {"REAL": "float", "WIDTH": "1", "LAYOUT": "USER"}
+
+
+VARIANT = _OnlyVariant("float", 1, Layout.STRIDED)
+PARAMS = "jaxmps_params"
+
+_POSITIONS = (
+    *("thread_position_in_grid", "thread_position_in_threadgroup", "threadgroup_position_in_grid"),
+    *("threads_per_grid", "threads_per_threadgroup", "threadgroups_per_grid"),
+    *("dispatch_threads_per_threadgroup", "grid_origin", "grid_size"),
+)
+_INDICES = (
+    *("thread_index_in_threadgroup", "thread_index_in_simdgroup", "thread_index_in_quadgroup"),
+    *("simdgroup_index_in_threadgroup", "quadgroup_index_in_threadgroup"),
+    *("simdgroups_per_threadgroup", "quadgroups_per_threadgroup"),
+    *("dispatch_simdgroups_per_threadgroup", "dispatch_quadgroups_per_threadgroup"),
+    *("threads_per_simdgroup", "thread_execution_width"),
+)
+ATTRIBUTES = {**dict.fromkeys(_POSITIONS, "uint3"), **dict.fromkeys(_INDICES, "uint")}
+
+# Each file of MLX's helpers is compiled only with a kernel that mentions one of its names.
+_HELPERS = {
+    "indexing.metal": {"elem_to_loc", "ceildiv"},
+    "limits.metal": {"Limits"},
+    "log1p.metal": {"log1p"},
+    "complex.metal": {"complex64_t"},
+}
+# On the other backends, our own library has these overloads.
+_METAL_HELPERS = {
+    "bfloat.metal": re.compile(r"\w*bfloat\w*|[\d.].*bf", re.IGNORECASE),
+    "shuffles.metal": re.compile(r"simd_shuffle\w*"),
+}
+_PREAMBLE = """#include <metal_stdlib>
+using namespace metal;
+typedef half float16_t;
+typedef bfloat bfloat16_t;
+"""
+
+
+def _kind_and_value(argument: TemplateArgument) -> tuple[str, str]:
+    if isinstance(argument.value, str):
+        return "typename", ELEMENT_TYPES[argument.value]
+    return type(argument.value).__name__, str(argument.value).lower()
+
+
+def _input_type(array: Input) -> str:
+    space = "constant" if array.is_small else "device"
+    return f"const {space} {ELEMENT_TYPES[array.dtype]}{'*' if array.rank else '&'}"
+
+
+class UserSource(Source):
+    """A source with one kernel, whose declarations are known and so need no parsing."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.name = f"custom_kernel_{definition.name}"
+        self.id = f"custom-{hashlib.sha256(definition.encoded.encode()).hexdigest()[:24]}"
+        self._user_text = Text(f"{definition.header}\n{definition.source}")
+        self._words = self._user_text.words
+        body_words = Text(definition.source).words
+
+        self.metadata = [
+            Field(kind, f"{array.name}_{suffix}", None if suffix == "ndim" else array.rank)
+            for suffix, kind in [("strides", "long"), ("shape", "int"), ("ndim", "int")]
+            for array in definition.inputs
+            if array.rank and f"{array.name}_{suffix}" in self._words
+        ]
+        self.structs = {
+            "jaxmps_Extent": [Field("uint", axis, None) for axis in "xyz"],
+            "jaxmps_Params": [
+                Field("jaxmps_Extent", "options", None),  # the size of a whole threadgroup
+                Field("uint", "grid", 3),
+                Field("uint", "groups", 3),
+                *self.metadata,
+            ],
+        }
+        self.enumerators = {}
+
+        template = "device atomic<{}>*" if definition.atomic_outputs else "device {}*"
+        buffers = [(_input_type(array), array.name) for array in definition.inputs]
+        buffers += [(template.format(ELEMENT_TYPES[o.dtype]), o.name) for o in definition.outputs]
+        buffers += [("const constant jaxmps_Params&", PARAMS)]
+        parameters = [_Buffer(*buffer, "buffer", slot) for slot, buffer in enumerate(buffers)]
+        # A macro in the header may name an attribute too.
+        named = body_words.union(*(body.words for _, body in self._user_text.macros))
+        attributes = [Parameter(t, a, a, None) for a, t in ATTRIBUTES.items() if a in named]
+        self.kernel = Kernel(self.name, (*parameters, *attributes), (0, 0))
+        self.kernels = {self.name: self.kernel}
+
+    @property
+    def needs_threadgroup(self) -> bool:
+        """Whether its threads can meet; if not, a CPU runs them in a plain loop."""
+        meets = {"threadgroup", "threadgroup_barrier"} & self._words
+        return bool(meets) or any(map(SIMD_FUNCTION.fullmatch, self._words))
+
+    @property
+    def is_order_dependent(self) -> bool:
+        """Whether atomics may make it so. Integer updates whose result is dropped do not."""
+        definition = self.definition
+        if definition.atomic_outputs and any("float" in o.dtype for o in definition.outputs):
+            return True
+        for code in self._user_text.pieces:
+            for i, word in enumerate(code.words):
+                if word == "atomic" and "int" not in code[i + 2]:
+                    return True
+                if re.match(r"atomic_(float|exchange|compare)", word):
+                    return True
+                if word.startswith("atomic_fetch"):
+                    before = code[i - 3] if code[i - 1] == "::" else code[i - 1]
+                    if before not in ("", ";", "{", "}", ")", "else"):
+                        return True
+        return False
+
+    @property
+    def _is_template(self) -> bool:
+        """Only a true template can discard an `if constexpr` branch. The plain form is the one that
+        can be checked without Apple's compiler."""
+        code = self._user_text.code
+        discards = any(code[i] == "if" and code[i + 1] == "constexpr" for i in range(len(code)))
+        return discards and bool(self.definition.template)
+
+    @property
+    def function(self) -> str:
+        """The expression that names the kernel function."""
+        if not self._is_template:
+            return self.name
+        values = [_kind_and_value(argument)[1] for argument in self.definition.template]
+        return f"{self.name}_template<{', '.join(values)}>"
+
+    @functools.cached_property
+    def _mentioned(self) -> set[str]:
+        """The words of the user's text, and the types of its arrays and template arguments."""
+        types = {_kind_and_value(argument)[1] for argument in self.definition.template}
+        return self._words | types | {p.element for p in self.kernel.parameters}
+
+    @property
+    def metal_text(self) -> str:
+        """`text`, after the overloads that Apple's library lacks."""
+        overloads = [
+            flatten(LIBRARY / "mlx" / file)
+            for file, pattern in _METAL_HELPERS.items()
+            if any(map(pattern.fullmatch, self._mentioned))
+        ]
+        return "".join([*overloads, self.text])
+
+    @functools.cached_property
+    def text(self) -> str:  # type: ignore[override]
+        definition = self.definition
+        arguments = [
+            (argument.name, *_kind_and_value(argument)) for argument in definition.template
+        ]
+        helpers = [file for file, names in _HELPERS.items() if names & self._mentioned]
+        lines = [_PREAMBLE, *(flatten(LIBRARY / "mlx" / file) for file in helpers)]
+        lines += ['#line 1 "signature"']
+        for name, fields in self.structs.items():
+            members = [f"{f.type} {f.name}{f'[{f.length}]' if f.length else ''};" for f in fields]
+            lines.append(f"struct {name} {{ {' '.join(members)} }};")
+        lines += ['#line 1 "header"', definition.header, "", '#line 1 "signature"']
+        if self._is_template:
+            lines.append(f"template <{', '.join(f'{kind} {name}' for name, kind, _ in arguments)}>")
+        declarations = [
+            f"    {p.type} {p.name} [[{p.attribute}{'' if p.slot is None else f'({p.slot})'}]]"
+            for p in self.kernel.parameters
+        ]
+        lines += [
+            f"kernel void {self.function.partition('<')[0]}(",
+            ",\n".join(declarations) + ") {",
+        ]
+        for name, kind, value in [] if self._is_template else arguments:
+            is_type = kind == "typename"
+            lines.append(
+                f"  typedef {value} {name};" if is_type else f"  constexpr {kind} {name} = {value};"
+            )
+        for field in self.metadata:
+            kind = f"{'int64_t' if field.type == 'long' else 'int'}{'*' if field.length else '&'}"
+            lines.append(f"  const constant {kind} {field.name} = {PARAMS}.{field.name};")
+        lines += ['#line 1 "source"', definition.source, "", "}", '#line 1 "entry"', ""]
+        return "\n".join(lines)
+
+
+class _Buffer(Parameter):
+    @property
+    def is_params(self) -> bool:
+        """A 0-d input is a reference too."""
+        return self.name == PARAMS
+
+
+@functools.lru_cache(maxsize=256)
+def source_of(encoded: str) -> UserSource:
+    return UserSource(Definition.decode(encoded))

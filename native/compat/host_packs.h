@@ -1,0 +1,193 @@
+// Primitives over a CPU's wide packs that compilers do not find by themselves.
+#pragma once
+
+namespace compat {
+
+#if defined(__AVX512F__)
+constexpr uint kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr uint kVectorBytes = 32;
+#else
+constexpr uint kVectorBytes = 16;
+#endif
+
+template <typename T, typename Vector, typename Combine>
+JAXMPS_INLINE T fold_vector(Vector vector, Combine combine) {
+  typedef T Narrow __attribute__((vector_size(16)));
+  Narrow parts[kVectorBytes / 16];
+  __builtin_memcpy(parts, &vector, kVectorBytes);
+  for (uint i = 1; i < kVectorBytes / 16; ++i) parts[0] = combine(parts[0], parts[i]);
+  if constexpr (sizeof(T) == 4) {
+    parts[0] = combine(parts[0], Narrow{parts[0][2], parts[0][3], parts[0][2], parts[0][3]});
+  }
+  return combine(parts[0][0], parts[0][1]);
+}
+
+// Folds `count` elements in an order that depends on nothing but the count and the instruction set.
+template <typename T, typename Combine>
+JAXMPS_INLINE T fold_elements(const T* elements, uint count, T identity, Combine combine) {
+  typedef T Vector __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
+  constexpr uint kVectorSize = kVectorBytes / sizeof(T);
+  const Vector* vectors = reinterpret_cast<const Vector*>(elements);
+  const uint whole = count / kVectorSize;
+  T total = identity;
+  if (whole != 0) {
+    Vector a = Vector{} + identity, b = a, c = a, d = a;
+    uint v = 0;
+    for (; v + 4 <= whole; v += 4) {
+      a = combine(a, vectors[v]);
+      b = combine(b, vectors[v + 1]);
+      c = combine(c, vectors[v + 2]);
+      d = combine(d, vectors[v + 3]);
+    }
+    for (; v < whole; ++v) a = combine(a, vectors[v]);
+    total = fold_vector<T>(combine(combine(a, b), combine(c, d)), combine);
+  }
+  for (uint i = whole * kVectorSize; i < count; ++i) total = combine(total, elements[i]);
+  return total;
+}
+
+template <typename T>
+JAXMPS_INLINE T sum_elements(const T* elements, uint count) {
+  return fold_elements(elements, count, T(0), [](auto a, auto b) { return a + b; });
+}
+
+template <typename T>
+JAXMPS_INLINE T max_elements(const T* elements, uint count, T at_least) {
+  return fold_elements(elements, count, at_least, [](auto a, auto b) { return b > a ? b : a; });
+}
+
+// The next three take rows that lie end to end, and touch up to a vector beyond the last.
+template <typename T, typename Combine>
+JAXMPS_INLINE void fold_rows(T* totals, const T* elements, uint rows, uint length, T identity,
+                             Combine combine) {
+  typedef T Vector __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
+  constexpr uint kVectorSize = kVectorBytes / sizeof(T);
+  const uint whole = (length - 1) / kVectorSize;
+  const Vector none = Vector{} + identity;
+  Vector column;
+  for (uint i = 0; i < kVectorSize; ++i) column[i] = T(whole * kVectorSize + i);
+  for (uint row = 0; row < rows; ++row, elements += length) {
+    const Vector* vectors = reinterpret_cast<const Vector*>(elements);
+    Vector total = combine(none, column < T(length) ? vectors[whole] : none);
+    for (uint v = 0; v < whole; ++v) total = combine(total, vectors[v]);
+    totals[row] = fold_vector<T>(total, combine);
+  }
+}
+
+template <typename T>
+JAXMPS_INLINE void sum_rows(T* sums, const T* elements, uint rows, uint length) {
+  fold_rows(sums, elements, rows, length, T(0), [](auto a, auto b) { return a + b; });
+}
+
+template <typename T>
+JAXMPS_INLINE void max_rows(T* maxima, const T* elements, uint rows, uint length, T at_least) {
+  fold_rows(maxima, elements, rows, length, at_least, [](auto a, auto b) { return b > a ? b : a; });
+}
+
+template <typename T>
+JAXMPS_INLINE void fill_rows(T* elements, const T* values, uint rows, uint length) {
+  typedef T Vector __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
+  for (uint row = 0; row < rows; ++row, elements += length) {
+    const Vector value = values[row] - Vector{};
+    for (uint i = 0; i < length; i += kVectorBytes / sizeof(T)) *(Vector*)(elements + i) = value;
+  }
+}
+
+// exp(x) for x <= 0, with NaN kept. It takes a third fewer instructions than exp(), since it needs
+// no test for underflow: x is clamped where the power of two comes out as 0.
+JAXMPS_INLINE float exp_nonpositive(float x) {
+  using metal::fma;
+  x = x < -88.0f ? -88.0f : x;
+  const float rounder = 0x1.8p23f + 127;
+  const float shifted = fma(x, 1.44269504f, rounder);
+  const float r = fma(shifted - rounder, -0.693147181f, x);
+  const float tail =
+      fma(fma(fma(r, 8.33383482e-3f, 4.18990403e-2f), r, 1.66668877e-1f), r, 4.99991387e-1f);
+  return fma(fma(tail, r, 1.0f), r, 1.0f) *
+         metal::as_type<float>(metal::as_type<uint>(shifted) << 23);
+}
+
+JAXMPS_INLINE double exp_nonpositive(double x) { return metal::exp(x); }
+
+constexpr uint kLineBytes = 64;
+typedef uint Word __attribute__((aligned(1)));
+typedef float Bytes __attribute__((vector_size(kVectorBytes), aligned(1)));
+
+// Harmless beyond the end of a buffer; hence the sum in integers.
+JAXMPS_INLINE void prefetch(const void* data, ulong ahead, uint bytes) {
+  for (uint i = 0; i < bytes; i += kLineBytes) __builtin_prefetch((void*)(ulong(data) + ahead + i));
+}
+
+JAXMPS_INLINE void copy_line(uchar* to, const uchar* from) {
+  for (uint i = 0; i < kLineBytes; i += kVectorBytes) *(Bytes*)(to + i) = *(const Bytes*)(from + i);
+}
+
+// Less than a line, in whole elements of at least two bytes.
+JAXMPS_INLINE void copy_rest(uchar* to, const uchar* from, uint bytes) {
+  if (bytes == 0) return;
+#pragma GCC unroll 5
+  for (uint piece = kLineBytes / 2; piece >= 2; piece /= 2) {
+    if ((bytes & piece) == 0) continue;
+    __builtin_memcpy(to, from, piece);
+    to += piece;
+    from += piece;
+  }
+}
+
+// One prefetch per line copied: a burst of them would wait for each other.
+template <typename T>
+JAXMPS_INLINE void copy_and_prefetch(T* elements, const T* data, uint count, ulong ahead) {
+  uchar* to = (uchar*)elements;
+  const uchar* from = (const uchar*)data;
+  ulong bytes = count * sizeof(T);
+  for (; bytes >= kLineBytes; bytes -= kLineBytes, to += kLineBytes, from += kLineBytes) {
+    prefetch(from, ahead * sizeof(T), 1);
+    copy_line(to, from);
+  }
+  if (bytes != 0) prefetch(from, ahead * sizeof(T), 1);
+  copy_rest(to, from, uint(bytes));
+}
+
+// Past the cache, so that the line need not be read first. The runtime fences afterwards.
+JAXMPS_INLINE void stream_line(uchar* to, const uchar* from) {
+#if defined(__x86_64__)
+  typedef float Aligned __attribute__((vector_size(kVectorBytes)));
+  for (uint i = 0; i < kLineBytes; i += kVectorBytes) {
+    const Aligned value = *(const Bytes*)(from + i);
+#if defined(__AVX__)
+    asm("vmovntps %1, %0" : "=m"(*(Aligned*)(to + i)) : "v"(value));
+#else
+    asm("movntps %1, %0" : "=m"(*(Aligned*)(to + i)) : "x"(value));
+#endif
+  }
+#else
+  copy_line(to, from);
+#endif
+}
+
+// Part of a line. The processor joins it to the part that the next pack writes, which an ordinary
+// store would prevent.
+JAXMPS_INLINE void stream_rest(uchar* to, const uchar* from, uint bytes) {
+#if defined(__x86_64__)
+  for (; bytes >= 4; bytes -= 4, to += 4, from += 4) {
+    asm("movnti %1, %0" : "=m"(*(uchar(*)[4])to) : "r"(*(const Word*)from));
+  }
+#endif
+  copy_rest(to, from, bytes);
+}
+
+JAXMPS_INLINE void write(uchar* to, const uchar* from, uint bytes, bool streams) {
+  ulong done = 0;
+  if (!streams) {
+    for (; done + kLineBytes <= bytes; done += kLineBytes) copy_line(to + done, from + done);
+    return copy_rest(to + done, from + done, uint(bytes - done));
+  }
+  const uint to_boundary = uint(-ulong(to) % kLineBytes);
+  done = to_boundary < bytes ? to_boundary : bytes;
+  stream_rest(to, from, uint(done));
+  for (; done + kLineBytes <= bytes; done += kLineBytes) stream_line(to + done, from + done);
+  stream_rest(to + done, from + done, uint(bytes - done));
+}
+
+}  // namespace compat

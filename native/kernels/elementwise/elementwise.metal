@@ -1,0 +1,162 @@
+// A formula of two broadcast operands, weighted, forward or backward. Each of a launch's two
+// outputs is stored per element or summed over the axes that its walk reduces.
+#include "../lib/broadcast.h"
+#include "../lib/walk.h"
+#include "formulas.h"
+
+// With w the weight and g the cotangent, both 1 when absent.
+enum Quantity : uint {
+  kNothing,
+  kValue,      // g * w * formula
+  kByFirst,    // g * w * its derivative by the first operand
+  kBySecond,   // g * w * its derivative by the second
+  kByWeight,   // g * formula
+  kHasWeight,  // 1 where w is not 0
+};
+
+struct OperandOptions {
+  uint dtype;
+  uint spread;
+};
+
+struct OutputOptions {
+  uint quantity;
+  uint dtype;  // kAbsent for partial sums
+};
+
+struct ElementwiseOptions {
+  uint formula;
+  uint planar;
+  OperandOptions first;
+  OperandOptions second;
+  OperandOptions weights;
+  OperandOptions cotangent;
+  OutputOptions left;
+  OutputOptions right;
+};
+
+struct ElementwiseShared {
+  uint first;
+  uint second;
+  uint weights;
+  uint cotangent;
+};
+
+struct ElementwiseParams {
+  ElementwiseOptions options;
+  Walk walk;
+  Broadcast first;
+  Broadcast second;
+  Broadcast weights;
+  Broadcast cotangent;
+  Constants constants;
+  ElementwiseShared shared;
+};
+
+struct Operands {
+  Pack first;
+  Pack second;
+  Pack weights;
+  Pack cotangent;
+};
+
+// With `once` this loads only an operand that is the same at every step, and without it only one
+// that is not.
+INLINE void load_operand(thread Pack& pack, device const uchar* data, OperandOptions o,
+                         constant Broadcast& shape, uint item, Span span, bool once) {
+  if (once != (o.dtype == kAbsent || o.spread == kScalar)) return;
+  if (o.dtype == kAbsent) {
+    fill(pack, span, 1);
+  } else {
+    load(pack, source(data, o.dtype, item * shape.size), o.spread, shape, span);
+  }
+}
+
+INLINE void evaluate(thread Pack& out, uint quantity, thread const Operands& in,
+                     ElementwiseOptions o, Constants c, Span span) {
+  if (quantity == kHasWeight) {
+    EACH_ELEMENT (i, span) out.element[i] = in.weights.element[i] != 0 ? real(1) : real(0);
+    return;
+  }
+#define PART(function, part) \
+  EACH_ELEMENT (i, span)     \
+    out.element[i] = function(in.first.element[i], in.second.element[i], c).part;
+#define EVALUATE(name, function)        \
+  case name:                            \
+    if (quantity == kByFirst) {         \
+      PART(function, by_first)          \
+    } else if (quantity == kBySecond) { \
+      PART(function, by_second)         \
+    } else {                            \
+      PART(function, value)             \
+    }                                   \
+    break;
+  switch (o.formula) { FORMULAS(EVALUATE) }
+  if (o.weights.dtype != kAbsent && quantity != kByWeight) {
+    EACH_ELEMENT (i, span) out.element[i] = times(in.weights.element[i], out.element[i]);
+  }
+  if (o.cotangent.dtype != kAbsent) {
+    EACH_ELEMENT (i, span) out.element[i] = times(in.cotangent.element[i], out.element[i]);
+  }
+}
+
+INLINE bool is_summed(OutputOptions o) { return o.quantity != kNothing && o.dtype == kAbsent; }
+
+kernel void elementwise(constant ElementwiseParams& p [[buffer(0)]],
+                        device const uchar* first [[buffer(1)]],
+                        device const uchar* second [[buffer(2)]],
+                        device const uchar* weights [[buffer(3)]],
+                        device const uchar* cotangent [[buffer(4)]],
+                        device uchar* left [[buffer(5)]], device uchar* right [[buffer(6)]],
+                        threadgroup real* memory [[threadgroup(0)]],
+                        uint3 threadgroup_position [[threadgroup_position_in_grid]],
+                        uint3 threadgroups [[threadgroups_per_grid]],
+                        uint thread_index [[thread_index_in_threadgroup]]) {
+  const ElementwiseOptions o = OPTIONS(p);
+  const uint depth = DEPTH(2);
+  const Place at =
+      place_of(p.walk, o.planar != 0, threadgroup_position, threadgroups, thread_index);
+  const Constants c = {p.constants.primary_scale, p.constants.secondary_scale,
+                       p.constants.bias,          p.constants.minimum,
+                       p.constants.maximum,       p.constants.smoothing,
+                       p.constants.epsilon,       p.constants.delta};
+#define LOAD_OPERAND(in, name, span, once) \
+  load_operand(in.name, name, o.name, p.name, ITEM_IN(p, name, at.item), span, once)
+#define LOAD_OPERANDS(in, span, once)    \
+  LOAD_OPERAND(in, first, span, once);   \
+  LOAD_OPERAND(in, second, span, once);  \
+  LOAD_OPERAND(in, weights, span, once); \
+  LOAD_OPERAND(in, cotangent, span, once)
+
+  Operands in[depth];
+  Pack sums[2];
+  UNROLL
+  for (uint d = 0; d < depth; ++d) {
+    LOAD_OPERANDS(in[d], at.span, true);
+  }
+  EACH_ELEMENT (i, at.span) sums[0].element[i] = sums[1].element[i] = 0;
+
+  LOAD_AHEAD (turn, 0, at.steps, 1, depth) {
+    const Span span = span_at(p.walk, at, turn.index);
+    if (turn.loads) {
+      LOAD_OPERANDS(in[turn.slot], span, false);
+      continue;
+    }
+    UNROLL
+    for (uint side = 0; side < 2; ++side) {
+      const OutputOptions output = side == 0 ? o.left : o.right;
+      if (output.quantity == kNothing) continue;
+      Pack values;
+      evaluate(values, output.quantity, in[turn.slot], o, c, span);
+      if (span.count == 0) continue;
+      if (is_summed(output)) {
+        EACH_ELEMENT (i, span) sums[side].element[i] += values.element[i];
+      } else {
+        const ulong before = ulong(at.item) * p.walk.blocks * p.walk.size;
+        store(sink(side == 0 ? left : right, output.dtype, before), span, values);
+      }
+    }
+  }
+  if (is_summed(o.left)) store_partial_sums((device real*)left, sums[0], p.walk, at, memory);
+  if (is_summed(o.right)) store_partial_sums((device real*)right, sums[1], p.walk, at, memory);
+}

@@ -1,0 +1,140 @@
+// The functions of two numbers that elementwise.metal applies: binary arithmetic of (primary,
+// secondary), and losses of (prediction, label).
+#pragma once
+
+#include "../lib/pack.h"
+
+enum Formula : uint {
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kMeanAbsoluteError,
+  kMeanSquaredError,
+  kSigmoidCrossEntropy,
+  kCategoricalCrossEntropy,
+  kHinge,
+  kHuber,
+  kLog,
+  kKlDivergence,
+};
+
+struct Constants {
+  real primary_scale;
+  real secondary_scale;
+  real bias;
+  real minimum;  // NaN for no limit, since every comparison with it is false
+  real maximum;
+  real smoothing;
+  real epsilon;
+  real delta;
+};
+
+// A value and its derivatives. The compiler drops whichever a loop does not use.
+struct Term {
+  real value;
+  real by_first;
+  real by_second;
+};
+
+// Takes the operation on the scaled operands, and adds the scales, the bias and the clamp.
+INLINE Term arithmetic(Term scaled, Constants c) {
+  const real z = scaled.value + c.bias;
+  const real clamped = z < c.minimum ? c.minimum : (z > c.maximum ? c.maximum : z);
+  const bool flat = (z <= c.minimum) | (z >= c.maximum);
+  const real by_first = scaled.by_first * c.primary_scale;
+  const real by_second = scaled.by_second * c.secondary_scale;
+  return Term{clamped, flat ? real(0) : by_first, flat ? real(0) : by_second};
+}
+
+INLINE Term add(real a, real b, Constants c) {
+  return arithmetic(Term{c.primary_scale * a + c.secondary_scale * b, 1, 1}, c);
+}
+
+INLINE Term subtract(real a, real b, Constants c) {
+  return arithmetic(Term{c.primary_scale * a - c.secondary_scale * b, 1, -1}, c);
+}
+
+INLINE Term multiply(real a, real b, Constants c) {
+  a *= c.primary_scale;
+  b *= c.secondary_scale;
+  return arithmetic(Term{a * b, b, a}, c);
+}
+
+// Dividing twice, since b * b can overflow where the derivative does not.
+INLINE Term division(real a, real b, Constants c) {
+  b *= c.secondary_scale;
+  const real ratio = c.primary_scale * a / b;
+  return arithmetic(Term{ratio, 1 / b, -ratio / b}, c);
+}
+
+INLINE Term mean_absolute_error(real y, real t, Constants) {
+  const real gap = y - t;
+  const real derivative = gap > 0 ? real(1) : (gap < 0 ? real(-1) : gap);
+  return Term{fabs(gap), derivative, -derivative};
+}
+
+INLINE Term mean_squared_error(real y, real t, Constants) {
+  const real gap = y - t;
+  return Term{gap * gap, 2 * gap, -2 * gap};
+}
+
+// log(1 + x) for 0 <= x <= 1. The quotient undoes the rounding of 1 + x.
+INLINE real log_one_plus(real x) {
+  const real sum = 1 + x;
+  const real corrected = log(sum) * fast::divide(x, sum - 1);
+  return sum == 1 ? x : corrected;
+}
+
+INLINE Term sigmoid_cross_entropy(real y, real t, Constants c) {
+  t = fma(t, 1 - c.smoothing, c.smoothing / 2);
+  const real small = exp_nonpositive(-fabs(y));
+  const real lesser = fast::divide(small, 1 + small);  // sigmoid(-|y|)
+  const real linear = y >= 0 ? 1 - t : -t;
+  return Term{times(linear, y) + log_one_plus(small), linear + (y >= 0 ? -lesser : lesser),
+              (c.smoothing - 1) * y};
+}
+
+INLINE Term categorical_cross_entropy(real y, real t, Constants) {
+  const real surprise = -log(y);
+  return Term{times(t, surprise), times(t, -1 / y), surprise};
+}
+
+INLINE Term hinge(real y, real t, Constants) {
+  const real side = 2 * t - 1;
+  const real margin = 1 - side * y;
+  const real active = margin > 0 ? real(1) : (margin <= 0 ? real(0) : margin);
+  return Term{margin < 0 ? real(0) : margin, times(active, -side), times(active, -2 * y)};
+}
+
+INLINE Term huber(real y, real t, Constants c) {
+  const real gap = y - t;
+  const real derivative = gap < -c.delta ? -c.delta : (gap > c.delta ? c.delta : gap);
+  return Term{derivative * (gap - derivative / 2), derivative, -derivative};
+}
+
+INLINE Term log_loss(real y, real t, Constants c) {
+  const real yes = y + c.epsilon;
+  const real no = (1 - y) + c.epsilon;
+  return Term{-times(t, log(yes)) - times(1 - t, log(no)), times(1 - t, 1 / no) - times(t, 1 / yes),
+              log(no) - log(yes)};
+}
+
+INLINE Term kl_divergence(real y, real t, Constants) {
+  const real gap = log(t) - y;
+  return Term{times(t, gap), -t, gap + 1};
+}
+
+#define FORMULAS(USE)                                      \
+  USE(kAdd, add)                                           \
+  USE(kSubtract, subtract)                                 \
+  USE(kMultiply, multiply)                                 \
+  USE(kDivide, division)                                   \
+  USE(kMeanAbsoluteError, mean_absolute_error)             \
+  USE(kMeanSquaredError, mean_squared_error)               \
+  USE(kSigmoidCrossEntropy, sigmoid_cross_entropy)         \
+  USE(kCategoricalCrossEntropy, categorical_cross_entropy) \
+  USE(kHinge, hinge)                                       \
+  USE(kHuber, huber)                                       \
+  USE(kLog, log_loss)                                      \
+  USE(kKlDivergence, kl_divergence)

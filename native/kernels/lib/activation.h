@@ -1,0 +1,123 @@
+// The activations fused into the norms. Each equals the jax.nn function of its name.
+#pragma once
+
+#include "storage.h"
+
+enum Activation : uint { kIdentity, kRelu, kRelu6, kLeakyRelu, kSilu, kGelu };
+
+struct Sigmoid {
+  real value;
+  real derivative;
+};
+
+INLINE Sigmoid sigmoid(real z) {
+  const real small = exp_nonpositive(-fabs(z));
+  const real inverse = fast::divide(real(1), 1 + small);
+  return Sigmoid{(z >= 0 ? real(1) : small) * inverse, small * inverse * inverse};
+}
+
+// The tanh form of GELU is z * sigmoid(z * (a + b * z^2)).
+#define GELU_A real(1.5957691216057308)
+#define GELU_B real(0.07135481627260025)
+
+// The comparisons are written so that NaN passes through.
+INLINE void activate(thread Pack& pack, Span span, uint activation, real leak) {
+#define ACTIVATE(expression)        \
+  EACH_ELEMENT (i, span) {          \
+    const real z = pack.element[i]; \
+    pack.element[i] = expression;   \
+  }                                 \
+  break
+  switch (activation) {
+    case kRelu: ACTIVATE(z < 0 ? real(0) : z);
+    case kRelu6: ACTIVATE(z < 0 ? real(0) : (z > 6 ? real(6) : z));
+    case kLeakyRelu: ACTIVATE(z * (z >= 0 ? real(1) : leak));
+    case kSilu: ACTIVATE(z * sigmoid(z).value);
+    case kGelu: ACTIVATE(z * sigmoid(z * fma(z * z, GELU_B, GELU_A)).value);
+    default: break;
+  }
+}
+
+// For the piecewise linear activations: whether the derivative at z is 1.
+INLINE bool passes(real z, uint activation) {
+  if (activation == kLeakyRelu) return z >= 0;
+  return activation == kRelu6 ? (z > 0) & (z < 6) : z > 0;
+}
+
+INLINE real gate(real gradient, bool open, uint activation, real leak) {
+  const real closed = activation == kLeakyRelu ? leak * gradient : real(0);
+  return open ? gradient : closed;
+}
+
+INLINE real silu_derivative(real z) {
+  const Sigmoid s = sigmoid(z);
+  return fma(z, s.derivative, s.value);
+}
+
+INLINE real gelu_derivative(real z) {
+  const Sigmoid s = sigmoid(z * fma(z * z, GELU_B, GELU_A));
+  return s.value + times(s.derivative, z * fma(z * z, 3 * GELU_B, GELU_A));
+}
+
+// Multiplies the gradient by the activation's derivative at z.
+INLINE void through_activation(thread Pack& gradient, thread const Pack& z, Span span,
+                               uint activation, real leak) {
+#define GATE(kind)                                                                           \
+  EACH_ELEMENT (i, span)                                                                     \
+    gradient.element[i] = gate(gradient.element[i], passes(z.element[i], kind), kind, leak); \
+  break
+  switch (activation) {
+    case kRelu: GATE(kRelu);
+    case kRelu6: GATE(kRelu6);
+    case kLeakyRelu: GATE(kLeakyRelu);
+    case kSilu:
+      EACH_ELEMENT (i, span) gradient.element[i] *= silu_derivative(z.element[i]);
+      break;
+    case kGelu:
+      EACH_ELEMENT (i, span) gradient.element[i] *= gelu_derivative(z.element[i]);
+      break;
+    default: break;
+  }
+}
+
+// Gates are a bit mask: passes() for each element, saved so that the backward pass need not read
+// the residual again. Their spans are contiguous, and start and end on multiples of 8.
+INLINE void store_gates(device uchar* gates, thread const Pack& z, Span span, uint activation) {
+#if LAYOUT == SOLO
+  Wide<uchar, PACK_SIZE> open;
+  if (activation == kRelu) {
+    EACH_ELEMENT (i, span) open.part[i] = passes(z.element[i], kRelu);
+  } else if (activation == kRelu6) {
+    EACH_ELEMENT (i, span) open.part[i] = passes(z.element[i], kRelu6);
+  } else {
+    EACH_ELEMENT (i, span) open.part[i] = passes(z.element[i], kLeakyRelu);
+  }
+  // The product gathers the low bit of eight bytes in its top byte.
+  for (uint b = 0; b < span.count / 8; ++b) {
+    gates[span.offset / 8 + b] = uchar((((thread ulong*)open.part)[b] * 0x0102040810204080) >> 56);
+  }
+#else
+  uint bits = 0;
+  EACH_ELEMENT (i, span) bits |= uint(passes(z.element[i], activation)) << i;
+  gates[span.offset / 8] = uchar(bits);
+#endif
+}
+
+INLINE void through_gates(thread Pack& gradient, device const uchar* gates, Span span,
+                          uint activation, real leak) {
+#if LAYOUT == SOLO
+  // The product copies a byte eight times, and the mask keeps another bit of each copy.
+  Wide<uchar, PACK_SIZE> open;
+  for (uint b = 0; b < span.count / 8; ++b) {
+    ((thread ulong*)open.part)[b] =
+        (gates[span.offset / 8 + b] * ulong(0x0101010101010101)) & 0x8040201008040201;
+  }
+  EACH_ELEMENT (i, span)
+    gradient.element[i] = gate(gradient.element[i], open.part[i] != 0, activation, leak);
+#else
+  const uint bits = gates[span.offset / 8];
+  EACH_ELEMENT (i, span) {
+    gradient.element[i] = gate(gradient.element[i], ((bits >> i) & 1) != 0, activation, leak);
+  }
+#endif
+}

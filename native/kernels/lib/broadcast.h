@@ -1,0 +1,87 @@
+// Reads an operand as if it had been broadcast to the full shape, without making that array.
+#pragma once
+
+#include "storage.h"
+
+// How an operand lies against the full shape, from the cheapest to read to the dearest.
+enum Spread : uint {
+  kFull,       // it has the full shape
+  kScalar,     // it has one element
+  kInRuns,     // an ALIGNED pack is either adjacent elements of it, or copies of one
+  kScattered,  // each element of a pack may come from anywhere
+};
+
+// The full shape as alternate blocks of axes that the operand has and lacks, innermost first.
+struct Broadcast {
+  ulong size;      // of the operand
+  ulong block[8];  // the number of elements in each block
+  uint blocks;
+  uint has_first;  // whether it has the innermost block, which is called a run
+};
+
+INLINE ulong operand_index(constant Broadcast& shape, ulong index) {
+  ulong found = 0;
+  ulong stride = 1;
+  // This is inlined for each element of each pack. Unrolled too, it would take seconds to compile.
+  KEEP_ROLLED
+  for (uint b = 0; b < shape.blocks; ++b) {
+    const ulong above = b + 1 < shape.blocks ? quotient(index, shape.block[b]) : 0;
+    if (b % 2 != shape.has_first) {
+      found += (index - above * shape.block[b]) * stride;
+      stride *= shape.block[b];
+    }
+    index = above;
+  }
+  return found;
+}
+
+#if LAYOUT == SOLO
+// Copies or fills a whole run at a time. The index is worked out afresh, with its divisions, only
+// at the end of the second block.
+inline void load_runs(thread Pack& pack, Source from, constant Broadcast& shape, Span span) {
+  const ulong run = shape.block[0];
+  for (uint done = 0; done < span.count;) {
+    const ulong runs_before = quotient(span.offset + done, run);
+    ulong within = span.offset + done - runs_before * run;
+    ulong first = operand_index(shape, runs_before * run);
+    ulong runs = shape.block[1] - runs_before % shape.block[1];
+    for (; runs != 0 && done < span.count; --runs, within = 0) {
+      const uint count = uint(min(run - within, ulong(span.count - done)));
+      if (shape.has_first == 0) {
+        const real value = read(from, first++);
+        for (uint i = 0; i < count; ++i) (pack.element + done)[i] = value;
+      } else if (count < 8) {
+        for (uint i = 0; i < count; ++i) pack.element[done + i] = read(from, first + within + i);
+      } else {
+        load_elements(pack.element + done, from, first + within, count, 1);
+      }
+      done += count;
+    }
+  }
+}
+#endif
+
+// `span` is in the full shape.
+INLINE void load(thread Pack& pack, Source from, uint spread, constant Broadcast& shape,
+                 Span span) {
+  if (spread == kFull) {
+    load(pack, from, span);
+  } else if (spread == kScalar) {
+    fill(pack, span, read(from, 0));
+#if LAYOUT == SOLO
+  } else if (span.stride == 1) {
+    load_runs(pack, from, shape, span);
+#endif
+  } else if (LAYOUT == ALIGNED && spread == kInRuns) {
+    const ulong first = operand_index(shape, span.offset);
+    if (shape.has_first != 0) {
+      load(pack, from, Span{first, span.count, 1});
+    } else {
+      fill(pack, span, read(from, first));
+    }
+  } else {
+    EACH_ELEMENT (i, span) {
+      pack.element[i] = read(from, operand_index(shape, span.offset + ulong(i) * span.stride));
+    }
+  }
+}

@@ -1,0 +1,183 @@
+// Moves packs between memory, where they have any dtype, and a thread, where they are `real`.
+#pragma once
+
+#include "pack.h"
+
+// kReal is how a float64 launch names float64, which Metal does not have.
+enum Dtype : uint { kAbsent, kFloat, kHalf, kBfloat, kReal, kBool };
+
+INLINE uint bytes_of(uint dtype) {
+  switch (dtype) {
+    case kFloat: return 4;
+    case kHalf: return 2;
+    case kBfloat: return 2;
+    case kReal: return sizeof(real);
+    case kBool: return 1;
+    default: return 0;
+  }
+}
+
+// A parameter struct's `shared` has a flag for each input of which one copy may serve all items.
+// CUDA compiles the flags in, a bit for each, since separate offsets would cost registers. Metal
+// cannot: it compiles a kernel before the flags are known.
+#ifdef FIXED_SHARED
+#define IS_SHARED(p, input) (FIXED_SHARED >> (&(p).shared.input - (constant uint*)&(p).shared) & 1)
+#else
+#define IS_SHARED(p, input) (p).shared.input
+#endif
+
+// The item whose data to read from an input.
+#define ITEM_IN(p, input, item) (IS_SHARED(p, input) != 0 ? 0u : (item))
+
+// An array to read, and one to write.
+struct Source {
+  device const uchar* data;
+  uint dtype;
+};
+
+struct Sink {
+  device uchar* data;
+  uint dtype;
+};
+
+INLINE Source source(device const uchar* data, uint dtype, ulong first) {
+  return Source{data + first * bytes_of(dtype), dtype};
+}
+
+INLINE Source source(device const real* data) { return Source{(device const uchar*)data, kReal}; }
+
+INLINE Sink sink(device uchar* data, uint dtype, ulong first) {
+  return Sink{data + first * bytes_of(dtype), dtype};
+}
+
+INLINE Sink sink(device real* data) { return Sink{(device uchar*)data, kReal}; }
+
+// bfloat is kept as its bits, since not every Metal device has the type.
+INLINE real from_bfloat(uint bits) { return as_type<float>(bits << 16); }
+INLINE real from_half(uint bits) { return float(as_type<half>(ushort(bits))); }
+INLINE uint to_half(real value) { return as_type<ushort>(half(float(value))); }
+
+INLINE uint to_bfloat(real value) {
+#ifdef JAXMPS_BFLOAT_PAIRS
+  return compat::bfloat_pair(float(value), 0);
+#else
+  const uint bits = as_type<uint>(float(value));
+  const uint nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+  return value == value ? nearest_even : 0x7fc0;
+#endif
+}
+
+INLINE uint to_pair(real low, real high, uint dtype) {
+  if (dtype == kHalf) return to_half(low) | (to_half(high) << 16);
+#ifdef JAXMPS_BFLOAT_PAIRS
+  return compat::bfloat_pair(float(low), float(high));
+#else
+  return to_bfloat(low) | (to_bfloat(high) << 16);
+#endif
+}
+
+// Reads and writes of one element. Only Metal can overload on the address space, so a macro makes
+// a pair of functions for each.
+#define ELEMENT_ACCESS(space, read_element, write_element)                            \
+  INLINE real read_element(space const uchar* data, uint dtype, ulong index) {        \
+    switch (dtype) {                                                                  \
+      case kFloat: return ((space const float*)data)[index];                          \
+      case kHalf: return from_half(((space const ushort*)data)[index]);               \
+      case kBfloat: return from_bfloat(((space const ushort*)data)[index]);           \
+      case kReal: return ((space const real*)data)[index];                            \
+      default: return data[index] != 0;                                               \
+    }                                                                                 \
+  }                                                                                   \
+  INLINE void write_element(space uchar* data, uint dtype, ulong index, real value) { \
+    switch (dtype) {                                                                  \
+      case kFloat: ((space float*)data)[index] = float(value); break;                 \
+      case kHalf: ((space ushort*)data)[index] = ushort(to_half(value)); break;       \
+      case kBfloat: ((space ushort*)data)[index] = ushort(to_bfloat(value)); break;   \
+      default: ((space real*)data)[index] = value;                                    \
+    }                                                                                 \
+  }
+ELEMENT_ACCESS(device, read_element, write_element)
+ELEMENT_ACCESS(threadgroup, read_staged, write_staged)
+
+INLINE real read(Source from, ulong index) { return read_element(from.data, from.dtype, index); }
+
+INLINE void write(Sink to, ulong index, real value) {
+  write_element(to.data, to.dtype, index, value);
+}
+
+// A block that one or two instructions move.
+template <typename T, uint N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Wide {
+  T part[N];
+};
+
+#if LAYOUT == ALIGNED
+
+template <typename T, uint N>
+INLINE Wide<T, N> load_wide(Source from, Span span) {
+  return *(device const Wide<T, N>*)(from.data + span.offset * bytes_of(from.dtype));
+}
+
+template <typename T, uint N>
+INLINE void store_wide(Sink to, Span span, Wide<T, N> block) {
+  *(device Wide<T, N>*)(to.data + span.offset * bytes_of(to.dtype)) = block;
+}
+
+INLINE void load(thread Pack& pack, Source from, Span span) {
+  if (from.dtype == kFloat) {
+    const Wide<float, PACK_SIZE> block = load_wide<float, PACK_SIZE>(from, span);
+    EACH_ELEMENT (i, span) pack.element[i] = block.part[i];
+  } else if (from.dtype == kReal) {
+    const Wide<real, PACK_SIZE> block = load_wide<real, PACK_SIZE>(from, span);
+    EACH_ELEMENT (i, span) pack.element[i] = block.part[i];
+  } else if (from.dtype == kBool) {
+    const Wide<uint, PACK_SIZE / 4> block = load_wide<uint, PACK_SIZE / 4>(from, span);
+    EACH_ELEMENT (i, span) pack.element[i] = ((block.part[i / 4] >> (i % 4 * 8)) & 0xff) != 0;
+  } else {
+    const Wide<uint, PACK_SIZE / 2> block = load_wide<uint, PACK_SIZE / 2>(from, span);
+    EACH_ELEMENT (i, span) {
+      const uint bits = block.part[i / 2] >> (i % 2 * 16);
+      pack.element[i] = from.dtype == kHalf ? from_half(bits) : from_bfloat(bits);
+    }
+  }
+}
+
+INLINE void store(Sink to, Span span, thread const Pack& pack) {
+  if (to.dtype == kFloat) {
+    Wide<float, PACK_SIZE> block;
+    EACH_ELEMENT (i, span) block.part[i] = float(pack.element[i]);
+    store_wide(to, span, block);
+  } else if (to.dtype == kReal) {
+    Wide<real, PACK_SIZE> block;
+    EACH_ELEMENT (i, span) block.part[i] = pack.element[i];
+    store_wide(to, span, block);
+  } else {
+    Wide<uint, PACK_SIZE / 2> block;
+    UNROLL
+    for (uint i = 0; i < PACK_SIZE / 2; ++i) {
+      block.part[i] = to_pair(pack.element[2 * i], pack.element[2 * i + 1], to.dtype);
+    }
+    store_wide(to, span, block);
+  }
+}
+
+#elif LAYOUT == STRIDED
+
+// Beyond the span this reads its first element again. A branch around each load would make it wait
+// for the one before.
+INLINE void load(thread Pack& pack, Source from, Span span) {
+  device const uchar* first = from.data + span.offset * bytes_of(from.dtype);
+  UNROLL
+  for (uint i = 0; i < PACK_SIZE; ++i) {
+    pack.element[i] = read_element(first, from.dtype, i < span.count ? i * span.stride : 0);
+  }
+}
+
+INLINE void store(Sink to, Span span, thread const Pack& pack) {
+  device uchar* first = to.data + span.offset * bytes_of(to.dtype);
+  EACH_ELEMENT (i, span) write_element(first, to.dtype, i * span.stride, pack.element[i]);
+}
+
+#else
+#include "storage_solo.h"
+#endif

@@ -1,0 +1,62 @@
+// Loads and stores for a CPU's wide packs. Part of storage.h.
+#pragma once
+
+INLINE bool is_real(uint dtype) { return dtype == kReal || (dtype == kFloat && sizeof(real) == 4); }
+
+// Runs a loop over a span with the dtype, and a stride of 1, known to the compiler.
+#define EACH_STORED_ELEMENT(dtype, span, statement)                     \
+  switch (dtype) {                                                      \
+    case kFloat: EACH_STRIDED_ELEMENT(kFloat, span, statement) break;   \
+    case kHalf: EACH_STRIDED_ELEMENT(kHalf, span, statement) break;     \
+    case kBfloat: EACH_STRIDED_ELEMENT(kBfloat, span, statement) break; \
+    case kReal: EACH_STRIDED_ELEMENT(kReal, span, statement) break;     \
+    default: EACH_STRIDED_ELEMENT(kBool, span, statement)               \
+  }
+#define EACH_STRIDED_ELEMENT(dtype, span, statement)                                   \
+  if ((span).stride == 1) {                                                            \
+    EACH_ELEMENT (i, span) statement(dtype, (span).offset + i);                        \
+  } else {                                                                             \
+    EACH_ELEMENT (i, span) statement(dtype, (span).offset + ulong(i) * (span).stride); \
+  }
+
+// These hold a loop for every dtype, so the kernels share one copy.
+#define OUT_OF_LINE inline __attribute__((noinline))
+
+OUT_OF_LINE void load_elements(thread real* __restrict elements, Source from, ulong offset,
+                               uint count, uint stride) {
+  const Span span = {offset, count, stride};
+#define LOAD_ELEMENT(dtype, index) elements[i] = read_element(from.data, dtype, index)
+  EACH_STORED_ELEMENT(from.dtype, span, LOAD_ELEMENT)
+}
+
+OUT_OF_LINE void store_elements(thread const real* __restrict elements, Sink to, ulong offset,
+                                uint count, uint stride) {
+  const Span span = {offset, count, stride};
+#define STORE_ELEMENT(dtype, index) write_element(to.data, dtype, index, elements[i])
+  EACH_STORED_ELEMENT(to.dtype, span, STORE_ELEMENT)
+}
+
+INLINE void load(thread Pack& pack, Source from, Span span) {
+  if (span.stride == 1) {
+    const uint bytes = bytes_of(from.dtype);
+    device const uchar* first = from.data + span.offset * bytes;
+    if (is_real(from.dtype)) {
+      return compat::copy_and_prefetch(pack.element, (device const real*)first, span.count,
+                                       span.ahead);
+    }
+    compat::prefetch(first, span.ahead * bytes, span.count * bytes);
+  }
+  load_elements(pack.element, from, span.offset, span.count, span.stride);
+}
+
+INLINE void store(Sink to, Span span, thread const Pack& pack) {
+  if (span.stride != 1 || !(span.streams || is_real(to.dtype))) {
+    return store_elements(pack.element, to, span.offset, span.count, span.stride);
+  }
+  const uint bytes = bytes_of(to.dtype);
+  Wide<uchar, 4 * PACK_SIZE> narrowed;
+  if (!is_real(to.dtype))
+    store_elements(pack.element, Sink{narrowed.part, to.dtype}, 0, span.count, 1);
+  thread const uchar* from = is_real(to.dtype) ? (thread const uchar*)pack.element : narrowed.part;
+  compat::write(to.data + span.offset * bytes, from, span.count * bytes, span.streams);
+}

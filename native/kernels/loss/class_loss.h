@@ -1,0 +1,287 @@
+// The losses with one term per position, of predictions y shaped (outer, classes, inner).
+//
+// Softmax cross entropy, with a the smoothed label times the class weight, M = max(y) and
+// S = sum(exp(y - M)):
+//   term = sum(a * (M - y)) + sum(a) * log(S)        dy = exp(y - M) * sum(a) / S - a
+// M and sum(a) / S are saved apart: their log-sum-exp would lose log(S) beside a large M.
+//
+// Cosine distance: term = 1 - sum(y * label).
+#pragma once
+
+#include "../lib/broadcast.h"
+#include "../lib/walk.h"
+
+#if LAYOUT == SOLO
+#include "short_rows.h"
+#endif
+
+// A position is one term: a row of classes. In the row kernels a team takes one position, and a
+// pack holds some of its classes. In the position kernels a pack holds one class of several
+// positions, and the thread steps through the classes.
+struct LossOptions {
+  uint cosine;
+  uint one_hot;     // class indices, with neither smoothing nor class weights
+  uint staged;      // position kernels on a GPU: rows pass through threadgroup memory
+  uint padded;      // staged rows have gaps between them, to avoid bank conflicts
+  uint end_to_end;  // position kernels on a CPU: a pack holds whole rows
+  uint y_dtype;
+  uint label_dtype;  // kAbsent for class indices
+  uint class_weight_dtype;
+  uint class_weight_spread;
+  uint weight_dtype;
+  uint weight_spread;
+  uint cotangent_spread;
+  uint summed;         // forward: write partial sums and counts in place of the terms
+  uint count_weights;  // forward: count non-zero weights, not terms
+  uint saves;          // forward: write the maxima and ratios
+  uint saves_logs;     // forward: write log(S)
+  uint y_gradient;     // backward: which gradients to write
+  uint label_gradient;
+  uint class_weight_gradient;
+};
+
+struct LossShared {
+  uint y;
+  uint labels;
+  uint class_weights;
+  uint weights;
+  uint cotangent;
+  uint maxima;
+  uint ratios;
+};
+
+struct LossParams {
+  LossOptions options;
+  Walk walk;
+  Broadcast class_weights;  // against the predictions
+  Broadcast weights;        // against the positions
+  ulong positions;
+  ulong inner;
+  uint classes;
+  uint ignores;
+  int ignore_index;
+  real smoothing;
+  real largest_real;
+  LossShared shared;
+};
+
+// One item's inputs.
+struct LossInputs {
+  Source y;
+  Source labels;
+  device const int* indices;
+  Source class_weights;
+  Source weights;
+};
+
+INLINE LossInputs inputs_of(constant LossParams& p, LossOptions o, uint item, device const uchar* y,
+                            device const uchar* labels, device const uchar* class_weights,
+                            device const uchar* weights) {
+  const ulong size = p.positions * p.classes;
+  const uint label_item = ITEM_IN(p, labels, item);
+  return LossInputs{source(y, o.y_dtype, ITEM_IN(p, y, item) * size),
+                    source(labels, o.label_dtype, label_item * size),
+                    (device const int*)labels + label_item * p.positions,
+                    source(class_weights, o.class_weight_dtype,
+                           ITEM_IN(p, class_weights, item) * p.class_weights.size),
+                    source(weights, o.weight_dtype, ITEM_IN(p, weights, item) * p.weights.size)};
+}
+
+INLINE int index_at(LossInputs in, LossOptions o, ulong position) {
+  return o.label_dtype == kAbsent ? in.indices[position] : 0;
+}
+
+INLINE bool is_ignored(constant LossParams& p, int index) {
+  return (p.ignores != 0) & (index == p.ignore_index);
+}
+
+INLINE real weight_at(constant LossParams& p, LossOptions o, LossInputs in, ulong position) {
+  if (o.weight_dtype == kAbsent) return 1;
+  return read(in.weights, o.weight_spread == kFull ? position : operand_index(p.weights, position));
+}
+
+struct Indices {
+  int element[PACK_SIZE];
+};
+
+INLINE void load_indices(thread Indices& indices, LossInputs in, LossOptions o, Span positions) {
+  if (o.label_dtype != kAbsent) {
+    EACH_ELEMENT (i, positions) indices.element[i] = 0;
+    return;
+  }
+  device const int* first = in.indices + positions.offset;
+  EACH_ELEMENT (i, positions)
+    indices.element[i] = first[LAYOUT == STRIDED ? i * positions.stride : i];
+}
+
+INLINE void load_weights(thread Pack& weights, constant LossParams& p, LossOptions o, LossInputs in,
+                         Span positions) {
+  if (o.weight_dtype == kAbsent) {
+    fill(weights, positions, 1);
+  } else {
+    load(weights, in.weights, o.weight_spread, p.weights, positions);
+  }
+}
+
+struct Targets {
+  Pack label;  // smoothed
+  Pack class_weight;
+  Pack product;
+};
+
+// For class indices, the caller has put the one-hot values in `targets.label`.
+INLINE void load_targets(thread Targets& targets, constant LossParams& p, LossOptions o,
+                         LossInputs in, Span span) {
+  if (o.label_dtype != kAbsent) load(targets.label, in.labels, span);
+  if (o.cosine != 0) return;
+  const real kept = 1 - p.smoothing;
+  const real spread = p.smoothing / real(p.classes);
+  EACH_ELEMENT (i, span) {
+    targets.product.element[i] = targets.label.element[i] =
+        fma(targets.label.element[i], kept, spread);
+  }
+  if (o.class_weight_dtype == kAbsent) return;
+  load(targets.class_weight, in.class_weights, o.class_weight_spread, p.class_weights, span);
+  EACH_ELEMENT (i, span) {
+    targets.product.element[i] = times(targets.class_weight.element[i], targets.label.element[i]);
+  }
+}
+
+// Row kernels: the class of a span's first element.
+INLINE uint first_class(constant LossParams& p, thread const Place& at, Span span) {
+  return uint(span.offset - ulong(at.plane) * p.classes);
+}
+
+// The one-hot value of a span's element `i`.
+INLINE real is_class(uint first, uint i, Span span, int index) {
+  return first + (LAYOUT == STRIDED ? i * span.stride : i) == uint(index) ? 1 : 0;
+}
+
+// Position kernels walk the positions, as (outer, inner) or, if inner is 1, as a single run.
+// This gives the elements of class 0 at a span of positions.
+INLINE Span first_elements(constant LossParams& p, thread const Place& at, Span positions) {
+  Span elements = positions;
+  if (p.inner == 1) {
+    elements.offset *= p.classes;
+    elements.stride *= p.classes;
+  } else if (positions.count != 0) {
+    elements.offset += ulong(at.plane) * (p.classes - 1) * p.inner;
+  }
+  return elements;
+}
+
+#if LAYOUT == SOLO
+// For class indices, puts in `label` the one-hot values of rows that lie end to end.
+INLINE void mark_classes(thread Pack& label, thread const Indices& indices, Rows rows) {
+  fill(label, rows.span, 0);
+  for (uint row = 0; row < rows.count; ++row) {
+    const uint c = uint(indices.element[rows.first + row]);
+    if (c < rows.length) label.element[row * rows.length + c] = 1;
+  }
+}
+#endif
+
+// Short rows that a threadgroup holds in its memory, so that device memory sees only wide,
+// adjacent accesses. Each thread has one row.
+struct Stage {
+  threadgroup uchar* memory;
+  ulong first;  // byte, counted from the start of the item
+  ulong item_bytes;
+  uint bytes;
+  uint row_bytes;
+  uint padding;  // after each row
+};
+
+INLINE Stage stage_of(constant LossParams& p, LossOptions o, thread const Place& at, uint step,
+                      threadgroup real* memory) {
+  const ulong row = min((ulong(at.slice) * p.walk.slice_steps + step) * p.walk.across, p.positions);
+  const uint row_bytes = p.classes * bytes_of(o.y_dtype);
+  return Stage{(threadgroup uchar*)memory,
+               row * row_bytes,
+               p.positions * row_bytes,
+               uint(min(p.positions - row, ulong(p.walk.across))) * row_bytes,
+               row_bytes,
+               o.padded != 0 ? 16u : 0u};
+}
+
+INLINE threadgroup uchar* staged_byte(Stage stage, uint byte) {
+  return stage.memory + byte + (stage.padding != 0 ? byte / stage.row_bytes * stage.padding : 0);
+}
+
+// How much of the stage can move in blocks of 16 bytes, if it starts at byte `first` of a buffer.
+INLINE uint wide_bytes(Stage stage, ulong first) {
+  return first % 16 == 0 ? stage.bytes / 16 * 16 : 0;
+}
+
+INLINE void stage_in(Stage stage, device const uchar* from, uint item, uint thread_index,
+                     uint threads) {
+  typedef Wide<uint, 4> Block;
+  const ulong first = item * stage.item_bytes + stage.first;
+  const uint wide = wide_bytes(stage, first);
+  from += first;
+  // The step before may still be reading its rows.
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  const uint depth = DEPTH(3);
+  Block blocks[depth];
+  LOAD_AHEAD (turn, 16 * thread_index, wide, 16 * threads, depth) {
+    if (turn.loads) {
+      blocks[turn.slot] = *(device const Block*)(from + min(turn.index, wide - 16));
+    } else if (turn.index < wide) {
+      *(threadgroup Block*)staged_byte(stage, turn.index) = blocks[turn.slot];
+    }
+  }
+  for (uint byte = wide + 2 * thread_index; byte < stage.bytes; byte += 2 * threads) {
+    *(threadgroup ushort*)staged_byte(stage, byte) = *(device const ushort*)(from + byte);
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+INLINE void stage_out(Stage stage, device uchar* to, uint item, uint thread_index, uint threads) {
+  typedef Wide<uint, 4> Block;
+  const ulong first = item * stage.item_bytes + stage.first;
+  const uint wide = wide_bytes(stage, first);
+  to += first;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  for (uint byte = 16 * thread_index; byte < wide; byte += 16 * threads) {
+    *(device Block*)(to + byte) = *(threadgroup const Block*)staged_byte(stage, byte);
+  }
+  for (uint byte = wide + 2 * thread_index; byte < stage.bytes; byte += 2 * threads) {
+    *(device ushort*)(to + byte) = *(threadgroup const ushort*)staged_byte(stage, byte);
+  }
+}
+
+INLINE threadgroup uchar* staged_row(Stage stage, uint row) {
+  return stage.memory + row * (stage.row_bytes + stage.padding);
+}
+
+INLINE real staged_class(Stage stage, LossOptions o, uint row, uint c) {
+  return read_staged(staged_row(stage, row), o.y_dtype, c);
+}
+
+// Position kernels: class `c` of this thread's positions.
+INLINE Span class_span(constant LossParams& p, Span elements, uint c) {
+  elements.offset += c * p.inner;
+  return elements;
+}
+
+// While a CPU takes short rows a class at a time, it fetches the rows that come next.
+INLINE void prefetch_rows(Source array, constant LossParams& p, Span elements, uint c) {
+#if LAYOUT == SOLO
+  if (p.inner != 1) return;
+  const uint bytes = elements.count * bytes_of(array.dtype);
+  compat::prefetch(array.data,
+                   elements.offset * bytes_of(array.dtype) + ulong(p.classes + c) * bytes, bytes);
+#else
+  (void)array, (void)p, (void)elements, (void)c;
+#endif
+}
+
+INLINE void load_class(thread Pack& y, constant LossParams& p, LossOptions o, LossInputs in,
+                       Stage stage, uint row, uint c, Span elements) {
+  if (o.staged != 0) {
+    y.element[0] = staged_class(stage, o, row, c);
+  } else {
+    prefetch_rows(in.y, p, elements, c);
+    load(y, in.y, class_span(p, elements, c));
+  }
+}

@@ -1,0 +1,275 @@
+// The backward pass of softmax cross entropy and cosine distance. It is elementwise, given the two
+// numbers that the forward pass saved for each position.
+#include "class_loss.h"
+
+struct SavedArrays {
+  device const real* cotangent;
+  device const real* maxima;
+  device const real* ratios;
+  device const real* logs;
+};
+
+// For each element of a pack, what belongs to its position.
+struct Saved {
+  Pack factor;  // cotangent times weight; 0 if ignored
+  Pack maximum;
+  Pack ratio;
+  Pack logarithm;
+};
+
+INLINE bool needs_logs(LossOptions o) {
+  return o.cosine == 0 && (o.label_gradient != 0 || o.class_weight_gradient != 0);
+}
+
+INLINE bool needs_y(LossOptions o) { return o.cosine == 0 || o.label_gradient != 0; }
+
+INLINE SavedArrays saved_arrays(constant LossParams& p, LossOptions o, uint item,
+                                device const real* cotangent, device const real* maxima,
+                                device const real* ratios, device const real* logs) {
+  const ulong cotangents = o.cotangent_spread == kFull ? p.positions : 1;
+  return SavedArrays{cotangent + ITEM_IN(p, cotangent, item) * cotangents,
+                     maxima + ITEM_IN(p, maxima, item) * p.positions,
+                     ratios + ITEM_IN(p, ratios, item) * p.positions, logs + item * p.positions};
+}
+
+// For a row kernel: one position's, in every element.
+INLINE void fill_saved(thread Saved& saved, Span span, ulong position, int index,
+                       SavedArrays arrays, constant LossParams& p, LossOptions o, LossInputs in) {
+  const real cotangent = arrays.cotangent[o.cotangent_spread == kFull ? position : 0];
+  const real factor = times(weight_at(p, o, in, position), cotangent);
+  fill(saved.factor, span, is_ignored(p, index) ? real(0) : factor);
+  if (o.cosine != 0) return;
+  fill(saved.maximum, span, arrays.maxima[position]);
+  fill(saved.ratio, span, arrays.ratios[position]);
+  if (needs_logs(o)) fill(saved.logarithm, span, arrays.logs[position]);
+}
+
+// For a position kernel.
+INLINE void load_saved(thread Saved& saved, Span positions, thread const Indices& indices,
+                       SavedArrays arrays, constant LossParams& p, LossOptions o, LossInputs in) {
+  Pack weights;
+  load_weights(weights, p, o, in, positions);
+  if (o.cotangent_spread == kFull) {
+    load(saved.factor, source(arrays.cotangent), positions);
+  } else {
+    fill(saved.factor, positions, arrays.cotangent[0]);
+  }
+  EACH_ELEMENT (i, positions) {
+    const real factor = times(weights.element[i], saved.factor.element[i]);
+    saved.factor.element[i] = is_ignored(p, indices.element[i]) ? real(0) : factor;
+  }
+  if (o.cosine != 0) return;
+  load(saved.maximum, source(arrays.maxima), positions);
+  load(saved.ratio, source(arrays.ratios), positions);
+  if (needs_logs(o)) load(saved.logarithm, source(arrays.logs), positions);
+}
+
+struct TargetGradients {
+  Sink labels;
+  Sink class_weights;  // per element, to be summed afterwards
+};
+
+// Replaces y with its gradient, and writes the others. For class indices, the caller has put the
+// one-hot values in `targets.label`.
+INLINE void differentiate(thread Pack& y, thread Targets& targets, thread const Saved& saved,
+                          Span span, TargetGradients out, constant LossParams& p, LossOptions o,
+                          LossInputs in) {
+  thread const Pack& f = saved.factor;
+  if (o.one_hot != 0) {
+    EACH_ELEMENT (i, span) {
+      const real e = exp_nonpositive(y.element[i] - saved.maximum.element[i]);
+      y.element[i] = times(f.element[i], fma(e, saved.ratio.element[i], -targets.label.element[i]));
+    }
+    return;
+  }
+  load_targets(targets, p, o, in, span);
+  Pack result;
+  if (o.cosine != 0) {
+    if (o.label_gradient != 0) {
+      EACH_ELEMENT (i, span) result.element[i] = times(f.element[i], -y.element[i]);
+      store(out.labels, span, result);
+    }
+    EACH_ELEMENT (i, span) y.element[i] = times(f.element[i], -targets.label.element[i]);
+    return;
+  }
+  if (needs_logs(o)) {
+    // A class index out of range left NaN in the ratio, and `0 * ratio` passes it on.
+    Pack surprise;
+    EACH_ELEMENT (i, span) {
+      const real minus_log_p =
+          (saved.maximum.element[i] - y.element[i]) + saved.logarithm.element[i];
+      surprise.element[i] = times(f.element[i], minus_log_p + 0 * saved.ratio.element[i]);
+    }
+    if (o.class_weight_gradient != 0) {
+      EACH_ELEMENT (i, span)
+        result.element[i] = times(targets.label.element[i], surprise.element[i]);
+      store(out.class_weights, span, result);
+    }
+    if (o.label_gradient != 0) {
+      if (o.class_weight_dtype == kAbsent) fill(targets.class_weight, span, 1);
+      EACH_ELEMENT (i, span) {
+        result.element[i] =
+            times(targets.class_weight.element[i] * (1 - p.smoothing), surprise.element[i]);
+      }
+      store(out.labels, span, result);
+    }
+  }
+  EACH_ELEMENT (i, span) {
+    const real e = exp_nonpositive(y.element[i] - saved.maximum.element[i]);
+    y.element[i] =
+        times(f.element[i], times(saved.ratio.element[i], e) - targets.product.element[i]);
+  }
+}
+
+kernel void loss_rows_backward(
+    constant LossParams& p [[buffer(0)]], device const uchar* y [[buffer(1)]],
+    device const uchar* labels [[buffer(2)]], device const uchar* class_weights [[buffer(3)]],
+    device const uchar* weights [[buffer(4)]], device const real* cotangent [[buffer(5)]],
+    device const real* maxima [[buffer(6)]], device const real* ratios [[buffer(7)]],
+    device const real* logs [[buffer(8)]], device uchar* dy [[buffer(9)]],
+    device uchar* dlabels [[buffer(10)]], device uchar* dclass_weights [[buffer(11)]],
+    uint3 threadgroup_position [[threadgroup_position_in_grid]],
+    uint3 threadgroups [[threadgroups_per_grid]],
+    uint thread_index [[thread_index_in_threadgroup]]) {
+  const LossOptions o = OPTIONS(p);
+  const uint depth = DEPTH(4);
+  const Place at = place_of(p.walk, true, threadgroup_position, threadgroups, thread_index);
+  if (at.steps == 0) return;
+  const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
+  const ulong before = at.item * p.positions * p.classes;
+  const TargetGradients out = {sink(dlabels, o.label_dtype, before),
+                               sink(dclass_weights, kReal, before)};
+
+  const uint row = at.plane;
+  const int label = index_at(in, o, row);
+  Saved saved;
+  const SavedArrays arrays = saved_arrays(p, o, at.item, cotangent, maxima, ratios, logs);
+  fill_saved(saved, at.span, row, label, arrays, p, o, in);
+
+  Pack ys[depth];
+  LOAD_AHEAD (turn, 0, at.steps, 1, depth) {
+    const Span span = span_at(p.walk, at, turn.index);
+    thread Pack& pack = ys[turn.slot];
+    if (turn.loads) {
+      if (needs_y(o)) load(pack, in.y, span);
+      continue;
+    }
+    if (span.count == 0) continue;
+    const uint first = first_class(p, at, span);
+    if (o.one_hot != 0 && uint(label) - first >= span.count * span.stride) {
+      // Most packs of a long row do not hold the label.
+      const real factor = saved.factor.element[0];
+      const real scale = factor * saved.ratio.element[0];
+      const real maximum = saved.maximum.element[0];
+      EACH_ELEMENT (i, span) pack.element[i] = scale * exp_nonpositive(pack.element[i] - maximum);
+      if (factor == 0) fill(pack, span, 0);
+      store(sink(dy, o.y_dtype, before), span, pack);
+      continue;
+    }
+    Targets targets;
+    if (o.label_dtype == kAbsent) {
+      EACH_ELEMENT (i, span) targets.label.element[i] = is_class(first, i, span, label);
+    }
+    differentiate(pack, targets, saved, span, out, p, o, in);
+    if (o.y_gradient != 0) store(sink(dy, o.y_dtype, before), span, pack);
+  }
+}
+
+// Writes the gradients of every class at this thread's positions. `dy` is at the item's start.
+INLINE void differentiate_positions(Span elements, thread const Saved& saved,
+                                    thread const Indices& indices, Stage stage, uint row, Sink dy,
+                                    TargetGradients out, constant LossParams& p, LossOptions o,
+                                    LossInputs in) {
+  const uint depth = DEPTH(4);
+  Pack ys[depth];
+  LOAD_AHEAD (turn, 0, p.classes, 1, depth) {
+    const uint c = turn.index;
+    thread Pack& y = ys[turn.slot];
+    if (turn.loads) {
+      if (needs_y(o)) load_class(y, p, o, in, stage, row, min(c, p.classes - 1), elements);
+      continue;
+    }
+    if (c >= p.classes) continue;
+    const Span span = class_span(p, elements, c);
+    Targets targets;
+    if (o.label_dtype == kAbsent) {
+      EACH_ELEMENT (i, span)
+        targets.label.element[i] = uint(indices.element[i]) == c ? real(1) : real(0);
+    }
+    differentiate(y, targets, saved, span, out, p, o, in);
+    if (o.y_gradient == 0) continue;
+    if (o.staged != 0) {
+      write_staged(staged_row(stage, row), o.y_dtype, c, y.element[0]);
+    } else {
+      prefetch_rows(Source{dy.data, dy.dtype}, p, elements, c);
+      store(dy, span, y);
+    }
+  }
+}
+
+#if LAYOUT == SOLO
+// The same, with the rows end to end in packs.
+INLINE void differentiate_rows_end_to_end(Span positions, thread const Saved& saved,
+                                          thread const Indices& indices, Sink dy,
+                                          TargetGradients out, constant LossParams& p,
+                                          LossOptions o, LossInputs in) {
+  for (uint done = 0; done < positions.count;) {
+    const Rows rows = rows_from(done, positions, p.classes);
+    Pack y;
+    Saved repeated;
+    Targets targets;
+    if (needs_y(o)) load(y, in.y, rows.span);
+    fill_rows(repeated.factor, saved.factor, rows);
+    if (o.cosine == 0) fill_rows(repeated.maximum, saved.maximum, rows);
+    if (o.cosine == 0) fill_rows(repeated.ratio, saved.ratio, rows);
+    if (needs_logs(o)) fill_rows(repeated.logarithm, saved.logarithm, rows);
+    if (o.label_dtype == kAbsent) mark_classes(targets.label, indices, rows);
+    differentiate(y, targets, repeated, rows.span, out, p, o, in);
+    if (o.y_gradient != 0) store(dy, rows.span, y);
+    done += rows.count;
+  }
+}
+#endif
+
+kernel void loss_positions_backward(
+    constant LossParams& p [[buffer(0)]], device const uchar* y [[buffer(1)]],
+    device const uchar* labels [[buffer(2)]], device const uchar* class_weights [[buffer(3)]],
+    device const uchar* weights [[buffer(4)]], device const real* cotangent [[buffer(5)]],
+    device const real* maxima [[buffer(6)]], device const real* ratios [[buffer(7)]],
+    device const real* logs [[buffer(8)]], device uchar* dy [[buffer(9)]],
+    device uchar* dlabels [[buffer(10)]], device uchar* dclass_weights [[buffer(11)]],
+    threadgroup real* memory [[threadgroup(0)]],
+    uint3 threadgroup_position [[threadgroup_position_in_grid]],
+    uint3 threadgroups [[threadgroups_per_grid]],
+    uint thread_index [[thread_index_in_threadgroup]]) {
+  const LossOptions o = OPTIONS(p);
+  const Place at = place_of(p.walk, true, threadgroup_position, threadgroups, thread_index);
+  const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
+  const SavedArrays arrays = saved_arrays(p, o, at.item, cotangent, maxima, ratios, logs);
+  const ulong before = at.item * p.positions * p.classes;
+  const TargetGradients out = {sink(dlabels, o.label_dtype, before),
+                               sink(dclass_weights, kReal, before)};
+  // Every thread takes every step, since staging has barriers.
+  for (uint k = 0; k < p.walk.slice_steps; ++k) {
+    const Span positions = span_at(p.walk, at, k);
+    const Stage stage = stage_of(p, o, at, k, memory);
+    Saved saved;
+    Indices indices;
+    load_indices(indices, in, o, positions);
+    load_saved(saved, positions, indices, arrays, p, o, in);
+    if (o.staged != 0) stage_in(stage, y, ITEM_IN(p, y, at.item), thread_index, p.walk.across);
+    const Sink to = sink(dy, o.y_dtype, before);
+#if LAYOUT == SOLO
+    if (o.end_to_end != 0) {
+      differentiate_rows_end_to_end(positions, saved, indices, to, out, p, o, in);
+      continue;
+    }
+#endif
+    if (positions.count != 0) {
+      differentiate_positions(first_elements(p, at, positions), saved, indices, stage, at.x, to,
+                              out, p, o, in);
+    }
+    if (o.staged != 0 && o.y_gradient != 0)
+      stage_out(stage, dy, at.item, thread_index, p.walk.across);
+  }
+}

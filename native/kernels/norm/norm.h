@@ -1,0 +1,179 @@
+// What the forward and backward passes of every norm share.
+//
+// y = activation((x - mean) * scale + beta + residual), with scale = gamma / sqrt(variance +
+// epsilon). All statistics are stored per channel; the channels of one group hold the same values.
+#pragma once
+
+#include "../lib/activation.h"
+#include "../lib/broadcast.h"
+#include "../lib/partials.h"
+#include "../lib/walk.h"
+
+struct NormOptions {
+  uint planar;
+  uint direct;  // in a column walk: each column is a channel, so a pack's parameters are adjacent
+  uint x_dtype;
+  uint y_dtype;  // and its cotangent's
+  uint residual_dtype;
+  uint mask_dtype;
+  uint mask_spread;
+  uint activation;
+  uint gated;               // gates are saved, or read in place of the residual
+  uint sums;                // backward: sum for the gradients of gamma, beta and the statistics
+  uint x_gradient;          // backward: write it
+  uint residual_gradient;   // backward: write it
+  uint through_statistics;  // backward: the statistics depend on x
+};
+
+struct NormShared {
+  uint x;
+  uint residual;
+  uint mask;
+  uint dy;
+  uint gates;
+  uint mean;
+  uint variance;
+  uint gamma;
+  uint beta;
+  uint count;
+  uint dmean;
+  uint dvariance;
+};
+
+struct NormParams {
+  NormOptions options;
+  Walk walk;
+  Broadcast mask;
+  real epsilon;
+  real leak;
+  NormShared shared;
+};
+
+struct FinishShared {
+  uint variance;
+  uint gamma;
+};
+
+// For the launches that finish statistics or their gradients.
+struct FinishParams {
+  Partials partials;
+  uint channels;
+  uint group_size;
+  real epsilon;
+  FinishShared shared;
+};
+
+// One item's x, and what has its shape.
+struct NormInputs {
+  Source x;
+  Source residual;
+  Source mask;
+};
+
+INLINE NormInputs inputs_of(constant NormParams& p, NormOptions o, uint item, device const uchar* x,
+                            device const uchar* residual, device const uchar* mask) {
+  return NormInputs{source(x, o.x_dtype, ITEM_IN(p, x, item) * p.walk.size),
+                    source(residual, o.residual_dtype, ITEM_IN(p, residual, item) * p.walk.size),
+                    source(mask, o.mask_dtype, ITEM_IN(p, mask, item) * p.mask.size)};
+}
+
+// One item's part of an array that has a number for each channel.
+template <typename T>
+INLINE device const T* item_channels(device const T* values, uint item, uint channels) {
+  return values + ulong(item) * channels;
+}
+
+// One item's statistics and parameters.
+struct ChannelArrays {
+  device const real* mean;
+  device const real* variance;
+  device const real* gamma;
+  device const real* beta;
+};
+
+INLINE ChannelArrays channel_arrays(constant NormParams& p, uint item, device const real* mean,
+                                    device const real* variance, device const real* gamma,
+                                    device const real* beta) {
+  return ChannelArrays{item_channels(mean, ITEM_IN(p, mean, item), p.walk.planes),
+                       item_channels(variance, ITEM_IN(p, variance, item), p.walk.planes),
+                       item_channels(gamma, ITEM_IN(p, gamma, item), p.walk.planes),
+                       item_channels(beta, ITEM_IN(p, beta, item), p.walk.planes)};
+}
+
+// The channel of each element of a thread's packs. It is `first` in a planar walk, counts up from
+// `first` if the walk is direct, and is otherwise in `of_element`.
+struct Channels {
+  uint first;
+  uint of_element[PACK_SIZE];
+};
+
+INLINE void find_channels(thread Channels& channels, constant Walk& walk, NormOptions o,
+                          thread const Place& at) {
+  channels.first = 0;
+  if (at.planar) {
+    channels.first = min(at.plane, walk.planes - 1);
+  } else if (o.direct != 0) {
+    channels.first = uint(at.span.offset) % walk.planes;
+  } else {
+    EACH_ELEMENT (i, at.span) {
+      const uint column = uint(at.span.offset) + i * at.span.stride;
+      channels.of_element[i] = column / uint(walk.inner) % walk.planes;
+    }
+  }
+}
+
+template <typename T>
+INLINE void load_channels(thread Pack& pack, device const T* values,
+                          thread const Channels& channels, NormOptions o, thread const Place& at) {
+  values += channels.first;
+  if (at.planar) {
+    fill(pack, at.span, real(values[0]));
+  } else if (o.direct == 0) {
+    EACH_ELEMENT (i, at.span) pack.element[i] = real(values[channels.of_element[i]]);
+  } else if (LAYOUT == ALIGNED) {
+    const Wide<T, PACK_SIZE> block = *(device const Wide<T, PACK_SIZE>*)values;
+    EACH_ELEMENT (i, at.span) pack.element[i] = real(block.part[i]);
+  } else {
+    EACH_ELEMENT (i, at.span)
+      pack.element[i] = real(values[LAYOUT == SOLO ? i : i * at.span.stride]);
+  }
+}
+
+INLINE real scale_of(real gamma, real variance, real epsilon) {
+  return gamma * rsqrt(variance + epsilon);
+}
+
+struct Affine {
+  Pack mean;
+  Pack scale;
+  Pack beta;
+};
+
+INLINE void load_affine(thread Affine& affine, ChannelArrays from, real epsilon,
+                        thread const Channels& channels, NormOptions o, thread const Place& at) {
+  if (at.planar) {
+    fill(affine.scale, at.span,
+         scale_of(from.gamma[channels.first], from.variance[channels.first], epsilon));
+  } else {
+    Pack variances;
+    load_channels(variances, from.variance, channels, o, at);
+    load_channels(affine.scale, from.gamma, channels, o, at);
+    EACH_ELEMENT (i, at.span) {
+      affine.scale.element[i] = scale_of(affine.scale.element[i], variances.element[i], epsilon);
+    }
+  }
+  load_channels(affine.mean, from.mean, channels, o, at);
+  load_channels(affine.beta, from.beta, channels, o, at);
+}
+
+// The activation's argument. Both passes call this, so that they round alike and agree on which
+// side of a ReLU's kink each element lies.
+INLINE void preactivate(thread Pack& z, thread const Pack& x, thread const Affine& affine,
+                        thread const Pack& residual, bool has_residual, Span span) {
+  EACH_ELEMENT (i, span) {
+    z.element[i] =
+        fma(x.element[i] - affine.mean.element[i], affine.scale.element[i], affine.beta.element[i]);
+  }
+  if (has_residual)
+    EACH_ELEMENT (i, span) z.element[i] += residual.element[i];
+}

@@ -1,0 +1,277 @@
+// The forward pass of batch, instance and group norm: measure, finish, apply.
+#include "../lib/moments.h"
+#include "norm.h"
+
+// This thread's moments in a planar walk, a pack at a time, relative to its first element.
+INLINE Moments measure_plane(constant NormParams& p, NormOptions o, NormInputs in,
+                             thread const Place& at) {
+  const uint depth = DEPTH(4);
+  const bool masked = o.mask_dtype != kAbsent;
+  Moments total = {0, 0, 0, 0};
+  real pivot = 0;
+  Pack xs[depth];
+  LOAD_AHEAD (turn, 0, at.steps, 1, depth) {
+    const Span span = span_at(p.walk, at, turn.index);
+    thread Pack& x = xs[turn.slot];
+    if (turn.loads) {
+      load(x, in.x, span);
+      continue;
+    }
+    if (span.count == 0) continue;
+    Moments next;
+    if (masked) {
+      Pack kept;
+      load(kept, in.mask, o.mask_spread, p.mask, span);
+      if (total.count == 0)
+        EACH_ELEMENT (i, span) pivot = kept.element[i] != 0 ? x.element[i] : pivot;
+      EACH_ELEMENT (i, span) x.element[i] = times(kept.element[i], x.element[i] - pivot);
+      next.count = sum_elements(kept, span);
+      next.offset = sum_elements(x, span) / max(next.count, real(1));
+      EACH_ELEMENT (i, span) x.element[i] = times(kept.element[i], x.element[i] - next.offset);
+      EACH_ELEMENT (i, span) x.element[i] *= x.element[i];
+    } else {
+      if (turn.index == 0) pivot = x.element[0];
+      EACH_ELEMENT (i, span) x.element[i] -= pivot;
+      next.count = LAYOUT == ALIGNED ? PACK_SIZE : span.count;
+      next.offset = sum_elements(x, span) * fast::divide(real(1), next.count);
+      EACH_ELEMENT (i, span)
+        x.element[i] = (x.element[i] - next.offset) * (x.element[i] - next.offset);
+    }
+    next.squares = sum_elements(x, span);
+    next.pivot = pivot;
+    total = combine(total, next);
+  }
+  return total;
+}
+
+struct ColumnMoments {
+  Pack count;
+  Pack pivot;
+  Pack offset;
+  Pack squares;
+};
+
+INLINE void welford(thread ColumnMoments& m, uint i, real value, real weight) {
+  const real gap = value - m.offset.element[i];
+  m.offset.element[i] = fma(gap, weight, m.offset.element[i]);
+  m.squares.element[i] = fma(gap, value - m.offset.element[i], m.squares.element[i]);
+}
+
+// The moments of each of this thread's columns, relative to the column's first element.
+INLINE void measure_columns(thread ColumnMoments& m, constant NormParams& p, NormOptions o,
+                            NormInputs in, thread const Place& at) {
+  const uint depth = DEPTH(4);
+  const bool masked = o.mask_dtype != kAbsent;
+  thread Pack& pivot = m.pivot;
+  EACH_ELEMENT (i, at.span)
+    pivot.element[i] = m.count.element[i] = m.offset.element[i] = m.squares.element[i] = 0;
+  // Without a mask all columns have one count, except that the last row can be short.
+  real rows = 0;
+  uint last_row_count = 0;
+  Pack xs[depth];
+  LOAD_AHEAD (turn, 0, at.steps, 1, depth) {
+    const Span span = span_at(p.walk, at, turn.index);
+    thread Pack& x = xs[turn.slot];
+    if (turn.loads) {
+      load(x, in.x, span);
+      continue;
+    }
+    if (span.count == 0) continue;
+    if (masked) {
+      Pack kept;
+      load(kept, in.mask, o.mask_spread, p.mask, span);
+      EACH_ELEMENT (i, span) {
+        const real value = times(kept.element[i], x.element[i]);
+        const real before = pivot.element[i];
+        pivot.element[i] = m.count.element[i] == 0 ? value : before;
+        m.count.element[i] += kept.element[i];
+        const real shifted = value - pivot.element[i];
+        const real mean = m.offset.element[i];
+        welford(m, i, kept.element[i] != 0 ? shifted : mean,
+                fast::divide(real(1), max(m.count.element[i], real(1))));
+      }
+    } else {
+      if (turn.index == 0)
+        EACH_ELEMENT (i, span) pivot.element[i] = x.element[i];
+      rows += 1;
+      last_row_count = span.count;
+      const real weight = fast::divide(real(1), rows);
+      EACH_ELEMENT (i, span) welford(m, i, x.element[i] - pivot.element[i], weight);
+    }
+  }
+
+  if (masked) return;
+  const real one_fewer = max(rows - 1, real(0));
+  EACH_ELEMENT (i, at.span) m.count.element[i] = i < last_row_count ? rows : one_fewer;
+}
+
+INLINE void apply(constant NormParams& p, NormOptions o, NormInputs in, thread const Affine& affine,
+                  device uchar* y, device uchar* gates, thread const Place& at) {
+  const uint depth = DEPTH(2);
+  const Sink out = sink(y, o.y_dtype, at.item * p.walk.size);
+  const bool has_residual = o.residual_dtype != kAbsent;
+  Pack xs[depth], residuals[depth];
+  LOAD_AHEAD (turn, 0, at.steps, 1, depth) {
+    const Span span = span_at(p.walk, at, turn.index);
+    if (turn.loads) {
+      load(xs[turn.slot], in.x, span);
+      if (has_residual) load(residuals[turn.slot], in.residual, span);
+      continue;
+    }
+    Pack z;
+    preactivate(z, xs[turn.slot], affine, residuals[turn.slot], has_residual, span);
+    if (span.count == 0) continue;
+    if (o.gated != 0) store_gates(gates + at.item * p.walk.size / 8, z, span, o.activation);
+    activate(z, span, o.activation, p.leak);
+    store(out, span, z);
+  }
+}
+
+// `memory` has one matrix for each field of Moments, with a row for each row of threads. This
+// merges one column of them, in two passes so that neither loop divides.
+INLINE Moments merge_column(threadgroup const real* memory, uint column, uint tile_size,
+                            uint matrix) {
+  threadgroup const real* counts = memory;
+  threadgroup const real* pivots = memory + matrix;
+  threadgroup const real* offsets = memory + 2 * matrix;
+  threadgroup const real* squares = memory + 3 * matrix;
+  Moments total = {0, 0, 0, 0};
+  for (uint i = column; i < matrix; i += tile_size) {
+    total.pivot = total.count == 0 ? pivots[i] : total.pivot;
+    total.count += counts[i];
+    total.offset += times(counts[i], (pivots[i] - total.pivot) + offsets[i]);
+  }
+  total.offset /= max(total.count, real(1));
+  for (uint i = column; i < matrix; i += tile_size) {
+    const real gap = (pivots[i] - total.pivot) + (offsets[i] - total.offset);
+    total.squares += squares[i] + times(counts[i], gap * gap);
+  }
+  return total;
+}
+
+kernel void norm_measure(constant NormParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],
+                         device const uchar* mask [[buffer(2)]],
+                         device Moments* partials [[buffer(3)]],
+                         threadgroup real* memory [[threadgroup(0)]],
+                         uint3 threadgroup_position [[threadgroup_position_in_grid]],
+                         uint3 threadgroups [[threadgroups_per_grid]],
+                         uint thread_index [[thread_index_in_threadgroup]]) {
+  const NormOptions o = OPTIONS(p);
+  const Place at =
+      place_of(p.walk, o.planar != 0, threadgroup_position, threadgroups, thread_index);
+  const NormInputs in = inputs_of(p, o, at.item, x, x, mask);
+  partials += first_partial(p.walk, at);
+  if (at.planar) {
+    const Moments total = reduce(measure_plane(p, o, in, at), team_of(p.walk, at), memory);
+    if (is_team_leader(p.walk, at)) partials[at.plane] = total;
+    return;
+  }
+
+  ColumnMoments m;
+  measure_columns(m, p, o, in, at);
+  const uint tile_size = p.walk.across * p.walk.pack_elements;
+  partials += ulong(at.tile) * tile_size;
+  if (LAYOUT == SOLO) {
+    EACH_ELEMENT (i, at.span) {
+      partials[i] = Moments{m.count.element[i], m.pivot.element[i], m.offset.element[i],
+                            m.squares.element[i]};
+    }
+    return;
+  }
+  const uint matrix = tile_size * p.walk.down;
+  write_columns(memory, m.count, p.walk, at);
+  write_columns(memory + matrix, m.pivot, p.walk, at);
+  write_columns(memory + 2 * matrix, m.offset, p.walk, at);
+  write_columns(memory + 3 * matrix, m.squares, p.walk, at);
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  for (uint c = thread_index; c < tile_columns(p.walk, at); c += p.walk.across * p.walk.down) {
+    partials[c] = merge_column(memory, c, tile_size, matrix);
+  }
+}
+
+kernel void norm_finish(constant FinishParams& p [[buffer(0)]],
+                        device const Moments* partials [[buffer(1)]],
+                        device real* mean [[buffer(2)]], device real* variance [[buffer(3)]],
+                        device uint* count [[buffer(4)]],
+                        threadgroup real* memory [[threadgroup(0)]],
+                        uint3 threadgroup_position [[threadgroup_position_in_grid]],
+                        uint thread_index [[thread_index_in_threadgroup]]) {
+  const uint depth = DEPTH(4);
+  const Gather gather = gather_of(p.partials, threadgroup_position, thread_index);
+  MomentsChain chains[PACK_SIZE];
+  EACH_OUTPUT (i, gather) chains[i] = MomentsChain{0, 0, {0, 0}, {0, 0}};
+  Moments loaded[depth][PACK_SIZE];
+  LOAD_AHEAD (turn, gather.team.member, gather.count, gather.team.size, depth) {
+    if (turn.loads) {
+      device const Moments* first = partials + partial_index(p.partials, gather, turn.index);
+      EACH_OUTPUT (i, gather) loaded[turn.slot][i] = first[ulong(i) * p.partials.columns];
+    } else if (turn.index < gather.count) {
+      EACH_OUTPUT (i, gather) add(chains[i], loaded[turn.slot][i]);
+    }
+  }
+  EACH_OUTPUT (i, gather) {
+    const CountedMoments total = reduce(value_of(chains[i]), gather.team, memory);
+    if (gather.count == 0) return;
+    const ulong first =
+        ulong(threadgroup_position.y) * p.channels + (gather.output + i) * p.group_size;
+    for (uint c = gather.team.member; c < p.group_size; c += gather.team.size) {
+      mean[first + c] = mean_of(total.moments);
+      variance[first + c] = variance_of(total.moments);
+      count[first + c] = total.count;
+    }
+  }
+}
+
+kernel void norm_apply(constant NormParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],
+                       device const uchar* residual [[buffer(2)]],
+                       device const real* mean [[buffer(3)]],
+                       device const real* variance [[buffer(4)]],
+                       device const real* gamma [[buffer(5)]],
+                       device const real* beta [[buffer(6)]], device uchar* y [[buffer(7)]],
+                       device uchar* gates [[buffer(8)]],
+                       uint3 threadgroup_position [[threadgroup_position_in_grid]],
+                       uint3 threadgroups [[threadgroups_per_grid]],
+                       uint thread_index [[thread_index_in_threadgroup]]) {
+  const NormOptions o = OPTIONS(p);
+  const Place at =
+      place_of(p.walk, o.planar != 0, threadgroup_position, threadgroups, thread_index);
+  Channels channels;
+  Affine affine;
+  find_channels(channels, p.walk, o, at);
+  load_affine(affine, channel_arrays(p, at.item, mean, variance, gamma, beta), p.epsilon, channels,
+              o, at);
+  apply(p, o, inputs_of(p, o, at.item, x, residual, x), affine, y, gates, at);
+}
+
+// Measures and applies in one launch, for a plane small enough for one team. The second read of x
+// then comes from cache.
+kernel void norm_plane(constant NormParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],
+                       device const uchar* residual [[buffer(2)]],
+                       device const uchar* mask [[buffer(3)]],
+                       device const real* gamma [[buffer(4)]],
+                       device const real* beta [[buffer(5)]], device real* mean [[buffer(6)]],
+                       device real* variance [[buffer(7)]], device uint* count [[buffer(8)]],
+                       device uchar* y [[buffer(9)]], device uchar* gates [[buffer(10)]],
+                       threadgroup real* memory [[threadgroup(0)]],
+                       uint3 threadgroup_position [[threadgroup_position_in_grid]],
+                       uint3 threadgroups [[threadgroups_per_grid]],
+                       uint thread_index [[thread_index_in_threadgroup]]) {
+  const NormOptions o = OPTIONS(p);
+  Place at = place_of(p.walk, true, threadgroup_position, threadgroups, thread_index);
+  const NormInputs in = inputs_of(p, o, at.item, x, residual, mask);
+  const Moments total = reduce(measure_plane(p, o, in, at), team_of(p.walk, at), memory);
+  if (at.steps == 0) return;
+  const ulong channel = ulong(at.item) * p.walk.planes + at.plane;
+  if (at.x == 0) {
+    mean[channel] = mean_of(total);
+    variance[channel] = variance_of(total);
+    count[channel] = uint(total.count);
+  }
+  const ChannelArrays given = channel_arrays(p, at.item, mean, variance, gamma, beta);
+  Affine affine;
+  fill(affine.mean, at.span, mean_of(total));
+  fill(affine.scale, at.span, scale_of(given.gamma[at.plane], variance_of(total), p.epsilon));
+  fill(affine.beta, at.span, given.beta[at.plane]);
+  start_second_pass(p.walk, at);
+  apply(p, o, in, affine, y, gates, at);
+}

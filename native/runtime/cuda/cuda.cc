@@ -1,0 +1,256 @@
+// The cuda backend: kernels compiled by NVRTC and enqueued on XLA's stream.
+#include <algorithm>
+#include <deque>
+#include <future>
+#include <mutex>
+#include <unordered_map>
+
+#include "core/ffi_call.h"
+#include "core/handlers.h"
+#include "core/registry.h"
+#include "core/shared_library.h"
+#include "cuda/nvrtc.h"
+
+namespace jaxmps {
+namespace {
+
+using Stream = struct OpaqueStream*;
+using Context = struct OpaqueContext*;
+using Module = struct OpaqueModule*;
+using Function = struct OpaqueFunction*;
+
+constexpr int kComputeCapabilityMajor = 75;
+constexpr int kComputeCapabilityMinor = 76;
+constexpr uint64_t kMaxGridY = 65535;
+constexpr uintptr_t kWideLoadBytes = 16;
+
+// Lets a kernel start before the one ahead of it has finished; see compat/cuda_launch.h. Older
+// drivers cannot capture such a launch in a graph.
+constexpr int kProgrammaticStreamSerialization = 6;
+constexpr int kEarlyStartArchitecture = 90;
+constexpr int kEarlyStartDriver = 12030;
+
+// CUlaunchAttribute and CUlaunchConfig.
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+
+struct LaunchConfig {
+  unsigned groups[3];
+  unsigned threads[3];
+  unsigned threadgroup_bytes;
+  Stream stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+struct Driver : SharedLibrary {
+  Driver() : SharedLibrary("libcuda.so.1") {}
+
+#define JAXMPS_IMPORT(name, ...) \
+  int (*const name)(__VA_ARGS__) = function<int(__VA_ARGS__)>("cu" #name)
+  JAXMPS_IMPORT(GetErrorString, int, const char**);
+  JAXMPS_IMPORT(StreamGetCtx, Stream, Context*);
+  JAXMPS_IMPORT(CtxPushCurrent_v2, Context);
+  JAXMPS_IMPORT(CtxPopCurrent_v2, Context*);
+  JAXMPS_IMPORT(CtxGetDevice, int*);
+  JAXMPS_IMPORT(DeviceGetAttribute, int*, int, int);
+  JAXMPS_IMPORT(ModuleLoadData, Module*, const void*);
+  JAXMPS_IMPORT(ModuleGetFunction, Function*, Module, const char*);
+  JAXMPS_IMPORT(DriverGetVersion, int*);
+  JAXMPS_IMPORT(LaunchKernelEx, const LaunchConfig*, Function, void**, void**);
+#undef JAXMPS_IMPORT
+};
+
+const Driver& driver() {
+  static const Driver instance;
+  return instance;
+}
+
+void check(int status, std::string_view doing) {
+  if (status == 0) return;
+  const char* text = nullptr;
+  driver().GetErrorString(status, &text);
+  throw Failure("CUDA failed at " + std::string(doing) + ": " + (text ? text : "unknown error"));
+}
+
+// Makes a stream's context current for a scope.
+struct CurrentContext {
+  explicit CurrentContext(Stream stream) {
+    check(driver().StreamGetCtx(stream, &context), "finding the stream's context");
+    check(driver().CtxPushCurrent_v2(context), "entering the stream's context");
+  }
+  ~CurrentContext() { driver().CtxPopCurrent_v2(&context); }
+  CurrentContext(const CurrentContext&) = delete;
+
+  Context context = nullptr;
+};
+
+int current_architecture() {
+  int device = 0, major = 0, minor = 0;
+  check(driver().CtxGetDevice(&device), "finding the device");
+  check(driver().DeviceGetAttribute(&major, kComputeCapabilityMajor, device), "reading the device");
+  check(driver().DeviceGetAttribute(&minor, kComputeCapabilityMinor, device), "reading the device");
+  return 10 * major + minor;
+}
+
+bool supports_early_start() {
+  int version = 0;
+  check(driver().DriverGetVersion(&version), "reading the driver's version");
+  return version >= kEarlyStartDriver && current_architecture() >= kEarlyStartArchitecture;
+}
+
+struct LoadedPlan {
+  std::string text;
+  std::vector<Function> functions;  // one for each launch
+  bool early_start;
+};
+
+// Compiles each kernel once per architecture, and loads it once per context.
+class KernelCache {
+ public:
+  const LoadedPlan& find_or_load(std::string_view text, Context context) {
+    std::unique_lock lock(mutex_);
+    auto& known = plan_of_text_[context];
+    if (const auto found = known.find(text); found != known.end()) return *found->second;
+    LoadedPlan loaded{std::string(text), functions(parse_plan(text), context, lock),
+                      supports_early_start()};
+    const LoadedPlan& plan = plans_.emplace_back(std::move(loaded));
+    known.emplace(plan.text, &plan);
+    return plan;
+  }
+
+ private:
+  // Lets go of the lock while NVRTC works.
+  std::vector<Function> functions(const Plan& plan, Context context,
+                                  std::unique_lock<std::mutex>& lock) {
+    std::vector<Function> found;
+    std::vector<std::pair<size_t, std::shared_future<std::string>>> pending;
+    auto& loaded = functions_[context];
+    for (const Launch& launch : plan.launches) {
+      found.push_back(loaded[key(launch)]);
+      if (!found.back()) pending.emplace_back(found.size() - 1, start_compiling(launch));
+    }
+    for (const auto& [index, cubin] : pending) {
+      lock.unlock();
+      cubin.wait();
+      lock.lock();
+      Function& function = loaded[key(plan.launches[index])];
+      if (!function) function = load(cubin.get(), std::string(plan.launches[index].kernel));
+      found[index] = function;
+    }
+    return found;
+  }
+
+  static std::string key(const Launch& launch) {
+    return launch.key()
+        .append(" ")
+        .append(launch.options)
+        .append(" ")
+        .append(std::to_string(launch.threads_bound()));
+  }
+
+  std::shared_future<std::string> start_compiling(const Launch& launch) {
+    const int architecture = current_architecture();
+    auto& cubin = cubins_[architecture][key(launch)];
+    if (!cubin.valid()) {
+      cubin = std::async(std::launch::async, compile_cubin, program_text("cuda", launch),
+                         architecture, launch.fast_math);
+    }
+    return cubin;
+  }
+
+  static Function load(const std::string& cubin, const std::string& name) {
+    Module module = nullptr;
+    Function function = nullptr;
+    check(driver().ModuleLoadData(&module, cubin.data()), "loading " + name);
+    check(driver().ModuleGetFunction(&function, module, name.c_str()), "finding " + name);
+    return function;
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<int, std::unordered_map<std::string, std::shared_future<std::string>>> cubins_;
+  std::unordered_map<Context, std::unordered_map<std::string, Function>> functions_;
+  std::deque<LoadedPlan> plans_;
+  std::unordered_map<Context, std::unordered_map<std::string_view, const LoadedPlan*>>
+      plan_of_text_;
+};
+
+KernelCache& kernel_cache() {
+  static auto* instance = new KernelCache;
+  return *instance;
+}
+
+void enqueue(const Call& call, const LoadedPlan& loaded, size_t index, uint64_t first_item,
+             unsigned items, Stream stream) {
+  const Launch& launch = call.plan.launches[index];
+  // CUDA takes the address of each argument, and the parameter struct is passed by value.
+  Arguments pointers = call.arguments(launch, first_item);
+  Arguments addresses{};
+  for (size_t i = 0; i < launch.slots.size(); ++i) {
+    addresses[i] = launch.slots[i] == kParamsSlot ? pointers[i] : &pointers[i];
+  }
+  // A user's kernel does not wait for its inputs by itself.
+  const bool starts_early = loaded.early_start && !launch.grid;
+  const LaunchAttribute early_start{kProgrammaticStreamSerialization, {1}};
+  const LaunchConfig config{{launch.threadgroups, items, 1},
+                            {launch.threads, 1, 1},
+                            launch.threadgroup_bytes,
+                            stream,
+                            &early_start,
+                            starts_early ? 1u : 0u};
+  check(driver().LaunchKernelEx(&config, loaded.functions[index], addresses.data(), nullptr),
+        launch.kernel);
+}
+
+void run(const Call& call, std::string_view plan, Stream stream) {
+  for (const Buffer& buffer : call.buffers) {
+    if (reinterpret_cast<uintptr_t>(buffer.data) % kWideLoadBytes != 0) {
+      throw Failure("a buffer is not aligned to 16 bytes");
+    }
+  }
+  const CurrentContext current(stream);
+  const LoadedPlan& loaded = kernel_cache().find_or_load(plan, current.context);
+  // A whole number of wide loads keeps the alignment of each grid's first item.
+  const uint64_t limit = kMaxGridY / kWideLoadBytes * kWideLoadBytes;
+  for (uint64_t first = 0; first < call.items; first += limit) {
+    const auto items = static_cast<unsigned>(std::min(limit, call.items - first));
+    for (size_t i = 0; i < loaded.functions.size(); ++i) {
+      enqueue(call, loaded, i, first, items, stream);
+    }
+  }
+}
+
+// Loading happens here so that the execute stage only enqueues, and can be captured in a graph.
+ffi::Error initialize(Stream stream, ffi::RemainingArgs, ffi::RemainingRets,
+                      std::string_view plan) {
+  return report_failures([&] {
+    const CurrentContext current(stream);
+    kernel_cache().find_or_load(plan, current.context);
+  });
+}
+
+ffi::Error execute(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   std::string_view plan) {
+  return report_failures([&] { run(bind_call(plan, operands, results), plan, stream); });
+}
+
+template <ffi::ExecutionStage stage>
+auto binding() {
+  return ffi::Ffi::Bind<stage>()
+      .template Ctx<ffi::PlatformStream<Stream>>()
+      .RemainingArgs()
+      .RemainingRets()
+      .template Attr<std::string_view>("plan");
+}
+
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmps_cuda_initialize, initialize,
+                              binding<ffi::ExecutionStage::kInitialize>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmps_cuda_execute, execute,
+                              binding<ffi::ExecutionStage::kExecute>(),
+                              {ffi::Traits::kCmdBufferCompatible});
+
+}  // namespace jaxmps

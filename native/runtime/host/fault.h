@@ -1,0 +1,28 @@
+// Turns a kernel's bad memory access or trap into an exception. On x86-64 an integer division by
+// zero traps too; on arm64 it gives 0.
+#pragma once
+
+#include <functional>
+
+#include "core/plan.h"
+
+namespace jaxmps {
+
+struct Fault : Failure {
+  Fault(const std::string& message, const void* address) : Failure(message), address(address) {}
+  const void* address;
+};
+
+// Holds the process's handlers for those signals while any instance lives. A fault outside
+// `trap_faults` goes on to the handler that was there before.
+class FaultHandlers {
+ public:
+  FaultHandlers();
+  ~FaultHandlers();
+  FaultHandlers(const FaultHandlers&) = delete;
+};
+
+// Throws a Fault if `body` faults. Its frames are then dropped, so they must own nothing.
+void trap_faults(const FaultHandlers&, std::string_view kernel, const std::function<void()>& body);
+
+}  // namespace jaxmps

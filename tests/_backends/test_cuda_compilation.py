@@ -1,0 +1,75 @@
+"""Compiles the kernels with NVRTC, which needs no GPU."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from harness import kernels_in, needs_nvrtc, plans_in
+
+import jaxmps
+from jaxmps._msl.installed import SOURCES
+from jaxmps._runtime.native import extension
+
+pytestmark = needs_nvrtc
+
+SOFTMAX = functools.partial(jaxmps.loss, kind="softmax_cross_entropy")
+
+# Between them, every kernel and every layout.
+CASES = {
+    "columns": (
+        lambda x: jaxmps.group_norm(x, num_groups=2, activation="relu", residual=x),
+        (4, 50, 16),
+        "bfloat16",
+    ),
+    "planes": (
+        lambda x: jaxmps.instance_norm(x, channel_axis=1, activation="gelu", mask=x[:, :1] > 0),
+        (4, 3, 101),
+        "float16",
+    ),
+    "rows": (lambda x: SOFTMAX(x, x), (4, 200), "float32"),
+    "staged rows": (lambda x: SOFTMAX(x, jnp.zeros(4, "int32")), (4, 8), "float64"),
+    "broadcast": (lambda x: jaxmps.divide(x, x[0], minimum=0), (4, 8), "float32"),
+}
+
+
+def lowered_for_cuda(function, shape, dtype):
+    with jax.enable_x64(dtype == "float64"):
+        both = jax.jit(jax.value_and_grad(lambda x: function(x).sum()))
+        traced = both.trace(jax.ShapeDtypeStruct(shape, dtype))
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def programs_in(text):
+    return {program for plan in plans_in(text) for program in extension.program_texts("cuda", plan)}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_compiles_to_machine_code(case):
+    programs = programs_in(lowered_for_cuda(*CASES[case]))
+    # The oldest architecture takes the other side of every `#if` on it.
+    architecture = min(extension.nvrtc_architectures()) if case == "rows" else 90
+    assert len(programs) >= 2
+    for program in programs:
+        assert extension.compile_cubin(program, architecture).startswith(b"\x7fELF")
+
+
+def test_the_cases_reach_every_kernel_of_the_operations():
+    reached = {name for case in CASES.values() for name in kernels_in(lowered_for_cuda(*case))}
+    assert reached == {name for s in SOURCES for name in s.kernels if s.name != "fill"}
+
+
+def test_layers_of_one_kind_share_their_compilations():
+    def layer(x):
+        return jaxmps.batch_norm(x, activation="relu")[0]
+
+    first, second = (
+        programs_in(lowered_for_cuda(layer, shape, "bfloat16"))
+        for shape in [(128, 56, 56, 64), (32, 7, 7, 2048)]
+    )
+    assert first == second
+
+
+def test_a_compile_error_carries_the_log():
+    with pytest.raises(RuntimeError, match="undefined"):
+        extension.compile_cubin("void f() { g(); }", 90)

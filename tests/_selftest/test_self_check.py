@@ -1,0 +1,79 @@
+"""`python -m jaxmps`, and what a machine without Metal says about it."""
+
+import runpy
+import sys
+
+import jax
+import numpy as np
+import pytest
+from harness import kernels_in, on
+
+import jaxmps
+from jaxmps._msl.installed import SOURCE_OF_KERNEL
+from jaxmps._selftest import cases, report
+
+without_metal = pytest.mark.skipif("metal" in jaxmps.backends(), reason="this machine has Metal")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["jaxmps", *arguments])
+        with pytest.raises(SystemExit) as stopped:
+            runpy.run_module("jaxmps", run_name="__main__")
+        captured = capsys.readouterr()
+        return stopped.value.code, captured.out + captured.err
+
+    return run
+
+
+def test_a_healthy_machine(command, monkeypatch):
+    monkeypatch.setattr(report, "all_cases", lambda batch: cases.first_use_cases()[:1])
+    status, text = command()
+    assert status == 0
+    assert f"jaxmps {jaxmps.__version__}" in text
+    rows = [line.split("|") for line in text.splitlines() if line.startswith("| batch_norm")]
+    assert {row[2].strip() for row in rows} == set(jaxmps.backends()) - {"reference"}
+    assert all(0 < float(row[3]) < 1e-5 and float(row[4]) > 0 for row in rows)
+
+
+@pytest.mark.parametrize("factor", [1.001, np.nan])
+def test_a_mismatch_gives_a_failing_status(command, monkeypatch, factor):
+    def scale(x, backend):
+        return jaxmps.multiply(x, 1.0 if backend == "reference" else factor, backend=backend)
+
+    monkeypatch.setattr(report, "all_cases", lambda batch: [cases.Case("wrong", scale, [(8,)])])
+    status, text = command("--backend=cpu")
+    assert status == 1
+    assert "MISMATCH" in text and "- wrong on cpu: error" in text
+
+
+def test_the_cases_reach_every_kernel_of_the_operations():
+    reached = set()
+    for case in cases.all_cases(16):
+
+        def total(*arrays, function=case.function):
+            return function(*arrays, backend="simulator").sum()
+
+        types = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
+        traced = jax.jit(jax.value_and_grad(total, range(len(types)))).trace(*types)
+        reached.update(kernels_in(traced.lower(lowering_platforms=("cpu",)).as_text()))
+    assert SOURCE_OF_KERNEL.keys() - reached <= {"fill"}
+
+
+def test_a_bad_batch(command):
+    status, text = command("--batch=0")
+    assert status == 2 and "must be a positive whole number" in text
+
+
+@without_metal
+def test_naming_a_missing_backend_fails(command):
+    status, text = command("--backend=metal")
+    assert status == 1 and "\n- metal: Metal " in text
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="this is macOS")
+@without_metal
+def test_metal_is_refused_elsewhere_with_the_reason():
+    with on("cpu"), pytest.raises(ValueError, match="Metal exists only on macOS"):
+        jaxmps.add(1.0, 2.0, backend="metal")

@@ -1,0 +1,124 @@
+"""Runs a function on a backend, proves that its kernels ran, and compares with an oracle."""
+
+import contextlib
+import os
+import re
+import sys
+from unittest import mock
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxmps
+from jaxmps._backends import registry
+from jaxmps._backends.simulator import Simulator
+from jaxmps._plan.device import APPLE_GPU, CPU, Device
+
+BACKENDS = os.environ.get("JAXMPS_TEST_BACKENDS", ",".join(jaxmps.backends())).split(",")
+# Names under which the simulator takes other devices' plans. Its own are those for NVIDIA's.
+SIMULATED = {
+    "simulator-apple": APPLE_GPU,
+    "simulator-cpu": CPU,
+    "simulator-small": Device("Small GPU", 64, 4 << 10, resident_threadgroups=6, has_float64=True),
+}
+DTYPES = ["float32", "float16", "bfloat16", "float64"]
+NO_FLOAT64 = "Apple GPUs have no float64"
+
+needs_nvrtc = pytest.mark.skipif(
+    sys.platform != "linux" or "JAXMPS_TEST_MAC_LIKE" in os.environ, reason="NVRTC is for Linux"
+)
+
+
+@contextlib.contextmanager
+def on(backend):
+    """Places arrays for the backend, and gives the name that `backend=` takes."""
+    changes = {"simulator": Simulator(SIMULATED[backend])} if backend in SIMULATED else {}
+    device = jax.devices("cuda" if backend == "cuda" else "cpu")[0]
+    with jax.default_device(device), mock.patch.dict(registry.BACKENDS, changes):
+        yield "simulator" if changes else backend
+
+
+def precision_for(*dtypes):
+    return jax.enable_x64("float64" in map(str, dtypes))
+
+
+def lowered_for_cuda(traced):
+    """The text of a traced function's program for an NVIDIA GPU, even where there is no NVRTC."""
+    with mock.patch("jaxmps._backends.cuda.nvrtc_problem", lambda: None):
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def plans_in(text):
+    return re.findall(r'plan = "([^"]*)"', text)
+
+
+def kernels_in(text):
+    """The names of the kernels that a lowered or compiled program launches."""
+    return re.findall(r" launch \S+ (\w+) ", text)
+
+
+def custom_calls_in(compiled_text):
+    return re.findall(r'custom_call_target="(jaxmps\w*)"', compiled_text)
+
+
+def run(function, *args, backend, calls=1):
+    """The results under jit, after checking that the backend's custom calls are in the program."""
+    try:
+        compiled = jax.jit(function).lower(*args).compile()
+    except ValueError as error:
+        # conftest.py would skip the whole test, and with it the other examples.
+        if NO_FLOAT64 in str(error) and hypothesis.currently_in_test_context():
+            hypothesis.reject()
+        raise
+    targets = custom_calls_in(compiled.as_text())
+    if backend == "reference":
+        assert not targets
+    else:
+        assert set(targets) <= {f"jaxmps_{backend}"} and len(targets) >= calls, targets
+    results = jax.tree.map(np.asarray, compiled(*args))
+    again = jax.tree.map(np.asarray, compiled(*args))
+    for first, second in zip(jax.tree.leaves(results), jax.tree.leaves(again), strict=True):
+        assert first.tobytes() == second.tobytes(), "a repeat gave other bits"
+    return results
+
+
+def value_and_vjp(function):
+    def both(arrays, cotangents):
+        value, pullback = jax.vjp(lambda arrays: function(**arrays), arrays)
+        return value, pullback(cotangents)[0]
+
+    return both
+
+
+def wide(tree):
+    return jax.tree.map(lambda a: np.asarray(a, np.float64), tree)
+
+
+def normal(rng, shape, dtype="float32", mean=0.0, spread=1.0):
+    return np.asarray(rng.normal(mean, spread, shape)).astype(jnp.dtype(dtype))
+
+
+def assert_close(actual, expected, name="", real=None, scale=1.0):
+    """One rounding to the stored type, plus arithmetic that keeps five digits, or 12 in float64.
+
+    The digits are those of the largest expected value, or of `scale` if that is larger: a sum can
+    be far smaller than its terms.
+    """
+    actual, expected = np.asarray(actual), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape, f"{name}: shape {actual.shape}, not {expected.shape}"
+    digits = 1e-12 if (real or actual.dtype) == "float64" else 1e-5
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=scale)
+    rounding = float(jnp.finfo(actual.dtype).eps) / 2
+    np.testing.assert_allclose(
+        actual.astype(np.float64), expected, rtol=rounding, atol=digits * largest, err_msg=name
+    )
+
+
+def assert_gradients(actual, expected, arrays, real, scale=1.0):
+    assert actual.keys() == arrays.keys()
+    for name, array in arrays.items():
+        assert actual[name].dtype == array.dtype, name
+        assert_close(actual[name], expected[name], f"d{name}", real, scale)

@@ -1,0 +1,98 @@
+"""The plans that a function makes for a device, as data. Nothing is compiled or run."""
+
+import math
+import os
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxmps._backends.backend import Backend
+from jaxmps._backends.registry import BACKENDS
+from jaxmps._plan.device import APPLE_GPU, CPU, NVIDIA_GPU
+from jaxmps._plan.plan import Plan
+
+each_device = pytest.mark.parametrize(
+    "device", [CPU, NVIDIA_GPU, APPLE_GPU], ids=lambda device: device.name
+)
+
+_RECORDED = []
+
+
+class Planned(NamedTuple):
+    plan: Plan
+    items: int
+
+
+class _Recorder(Backend):
+    name = "recorder"
+    platform = "cpu"
+
+    def register(self):
+        pass
+
+    def load(self, source_id, text, purpose):
+        pass
+
+    def emit(self, plan, operands, site):
+        _RECORDED.append(Planned(plan, math.prod(site.batch)))
+        return [jnp.zeros((*site.batch, *b.shape), b.dtype) for b in plan.results]
+
+
+def plans_of(device, function, *arguments):
+    """`function` names no backend. It is an error if it makes no plan."""
+    _RECORDED.clear()
+    with (
+        mock.patch.dict(BACKENDS, recorder=_Recorder(device)),
+        mock.patch.dict(os.environ, JAXMPS_BACKEND="recorder"),
+    ):
+        jax.jit(lambda *a: function(*a)).trace(*arguments).lower(lowering_platforms=("cpu",))
+    assert _RECORDED, "no plan was made"
+    return list(_RECORDED)
+
+
+def launches_of(device, function, *arguments):
+    return [x for plan, _ in plans_of(device, function, *arguments) for x in plan.launches]
+
+
+def with_gradient(function):
+    """Of the first result's sum, by the first argument."""
+    return jax.value_and_grad(lambda *a: jax.tree.leaves(function(*a))[0].sum())
+
+
+def regimes(launch):
+    """Words for how a launch covers its array."""
+    found = {launch.kernel, launch.grid.variant.layout.lower()}
+    options, walk = launch.params.get("options", {}), launch.params.get("walk")
+    found |= {name for name in ("staged", "padded", "end_to_end", "gated") if options.get(name)}
+    found |= {
+        value["spread"] for value in options.values() if hasattr(value, "get") and "spread" in value
+    }
+    if walk is None:
+        return found
+    is_planar = options.get("planar", True)
+    facts = {
+        "planar": is_planar,
+        "columns": not is_planar,
+        "folded": not is_planar and walk["row"] > walk["planes"] * walk["inner"],
+        "slices": walk["slices"] > 1,
+        "tiles": walk["tiles"] > 1,
+        "blocks": walk["blocks"] > 1,
+        "several_teams": is_planar and walk["down"] > 1,
+        "full_packs": launch.grid.variant.pack_size > 1,
+        "streams": walk["streams"],
+    }
+    return found | {name for name, holds in facts.items() if holds}
+
+
+def assert_regime(launches, words):
+    """One of the launches has all these words, and none of those that start with a minus."""
+    found = [regimes(launch) for launch in launches]
+    fitting = [
+        own
+        for own in found
+        if all((w.lstrip("-") in own) != w.startswith("-") for w in words.split())
+    ]
+    assert fitting, f"{words!r} is not in {found}"

@@ -1,0 +1,161 @@
+"""The rules that keep the source easy to grow. docs/architecture.md gives the reasons."""
+
+import ast
+import graphlib
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxmps
+
+PACKAGE = Path(jaxmps.__file__).parent
+ROOT = Path(__file__).parent.parent
+
+# Each may import only from itself and from earlier rows.
+LAYERS = [
+    {"_version", "_msl"},
+    {"_plan"},
+    {"_runtime"},
+    {"_backends"},
+    {"_jax"},
+    {"_checks"},
+    {"_ops", "_user_kernels"},
+    {"_selftest", "_layers", "_old_modules"},
+    {"mps", "linen", "nnx", "equinox"},
+    {"__init__", "__main__"},
+]
+RANK = {part: rank for rank, parts in enumerate(LAYERS) for part in parts}
+BACKEND_NAMES = {"cpu", "cuda", "metal", "simulator", "reference"}
+
+PATHS = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path
+    for path in PACKAGE.rglob("*.py")
+}
+TREES = {name: ast.parse(path.read_text("utf-8")) for name, path in PATHS.items()}
+
+
+def part_of(module):
+    return module.partition(".")[0]
+
+
+def imported_names(module, tree):
+    """Absolute, wherever in the file the import stands."""
+    package = f"jaxmps.{module}".rpartition(".")[0]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def own_imports(module, tree):
+    for name in imported_names(module, tree):
+        if part_of(name) == "jaxmps":
+            parts = name.split(".")[1:]
+            prefixes = (parts[:length] for length in range(len(parts), -1, -1))
+            files = (".".join([*p, *end]) for p in prefixes for end in ([], ["__init__"]))
+            yield next(file for file in files if file in PATHS)
+
+
+def upward_imports(module, tree):
+    own = part_of(module)
+    parts = {part_of(other) for other in own_imports(module, tree)}
+    return {part for part in parts - {own} if RANK[part] >= RANK[own]}
+
+
+def test_imports_run_one_way():
+    assert {m: found for m, tree in TREES.items() if (found := upward_imports(m, tree))} == {}
+
+
+@pytest.mark.parametrize(
+    ("code", "part"),
+    [
+        ("def late():\n from .._selftest import report", "_selftest"),
+        ("import jaxmps._jax.call", "_jax"),
+        ("from .. import loss", "__init__"),
+    ],
+)
+def test_a_seeded_upward_import_is_found(code, part):
+    assert upward_imports("_backends.metal", ast.parse(code)) == {part}
+
+
+def test_no_files_form_a_cycle():
+    graph = {module: set(own_imports(module, tree)) - {module} for module, tree in TREES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(PATHS)
+
+
+def users_of(*prefixes):
+    return {
+        part_of(module)
+        for module, tree in TREES.items()
+        for name in imported_names(module, tree)
+        if f"{name}.".startswith(tuple(f"{prefix}." for prefix in prefixes))
+    }
+
+
+def test_who_may_use_which_part_of_jax():
+    assert users_of("jax.interpreters", "jax.extend") == {"_jax"}
+    assert users_of("jax._src") == set()
+    assert users_of("jax", "jaxlib").isdisjoint({"_plan", "_msl"})
+
+
+def test_the_build_needs_only_the_standard_library():
+    trees = {module: tree for module, tree in TREES.items() if part_of(module) == "_msl"}
+    used = {part_of(name) for item in trees.items() for name in imported_names(*item)}
+    assert used - sys.stdlib_module_names == {"jaxmps"}
+
+
+def test_native_code_imports_no_python_module():
+    sources = list((ROOT / "native" / "runtime").rglob("*.cc"))
+    assert sources and not [path for path in sources if "import_(" in path.read_text()]
+
+
+def compares_a_backends_name(node):
+    if isinstance(node, ast.Compare | ast.MatchValue):
+        return any(
+            (isinstance(part, ast.Constant) and part.value in BACKEND_NAMES)
+            or (isinstance(part, ast.Attribute) and ast.unparse(part).endswith("backend.name"))
+            for part in ast.walk(node)
+        )
+    return False
+
+
+def test_only_the_backends_know_one_another_by_name():
+    assert compares_a_backends_name(ast.parse("x in ('cuda', 'tpu')", mode="eval").body)
+    assert [
+        f"{module}: {ast.unparse(node)}"
+        for module, tree in TREES.items()
+        if part_of(module) != "_backends"
+        for node in ast.walk(tree)
+        if compares_a_backends_name(node)
+    ] == []
+
+
+def test_any_is_in_under_a_fifth_of_signatures():
+    def mentions_any(function):
+        annotations = [a.annotation for a in ast.walk(function.args) if isinstance(a, ast.arg)]
+        return any("Any" in ast.unparse(a) for a in [*annotations, function.returns] if a)
+
+    functions = [
+        node
+        for tree in TREES.values()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef)
+    ]
+    assert sum(map(mentions_any, functions)) < len(functions) / 5
+
+
+def test_operations_have_the_same_files():
+    folders = {
+        module.split(".")[1]
+        for module in PATHS
+        if module.count(".") == 2 and part_of(module) == "_ops"
+    }
+    files = ["api", "spec", "reference", "operation", "launches"]
+    assert (
+        folders
+        and {f"_ops.{folder}.{file}" for folder in folders for file in files} <= PATHS.keys()
+    )
