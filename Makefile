@@ -16,7 +16,7 @@ IF_SUITABLE := import os, platform, sys; assert sys.version_info >= (3, 11); \
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard jaxmps/_msl/*.py) $(shell find native -type f)
 NATIVE_FILES := $(shell find native tests -type f \( -name '*.h' -o -name '*.cc' -o -name '*.metal' \))
 
-.PHONY: example test test-like-a-mac lint check-apple sanitize benchmark clean always
+.PHONY: example test test-like-a-mac lint docs check-apple sanitize benchmark clean always
 
 example: $(VENV)/has-example
 	$(BIN)/python examples/train_digits.py
@@ -39,6 +39,9 @@ lint: $(VENV)/has-lint
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_FILES)
 
+docs: $(VENV)/has-docs
+	$(BIN)/mkdocs build --strict
+
 # The interpreter is not instrumented, so the sanitizer's library is loaded ahead of it.
 sanitize: .venv-sanitize/has-jaxmps
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
@@ -53,8 +56,9 @@ $(VENV)/has-jaxmps: INSTALL = $(if $(WHEEL),"$(WHEEL)",--editable .)
 $(VENV)/has-example: INSTALL = optax scikit-learn tqdm
 $(VENV)/has-test: INSTALL = "jaxmps[test]"
 $(VENV)/has-lint: INSTALL = "jaxmps[test,lint]"
+$(VENV)/has-docs: INSTALL = "jaxmps[docs]"
 
-$(VENV)/has-example $(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-jaxmps
+$(VENV)/has-example $(VENV)/has-test $(VENV)/has-lint $(VENV)/has-docs: $(VENV)/has-jaxmps
 	$(BIN)/python -m pip install --quiet $(INSTALL)
 	@touch $@
 

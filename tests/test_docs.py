@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 import run_page
 
+import jaxmps
+
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 WITH_CODE = [page for page in PAGES if any(run_page.python_blocks(page.read_text("utf-8")))]
 
 
@@ -69,3 +71,8 @@ def test_broken_links_are_found(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("# A `b.c`\n[1](#a-bc) [2](page.md#d) [3](other.md) [4](https://example.org)")
     assert broken_links(page) == ["page.md#d", "other.md"]
+
+
+def test_the_api_reference_lists_every_function():
+    listed = re.findall(r"^::: jaxmps\.(\w+)$", (ROOT / "docs/api/functions.md").read_text(), re.M)
+    assert set(listed) >= set(jaxmps.__all__)

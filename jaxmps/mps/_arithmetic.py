@@ -54,11 +54,10 @@ class Arithmetic(Value):
     def __init__(self, *, backend: str | None = None, **options: Unpack[ArithmeticOptions]) -> None:
         """`clamp((primary_scale * primary) OP (secondary_scale * secondary) + bias)`.
 
-        Args:
-            primary_scale, secondary_scale, bias: By default 1, 1 and 0.
-            minimum_value, maximum_value: By default -FLT_MAX and FLT_MAX, which mean no limit.
-            primary_stride_in_pixels_x, _pixels_y, _feature_channels, and the secondary's: 1 by
-                default; 0 repeats the operand's first entry along that axis.
+        The scales are 1 by default, and the bias 0. `minimum_value` and `maximum_value` are by
+        default -FLT_MAX and FLT_MAX, which mean no limit. The strides, such as
+        `primary_stride_in_pixels_x`, are 1 by default; 0 repeats the operand's first entry along
+        that axis.
         """
         for name in options:
             if name not in DEFAULTS:

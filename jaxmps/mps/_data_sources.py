@@ -124,7 +124,8 @@ class _NormDataSource(ReadyDataSource):
     ) -> None:
         """
         Args:
-            gamma, beta: One number per channel. None is 1 or 0, and is not trained.
+            gamma: One number per channel. None is 1, and is not trained.
+            beta: Likewise; None is 0.
             epsilon: By default FLT_MIN, as in MPS.
             label: Names the kernel, unless its node has a label.
             optimizer: Any optax transformation. Without one, gamma and beta never change.
@@ -228,7 +229,8 @@ class BatchNormalizationDataSource(_NormDataSource):
     """A batch norm's parameters, running statistics and optimiser.
 
     Args:
-        mean, variance: The running statistics, for inference. With None, none are kept.
+        mean: The running mean, for inference. With None, no statistics are kept.
+        variance: The running variance.
         momentum: The old value's weight: `mean = momentum * mean + (1 - momentum) * batch's`, and
             likewise for the biased variance.
         options: Those of `InstanceNormalizationDataSource`.

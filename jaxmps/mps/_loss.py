@@ -57,12 +57,14 @@ class _LossKernel(Value):
         """The arguments are the fields of MPSCNNLossDescriptor.
 
         Args:
-            kind, reduction: The names that `jaxmps.loss` takes.
+            kind: As in `jaxmps.loss`.
+            reduction: As in `jaxmps.loss`.
             weight: Multiplies the loss and its gradient, on top of any weights per element.
             label_smoothing: For softmax and sigmoid cross entropy.
             number_of_classes: Softmax cross entropy adds `label_smoothing / number_of_classes` to
                 each label. As in MPS, it is not taken from the image.
-            epsilon, delta: For "log" and for "huber".
+            epsilon: For "log".
+            delta: For "huber".
             reduce_across_batch: Puts the whole batch's loss in the first image, and 0 in the rest.
             backend: As in `jaxmps.loss`.
         """

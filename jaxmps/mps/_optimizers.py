@@ -101,12 +101,10 @@ def sgd(
 
     Every optimiser here first prepares the gradient g, by these options and in this order:
 
-    Args:
-        gradient_clip_min, gradient_clip_max: Limits for each element; by default none.
-        gradient_rescale: A factor; by default 1.
-        regularization_type: None, "l2" to add `regularization_scale * value`, or "l1" to add
-            `regularization_scale * sign(value)`.
-        regularization_scale: By default 0.
+    - `gradient_clip_min`, `gradient_clip_max`: limits for each element; by default none.
+    - `gradient_rescale`: a factor; by default 1.
+    - `regularization_type`: None, "l2" to add `regularization_scale * value`, or "l1" to add
+      `regularization_scale * sign(value)`. That scale is by default 0.
     """
     check = Checker("mps.sgd")
     optax, prepare = _optax(check), _prepare(check, options)

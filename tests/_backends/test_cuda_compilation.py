@@ -5,17 +5,19 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
-from harness import kernels_in, needs_nvrtc, plans_in
+from harness import needs_nvrtc, plans_in
 
 import jaxmps
-from jaxmps._msl.installed import SOURCES
+from jaxmps._msl.installed import SOURCE_OF_KERNEL
+from jaxmps._msl.params import encode_params
+from jaxmps._msl.variants import VARIANTS
 from jaxmps._runtime.native import extension
 
 pytestmark = needs_nvrtc
 
 SOFTMAX = functools.partial(jaxmps.loss, kind="softmax_cross_entropy")
 
-# Between them, every kernel and every layout.
+# Every layout, and options that the kernels' defaults leave out.
 CASES = {
     "columns": (
         lambda x: jaxmps.group_norm(x, num_groups=2, activation="relu", residual=x),
@@ -54,9 +56,15 @@ def test_compiles_to_machine_code(case):
         assert extension.compile_cubin(program, architecture).startswith(b"\x7fELF")
 
 
-def test_the_cases_reach_every_kernel_of_the_operations():
-    reached = {name for case in CASES.values() for name in kernels_in(lowered_for_cuda(*case))}
-    assert reached == {name for s in SOURCES for name in s.kernels if s.name != "fill"}
+@pytest.mark.parametrize("kernel", SOURCE_OF_KERNEL)
+def test_every_kernel_compiles(kernel):
+    """As for a plan in which everything is shared and a result aliases an input."""
+    source = SOURCE_OF_KERNEL[kernel]
+    variant = f"{VARIANTS['gpu'][1]};FIXED_SHARED={2**30 - 1};BUFFERS_OVERLAP=1"
+    params, options = encode_params(source, source.kernels[kernel].params_type, "float", {})
+    plan = f"plan 1 launch {source.id} {kernel} {variant} {options} 1 1 0 0 {params.hex()} 0"
+    (program,) = extension.program_texts("cuda", plan)
+    assert extension.compile_cubin(program, 90).startswith(b"\x7fELF")
 
 
 def test_layers_of_one_kind_share_their_compilations():

@@ -2,9 +2,14 @@
 
 from functools import partial
 
+import jax
 from cases import SOFTMAX, check_arithmetic, check_loss, check_norm
+from plans import launches_of, with_gradient
 
+from jaxmps._backends.registry import BACKENDS
 from jaxmps._msl.installed import SOURCE_OF_KERNEL
+from jaxmps._selftest.cases import all_cases
+from jaxmps._selftest.trial import Trial
 
 # Kernels that no operation launches.
 _FOR_USERS_KERNELS = {"fill"}
@@ -25,5 +30,21 @@ CASES = [
 ]  # fmt: skip
 
 
-def kernels_missed(kernels_run):
-    return SOURCE_OF_KERNEL.keys() - kernels_run - _FOR_USERS_KERNELS
+def check_remaining_kernels(backend, kernels_run):
+    """A kernel that `CASES` did not launch gets its case from `python -m jaxmps`.
+
+    `kernels_run` is the set to which the backend adds each kernel that it runs.
+    """
+
+    def missed():
+        return SOURCE_OF_KERNEL.keys() - kernels_run - _FOR_USERS_KERNELS
+
+    for case in all_cases(batch=1):
+        if not missed():
+            break
+        function = with_gradient(partial(case.function, backend=None))
+        types = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
+        if missed() & {x.kernel for x in launches_of(BACKENDS[backend].device, function, *types)}:
+            trial = Trial(case)
+            assert trial.accepts(trial.error(trial.compile(backend)())), case.name
+    assert not missed()

@@ -9,14 +9,16 @@ import jax
 import numpy as np
 import oracle
 import pytest
+from _backends import test_aliasing
+from _ops import test_sharing
 from cases import check_arithmetic, check_norm
 from harness import assert_close, normal
 from subjects import SUBJECTS
 
 import jaxmps
 from apple.msl_check import check_msl
-from apple.representative import CASES, kernels_missed
-from jaxmps._msl.installed import DIRECTORY
+from apple.representative import CASES, check_remaining_kernels
+from jaxmps._msl.installed import DIRECTORY, SOURCE_OF_KERNEL
 from jaxmps._runtime.native import extension
 
 add = partial(jaxmps.add, backend="metal")
@@ -27,12 +29,25 @@ def assert_works(size=8):
     np.testing.assert_array_equal(add(x, x), 2 * x)
 
 
+def test_a_kernel_with_no_case_here_is_run_all_the_same(double):
+    double.kernels_run.update(SOURCE_OF_KERNEL.keys() - {"norm_backward_pool"})
+    check_remaining_kernels("metal", double.kernels_run)
+    assert double.messages["commit"] == 2
+
+
+@pytest.mark.parametrize("path", ["wrapped", "copied"])
+def test_shared_and_aliased_buffers(double, rng, path):
+    double.wraps = path == "wrapped"
+    test_sharing.test_values_and_gradients("metal", rng, "group norm", "all but the first")
+    test_aliasing.test_each_item_gets_its_own_copy_to_overwrite("metal", rng)
+
+
 @pytest.mark.parametrize("path", ["wrapped", "copied"])
 def test_every_kernel_agrees_with_the_oracle(double, path):
     double.wraps = path == "wrapped"
     for check in CASES:
         check("metal")
-    assert not kernels_missed(double.kernels_run)
+    check_remaining_kernels("metal", double.kernels_run)
     copies = double.messages["newBufferWithLength:options:"] - 1
     assert (bool(double.wrapped), bool(copies)) == (double.wraps, not double.wraps)
 

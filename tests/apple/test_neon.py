@@ -3,7 +3,7 @@
 from cases import SOFTMAX, check_loss, check_norm
 
 from apple.neon import QEMU, TARGET, emulated_cpu_backend
-from apple.representative import CASES, kernels_missed
+from apple.representative import CASES, check_remaining_kernels
 from apple.tools import HERE, RUNTIME, run
 
 
@@ -13,7 +13,7 @@ def test_every_kernel_agrees_with_the_oracle():
             check("cpu")
         check_norm("cpu", "batch", (3, 5, 4, 24), "float64", activation="silu")
         check_loss("cpu", SOFTMAX, (9, 72), "float64", indices=True)
-    assert not kernels_missed(server.kernels_run)
+        check_remaining_kernels("cpu", server.kernels_run)
 
 
 def test_faults_and_fibers(tmp_path):

@@ -1,4 +1,4 @@
-"""Runs the Python blocks of a Markdown page from top to bottom: `python tests/run_page.py PAGE`.
+"""Runs the Python blocks of a page from top to bottom: `python tests/support/run_page.py PAGE`.
 
 A block is left out if the line above it is `<!-- not run: reason -->`. If a text block that starts
 like `ValueError: ...` follows it directly, it must raise that error, in those words.

@@ -1,7 +1,6 @@
 """The public arithmetic."""
 
 import functools
-from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -49,52 +48,44 @@ def _prepare(
     return dtype, ArithmeticInputs(*(with_rank_of(x.astype(x.dtype), full) for x in floats))
 
 
-class _BinaryFunction(Protocol):
-    def __call__(
-        self,
-        primary: ArrayLike,
-        secondary: ArrayLike,
-        *,
-        primary_scale: float = ...,
-        secondary_scale: float = ...,
-        bias: float = ...,
-        minimum: float | None = ...,
-        maximum: float | None = ...,
-        backend: str | None = ...,
-    ) -> jax.Array: ...
+def _call(
+    name: str,
+    primary: ArrayLike,
+    secondary: ArrayLike,
+    scales: tuple[float, float],
+    bias: float,
+    limits: tuple[float | None, float | None],
+    backend: str | None,
+) -> jax.Array:
+    check = Checker(name)
+    dtype, inputs = _prepare(check, primary, secondary)
+    low, high = check.limit("minimum", limits[0]), check.limit("maximum", limits[1])
+    if low is not None and high is not None and low > high:
+        raise check.value_error(f"minimum must not exceed maximum; got {low} and {high}")
+    spec = ArithmeticSpec(
+        name,
+        dtype,
+        check.number("primary_scale", scales[0]),
+        check.number("secondary_scale", scales[1]),
+        check.number("bias", bias),
+        low,
+        high,
+    )
+    return _arithmetic(spec, check.backend(backend), inputs)
 
 
-def _public(name: str, symbol: str) -> _BinaryFunction:
-    def function(
-        primary: ArrayLike,
-        secondary: ArrayLike,
-        *,
-        primary_scale: float = 1.0,
-        secondary_scale: float = 1.0,
-        bias: float = 0.0,
-        minimum: float | None = None,
-        maximum: float | None = None,
-        backend: str | None = None,
-    ) -> jax.Array:
-        check = Checker(name)
-        dtype, inputs = _prepare(check, primary, secondary)
-        low, high = check.limit("minimum", minimum), check.limit("maximum", maximum)
-        if low is not None and high is not None and low > high:
-            raise check.value_error(f"minimum must not exceed maximum; got {low} and {high}")
-        spec = ArithmeticSpec(
-            name,
-            dtype,
-            check.number("primary_scale", primary_scale),
-            check.number("secondary_scale", secondary_scale),
-            check.number("bias", bias),
-            low,
-            high,
-        )
-        return _arithmetic(spec, check.backend(backend), inputs)
-
-    function.__name__ = function.__qualname__ = name
-    formula = f"clamp((primary_scale * primary) {symbol} (secondary_scale * secondary) + bias)"
-    function.__doc__ = f"""`{formula}`.
+def add(
+    primary: ArrayLike,
+    secondary: ArrayLike,
+    *,
+    primary_scale: float = 1.0,
+    secondary_scale: float = 1.0,
+    bias: float = 0.0,
+    minimum: float | None = None,
+    maximum: float | None = None,
+    backend: str | None = None,
+) -> jax.Array:
+    """`clamp((primary_scale * primary) + (secondary_scale * secondary) + bias)`.
 
     The operands broadcast as in NumPy, and the result's dtype follows `jax.numpy`. The gradient
     passes where the result is strictly between `minimum` and `maximum`.
@@ -102,10 +93,53 @@ def _public(name: str, symbol: str) -> _BinaryFunction:
     XLA fuses plain `jax.numpy` arithmetic with its neighbours and cannot fuse this call. For a
     skip connection, use a norm's `residual=`.
     """
-    return function
+    scales, limits = (primary_scale, secondary_scale), (minimum, maximum)
+    return _call("add", primary, secondary, scales, bias, limits, backend)
 
 
-add = _public("add", "+")
-subtract = _public("subtract", "-")
-multiply = _public("multiply", "*")
-divide = _public("divide", "/")
+def subtract(
+    primary: ArrayLike,
+    secondary: ArrayLike,
+    *,
+    primary_scale: float = 1.0,
+    secondary_scale: float = 1.0,
+    bias: float = 0.0,
+    minimum: float | None = None,
+    maximum: float | None = None,
+    backend: str | None = None,
+) -> jax.Array:
+    """`clamp((primary_scale * primary) - (secondary_scale * secondary) + bias)`; see `add`."""
+    scales, limits = (primary_scale, secondary_scale), (minimum, maximum)
+    return _call("subtract", primary, secondary, scales, bias, limits, backend)
+
+
+def multiply(
+    primary: ArrayLike,
+    secondary: ArrayLike,
+    *,
+    primary_scale: float = 1.0,
+    secondary_scale: float = 1.0,
+    bias: float = 0.0,
+    minimum: float | None = None,
+    maximum: float | None = None,
+    backend: str | None = None,
+) -> jax.Array:
+    """`clamp((primary_scale * primary) * (secondary_scale * secondary) + bias)`; see `add`."""
+    scales, limits = (primary_scale, secondary_scale), (minimum, maximum)
+    return _call("multiply", primary, secondary, scales, bias, limits, backend)
+
+
+def divide(
+    primary: ArrayLike,
+    secondary: ArrayLike,
+    *,
+    primary_scale: float = 1.0,
+    secondary_scale: float = 1.0,
+    bias: float = 0.0,
+    minimum: float | None = None,
+    maximum: float | None = None,
+    backend: str | None = None,
+) -> jax.Array:
+    """`clamp((primary_scale * primary) / (secondary_scale * secondary) + bias)`; see `add`."""
+    scales, limits = (primary_scale, secondary_scale), (minimum, maximum)
+    return _call("divide", primary, secondary, scales, bias, limits, backend)

@@ -96,7 +96,8 @@ def batch_norm(
 
     Args:
         x: Two or more axes.
-        gamma, beta: One number per channel; by default 1 and 0.
+        gamma: One number per channel; by default 1.
+        beta: Likewise; by default 0.
         axis_name: One or a tuple of shard_map or vmap axes that the statistics also span.
         epsilon: Added to the variance, inside the root.
         channel_axis: Statistics are taken over every other axis.

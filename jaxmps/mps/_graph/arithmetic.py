@@ -38,7 +38,8 @@ class BinaryArithmeticNode(FilterNode):
     """The base of the four arithmetic nodes.
 
     Args:
-        left, right: The primary and the secondary source; or `left` is a list of both.
+        left: The primary source, or a list of both.
+        right: The secondary source.
         options: Those of `mps.Add`. Each can be read back as an attribute.
     """
 

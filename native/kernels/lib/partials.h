@@ -71,7 +71,7 @@ INLINE void add_to_element(thread Pack& sums, thread Pack& errors, uint i, real 
 INLINE void sum_both(thread OutputSums& sums, device const real* first, device const real* second,
                      constant Partials& partials, thread const Gather& gather,
                      threadgroup real* memory) {
-  const uint depth = DEPTH(8);
+  const uint depth = DEPTH(4);
   OutputSums errors;
   EACH_OUTPUT (i, gather) {
     sums.first.element[i] = sums.second.element[i] = errors.first.element[i] =

@@ -185,22 +185,18 @@ INLINE void mark_classes(thread Pack& label, thread const Indices& indices, Rows
 // adjacent accesses. Each thread has one row.
 struct Stage {
   threadgroup uchar* memory;
-  ulong first;  // byte, counted from the start of the item
-  ulong item_bytes;
+  ulong first;  // byte, counted from the start of the buffer
   uint bytes;
   uint row_bytes;
   uint padding;  // after each row
 };
 
-INLINE Stage stage_of(constant LossParams& p, LossOptions o, thread const Place& at, uint step,
-                      threadgroup real* memory) {
+INLINE Stage stage_of(constant LossParams& p, LossOptions o, thread const Place& at, uint item,
+                      uint step, threadgroup real* memory) {
   const ulong row = min((ulong(at.slice) * p.walk.slice_steps + step) * p.walk.across, p.positions);
   const uint row_bytes = p.classes * bytes_of(o.y_dtype);
-  return Stage{(threadgroup uchar*)memory,
-               row * row_bytes,
-               p.positions * row_bytes,
-               uint(min(p.positions - row, ulong(p.walk.across))) * row_bytes,
-               row_bytes,
+  return Stage{(threadgroup uchar*)memory, (item * p.positions + row) * row_bytes,
+               uint(min(p.positions - row, ulong(p.walk.across))) * row_bytes, row_bytes,
                o.padded != 0 ? 16u : 0u};
 }
 
@@ -208,17 +204,13 @@ INLINE threadgroup uchar* staged_byte(Stage stage, uint byte) {
   return stage.memory + byte + (stage.padding != 0 ? byte / stage.row_bytes * stage.padding : 0);
 }
 
-// How much of the stage can move in blocks of 16 bytes, if it starts at byte `first` of a buffer.
-INLINE uint wide_bytes(Stage stage, ulong first) {
-  return first % 16 == 0 ? stage.bytes / 16 * 16 : 0;
-}
+// How much of the stage can move in blocks of 16 bytes.
+INLINE uint wide_bytes(Stage stage) { return stage.first % 16 == 0 ? stage.bytes / 16 * 16 : 0; }
 
-INLINE void stage_in(Stage stage, device const uchar* from, uint item, uint thread_index,
-                     uint threads) {
+INLINE void stage_in(Stage stage, device const uchar* from, uint thread_index, uint threads) {
   typedef Wide<uint, 4> Block;
-  const ulong first = item * stage.item_bytes + stage.first;
-  const uint wide = wide_bytes(stage, first);
-  from += first;
+  const uint wide = wide_bytes(stage);
+  from += stage.first;
   // The step before may still be reading its rows.
   threadgroup_barrier(mem_flags::mem_threadgroup);
   const uint depth = DEPTH(3);
@@ -236,11 +228,10 @@ INLINE void stage_in(Stage stage, device const uchar* from, uint item, uint thre
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
-INLINE void stage_out(Stage stage, device uchar* to, uint item, uint thread_index, uint threads) {
+INLINE void stage_out(Stage stage, device uchar* to, uint thread_index, uint threads) {
   typedef Wide<uint, 4> Block;
-  const ulong first = item * stage.item_bytes + stage.first;
-  const uint wide = wide_bytes(stage, first);
-  to += first;
+  const uint wide = wide_bytes(stage);
+  to += stage.first;
   threadgroup_barrier(mem_flags::mem_threadgroup);
   for (uint byte = 16 * thread_index; byte < wide; byte += 16 * threads) {
     *(device Block*)(to + byte) = *(threadgroup const Block*)staged_byte(stage, byte);

@@ -252,12 +252,12 @@ kernel void loss_positions_backward(
   // Every thread takes every step, since staging has barriers.
   for (uint k = 0; k < p.walk.slice_steps; ++k) {
     const Span positions = span_at(p.walk, at, k);
-    const Stage stage = stage_of(p, o, at, k, memory);
+    const Stage stage = stage_of(p, o, at, ITEM_IN(p, y, at.item), k, memory);
     Saved saved;
     Indices indices;
     load_indices(indices, in, o, positions);
     load_saved(saved, positions, indices, arrays, p, o, in);
-    if (o.staged != 0) stage_in(stage, y, ITEM_IN(p, y, at.item), thread_index, p.walk.across);
+    if (o.staged != 0) stage_in(stage, y, thread_index, p.walk.across);
     const Sink to = sink(dy, o.y_dtype, before);
 #if LAYOUT == SOLO
     if (o.end_to_end != 0) {
@@ -269,7 +269,8 @@ kernel void loss_positions_backward(
       differentiate_positions(first_elements(p, at, positions), saved, indices, stage, at.x, to,
                               out, p, o, in);
     }
-    if (o.staged != 0 && o.y_gradient != 0)
-      stage_out(stage, dy, at.item, thread_index, p.walk.across);
+    if (o.staged != 0 && o.y_gradient != 0) {
+      stage_out(stage_of(p, o, at, at.item, k, memory), dy, thread_index, p.walk.across);
+    }
   }
 }

@@ -338,7 +338,7 @@ kernel void loss_positions(constant LossParams& p [[buffer(0)]],
   // Every thread takes every step, since staging has barriers.
   for (uint k = 0; k < p.walk.slice_steps; ++k) {
     const Span positions = span_at(p.walk, at, k);
-    const Stage stage = stage_of(p, o, at, k, memory);
+    const Stage stage = stage_of(p, o, at, ITEM_IN(p, y, at.item), k, memory);
     RunningPacks r;
     EACH_ELEMENT (i, positions) {
       r.maximum.element[i] = LOWEST;
@@ -346,7 +346,7 @@ kernel void loss_positions(constant LossParams& p [[buffer(0)]],
           r.weighted.element[i] = 0;
     }
     load_indices(r.index, in, o, positions);
-    if (o.staged != 0) stage_in(stage, y, ITEM_IN(p, y, at.item), thread_index, p.walk.across);
+    if (o.staged != 0) stage_in(stage, y, thread_index, p.walk.across);
     if (positions.count == 0) continue;
     own = combine(own, measure_positions(r, positions, stage, at, p, o, in, out));
   }

@@ -1,0 +1,46 @@
+site_name: jaxmps
+site_dir: build/site
+theme: readthedocs
+hooks: [docs/hooks.py]
+exclude_docs: "*.py"
+
+nav:
+  - Home: index.md
+  - Guide:
+      - tour.md
+      - norms.md
+      - losses.md
+      - arithmetic.md
+      - frameworks.md
+      - sharding.md
+      - mps.md
+      - porting-from-mps.md
+      - custom-kernels.md
+      - examples.md
+  - Running it: [backends.md, apple.md, performance.md, troubleshooting.md]
+  - API reference: [api/functions.md, api/layers.md, api/mps.md]
+  - Developing: [CONTRIBUTING.md, architecture.md, writing-kernels.md]
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions: [attr_list, pymdownx.superfences]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            separate_signature: true
+            show_signature_annotations: true
+            line_length: 88
+            filters: ["!^_", "^__call__$"]
