@@ -73,9 +73,10 @@ endfunction()
 add_kernel_library(simulator gpu -O1)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
   add_kernel_library(baseline cpu)
-  add_kernel_library(avx2 cpu -mavx2 -mfma -mf16c)
+  # Unless loops are aligned, an edit elsewhere in a kernel can move their time by 5%.
+  add_kernel_library(avx2 cpu -mavx2 -mfma -mf16c -falign-loops=32)
   add_kernel_library(avx512 cpu -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c
-                     -mprefer-vector-width=512)
+                     -mprefer-vector-width=512 -falign-loops=32)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64" OR CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
   add_kernel_library(neon cpu)
 else()
