@@ -1,11 +1,16 @@
 """Kernels compiled by Metal, and run on an Apple GPU over XLA's CPU arrays."""
 
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+
 from .._msl.languages import Language
 from .._plan.device import APPLE_GPU
 from .._plan.plan import Plan
 from .._runtime.encoding import encode
 from .._runtime.native import extension
-from .backend import ArrayTypes, CompileError
+from .backend import ArrayTypes, CallSite, CompileError
 from .ffi import GpuBackend
 
 
@@ -37,6 +42,11 @@ class Metal(GpuBackend):
 
     def prepare(self, plan: Plan) -> None:
         compile_plan(encode(plan))
+
+    def emit(self, plan: Plan, operands: Sequence[jax.Array], site: CallSite) -> list[jax.Array]:
+        # The language forbids a kernel's buffers to overlap, so every result gets its own memory.
+        apart = tuple(dataclasses.replace(buffer, aliases=None) for buffer in plan.buffers)
+        return super().emit(Plan(apart, plan.launches), operands, site)
 
 
 METAL = Metal(APPLE_GPU)

@@ -28,6 +28,8 @@ def scale_in_place(backend):
 
 @pytest.mark.parametrize("shape", [(300, 64), (301, 63)])
 def test_a_donated_operand_becomes_the_result(kernel_backend, rng, shape):
+    if kernel_backend == "metal":
+        pytest.skip("Metal forbids buffers to overlap")
     x, factors = normal(rng, shape), normal(rng, (1, shape[1]))
     scale = jax.jit(scale_in_place(kernel_backend), donate_argnums=0)
     donated = jax.numpy.array(x) + 0

@@ -13,7 +13,8 @@ NEWER_THAN_METAL_CPP = {"MTLLanguageVersion4_1"}
 
 
 def table_of(header, folder):
-    (folder / "metal_api.h").write_text(header)
+    (folder / "metal").mkdir(exist_ok=True)
+    (folder / "metal/metal_api.h").write_text(header)
     sources = ["-I", folder, "-I", RUNTIME, HERE / "print_api.cc"]
     run("clang++-19", "-std=c++17", *sources, "-o", folder / "print_api")
     return [line.split() for line in run(folder / "print_api").splitlines()]
