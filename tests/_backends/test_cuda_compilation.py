@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 from harness import needs_nvrtc, plans_in
+from plans import program_text
 
 import jaxmps
 from jaxmps._msl.installed import SOURCE_OF_KERNEL
-from jaxmps._msl.params import encode_params
 from jaxmps._msl.variants import VARIANTS
 from jaxmps._runtime.native import extension
 
@@ -59,11 +59,8 @@ def test_compiles_to_machine_code(case):
 @pytest.mark.parametrize("kernel", SOURCE_OF_KERNEL)
 def test_every_kernel_compiles(kernel):
     """As for a plan in which everything is shared and a result aliases an input."""
-    source = SOURCE_OF_KERNEL[kernel]
     variant = f"{VARIANTS['gpu'][1]};FIXED_SHARED={2**30 - 1};BUFFERS_OVERLAP=1"
-    params, options = encode_params(source, source.kernels[kernel].params_type, "float", {})
-    plan = f"plan 1 launch {source.id} {kernel} {variant} {options} 1 1 0 0 {params.hex()} 0"
-    (program,) = extension.program_texts("cuda", plan)
+    program = program_text("cuda", kernel, variant)
     assert extension.compile_cubin(program, 90).startswith(b"\x7fELF")
 
 

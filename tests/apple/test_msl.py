@@ -1,28 +1,23 @@
 """Check 1: every text that Metal can be given is MSL, and the checker notices when one is not."""
 
+import functools
 import re
 import zipfile
 
 import pytest
+from plans import program_text
 
 from apple.msl_check import SHIM, VERSIONS, check_msl, library_names
 from apple.tools import installed
 from jaxmps._msl.installed import DIRECTORY, SOURCE_OF_KERNEL, SOURCES
-from jaxmps._msl.params import encode_params
 from jaxmps._msl.variants import VARIANTS
 from jaxmps._runtime.exports import FIRST_RELEASE
-from jaxmps._runtime.native import extension
 
 SHIM_TEXT = (SHIM / "metal_stdlib").read_text()
 GPU_VARIANTS = [variant for variant in VARIANTS["gpu"] if variant.real == "float"]
 
 
-def text_for(kernel, variant):
-    """From the code that feeds Apple's compiler. Options are zero, which hides no code."""
-    source = SOURCE_OF_KERNEL[kernel]
-    params, options = encode_params(source, source.kernels[kernel].params_type, variant.real, {})
-    plan = f"plan 1 launch {source.id} {kernel} {variant} {options} 1 1 0 0 {params.hex()} 0"
-    return extension.program_texts("metal", plan)[0]
+text_for = functools.partial(program_text, "metal")
 
 
 @pytest.mark.parametrize("variant", GPU_VARIANTS, ids=lambda v: f"{v.layout}{v.pack_size}")

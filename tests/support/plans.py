@@ -11,8 +11,11 @@ import pytest
 
 from jaxmps._backends.backend import Backend
 from jaxmps._backends.registry import BACKENDS
+from jaxmps._msl.installed import SOURCE_OF_KERNEL
+from jaxmps._msl.params import encode_params
 from jaxmps._plan.device import APPLE_GPU, CPU, NVIDIA_GPU
 from jaxmps._plan.plan import Plan
+from jaxmps._runtime.native import extension
 
 each_device = pytest.mark.parametrize(
     "device", [CPU, NVIDIA_GPU, APPLE_GPU], ids=lambda device: device.name
@@ -57,6 +60,14 @@ def launches_of(device, function, *arguments):
     return [x for plan, _ in plans_of(device, function, *arguments) for x in plan.launches]
 
 
+def program_text(backend, kernel, variant):
+    """What a GPU's compiler gets for a float32 kernel. Options are zero, which hides no code."""
+    source = SOURCE_OF_KERNEL[kernel]
+    params, options = encode_params(source, source.kernels[kernel].params_type, "float", {})
+    plan = f"plan 1 launch {source.id} {kernel} {variant} {options} 1 1 0 0 {params.hex()} 0"
+    return extension.program_texts(backend, plan)[0]
+
+
 def with_gradient(function):
     """Of the first result's sum, by the first argument."""
     return jax.value_and_grad(lambda *a: jax.tree.leaves(function(*a))[0].sum())
@@ -66,7 +77,7 @@ def regimes(launch):
     """Words for how a launch covers its array."""
     found = {launch.kernel, launch.grid.variant.layout.lower()}
     options, walk = launch.params.get("options", {}), launch.params.get("walk")
-    found |= {name for name in ("staged", "padded", "end_to_end", "gated") if options.get(name)}
+    found |= {name for name in ("staged", "padded", "end_to_end") if options.get(name)}
     found |= {
         value["spread"] for value in options.values() if hasattr(value, "get") and "spread" in value
     }

@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import math
 
 from . import cpu
 from .choice import choose_walk
@@ -90,7 +89,7 @@ class ClassGeometry:
             return self._row_walk(Purpose.MAP)
         if not self.setting.device.is_cpu:
             return dataclasses.replace(self._position_walk(), reversed=True)
-        streams = cpu.streams(self.setting, math.prod((self.positions, self.classes)))
+        streams = cpu.streams(self.setting, self.positions * self.classes)
         return dataclasses.replace(self._position_walk(), streams=streams)
 
     def threadgroup_reals(self, walk: Walk, reduces: bool) -> int:
