@@ -9,7 +9,16 @@ import numpy as np
 import oracle
 import pytest
 from cases import PER_ELEMENT, SOFTMAX
-from harness import BACKENDS, SIMULATED, assert_close, normal, on, run, value_and_vjp, wide
+from harness import (
+    OPERATION_BACKENDS,
+    SIMULATED,
+    assert_close,
+    normal,
+    on,
+    run,
+    value_and_vjp,
+    wide,
+)
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
@@ -89,7 +98,7 @@ SLOW_BACKENDS |= {name: SLOW_BACKENDS["simulator"] for name in SIMULATED}
 @pytest.fixture(
     params=[
         (backend, name, *layout)
-        for backend in BACKENDS
+        for backend in OPERATION_BACKENDS
         for name in NORMS
         for layout in SLOW_BACKENDS.get(backend, NORM_LAYOUTS)
         # Group norm has batch norm's kernels, and differs in how it merges their results.
@@ -98,8 +107,8 @@ SLOW_BACKENDS |= {name: SLOW_BACKENDS["simulator"] for name in SIMULATED}
     ids=lambda case: "-".join(map(str, case)),
 )
 def norm(request):
-    with on(request.param[0]):
-        yield Norm(*request.param)
+    with on(request.param[0]) as backend:
+        yield Norm(backend, *request.param[1:])
 
 
 def assert_all_gradients(gradients, expected, dy):

@@ -24,6 +24,8 @@ SIMULATED = {
     "simulator-cpu": CPU,
     "simulator-small": Device("Small GPU", 64, 4 << 10, resident_threadgroups=6, has_float64=True),
 }
+# The operations also run on the simulator with Apple's geometry.
+OPERATION_BACKENDS = list(dict.fromkeys(BACKENDS + ["simulator-apple"] * ("simulator" in BACKENDS)))
 DTYPES = ["float32", "float16", "bfloat16", "float64"]
 NO_FLOAT64 = "Apple GPUs have no float64"
 
