@@ -30,6 +30,32 @@ def _workload_row(workload: Workload, with_torch: bool) -> Row:
     return {"workload": workload.label, **floor, **median_milliseconds(runners)}
 
 
+def _compared(label: str, steps: dict[str, tuple[Any, tuple[Any, ...]]]) -> Row:
+    """The times and temporary memory of compiled functions, each with its arguments."""
+    runners = {name: jax_runner(step, *args) for name, (step, args) in steps.items()}
+    memory = {
+        f"{name} MiB": step.memory_analysis().temp_size_in_bytes >> 20
+        for name, (step, _) in steps.items()
+    }
+    return {"workload": label, **median_milliseconds(runners), **memory}
+
+
+def _transformer_rows(only: str) -> Iterator[Row]:
+    from .transformers import configurations, training_step
+
+    for name, ours, theirs in configurations(on_gpu()):
+        if only in name:
+            yield _compared(name, dict(jaxmps=training_step(ours), XLA=training_step(theirs)))
+
+
+def _head_rows() -> Iterator[Row]:
+    from .transformers import head_sizes, head_step
+
+    for sizes, dtype in head_sizes(on_gpu()):
+        steps = {name: head_step(*sizes, dtype, name == "jaxmps") for name in ("jaxmps", "XLA")}
+        yield _compared(Workload("head", sizes, dtype).label, steps)
+
+
 def _step_rows() -> Iterator[Row]:
     from .models import model_sizes, training_step
 
@@ -37,14 +63,7 @@ def _step_rows() -> Iterator[Row]:
         steps = {
             name: training_step(model, shape, dtype, name == "jaxmps") for name in ("jaxmps", "XLA")
         }
-        times = median_milliseconds(
-            {name: jax_runner(step, *args) for name, (step, args) in steps.items()}
-        )
-        memory = {
-            f"{name} MiB": step.memory_analysis().temp_size_in_bytes >> 20
-            for name, (step, _) in steps.items()
-        }
-        yield {"workload": Workload(model.__name__, shape, dtype).label, **times, **memory}
+        yield _compared(Workload(model.__name__, shape, dtype).label, steps)
 
 
 def _first_call_rows() -> Iterator[Row]:
@@ -60,13 +79,17 @@ def _first_call_rows() -> Iterator[Row]:
         yield row
 
 
-SUITE_NAMES = ("first-call", *SUITES, "steps")
+SUITE_NAMES = ("first-call", *SUITES, "steps", "transformers", "head")
 
 
 def rows_of(suite: str, with_torch: bool, only: str) -> Iterator[Row]:
     if suite == "steps":
         return _step_rows()
+    if suite == "transformers":
+        return _transformer_rows(only)
+    if suite == "head":
+        return _head_rows()
     if suite == "first-call":
         return _first_call_rows()
-    with_torch = with_torch and suite == "layers" and importlib.util.find_spec("torch") is not None
+    with_torch = with_torch and suite in ("layers", "row-norms") and importlib.util.find_spec("torch") is not None
     return (_workload_row(w, with_torch) for w in SUITES[suite](on_gpu()) if only in w.label)

@@ -78,6 +78,19 @@ def model_sizes(gpu: bool) -> list[tuple[type, tuple[int, ...], str]]:
     return [(ResNet50, (8, 96, 96, 3), "float32"), (UNet, (2, 64, 64, 3), "float32")]
 
 
+def random_variables(shapes: Any) -> Any:
+    """Drawn on the host: compiling the initialisation would take as long as compiling the step."""
+
+    def draw(path: Any, like: Any) -> jax.Array:
+        fan_in = like.shape[-1] if path[-1].key == "embedding" else like.size // like.shape[-1]
+        spread = 0.1 if like.ndim == 1 else fan_in**-0.5
+        mean = float(path[-1].key in ("scale", "var"))
+        noise = np.random.default_rng(0).standard_normal(like.shape, np.float32)
+        return jnp.asarray(mean + spread * noise, like.dtype)
+
+    return jax.tree.map_with_path(draw, shapes)
+
+
 def training_step(
     model_class: type, shape: tuple[int, ...], dtype: str, fused: bool
 ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
@@ -87,16 +100,7 @@ def training_step(
     logits, shapes = jax.eval_shape(model.init_with_output, key, images)
     labels = jax.random.randint(key, logits.shape[:-1], 0, logits.shape[-1])
 
-    # Drawn on the host: compiling the initialisation would take as long as compiling the step.
-    def draw(path: Any, like: Any) -> jax.Array:
-        fan_in = like.size // like.shape[-1]
-        spread = 0.1 if like.ndim == 1 else fan_in**-0.5
-        mean = float(path[-1].key in ("scale", "var"))
-        return jnp.asarray(
-            np.random.default_rng(0).normal(mean, spread, like.shape).astype(like.dtype)
-        )
-
-    variables = jax.tree.map_with_path(draw, shapes)
+    variables = random_variables(shapes)
 
     def loss(params: Any, statistics: Any, images: jax.Array, labels: jax.Array) -> Any:
         logits, updated = model.apply(

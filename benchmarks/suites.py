@@ -19,6 +19,24 @@ def layers(gpu: bool) -> list[Workload]:
     return [Workload(name, shape, dtype, axis) for name, shape, axis in rows for dtype in dtypes]
 
 
+def row_norms(gpu: bool) -> list[Workload]:
+    shapes = [(8192, 768), (2048, 4096), (65536, 96)]
+    if gpu:
+        shapes = [(65536, 768), (16384, 4096), (8192, 8192), (802816, 96)]
+    rows = [(name, shape) for shape in shapes for name in ("layer norm", "RMS norm")]
+    rows += [("sum, then RMS norm", (16384, 4096))] * gpu
+    return [Workload(name, shape, "bfloat16" if gpu else "float32") for name, shape in rows]
+
+
+def row_shapes(gpu: bool) -> list[Workload]:
+    """Other widths of row norms, which should have no cliff."""
+    elements, dtype = (1 << 26, "bfloat16") if gpu else (1 << 23, "float32")
+    widths = [16, 64, 384, 1001, 1152, 2560, 5120, 12288, 16384, 65536, 1 << 22]
+    rows = [Workload("layer norm", (elements // width, width), dtype) for width in widths]
+    wide = [Workload("layer norm", (elements // 2 // n, n), "float32") for n in (768, 4096)]
+    return rows + wide * gpu
+
+
 def others(gpu: bool) -> list[Workload]:
     shape = (65536 if gpu else 8192, 1024)
     return [
@@ -66,4 +84,4 @@ def shapes(gpu: bool) -> list[Workload]:
     return [Workload(name, shape, dtype, axis) for name, shape, axis in rows]
 
 
-SUITES = {"layers": layers, "others": others, "small": small, "shapes": shapes}
+SUITES = {"layers": layers, "row-norms": row_norms, "row-shapes": row_shapes, "others": others, "small": small, "shapes": shapes}

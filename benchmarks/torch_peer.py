@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from .timing import Runner, on_gpu
-from .workloads import GROUPS, Workload
+from .workloads import GROUPS, ROW_NORMS, Workload
 
 
 def _forward(workload: Workload) -> tuple[Callable[..., Any], list[Any], Any]:
@@ -23,6 +23,24 @@ def _forward(workload: Workload) -> tuple[Callable[..., Any], list[Any], Any]:
     if workload.operation == "cross entropy":
         labels = torch.randint(x.shape[1], (x.shape[0], *x.shape[2:]), device=device)
         return lambda x: functional.cross_entropy(x, labels), [x], None
+
+    if workload.operation in ROW_NORMS:
+        # Its fused row norms want parameters of x's type.
+        row = x.shape[-1:]
+        gamma, beta = (torch.randn(row, device=device, dtype=dtype).requires_grad_() for _ in "gb")
+
+        def rms_norm(x: Any, gamma: Any) -> Any:
+            return functional.rms_norm(x, row, gamma, 1e-5)
+
+        def add_rms_norm(x: Any, branch: Any, gamma: Any) -> Any:
+            total = x + branch
+            return rms_norm(total, gamma), total
+
+        if workload.operation == "layer norm":
+            return lambda x, g, b: functional.layer_norm(x, row, g, b), [x, gamma, beta], data()
+        if workload.operation == "RMS norm":
+            return rms_norm, [x, gamma], data()
+        return add_rms_norm, [x, data().requires_grad_(), gamma], (data(), data())
 
     # Its group norm wants parameters of x's type.
     parameter_type = dtype if workload.operation == "group norm" else torch.float32

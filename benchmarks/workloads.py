@@ -16,6 +16,8 @@ GROUPS = 32
 
 # Passes over x that the work needs. An image's second read can come from cache.
 _PASSES = {"batch norm": 8, "instance norm": 5, "group norm": 5, "cross entropy": 3}
+ROW_NORMS = {"layer norm": 5, "RMS norm": 5, "sum, then RMS norm": 8}
+_PASSES |= ROW_NORMS
 
 _PLAIN_LOSSES: dict[str, Callable[..., jax.Array]] = {
     "mean_absolute_error": lambda y, t: jnp.abs(y - t),
@@ -53,9 +55,9 @@ class Workload:
         passes = _PASSES.get(self.operation)
         return passes and passes * math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
 
-    def arrays(self) -> tuple[tuple[Any, ...], tuple[Any, ...], jax.Array]:
+    def arrays(self) -> tuple[tuple[Any, ...], tuple[Any, ...], Any]:
         """The arguments to differentiate, the other ones, and the cotangent."""
-        keys = iter(jax.random.split(jax.random.key(0), 4))
+        keys = iter(jax.random.split(jax.random.key(0), 5))
 
         def normal(shape: Any, dtype: Any = self.dtype) -> jax.Array:
             return jax.random.normal(next(keys), shape, dtype)
@@ -64,6 +66,12 @@ class Workload:
             return jax.random.uniform(next(keys), shape, self.dtype, 0.1, 0.9)
 
         channels = self.shape[self.channel_axis]
+        if self.operation in ROW_NORMS:
+            is_sum, is_layer = self.operation.startswith("sum"), self.operation == "layer norm"
+            terms = [normal(self.shape) for _ in range(1 + is_sum)]
+            parameters = [normal((channels,), "float32") for _ in range(1 + is_layer)]
+            cotangent = (normal(self.shape), normal(self.shape)) if is_sum else normal(self.shape)
+            return (*terms, *parameters), (), cotangent
         if self.operation.endswith("norm"):
             parameters = normal((channels,), "float32"), normal((channels,), "float32")
             return (normal(self.shape), *parameters), (), normal(self.shape)
@@ -77,7 +85,7 @@ class Workload:
             return (uniform(self.shape),), (uniform(self.shape),), jnp.float32(1)
         return (uniform(self.shape), uniform(self.secondary_shape)), (), normal(self.shape)
 
-    def with_jaxmps(self, *args: Any) -> jax.Array:
+    def with_jaxmps(self, *args: Any) -> Any:
         axis = self.channel_axis
         match self.operation:
             case "batch norm":
@@ -86,13 +94,19 @@ class Workload:
                 return jaxmps.instance_norm(*args, channel_axis=axis)
             case "group norm":
                 return jaxmps.group_norm(*args, num_groups=GROUPS, channel_axis=axis)
+            case "layer norm":
+                return jaxmps.layer_norm(*args)
+            case "RMS norm":
+                return jaxmps.rms_norm(*args)
+            case "sum, then RMS norm":
+                return jaxmps.add_rms_norm(*args)
             case "cross entropy":
                 return jaxmps.loss(*args, kind="softmax_cross_entropy", channel_axis=axis)
             case kind if kind in OTHER_LOSSES:
                 return jaxmps.loss(*args, kind=kind)
         return getattr(jaxmps, self.operation)(*args)
 
-    def with_xla(self, x: jax.Array, *args: Any) -> jax.Array:
+    def with_xla(self, x: jax.Array, *args: Any) -> Any:
         axis = self.channel_axis
         match self.operation:
             case "batch norm":
@@ -101,6 +115,13 @@ class Workload:
                 layer = nn.InstanceNorm(feature_axes=axis, epsilon=1e-5, dtype=x.dtype)
             case "group norm":
                 layer = nn.GroupNorm(GROUPS, epsilon=1e-5, dtype=x.dtype)
+            case "layer norm":
+                layer = nn.LayerNorm(epsilon=1e-5, dtype=x.dtype)
+            case "RMS norm":
+                layer = nn.RMSNorm(epsilon=1e-5, dtype=x.dtype)
+            case "sum, then RMS norm":
+                total, norm = x + args[0], dataclasses.replace(self, operation="RMS norm")
+                return norm.with_xla(total, *args[1:]), total
             case "cross entropy":
                 loss = optax.softmax_cross_entropy_with_integer_labels
                 return loss(x.astype("float32"), *args, axis=axis).mean()
@@ -108,7 +129,7 @@ class Workload:
                 return _PLAIN_LOSSES[kind](x.astype("float32"), args[0].astype("float32")).mean()
             case name:
                 return getattr(jnp, name)(x, *args)
-        variables = {"params": dict(zip(("scale", "bias"), args, strict=True))}
+        variables = {"params": dict(zip(("scale", "bias"), args, strict=False))}
         return layer.apply(variables, x, mutable=["batch_stats"])[0]
 
 

@@ -11,11 +11,14 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from . import _old_modules
 from ._backends.choice import backends
+from ._ops.activation import Activation as Activation
 from ._ops.arithmetic.api import add, divide, multiply, subtract
+from ._ops.head.api import linear_cross_entropy
 from ._ops.loss.api import loss
-from ._ops.norm.api import Activation as Activation
+from ._ops.loss.cross_entropy import cross_entropy
 from ._ops.norm.api import batch_norm, batch_norm_inference, group_norm, instance_norm
 from ._ops.norm.statistics import Moments
+from ._ops.row_norm.api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from ._selftest.metal_trials import allow_metal as _allow_metal
 from ._user_kernels.api import MetalKernel as MetalKernel
 from ._user_kernels.api import metal_kernel
@@ -25,15 +28,21 @@ from ._version import __version__ as __version__
 __all__ = [
     "Moments",
     "add",
+    "add_layer_norm",
+    "add_rms_norm",
     "backends",
     "batch_norm",
     "batch_norm_inference",
+    "cross_entropy",
     "divide",
     "group_norm",
     "instance_norm",
+    "layer_norm",
+    "linear_cross_entropy",
     "loss",
     "metal_kernel",
     "multiply",
+    "rms_norm",
     "subtract",
 ]
 

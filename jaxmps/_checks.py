@@ -79,6 +79,14 @@ class Checker:
         array = self.array(name, value)
         return array if array.dtype in FLOAT_TYPES else array.astype(jnp.float32)
 
+    def boolean(self, name: str, value: object) -> jax.Array:
+        array = self.array(name, value)
+        if array.dtype != jnp.bool_:
+            raise self.type_error(
+                f"{name} must be boolean, such as `{name} != 0`; got {array.dtype}"
+            )
+        return array
+
     def dtype(self, name: str, value: Any) -> np.dtype:
         try:
             dtype = np.dtype(value)

@@ -15,8 +15,8 @@ from jax.typing import ArrayLike, DTypeLike
 from . import _layers
 from ._checks import Checker
 from ._layers import call
+from ._ops.activation import Activation
 from ._ops.norm import api
-from ._ops.norm.api import Activation
 from ._ops.norm.statistics import Moments
 
 with _layers.extra("equinox", __name__):

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from . import _layers
 from ._checks import Checker
 from ._layers import call
-from ._ops.norm.api import Activation
+from ._ops.activation import Activation
 
 with _layers.extra("flax", __name__):
     from flax import linen as nn

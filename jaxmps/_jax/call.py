@@ -22,7 +22,9 @@ class Call(PlanBuilder):
     """Builds a plan around one item's arrays, and runs it."""
 
     def __init__(self, target: Target, real: DTypeLike) -> None:
-        super().__init__(Setting(target.backend.device, np.dtype(real), target.items_per_device))
+        super().__init__(
+            Setting(target.kernel_backend.device, np.dtype(real), target.items_per_device)
+        )
         self.target = target
         self._arrays: dict[str, jax.Array] = {}
 
@@ -47,7 +49,7 @@ _plan_p = batched_primitive("jaxmps_plan")
 
 
 def run_plan(target: Target, plan: Plan, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    target.backend.prepare(plan)
+    target.kernel_backend.prepare(plan)
     return _plan_p.bind(*operands, target=target, plan=plan, batch_rank=0)
 
 
@@ -77,7 +79,7 @@ def _lower(
             jnp.broadcast_to(array, (*(site.shared_batch if b.shared else batch), *b.shape))
             for b, array in zip(plan.inputs, arrays, strict=True)
         ]
-        return target.backend.emit(plan, operands, site)
+        return target.kernel_backend.emit(plan, operands, site)
 
     return mlir.lower_fun(emit)(ctx, *operands)
 

@@ -23,6 +23,7 @@ from jax.interpreters import ad, mlir
 
 from .._backends.backend import Backend
 from .._backends.choice import Request, choose_backend, lower_on_backend
+from .._backends.cpu import CPU
 from .cost import declare_cost
 from .operation import Inputs, Operation, Outputs, Saved
 from .primitive import (
@@ -222,7 +223,11 @@ def _forward_jvp(
     operation = call.stage.operation
     (inputs,) = call.arguments.unflatten(primals)
     (input_tangents,) = call.arguments.unflatten(_without_zeros(tangents))
+    if not call.stage.save:
+        varied = {name for name, t in input_tangents._asdict().items() if t is not None}
+        operation = operation.anticipating(varied)
     outputs, saved = _bind(_Forward(operation, True), (inputs,), call.request, batch_rank)
+    inputs, input_tangents = operation.linearized(inputs, outputs, input_tangents)
     arguments = (inputs, saved, input_tangents)
     output_tangents = _bind(_Tangent(operation), arguments, call.request, batch_rank)
     results = (outputs, saved if call.stage.save else None)
@@ -297,6 +302,18 @@ def _transpose_forward(
     return jax.vjp(function, zeros)[1](given)[0]
 
 
+def _absorb(is_mapped: Sequence[bool], call: _Call) -> dict[str, Hashable] | None:
+    """Only the forward stage can: under vmap, the backward stage owes each index its gradients."""
+    if not isinstance(call.stage, _Forward):
+        return None
+    (flags,) = call.arguments.unflatten(is_mapped)
+    mapped = {name for name, flag in flags._asdict().items() if flag}
+    unmapped = {name for name, flag in flags._asdict().items() if flag is False}
+    if (operation := call.stage.operation.absorbing(mapped, unmapped)) is None:
+        return None
+    return dict(call=dataclasses.replace(call, stage=_Forward(operation, call.stage.save)))
+
+
 def _describe(*operands: jax.Array, call: _Call, batch_rank: int) -> str:
     """For the error under `jax.debug_nans`."""
     operation = call.stage.operation
@@ -333,8 +350,8 @@ def _lower(
     def lower(function: Callable[..., object]) -> Lowered:
         return mlir.lower_fun(lambda *leaves: jax.tree.leaves(function(*leaves)))(ctx, *operands)
 
-    def lower_kernels(backend: Backend) -> Lowered:
-        target = Target(backend, _automatic_devices(ctx))
+    def lower_kernels(backend: Backend | None) -> Lowered:
+        target = Target(backend, _automatic_devices(ctx), is_on_cpu=platform == CPU.platform)
         return lower(functools.partial(call.kernels, target, batch_rank))
 
     # A tangent runs as plain JAX, so it is no reason to start a GPU.
@@ -342,15 +359,18 @@ def _lower(
     arrays = [] if is_tangent else [*operand_types(ctx), *ctx.avals_out]
     backend = choose_backend(call.request, platform, arrays)
     # With an empty array there is nothing to launch, and the results are constants.
-    if backend is None or is_tangent or any(0 in aval.shape for aval in operand_types(ctx)):
+    is_empty = any(0 in aval.shape for aval in operand_types(ctx))
+    if is_tangent or is_empty or (backend is None and not call.stage.operation.IS_COMPOSITE):
         return lower(functools.partial(call.reference, batch_rank))
+    if backend is None:
+        return lower_kernels(None)
     forward_flops, backward_flops = call.stage.operation.FLOPS
     declare_cost(ctx, arrays, forward_flops if isinstance(call.stage, _Forward) else backward_flops)
     return lower_on_backend(call.stage.operation.FAMILY, backend, call.request, lower_kernels)
 
 
 def _define(name: str, jvp: Callable[..., tuple[list[jax.Array], _Tangents]]) -> Primitive:
-    primitive = batched_primitive(name, _describe)
+    primitive = batched_primitive(name, _describe, _absorb)
     primitive.def_abstract_eval(_result_types)
     ad.primitive_jvps[primitive] = jvp
     lower_by_platform(primitive, _lower)

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping, Set
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,8 @@ class Operation(abc.ABC, Generic[Inputs, Outputs, Saved]):
 
     FAMILY: ClassVar[str]  # what warnings call it
     FLOPS: ClassVar[tuple[int, int]]  # about, for each element: forward, and backward
+    # Whether `forward` and `backward` arrange XLA's work too, and so serve without a backend.
+    IS_COMPOSITE: ClassVar[bool] = False
 
     @property
     def title(self) -> str:
@@ -35,6 +37,23 @@ class Operation(abc.ABC, Generic[Inputs, Outputs, Saved]):
     def is_linear_in(self, names: Set[str]) -> bool:
         """Up to a constant, in the named inputs together. `jax.linear_transpose` needs that."""
         return False
+
+    def absorbing(self, mapped: Set[str], unmapped: Set[str]) -> Self | None:
+        """The operation that takes the axis of a `vmap` as one more leading axis of every input.
+
+        That has size 1 where the input is not mapped. With None, each index becomes an item.
+        """
+        return None
+
+    def anticipating(self, varied: Set[str]) -> Self:
+        """The operation to run when derivatives by the named inputs are to follow."""
+        return self
+
+    def linearized(
+        self, inputs: Inputs, outputs: Outputs, tangents: Inputs
+    ) -> tuple[Inputs, Inputs]:
+        """Inputs and tangents that give the same derivative. The backward pass keeps those."""
+        return inputs, tangents
 
     def causes_of_nan(self, inputs: Inputs) -> list[str]:
         """Sentences for the error under `jax.debug_nans`. The inputs are concrete."""

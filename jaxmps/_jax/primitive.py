@@ -100,11 +100,16 @@ def define_batching(primitive: Primitive, rule: Callable[..., list[jax.Array]]) 
     batching.fancy_primitive_batchers[primitive] = batch
 
 
-def batched_primitive(name: str, describe: Describe | None = None) -> Primitive:
+def batched_primitive(
+    name: str,
+    describe: Describe | None = None,
+    absorb: Callable[..., dict[str, Hashable] | None] = lambda *_, **__: None,
+) -> Primitive:
     """A primitive whose operands and results all start with `batch_rank` axes of separate items.
 
     vmap adds one such axis, so a mapped call is still one call. An operand that is not mapped has
-    size 1 there, and is not copied.
+    size 1 there, and is not copied. `absorb(is_mapped, **params)` may instead give parameters with
+    which the call takes that axis as its own.
     """
     primitive = new_primitive(name, describe)
 
@@ -118,6 +123,8 @@ def batched_primitive(name: str, describe: Describe | None = None) -> Primitive:
             jnp.expand_dims(operand, 0) if axis is None else jnp.moveaxis(operand, axis, 0)
             for operand, axis in zip(operands, axes, strict=True)
         ]
+        if batch_rank == 0 and (own := absorb([axis is not None for axis in axes], **params)):
+            return primitive.bind(*moved, batch_rank=0, **own)
         return primitive.bind(*moved, batch_rank=batch_rank + 1, **params)
 
     define_batching(primitive, batch)

@@ -16,9 +16,15 @@ _Results = TypeVar("_Results")
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    backend: Backend
+    backend: Backend | None  # None only for a composite operation, which is then all plain JAX
     devices: int = 1  # that XLA may spread the call over, which tracing cannot see
     items: int = 1  # in the leading batch axes, over all devices
+    is_on_cpu: bool = False  # whether XLA's own code runs on one
+
+    @property
+    def kernel_backend(self) -> Backend:
+        assert self.backend is not None
+        return self.backend
 
     @property
     def items_per_device(self) -> int:

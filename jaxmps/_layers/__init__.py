@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from .._checks import Checker
-from .._ops.norm.api import Activation
-from .._ops.norm.arguments import parse_activation
+from .._ops.activation import Activation, plain_activation
 
 
 @contextlib.contextmanager
@@ -22,5 +21,4 @@ def extra(name: str, module: str) -> Iterator[None]:
 
 def checked_activation(layer: str, activation: Activation) -> Activation:
     """Refuses a bad activation when the layer is made. A good one comes back hashable."""
-    name, slope = parse_activation(Checker(layer), activation)
-    return activation if activation is None or isinstance(activation, str) else (name, slope)
+    return plain_activation(Checker(layer), activation)

@@ -11,11 +11,12 @@ from jax.typing import DTypeLike
 
 from .._backends.reference import REFERENCE
 from .._checks import Checker
+from .._ops.activation import Activation
+from .._ops.axes import Folding, sorted_axes
 from .._ops.norm import api
 from .._ops.norm.arguments import parse
 from .._ops.norm.named_axes import Shards
 from .._ops.norm.statistics import Moments
-from .axes import Folding, sorted_axes
 
 _Affine = tuple[jax.Array | None, jax.Array | None]  # scale and bias
 
@@ -24,7 +25,7 @@ class Layer(Protocol):
     """A linen or nnx layer: the two give their settings the same names."""
 
     epsilon: float
-    activation: api.Activation
+    activation: Activation
     backend: str | None
     axis_index_groups: Sequence[Sequence[int]] | None
 
@@ -34,7 +35,7 @@ class Options(TypedDict):
 
     channel_axis: int
     epsilon: float
-    activation: api.Activation
+    activation: Activation
     dtype: DTypeLike
     backend: str | None
 

@@ -10,8 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._checks import Checker
-from .._ops.norm.api import Activation
-from .._ops.norm.arguments import parse_activation
+from .._ops.activation import Activation, plain_activation
 from .._ops.norm.spec import NormInputs
 from .._ops.norm.statistics import Moments, merge_stacked
 from . import _norm_passes as passes
@@ -160,9 +159,7 @@ class BatchNormalization(NormKernel):
 
     def _validate(self) -> None:
         super()._validate()
-        name, slope = parse_activation(self._check, self.activation)
-        if not isinstance(self.activation, str | None):
-            self.activation = name, slope
+        self.activation = plain_activation(self._check, self.activation)
 
     def result_state(self) -> BatchNormalizationState:
         """An empty state."""

@@ -61,6 +61,10 @@ inline uint bfloat_pair(float low, float high) {
 }
 #endif
 
+// Into the L2 cache. Unlike an early load, this holds no register.
+#define JAXMPS_PREFETCHES
+inline void prefetch(const void* data) { asm volatile("prefetch.global.L2 [%0];" : : "l"(data)); }
+
 }  // namespace compat
 
 #include "cuda_launch.h"

@@ -53,6 +53,28 @@ JAXMPS_INLINE T sum_elements(const T* elements, uint count) {
 }
 
 template <typename T>
+JAXMPS_INLINE T sum_products(const T* left, const T* right, uint count) {
+  typedef T Vector __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
+  constexpr uint kVectorSize = kVectorBytes / sizeof(T);
+  const auto product = [&](ulong v) {
+    return ((const Vector*)left)[v] * ((const Vector*)right)[v];
+  };
+  const uint whole = count / kVectorSize;
+  Vector a = {}, b = a, c = a, d = a;
+  uint v = 0;
+  for (; v + 4 <= whole; v += 4) {
+    a += product(v);
+    b += product(v + 1);
+    c += product(v + 2);
+    d += product(v + 3);
+  }
+  for (; v < whole; ++v) a += product(v);
+  T total = fold_vector<T>((a + b) + (c + d), [](auto x, auto y) { return x + y; });
+  for (uint i = whole * kVectorSize; i < count; ++i) total += left[i] * right[i];
+  return total;
+}
+
+template <typename T>
 JAXMPS_INLINE T max_elements(const T* elements, uint count, T at_least) {
   return fold_elements(elements, count, at_least, [](auto a, auto b) { return b > a ? b : a; });
 }

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
@@ -11,6 +12,7 @@ import jaxmps
 
 NORMS = ["batch", "inference", "instance", "group"]
 ACTIVATIONS = [None, "relu", "relu6", "leaky_relu", ("leaky_relu", 0.3), "silu", "gelu"]
+ACTIVATIONS += ["gelu_exact", "hard_swish"]
 SOFTMAX = "softmax_cross_entropy"
 PER_POSITION = [SOFTMAX, "cosine_distance"]
 PER_ELEMENT = [
@@ -39,6 +41,12 @@ def with_subnormals_rounded(exact, dtype):
     """A subnormal has fewer digits than `assert_close` asks for, even when correctly rounded."""
     is_subnormal = np.abs(exact) < float(jnp.finfo(dtype).tiny)
     return np.where(is_subnormal, wide(exact.astype(jnp.dtype(dtype))), exact)
+
+
+def clear_of_kinks(rng, z, dtype):
+    """A cotangent that is 0 where rounding could put z on either side of an activation's kink."""
+    clear = np.all([np.abs(z - kink) > 1e-3 for kink in (-3, 0, 3, 6)], 0)
+    return (normal(rng, z.shape) * clear).astype(jnp.dtype(dtype))
 
 
 def check_norm(
@@ -76,9 +84,7 @@ def check_norm(
     groups = {"instance": channels, "group": groups or default_groups(channels)}.get(norm)
     expected = oracle.Norm(**wide(arrays), groups=groups, **options)
 
-    # Where rounding could put z on either side of a kink, the cotangent is 0.
-    clear = np.minimum(np.abs(expected.z), np.abs(expected.z - 6)) > 1e-3
-    cotangents = [(normal(rng, shape) * clear).astype(jnp.dtype(dtype or x_dtype))]
+    cotangents = [clear_of_kinks(rng, expected.z, dtype or x_dtype)]
     if norm == "batch":
         cotangents += [normal(rng, vector, real), normal(rng, vector, real)]
 
@@ -112,6 +118,188 @@ def check_norm(
         of_y["x"] = with_subnormals_rounded(of_y["x"], x_dtype)
         assert_gradients(usual, of_y, varied, real, 10.0)
     assert_gradients(gradients, expected.gradients(*wide(cotangents)), varied, real, 10.0)
+
+
+def check_row_norm(
+    backend,
+    norm,
+    shape,
+    x_dtype="float32",
+    *,
+    axis=-1,
+    branch_dtype=None,
+    gamma_shape=(),
+    beta_shape=(),
+    mask_shape=None,
+    activation=None,
+    gamma_offset=0.0,
+    dtype=None,
+    wanted=None,
+    seed=0,
+):
+    """`norm` is "layer" or "rms". A parameter's shape is by default a row's; None leaves it out."""
+    rng = np.random.default_rng(seed)
+    real = real_for(x_dtype, branch_dtype, dtype)
+    axes = np.arange(len(shape))[np.atleast_1d(axis)]
+    row = tuple(n if i in axes else 1 for i, n in enumerate(shape))[axes.min() :]
+    arrays = dict(x=normal(rng, shape, x_dtype, 1.0, 2.0))
+    for name, own in dict(gamma=gamma_shape, beta=beta_shape).items():
+        if own is not None:
+            arrays[name] = normal(rng, own or row, real, 0.5, 2.0)
+    options = dict(axis=axis, activation=activation, epsilon=0.01)
+    if mask_shape is not None:
+        options["mask"] = np.asarray(rng.random(mask_shape) < 0.7)
+    given = wide(arrays)
+    with precision_for(real):
+        total_dtype = jnp.promote_types(x_dtype, branch_dtype or x_dtype)
+    if branch_dtype:
+        arrays["branch"] = normal(rng, shape, branch_dtype)
+        given["x"] = wide((given["x"] + wide(arrays["branch"])).astype(total_dtype))
+    if "gamma" in given:
+        given["gamma"] = given["gamma"] + gamma_offset
+    expected = oracle.RowNorm(**given, centred=norm == "layer", **options)
+    cotangents = [clear_of_kinks(rng, expected.z, dtype or total_dtype)]
+    cotangents += [normal(rng, shape, total_dtype)] if branch_dtype else []
+
+    def function(**varied):
+        call = getattr(jaxmps, f"{'add_' * bool(branch_dtype)}{norm}_norm")
+        more = dict(gamma_offset=gamma_offset, dtype=dtype, backend=backend)
+        return jax.tree.leaves(call(**arrays | varied, **options, **more))
+
+    varied = {name: arrays[name] for name in wanted or arrays}
+    with precision_for(real):
+        outputs, gradients = run(
+            value_and_vjp(function),
+            varied,
+            cotangents,
+            backend=backend,
+            calls=2 * all(shape),
+            quickly=True,
+        )
+    assert [y.dtype for y in outputs] == [c.dtype for c in cotangents]
+    assert_close(outputs[0], expected.y, "y", real)
+    if branch_dtype:
+        np.testing.assert_array_equal(wide(outputs[1]), given["x"])
+    exact = expected.gradients(*wide(cotangents))
+    for name in gradients.keys() & {"x", "branch"}:
+        # The gradient is the total's, so it has that type's digits.
+        found = gradients.pop(name)
+        assert found.dtype == varied.pop(name).dtype
+        digits = real_for(total_dtype)
+        assert_close(found, with_subnormals_rounded(exact["x"], found.dtype), name, digits, 10.0)
+    assert_gradients(gradients, exact, varied, real, 10.0)
+
+
+def _entropy_inputs(rng, terms, classes, real, weights_shape, class_weights, options):
+    """Class indices, and the weights that are asked for."""
+    labels = np.asarray(rng.integers(0, max(classes, 1), terms))
+    if "ignore_index" in options:
+        labels = np.where(rng.random(terms) < 0.3, options["ignore_index"], labels)
+    shapes = dict(weights=weights_shape, class_weights=(classes,) if class_weights else None)
+    weights = {
+        name: np.asarray(rng.uniform(0.5, 2, shape) * (rng.random(shape) < 0.8), real)
+        for name, shape in shapes.items()
+        if shape is not None
+    }
+    return labels.astype(np.int32), weights
+
+
+def _run_entropy(name, backend, rng, arrays, fixed, wanted, logsumexp, calls, options):
+    """Checks the results, and gives the gradients with the oracle's."""
+    real = real_for(*(array.dtype for array in arrays.values()))
+    *expected, gradients_for = getattr(oracle, name)(**wide(arrays), **fixed, **options)
+    # As large as a mean's divisor, so that gradients are of order 1 and the tolerance means much.
+    is_mean = options.get("reduction", "mean") not in ("none", "sum")
+    scales = [np.size(expected[1]) if is_mean else 1, 1][: 1 + logsumexp]
+    cotangents = [
+        np.asarray(normal(rng, np.shape(value), real, 2.0, 0.5) * scale, real)
+        for value, scale in zip(expected, scales, strict=False)
+    ]
+
+    def function(**varied):
+        more = dict(return_logsumexp=logsumexp, backend=backend)
+        return jax.tree.leaves(getattr(jaxmps, name)(**arrays | varied, **fixed, **options, **more))
+
+    varied = {key: arrays[key] for key in wanted or arrays}
+    with precision_for(real), jax.default_matmul_precision("highest"):
+        both = value_and_vjp(function)
+        values, gradients = run(both, varied, cotangents, backend=backend, calls=calls, quickly=True)
+    for value, exact in zip(values, expected, strict=False):
+        assert value.dtype == real
+        assert_close(value, exact, name)
+    return gradients, gradients_for(*wide(cotangents)), varied, real
+
+
+def check_cross_entropy(
+    backend,
+    shape,
+    dtype="float32",
+    *,
+    dense=False,
+    weights_shape=None,
+    class_weights=False,
+    logsumexp=False,
+    wanted=None,
+    seed=0,
+    **options,
+):
+    rng = np.random.default_rng(seed)
+    axis = options.get("channel_axis", -1)
+    terms = tuple(np.delete(shape, axis))
+    labels, arrays = _entropy_inputs(
+        rng, terms, shape[axis], real_for(dtype), weights_shape, class_weights, options
+    )
+    arrays["logits"], fixed = normal(rng, shape, dtype, 0.5, 2.0), dict(labels=labels)
+    if dense:
+        arrays["labels"], fixed = rng.uniform(0.05, 0.95, shape).astype(jnp.dtype(dtype)), {}
+    assert_gradients(
+        *_run_entropy(
+            "cross_entropy", backend, rng, arrays, fixed, wanted, logsumexp, 2 * all(shape), options
+        )
+    )
+
+
+def check_head(
+    backend,
+    shape,
+    classes,
+    dtype="float32",
+    *,
+    bias=False,
+    weights_shape=None,
+    class_weights=False,
+    logsumexp=False,
+    wanted=None,
+    seed=0,
+    **options,
+):
+    """In half precision the factors are eighths up to 1/2, so that their logits are exact."""
+    rng = np.random.default_rng(seed)
+    labels, arrays = _entropy_inputs(
+        rng, shape[:-1], classes, real_for(dtype), weights_shape, class_weights, options
+    )
+    is_half = jnp.dtype(dtype).itemsize == 2
+    shapes = dict(hidden=shape, kernel=(shape[-1], classes)) | (dict(bias=(classes,)) if bias else {})
+    for name, own in shapes.items():
+        exact = rng.integers(-4, 5, own) / 8
+        arrays[name] = exact.astype(jnp.dtype(dtype)) if is_half else normal(rng, own, dtype, 0, 0.7)
+    fixed, calls = dict(labels=labels), int(all(shape))
+    gradients, expected, varied, real = _run_entropy(
+        "linear_cross_entropy", backend, rng, arrays, fixed, wanted, logsumexp, calls, options
+    )
+    if is_half:
+        # As in hidden @ kernel, the logits' gradient is rounded to their type before it is summed.
+        slack = np.abs(expected["logits"]) * float(jnp.finfo(dtype).eps) / 2
+        rows, (hidden, kernel) = range(len(shape) - 1), map(wide, map(arrays.get, ("hidden", "kernel")))
+        bounds = dict(
+            hidden=slack @ np.abs(kernel.T),
+            kernel=np.tensordot(np.abs(hidden), slack, (rows, rows)),
+            bias=slack.sum(tuple(rows)),
+        )
+        for name in bounds.keys() & varied.keys():
+            error = wide(gradients[name]) - expected[name]
+            expected[name] = expected[name] + error.clip(-bounds[name], bounds[name])
+    assert_gradients(gradients, expected, varied, real)
 
 
 def loss_inputs(rng, kind, shape, dtype):

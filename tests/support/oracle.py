@@ -20,6 +20,10 @@ def activation_and_slope(z, activation):
         return np.clip(z, 0, 6), 1.0 * ((z > 0) & (z < 6))
     if name == "leaky_relu":
         return np.where(z >= 0, z, leak * z), np.where(z >= 0, 1, leak)
+    if name == "gelu_exact":
+        return z * special.ndtr(z), special.ndtr(z) + z * np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
+    if name == "hard_swish":
+        return z * np.clip(z + 3, 0, 6) / 6, np.where(np.abs(z) < 3, (2 * z + 3) / 6, z > 0)
     if name == "silu":
         s = special.expit(z)
         return z * s, s + z * s * (1 - s)
@@ -96,6 +100,37 @@ class Norm:
             residual=dz,
             mean=to_mean[..., 0],
             variance=to_variance[..., 0],
+        )
+
+
+class RowNorm:
+    """Layer norm or RMS norm. gamma and beta broadcast to x by NumPy's rule."""
+
+    def __init__(
+        self, x, gamma=1.0, beta=0.0, *, centred, axis=-1, epsilon=1e-5, activation=None, mask=True
+    ):
+        self.axis, self.centred, self.gamma, self.beta = axis, centred, gamma, beta
+        self.keep = np.broadcast_to(mask, x.shape)
+        self.count = np.maximum(self.keep.sum(axis, keepdims=True), 1)
+        gap = x - centred * self.average(np.where(self.keep, x, 0))
+        self.deviation = np.sqrt(self.average(np.where(self.keep, gap, 0) ** 2) + epsilon)
+        self.standard = gap / self.deviation
+        self.z = gamma * self.standard + beta
+        self.y, self.slope = activation_and_slope(self.z, activation)
+
+    def average(self, array):
+        return array.sum(self.axis, keepdims=True) / self.count
+
+    def gradients(self, dy, dtotal=0.0):
+        dz = dy * self.slope
+        u = dz * self.gamma / self.deviation
+        through = self.centred * self.average(u) + self.standard * self.average(u * self.standard)
+        dx = u - np.where(self.keep, through, 0) + dtotal
+        return dict(
+            x=dx,
+            branch=dx,
+            gamma=sum_to(dz * self.standard, np.shape(self.gamma)),
+            beta=sum_to(dz, np.shape(self.beta)),
         )
 
 
@@ -180,6 +215,66 @@ def loss(
         )
 
     return terms if reduction == "none" else terms.sum() / divisor, gradients
+
+
+def cross_entropy(
+    logits,
+    labels,
+    weights=None,
+    class_weights=None,
+    *,
+    channel_axis=-1,
+    reduction="mean",
+    label_smoothing=0.0,
+    ignore_index=None,
+    z_loss=0.0,
+    soft_cap=None,
+):
+    """The loss, the log-sum-exps, and a function from their cotangents to the gradients."""
+    y, slope = np.moveaxis(logits, channel_axis, -1), 1.0
+    classes, used = y.shape[-1], np.ones(y.shape[:-1], bool)
+    if soft_cap:
+        y, slope = soft_cap * np.tanh(y / soft_cap), np.cosh(y / soft_cap) ** -2.0
+    if labels.shape == logits.shape:
+        t = np.moveaxis(labels, channel_axis, -1)
+    else:
+        t, used = labels[..., None] == np.arange(classes), labels != ignore_index
+    t = t * (1 - label_smoothing) + label_smoothing / classes
+    by_class = np.ones(classes) if class_weights is None else class_weights
+    w = np.asarray(used * (1.0 if weights is None else weights))
+    logsumexp, log_p = special.logsumexp(y, -1), special.log_softmax(y, -1)
+    terms = -(by_class * t * log_p).sum(-1) + z_loss * logsumexp**2
+    nonzero = np.count_nonzero(w) * (1 if class_weights is None else np.count_nonzero(by_class))
+    divisor = max({"mean": np.sum(used), "sum_by_nonzero_weights": nonzero}.get(reduction, 1), 1)
+
+    def gradients(cotangent, of_logsumexp=0.0):
+        g = np.asarray(cotangent / divisor * w)[..., None]
+        by_softmax = g * ((by_class * t).sum(-1) + 2 * z_loss * logsumexp)[..., None]
+        by_softmax = by_softmax + np.asarray(of_logsumexp)[..., None]
+        dy = (by_softmax * np.exp(log_p) - g * by_class * t) * slope
+        return dict(
+            logits=np.moveaxis(dy, -1, channel_axis),
+            labels=np.moveaxis(-g * by_class * log_p * (1 - label_smoothing), -1, channel_axis),
+            weights=sum_to(cotangent / divisor * used * terms, np.shape(weights)),
+            class_weights=sum_to(-g * t * log_p, (classes,)),
+        )
+
+    return w * terms if reduction == "none" else (w * terms).sum() / divisor, logsumexp, gradients
+
+
+def linear_cross_entropy(hidden, kernel, labels, bias=0.0, **options):
+    value, logsumexp, by_logits = cross_entropy(hidden @ kernel + bias, labels, **options)
+
+    def gradients(*cotangents):
+        found = by_logits(*cotangents)
+        rows = tuple(range(hidden.ndim - 1))
+        return found | dict(
+            hidden=found["logits"] @ kernel.T,
+            kernel=np.tensordot(hidden, found["logits"], (rows, rows)),
+            bias=found["logits"].sum(rows),
+        )
+
+    return value, logsumexp, gradients
 
 
 def arithmetic(

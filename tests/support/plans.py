@@ -83,6 +83,17 @@ def regimes(launch):
     }
     if walk is None:
         return found
+    if "team_pitch" in walk:
+        facts = {
+            "tiles": walk["tiles"] > 1,
+            "several_teams": walk["threadgroup_teams"] > 1,
+            "several_packs": options["packs"] > 1,
+            "several_steps": walk["steps"] > 1,
+            "large_team": options["team_size"] >= 256,
+            "period": walk["period"] > 1,
+            **{name: options.get(name) for name in ("exact", "pooled")},
+        }
+        return found | {name for name, holds in facts.items() if holds}
     is_planar = options.get("planar", True)
     facts = {
         "planar": is_planar,

@@ -18,15 +18,22 @@ from ..._plan.geometry.walk import Extent, Walk
 from ..._plan.plan import Buffer
 from ..elementwise import launch_sum
 from ..sums import launch_sums
-from .spec import COSINE, LossInputs, LossOutputs, LossSpec, SoftmaxSaved, has_masses
+from .spec import COSINE, LossInputs, LossOutputs, LossSpec, SoftmaxSaved
 
 
 class ClassLossCall(Call):
-    def __init__(self, target: Target, spec: LossSpec, inputs: LossInputs[jax.Array]) -> None:
+    def __init__(
+        self,
+        target: Target,
+        spec: LossSpec,
+        inputs: LossInputs[jax.Array],
+        in_place_classes: int | None = None,
+    ) -> None:
+        """With `in_place_classes`, one launch makes both passes; further classes are filling."""
         super().__init__(target, spec.real)
         self.spec = spec
         self.given: LossInputs[Buffer] = LossInputs(**self.operands(inputs._asdict()))
-        self.has_masses = has_masses(inputs)
+        self.has_masses = spec.has_masses(inputs)
         self.shape = inputs.predictions.shape
         self.terms_shape = spec.terms_shape(self.shape)
         self.geometry = ClassGeometry(
@@ -34,16 +41,25 @@ class ClassLossCall(Call):
             *Extent.around(self.shape, spec.channel_axis)[:3],
             element_bytes=inputs.predictions.dtype.itemsize,
             pack_size=pack_size_for([self.given.predictions, self.given.labels]),
+            in_place=in_place_classes is not None,
         )
+        self.real_classes = in_place_classes or self.geometry.classes
 
     def _params(self, walk: Walk, weights: Buffer | None, flags: Fields) -> Fields:
         spec, given, geometry = self.spec, self.given, self.geometry
         is_dense = given.labels.dtype != np.int32
         class_spread, by_class = broadcast.describe(given.class_weights, self.shape, walk.variant)
         spread, by_position = broadcast.describe(weights, self.terms_shape, walk.variant)
+        adds_softmax = spec.z_loss != 0 or flags.get("has_logsumexp_cotangent", False)
+        is_plain = spec.soft_cap is None and not adds_softmax
+        one_hot = spec.smoothing == 0 and not self.has_masses
         options: Fields = dict(
             cosine=spec.kind == COSINE,
-            one_hot=spec.smoothing == 0 and not self.has_masses,
+            one_hot=one_hot and (is_plain or geometry.regime is Regime.ROWS),
+            capped=spec.soft_cap is not None,
+            has_z_loss=spec.z_loss != 0,
+            sliced=spec.all_classes is not None,
+            has_filling=self.real_classes != geometry.classes,
             staged=geometry.regime is Regime.STAGED,
             padded=geometry.is_padded,
             end_to_end=geometry.regime is Regime.END_TO_END,
@@ -63,25 +79,38 @@ class ClassLossCall(Call):
             positions=geometry.positions,
             inner=geometry.inner,
             classes=geometry.classes,
+            real_classes=self.real_classes,
             ignores=spec.ignore_index is not None,
             ignore_index=spec.ignore_index or 0,
             smoothing=spec.smoothing,
+            smoothed_floor=spec.smoothed_floor(self.real_classes),
+            z_loss=spec.z_loss,
+            cap=spec.soft_cap or 0.0,
             largest_real=float(np.finfo(spec.real).max),
         )
 
-    def _launch(self, is_backward: bool, flags: Fields, **buffers: Buffer | None) -> None:
-        given, geometry = self.given, self.geometry
-        walk = geometry.backward_walk() if is_backward else geometry.forward_walk()
-        kernel = "loss_rows" if geometry.regime is Regime.ROWS else "loss_positions"
-        flags = dict(flags, chained=not is_backward and geometry.is_chained)
+    def _launch(
+        self, kernel: str, walk: Walk, flags: Fields, reduces: bool, **buffers: Buffer | None
+    ) -> None:
+        given = self.given
         buffers |= dict(y=given.predictions, labels=given.labels, class_weights=given.class_weights)
         self.launch(
-            f"{kernel}_backward" if is_backward else kernel,
+            kernel,
             dataclasses.replace(walk.grid, cost=math.prod(self.shape)),
             self._params(walk, buffers.get("weights"), flags),
             buffers,
-            geometry.threadgroup_reals(walk, reduces=not is_backward),
+            self.geometry.threadgroup_reals(walk, reduces),
         )
+
+    @property
+    def _kernel(self) -> str:
+        if self.geometry.in_place:
+            return "loss_rows_in_place"
+        return "loss_rows" if self.geometry.regime is Regime.ROWS else "loss_positions"
+
+    def launch_forward(self, flags: Fields, **buffers: Buffer | None) -> None:
+        flags = dict(flags, chained=self.geometry.is_chained)
+        self._launch(self._kernel, self.geometry.forward_walk(), flags, True, **buffers)
 
     def forward(self, save: bool) -> tuple[LossOutputs[Buffer], SoftmaxSaved[Buffer] | None]:
         spec, saved = self.spec, None
@@ -93,18 +122,22 @@ class ClassLossCall(Call):
         flags = dict(summed=spec.summed, count_weights=spec.counts == "weights", saves=bool(saved))
         if not spec.summed:
             terms = self.output("terms", self.terms_shape)
-            self._launch(False, flags, terms=terms, **buffers)
+            self.launch_forward(flags, terms=terms, **buffers)
             return LossOutputs(terms), saved
         partials_shape = (1, self.geometry.forward_walk().grid.threadgroups, 1, 1)
         sums, counts = (self.scratch(name, partials_shape) for name in ("sums", "counts"))
-        self._launch(False, flags, terms=sums, counts=counts, **buffers)
+        self.launch_forward(flags, terms=sums, counts=counts, **buffers)
         total = self.output("sum", ())
         count = self.output("count", ()) if spec.counts else None
         launch_sums(self, [(sums, total), (counts, count)] if count else [(sums, total)])
         return LossOutputs(total, count), saved
 
     def backward(
-        self, saved: SoftmaxSaved[jax.Array] | None, cotangent: jax.Array, wanted: Set[str]
+        self,
+        saved: SoftmaxSaved[jax.Array] | None,
+        cotangent: jax.Array,
+        of_logsumexp: jax.Array | None,
+        wanted: Set[str],
     ) -> dict[str, Buffer]:
         incoming = self.operand("cotangent", cotangent)
         out = {
@@ -115,7 +148,7 @@ class ClassLossCall(Call):
         if "weights" in wanted:
             # This gradient is seldom wanted, so the unweighted terms are computed again, not saved.
             terms = self.scratch("terms", self.terms_shape)
-            self._launch(False, {}, terms=terms)
+            self.launch_forward({}, terms=terms)
             launch_sum(self, terms, out["weights"], incoming)
         if wanted == {"weights"}:
             return out
@@ -124,19 +157,23 @@ class ClassLossCall(Call):
         if "class_weights" in wanted:
             per_element = self.scratch("dclass_weights", self.shape)
         self._launch(
-            True,
+            f"{self._kernel}_backward",
+            self.geometry.backward_walk(),
             dict(
                 cotangent_spread="scalar" if self.spec.summed else "full",
+                has_logsumexp_cotangent=of_logsumexp is not None,
                 y_gradient="predictions" in wanted,
                 label_gradient="labels" in wanted,
                 class_weight_gradient="class_weights" in wanted,
             ),
+            reduces=False,
             weights=self.given.weights,
             cotangent=incoming,
             dy=out.get("predictions"),
             dlabels=out.get("labels"),
             dclass_weights=per_element,
             **self.operands(saved._asdict() if saved else {}),
+            **self.operands(dict(logsumexp_cotangent=of_logsumexp)),
         )
         if per_element is not None:
             launch_sum(self, per_element, out["class_weights"])

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Set
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..._jax.operation import Gradients, Operation, Saved
@@ -29,13 +30,27 @@ _LINEAR_INPUTS = {
 }
 
 
+def bad_indices(spec: LossSpec, inputs: _Inputs) -> list[str]:
+    """A sentence on the first class index that is out of range, if one is."""
+    has_weight = inputs.weights is None or inputs.weights != 0
+    invalid = np.asarray(reference.invalid_indices(spec, inputs) & has_weight)
+    if not invalid.any():
+        return []
+    position = tuple(np.argwhere(invalid)[0].tolist())
+    classes = inputs.predictions.shape[spec.channel_axis]
+    return [
+        f"The class index at {position} is {inputs.labels[position]}, but there are {classes} "
+        "classes. To leave such positions out, pass ignore_index or give them a weight of 0."
+    ]
+
+
 @dataclasses.dataclass(frozen=True)
 class _Loss(Operation[_Inputs, _Outputs, Saved]):
     spec: LossSpec
 
     @property
     def title(self) -> str:
-        return f"jaxmps.loss(kind={self.spec.kind!r})"
+        return self.spec.title or f"jaxmps.loss(kind={self.spec.kind!r})"
 
     def is_linear_in(self, names: Set[str]) -> bool:
         linear = {"weights", "class_weights", *_LINEAR_INPUTS.get(self.spec.kind, ())}
@@ -92,16 +107,7 @@ class ClassLoss(_Loss[_Saved]):
         return reference.over_classes(self.spec, inputs)
 
     def causes_of_nan(self, inputs: _Inputs) -> list[str]:
-        has_weight = inputs.weights is None or inputs.weights != 0
-        invalid = np.asarray(reference.invalid_indices(self.spec, inputs) & has_weight)
-        if not invalid.any():
-            return super().causes_of_nan(inputs)
-        position = tuple(np.argwhere(invalid)[0].tolist())
-        classes = inputs.predictions.shape[self.spec.channel_axis]
-        return [
-            f"The class index at {position} is {inputs.labels[position]}, but there are {classes} "
-            "classes. To leave such positions out, pass ignore_index or give them a weight of 0."
-        ]
+        return bad_indices(self.spec, inputs) or super().causes_of_nan(inputs)
 
     def _split(self, inputs: _Inputs) -> LossInputs[bool]:
         """Which arrays are cut along axis 0: none, if it holds the classes."""
@@ -114,22 +120,32 @@ class ClassLoss(_Loss[_Saved]):
     def forward(self, target: Target, inputs: _Inputs, save: bool) -> tuple[_Outputs, _Saved]:
         def run(target: Target, inputs: _Inputs) -> tuple[_Outputs, _Saved]:
             call = ClassLossCall(target, self.spec, inputs)
-            return call.run(call.forward(save))
+            return call.run(call.forward(save or self.spec.returns_logsumexp))
 
         split = self._split(inputs)
         outputs, saved = target.map_shards(run, inputs, split)
         has_terms = split.predictions and not self.spec.summed
-        return join_shards(outputs, has_terms), join_shards(saved, split.predictions)
+        outputs, saved = join_shards(outputs, has_terms), join_shards(saved, split.predictions)
+        if saved and self.spec.returns_logsumexp:
+            outputs = outputs._replace(maxima=saved.maxima, logarithms=jnp.log1p(saved.others))
+        return outputs, saved
 
     def backward(
         self, target: Target, inputs: _Inputs, saved: _Saved, cotangents: _Outputs, wanted: Set[str]
     ) -> Gradients:
-        def run(target: Target, operands: tuple[_Inputs, _Saved, jax.Array]) -> Gradients:
-            inputs, saved, cotangent = operands
+        def run(
+            target: Target, operands: tuple[_Inputs, _Saved, jax.Array, jax.Array | None]
+        ) -> Gradients:
+            inputs, saved, cotangent, of_logsumexp = operands
             call = ClassLossCall(target, self.spec, inputs)
-            return call.run(call.backward(saved, cotangent, wanted))
+            return call.run(call.backward(saved, cotangent, of_logsumexp, wanted))
 
         split = self._split(inputs)
-        flags = (split, split.predictions, split.predictions and not self.spec.summed)
-        stacked = target.map_shards(run, (inputs, saved, cotangents.value), flags)
+        has_terms = split.predictions and not self.spec.summed
+        cotangent = cotangents.value
+        if cotangent is None:
+            shape = self.spec.terms_shape(inputs.predictions.shape)
+            cotangent = jnp.zeros(() if self.spec.summed else shape, self.spec.real)
+        flags = (split, split.predictions, has_terms, split.predictions)
+        stacked = target.map_shards(run, (inputs, saved, cotangent, cotangents.logarithms), flags)
         return {name: join_shards(part, getattr(split, name)) for name, part in stacked.items()}

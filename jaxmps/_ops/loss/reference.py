@@ -5,6 +5,7 @@ First derivatives are written out as in the kernels, so that the two agree at in
 
 import functools
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,6 @@ from .spec import (
     LossSpec,
     SoftmaxSaved,
     has_indices,
-    has_masses,
 )
 
 _Saved = SoftmaxSaved[jax.Array]
@@ -91,7 +91,7 @@ _ELEMENTWISE: dict[str, Callable[[LossSpec, jax.Array, jax.Array], _Term]] = {
 }
 
 
-def _conclude(spec: LossSpec, terms: jax.Array, counted: ArrayLike) -> LossOutputs[jax.Array]:
+def conclude(spec: LossSpec, terms: jax.Array, counted: ArrayLike) -> LossOutputs[jax.Array]:
     if not spec.summed:
         return LossOutputs(terms)
     divisor = jnp.broadcast_to(counted, terms.shape).astype(spec.real).sum()
@@ -104,9 +104,9 @@ def elementwise(spec: LossSpec, inputs: LossInputs[jax.Array]) -> LossOutputs[ja
 
     terms = with_derivatives(formula, *(x.astype(spec.real) for x in inputs[:2]))
     if inputs.weights is None:
-        return _conclude(spec, terms, True)
+        return conclude(spec, terms, True)
     w = inputs.weights.astype(spec.real)
-    return _conclude(spec, times(w, terms), w != 0)
+    return conclude(spec, times(w, terms), w != 0)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -168,16 +168,60 @@ def _cross_entropy_jvp(
     return _cross_entropy(axis, *primals), total(terms).sum(axis)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _logarithm(axis: int, y: jax.Array, invalid: jax.Array) -> jax.Array:
+    """The log-sum-exp, less a maximum that counts as a constant."""
+    return jnp.log1p(_measure(axis, y, y, invalid)[1].others).squeeze(axis)
+
+
+@_logarithm.defjvp
+def _logarithm_jvp(
+    axis: int, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, object]
+) -> tuple[jax.Array, jax.Array]:
+    y, invalid = primals
+    exponentials, saved = _measure(axis, y, y, invalid)
+    softmax = pointwise(lambda e, others: e / (1 + others), exponentials, saved.others)
+    return _logarithm(axis, y, invalid), times(tangents[0], softmax).sum(axis)
+
+
+def _capped(cap: float, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """And the derivative, in a form that keeps its digits where it is small."""
+    e = jnp.exp(jnp.where(y >= 0, -y, y) * (2 / cap))
+    return jnp.where(y == -jnp.inf, y, cap * jnp.tanh(y / cap)), 4 * e / jnp.square(1 + e)
+
+
+def stand_in(shape: tuple[int, ...]) -> jax.Array:
+    """For predictions that do not exist, where only their shape matters."""
+    return cast(jax.Array, jax.ShapeDtypeStruct(shape, "float32"))
+
+
 def _ignored(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
     if spec.ignore_index is None:
         return jnp.zeros(spec.terms_shape(inputs.predictions.shape), bool)
     return inputs.labels == spec.ignore_index
 
 
+def position_weights(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
+    w = jnp.ones((), spec.real) if inputs.weights is None else inputs.weights.astype(spec.real)
+    return jnp.where(_ignored(spec, inputs), 0, w)
+
+
+def counted(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
+    """What each position adds to the divisor. Only the predictions' shape matters."""
+    if spec.counts == "terms":
+        return ~_ignored(spec, inputs)
+    has_weight = position_weights(spec, inputs) != 0
+    if inputs.class_weights is None:
+        return has_weight
+    axis = spec.channel_axis
+    copies = inputs.predictions.shape[axis] // max(inputs.class_weights.shape[axis], 1)
+    return jnp.where(has_weight, (inputs.class_weights != 0).sum(axis) * copies, 0)
+
+
 def invalid_indices(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
     """The positions whose class index is out of range, unless ignored or without class weights."""
     shape, ignored = inputs.predictions.shape, _ignored(spec, inputs)
-    if not has_indices(inputs):
+    if not has_indices(inputs) or spec.all_classes is not None:
         return jnp.zeros_like(ignored)
     invalid = ~ignored & ((inputs.labels < 0) | (inputs.labels >= shape[spec.channel_axis]))
     if inputs.class_weights is None:
@@ -185,15 +229,15 @@ def invalid_indices(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
     return invalid & (inputs.class_weights != 0).any(spec.channel_axis)
 
 
-def _targets(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
+def targets(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
     """The smoothed labels, of the predictions' shape, times the class weights."""
     axis, shape, t = spec.channel_axis, inputs.predictions.shape, inputs.labels
     if has_indices(inputs):
         t = jnp.expand_dims(t, axis) == lax.broadcasted_iota("int32", shape, axis)
     t = t.astype(spec.real)
     if spec.smoothing:
-        spread = spec.smoothing / max(shape[axis], 1)
-        t = pointwise(lambda t: t * (1 - spec.smoothing) + spread, t)
+        floor = spec.smoothed_floor(shape[axis])
+        t = pointwise(lambda t: t * (1 - spec.smoothing) + floor, t)
     return t if inputs.class_weights is None else times(inputs.class_weights.astype(spec.real), t)
 
 
@@ -202,20 +246,28 @@ def over_classes(
 ) -> tuple[LossOutputs[jax.Array], _Saved | None]:
     """Softmax cross entropy or cosine distance, and what is saved for each position."""
     assert spec.kind in (SOFTMAX, COSINE)
-    axis, y, a = spec.channel_axis, inputs.predictions.astype(spec.real), _targets(spec, inputs)
+    axis, y, a = spec.channel_axis, inputs.predictions.astype(spec.real), targets(spec, inputs)
+    w, counts = position_weights(spec, inputs), counted(spec, inputs)
     if spec.kind == COSINE:
-        terms, saved = 1 - pointwise(jnp.multiply, y, a).sum(axis), None
-    else:
-        invalid = invalid_indices(spec, inputs)
-        terms = _cross_entropy(axis, y, a, invalid)
-        saved = jax.tree.map(lambda x: x.squeeze(axis), _measure(axis, y, a, invalid)[1])
-        saved = saved if has_masses(inputs) else saved._replace(masses=None)
+        return conclude(spec, times(w, 1 - pointwise(jnp.multiply, y, a).sum(axis)), counts), None
 
-    ignored = _ignored(spec, inputs)
-    w = jnp.ones((), spec.real) if inputs.weights is None else inputs.weights.astype(spec.real)
-    w = jnp.where(ignored, 0, w)
-    counted = ~ignored if spec.counts == "terms" else w != 0
-    if inputs.class_weights is not None and spec.counts == "weights":
-        weighted = jnp.broadcast_to(inputs.class_weights != 0, y.shape).sum(axis)
-        counted = jnp.where(ignored, 0, weighted)
-    return _conclude(spec, times(w, terms), counted), saved
+    if spec.soft_cap is not None:
+        y = with_derivatives(functools.partial(_capped, spec.soft_cap), y)
+    invalid = invalid_indices(spec, inputs)
+    terms = _cross_entropy(axis, y, a, invalid)
+    saved = jax.tree.map(lambda x: x.squeeze(axis), _measure(axis, y, a, invalid)[1])
+    saved = saved if spec.has_masses(inputs) else saved._replace(masses=None)
+    if not spec.z_loss and not spec.returns_logsumexp:
+        return conclude(spec, times(w, terms), counts), saved
+
+    maxima, logarithms = lax.stop_gradient(saved.maxima), _logarithm(axis, y, invalid & (w != 0))
+    if spec.z_loss:
+        terms += z_terms(spec, maxima + logarithms)
+    outputs = conclude(spec, times(w, terms), counts)
+    if spec.returns_logsumexp:
+        outputs = outputs._replace(maxima=maxima, logarithms=logarithms)
+    return outputs, saved
+
+
+def z_terms(spec: LossSpec, logsumexp: jax.Array) -> jax.Array:
+    return pointwise(lambda value: spec.z_loss * value * value, logsumexp)

@@ -36,18 +36,25 @@ class LossInputs(NamedTuple, Generic[_T]):
     class_weights: _T | None = None  # of the predictions' rank; softmax only
 
 
+class Targets(NamedTuple):
+    """The inputs of softmax cross entropy, other than the logits."""
+
+    labels: jax.Array
+    weights: jax.Array | None
+    class_weights: jax.Array | None
+
+
 def has_indices(inputs: LossInputs[jax.Array]) -> bool:
     return inputs.labels.dtype == np.int32
-
-
-def has_masses(inputs: LossInputs[jax.Array]) -> bool:
-    """Whether a position's labels, times the class weights, may sum to anything but 1."""
-    return not has_indices(inputs) or inputs.class_weights is not None
 
 
 class LossOutputs(NamedTuple, Generic[_T]):
     value: _T  # the terms, or their sum
     divisor: _T | None = None  # where it depends on the data
+    # Each position's log-sum-exp is their sum. The maxima have no derivative: they are a shift,
+    # kept apart so that the logarithms keep their digits.
+    maxima: _T | None = None
+    logarithms: _T | None = None
 
 
 class SoftmaxSaved(NamedTuple, Generic[_T]):
@@ -55,7 +62,7 @@ class SoftmaxSaved(NamedTuple, Generic[_T]):
 
     maxima: _T
     others: _T
-    masses: _T | None = None  # if `has_masses`
+    masses: _T | None = None  # if `LossSpec.has_masses`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +74,23 @@ class LossSpec:
     channel_axis: int
     smoothing: float
     ignore_index: int | None
-    epsilon: float
-    delta: float
+    epsilon: float = 0.0
+    delta: float = 0.0
+    z_loss: float = 0.0
+    soft_cap: float | None = None
+    returns_logsumexp: bool = False
+    # If the predictions have only a slice of the classes, how many there are in all. An index
+    # outside the slice is then no error.
+    all_classes: int | None = None
+    title: str | None = None  # what errors call it, unless that is `loss`
+
+    def has_masses(self, inputs: LossInputs[jax.Array]) -> bool:
+        """Whether a position's labels, times the class weights, may sum to anything but 1."""
+        is_sliced = self.all_classes is not None
+        return not has_indices(inputs) or inputs.class_weights is not None or is_sliced
+
+    def smoothed_floor(self, classes: int) -> float:
+        return self.smoothing / max(self.all_classes or classes, 1)
 
     def terms_shape(self, shape: tuple[_T, ...]) -> tuple[_T, ...]:
         if self.kind not in (SOFTMAX, COSINE):

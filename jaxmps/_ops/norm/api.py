@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax import lax
@@ -15,6 +15,7 @@ from ..._backends.choice import Request
 from ..._checks import Checker
 from ..._jax.derivatives import apply
 from ..._jax.sharding import call_with_auto_axes, spec_of
+from ..activation import Activation
 from . import named_axes
 from .arguments import count_type, parse
 from .named_axes import Shards
@@ -22,43 +23,60 @@ from .operation import Normalize, NormalizeBatch, NormalizeImage
 from .spec import NormInputs, NormSpec
 from .statistics import Moments
 
-Activation = str | tuple[str, float] | None
-"""What a norm takes as `activation=`: None, a name, or `("leaky_relu", slope)`."""
-
 UNBOUND_ADVICE = "Under plain jit leave it out: the statistics already cover every device."
+_EXAMPLES = "jaxmps_examples"
+
+_Result = TypeVar("_Result")
+
+
+def _map_examples(
+    function: Callable[[NormInputs], _Result], inputs: NormInputs, **options: Any
+) -> _Result:
+    """vmap over axis 0 of the inputs that have the batch."""
+    mapped = ["x", "residual", *inputs.per_example]
+    if inputs.has_mask_per_example:
+        mapped.append("mask")
+    elif inputs.mask is not None:
+        inputs = inputs._replace(mask=inputs.mask[0])
+    return jax.vmap(function, (inputs.mapped_axes(*mapped),), **options)(inputs)
+
+
+def _of_one_example(spec: NormSpec) -> NormSpec:
+    return dataclasses.replace(spec, channel_axis=spec.channel_axis - 1)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _batch_norm(
     spec: NormSpec, shards: Shards, backend: Request, inputs: NormInputs
 ) -> tuple[jax.Array, Moments]:
-    train: Callable[[NormInputs], tuple[jax.Array, Moments]]
-    if shards.axis_name:
-        train = functools.partial(named_axes.train, spec, shards, backend)
-    else:
-        train = functools.partial(apply, NormalizeBatch(spec), backend=backend)
+    def train(inputs: NormInputs) -> tuple[jax.Array, Moments]:
+        if inputs.per_example:
+            spanned = Shards((*shards.axis_name, _EXAMPLES))
+            one = functools.partial(named_axes.train, _of_one_example(spec), spanned, backend)
+            y, moments = _map_examples(one, inputs, axis_name=_EXAMPLES)
+            return y, Moments(*(statistic[0] for statistic in moments))
+        if shards.axis_name:
+            return named_axes.train(spec, shards, backend, inputs)
+        return apply(NormalizeBatch(spec), inputs, backend)
+
     return call_with_auto_axes(train, inputs, (PartitionSpec(*spec_of(inputs.x)), PartitionSpec()))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _batch_norm_inference(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:
-    normalize = functools.partial(apply, Normalize(spec), backend=backend)
+    def normalize(inputs: NormInputs) -> jax.Array:
+        if not inputs.per_example:
+            return apply(Normalize(spec), inputs, backend)
+        one = functools.partial(apply, Normalize(_of_one_example(spec)), backend=backend)
+        return _map_examples(one, inputs)
+
     return call_with_auto_axes(normalize, inputs, PartitionSpec(*spec_of(inputs.x)))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _image_norm(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:
-    operation = NormalizeImage(dataclasses.replace(spec, channel_axis=spec.channel_axis - 1))
-
-    def normalize(inputs: NormInputs) -> jax.Array:
-        if inputs.has_mask_per_example or inputs.mask is None:
-            mapped = ["x", "residual", "mask"]
-        else:
-            mapped, inputs = ["x", "residual"], inputs._replace(mask=inputs.mask[0])
-        mapped += [name for name in ("gamma", "beta") if getattr(inputs, name).ndim == 2]
-        each = functools.partial(apply, operation, backend=backend)
-        return jax.vmap(each, (inputs.mapped_axes(*mapped),))(inputs)
-
+    one = functools.partial(apply, NormalizeImage(_of_one_example(spec)), backend=backend)
+    normalize = functools.partial(_map_examples, one)
     return call_with_auto_axes(normalize, inputs, PartitionSpec(*spec_of(inputs.x)))
 
 
@@ -95,13 +113,14 @@ def batch_norm(
 
     Args:
         x: Two or more axes.
-        gamma: One number per channel; by default 1.
+        gamma: One number per channel; by default 1. It may also come in a shape that broadcasts to
+            x, such as (1, 1, 1, C), or (N, 1, 1, C) to differ by example.
         beta: Likewise; by default 0.
         axis_name: One or a tuple of shard_map or vmap axes that the statistics also span.
         epsilon: Added to the variance, inside the root.
         channel_axis: Statistics are taken over every other axis.
-        activation: "relu", "relu6", "leaky_relu", ("leaky_relu", slope), "silu" or "gelu", each
-            as in `jax.nn`.
+        activation: "relu", "relu6", "leaky_relu", ("leaky_relu", slope), "silu" or "swish", "gelu",
+            "gelu_exact" or "hard_swish", each as in `jax.nn`; or that function itself.
         residual: Of x's shape; added before the activation.
         mask: Broadcasts to x. False leaves an element out of the statistics, whatever it holds;
             it is still normalised, as in flax.

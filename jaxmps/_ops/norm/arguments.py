@@ -8,25 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from ..._checks import Checker, real_type
-from .spec import ACTIVATIONS, NormInputs, NormSpec
-
-_DEFAULT_LEAK = 0.01
-
-
-def parse_activation(check: Checker, activation: object) -> tuple[str, float]:
-    """The activation's name, and its slope below zero if it is leaky."""
-    if activation is None:
-        return "identity", 0.0
-    if isinstance(activation, str) and activation in ACTIVATIONS:
-        return activation, _DEFAULT_LEAK if activation == "leaky_relu" else 0.0
-    if isinstance(activation, tuple | list) and len(activation) == 2:
-        name, slope = activation
-        if isinstance(name, str) and name == "leaky_relu":
-            return name, check.number("the slope of leaky_relu", slope)
-    raise check.value_error(
-        f"activation must be None, {', '.join(map(repr, ACTIVATIONS))} or ('leaky_relu', slope); "
-        f"got {activation!r}"
-    )
+from ..activation import parse_activation
+from .spec import NormInputs, NormSpec
 
 
 def count_type(check: Checker, elements: object) -> np.dtype:
@@ -38,6 +21,21 @@ def count_type(check: Checker, elements: object) -> np.dtype:
     raise check.value_error(
         f"one statistic can cover at most 2^32 - 1 elements; got {elements}. Split x."
     )
+
+
+def _from_broadcasting_shape(
+    array: jax.Array, shape: tuple[int, ...], axis: int
+) -> jax.Array | None:
+    """As (C,) or (N, C). None if it does not broadcast to x, or varies along another axis."""
+    padded = (1,) * (len(shape) - array.ndim) + array.shape
+    allowed = [(1, size) if i in (0, axis) else (1,) for i, size in enumerate(shape)]
+    if array.ndim > len(shape) or any(
+        n not in sizes for n, sizes in zip(padded, allowed, strict=True)
+    ):
+        return None
+    if axis == 0 or padded[0] == 1:
+        return jnp.broadcast_to(array.reshape(padded[axis]), shape[axis : axis + 1])
+    return jnp.broadcast_to(array.reshape(padded[0], padded[axis]), (shape[0], shape[axis]))
 
 
 def parse(
@@ -53,7 +51,7 @@ def parse(
     dtype: DTypeLike | None,
     per_image: bool = False,
 ) -> tuple[NormSpec, NormInputs]:
-    """In `per_channel`, a gamma or beta of None becomes ones or zeros."""
+    """Each of `per_channel` ends as (C,) or (N, C); a gamma or beta of None as ones or zeros."""
     x = check.floating("x", x)
     if x.ndim < 2:
         raise check.value_error(f"x must have at least 2 axes; got shape {x.shape}")
@@ -69,12 +67,16 @@ def parse(
     for name, value in per_channel.items():
         if value is None and name in ("gamma", "beta"):
             continue
-        vector = vectors[name] = check.floating(name, value)
+        vector = check.floating(name, value)
         if vector.ndim != 0 and vector.shape not in shapes:
-            raise check.value_error(
-                f"{name} must be a scalar or have shape {' or '.join(map(str, shapes))}, for x of "
-                f"shape {x.shape} with channel_axis={channel_axis}; got shape {vector.shape}"
-            )
+            if (squeezed := _from_broadcasting_shape(vector, x.shape, axis)) is None:
+                raise check.value_error(
+                    f"{name} must be a scalar, have shape {' or '.join(map(str, shapes))}, or "
+                    f"broadcast to x along its channels and batch alone, for x of shape {x.shape} "
+                    f"with channel_axis={channel_axis}; got shape {vector.shape}"
+                )
+            vector = squeezed
+        vectors[name] = vector
 
     if residual is not None:
         residual = check.floating("residual", residual)
@@ -83,10 +85,7 @@ def parse(
                 f"residual must have x's shape, {x.shape}; got shape {residual.shape}"
             )
     if mask is not None:
-        mask = check.array("mask", mask)
-        if mask.dtype != jnp.bool_:
-            raise check.type_error(f"mask must be boolean, such as `mask != 0`; got {mask.dtype}")
-        mask = check.broadcasts("mask", mask, x.shape, "x's shape")
+        mask = check.broadcasts("mask", check.boolean("mask", mask), x.shape, "x's shape")
 
     dtype = np.dtype(x.dtype) if dtype is None else check.dtype("dtype", dtype)
     is_double = (

@@ -5,7 +5,6 @@ infinities and NaN.
 """
 
 import functools
-import math
 from typing import NamedTuple
 
 import jax
@@ -13,14 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from ..._jax.pointwise import times, total, with_derivatives
+from ..._jax.pointwise import times, total
+from ..activation import activate, passes
 from .spec import Gates, NormInputs, NormSpec, required
 from .statistics import Moments, finite_or_nan
 
 # Its square is more than any count.
 _HEADROOM = 2.0**17
-_GELU_A = math.sqrt(8 / math.pi)
-_GELU_B = 0.044715 * _GELU_A
 
 
 def widened(spec: NormSpec, inputs: NormInputs) -> NormInputs:
@@ -165,48 +163,17 @@ def _affine_jvp(
     return _affine(spec, given), total(terms)
 
 
-def _sigmoid(z: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """And its derivative. Each branch is the whole function, which suits higher derivatives."""
-    small = jnp.exp(jnp.where(z >= 0, -z, z))
-    inverse = 1 / (1 + small)
-    return jnp.where(z >= 0, 1, small) * inverse, small * inverse * inverse
-
-
-def _passes(spec: NormSpec, z: jax.Array) -> jax.Array:
-    """For the piecewise linear activations: whether the derivative at z is 1."""
-    if spec.activation == "leaky_relu":
-        return z >= 0
-    return (z > 0) & (z < 6) if spec.activation == "relu6" else z > 0
-
-
-def _activate(spec: NormSpec, z: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The value and the derivative."""
-    if spec.activation == "silu":
-        s, slope = _sigmoid(z)
-        return z * s, s + z * slope
-    if spec.activation == "gelu":
-        # The tanh form, without the 1 + tanh that would lose small results.
-        s, slope = _sigmoid(z * (_GELU_A + _GELU_B * z * z))
-        return z * s, s + times(slope, z * (_GELU_A + 3 * _GELU_B * z * z))
-    slope = jnp.where(_passes(spec, z), 1, spec.leak).astype(z.dtype)
-    if spec.activation == "leaky_relu":
-        return z * slope, slope
-    return jnp.clip(z, 0, 6 if spec.activation == "relu6" else None), slope
-
-
 def _gates(spec: NormSpec, inputs: NormInputs, z: jax.Array) -> Gates:
     shape = spec.gates_shape(inputs.x.shape, inputs.residual is not None)
     if shape is None:
         return None
-    passes = _passes(spec, z).reshape(shape[0], 8 * shape[1])
-    return jnp.packbits(passes, axis=1, bitorder="little")
+    bits = passes(spec.activation, z).reshape(shape[0], 8 * shape[1])
+    return jnp.packbits(bits, axis=1, bitorder="little")
 
 
 def normalize(spec: NormSpec, inputs: NormInputs) -> tuple[jax.Array, Gates]:
     """The result for the statistics in `inputs`, and its gates."""
     statistics = required(inputs.mean), deviation_of(spec, inputs)
     z = _affine(spec, _Affine(inputs.x, inputs.mask, *statistics, inputs.gamma, inputs.beta))
-    y = z = z if inputs.residual is None else z + inputs.residual.astype(spec.real)
-    if spec.activation != "identity":
-        y = with_derivatives(functools.partial(_activate, spec), z)
-    return y.astype(spec.dtype), _gates(spec, inputs, z)
+    z = z if inputs.residual is None else z + inputs.residual.astype(spec.real)
+    return activate(spec.activation, spec.leak, z).astype(spec.dtype), _gates(spec, inputs, z)

@@ -7,11 +7,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from ..activation import PIECEWISE_LINEAR
 from .statistics import Moments
-
-ACTIVATIONS = ("relu", "relu6", "leaky_relu", "silu", "gelu")
-_PIECEWISE_LINEAR = ("relu", "relu6", "leaky_relu")
-
 
 # A bit for each element, if any are saved: whether the activation's derivative there is 1.
 Gates = jax.Array | None
@@ -35,6 +32,12 @@ class NormInputs(NamedTuple):
     @property
     def has_mask_per_example(self) -> bool:
         return self.mask is not None and self.mask.shape[0] != 1
+
+    @property
+    def per_example(self) -> list[str]:
+        """The parameters and statistics that are (N, C)."""
+        names = ("gamma", "beta", "mean", "variance")
+        return [name for name in names if np.ndim(getattr(self, name)) == 2]
 
     @property
     def moments(self) -> Moments:
@@ -70,7 +73,7 @@ class NormSpec:
 
         This must not depend on the backend: the two passes could be lowered for different ones.
         """
-        if not has_residual or self.activation not in _PIECEWISE_LINEAR:
+        if not has_residual or self.activation not in PIECEWISE_LINEAR:
             return None
         inner = math.prod(shape[self.channel_axis + 1 :])
         run, rest = shape[self.channel_axis] if inner == 1 else inner, math.prod(shape[1:])

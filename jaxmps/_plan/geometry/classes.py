@@ -22,6 +22,9 @@ _PADDING_BYTES = 16
 _POSITIONS_FOR_FULL_PACKS = 1 << 18
 # PART_STEPS in native/kernels/loss/running.h.
 _PART_STEPS = 64
+# The team that works in place, if each of its threads still has this many steps.
+_IN_PLACE_THREADS = 512
+_IN_PLACE_STEPS = 4
 
 
 class Regime(enum.Enum):
@@ -39,6 +42,7 @@ class ClassGeometry:
     inner: int
     element_bytes: int  # of the predictions
     pack_size: int
+    in_place: bool = False  # one launch makes both passes, over rows of any length
 
     @property
     def positions(self) -> int:
@@ -47,6 +51,8 @@ class ClassGeometry:
     @property
     def regime(self) -> Regime:
         is_cpu = self.setting.device.is_cpu
+        if self.in_place:
+            return Regime.ROWS
         if self.inner != 1:
             return Regime.POSITIONS
         if self.outer == 1 or self.classes > (_SHORT_ROW_ON_CPU if is_cpu else _SHORT_ROW_ON_GPU):
@@ -90,7 +96,20 @@ class ClassGeometry:
         extent = Extent(1, self.outer, self.classes)
         return choose_walk(self.setting, extent, self.pack_size, purpose)
 
+    def _in_place_walk(self) -> Walk:
+        """Large teams mean few rows in flight, so more of each is in cache for its second read."""
+        walk = self._row_walk(Purpose.ROWS)
+        if self.setting.device.is_cpu:
+            return dataclasses.replace(walk, streams=False)
+        most = min(_IN_PLACE_THREADS, self.setting.threads_with(REDUCED_REALS))
+        if walk.down != 1 or walk.steps * walk.across < most * _IN_PLACE_STEPS:
+            return walk
+        walk = dataclasses.replace(walk, across=most)
+        return walk.sliced(walk.steps)
+
     def forward_walk(self) -> Walk:
+        if self.in_place:
+            return self._in_place_walk()
         return self._row_walk(Purpose.ROWS) if self.regime is Regime.ROWS else self._position_walk()
 
     def backward_walk(self) -> Walk:

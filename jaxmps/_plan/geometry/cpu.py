@@ -17,14 +17,14 @@ _LINE = 16
 # Steps that repay a threadgroup's set-up.
 _SLICE_STEPS = 128
 # A reduction is cut into about this many threadgroups, to share among the cores.
-_THREADGROUPS = 16
+THREADGROUPS = 16
 # Joining rows must leave at least this many, since it multiplies the set-up.
 _FEWEST_FOLDED_ROWS = 64
 # From this many elements on, an output would not be in cache for its reader anyway.
 _STREAM_ELEMENTS = 1 << 21
 
 
-def _even_pack(length: int, most: int) -> int:
+def even_pack(length: int, most: int) -> int:
     """Cuts a length into nearly equal packs of whole vectors."""
     return ceil_div(ceil_div(length, ceil_div(length, most)), _LINE) * _LINE
 
@@ -34,14 +34,14 @@ def _columns(setting: Setting, extent: Extent) -> Walk:
     most = max(1, min(_ROW_PACK // row, extent.outer // _FEWEST_FOLDED_ROWS))
     # Whole cache lines matter most: streaming part of one is slow.
     folds = min(range(1, most + 1), key=lambda n: (n * row % _LINE != 0, abs(n * row - SHORT_PACK)))
-    return Walk(extent, setting.variant(), False, 1, 1, _even_pack(folds * row, _ROW_PACK), folds)
+    return Walk(extent, setting.variant(), False, 1, 1, even_pack(folds * row, _ROW_PACK), folds)
 
 
 def _planar(setting: Setting, extent: Extent, purpose: Purpose) -> Walk:
     # A run is followed to its end, or is one pack: a part of each run would defeat prefetching.
     along_runs = extent.outer == 1 or extent.inner > _LONG_PACK
     is_short = along_runs and purpose in (Purpose.MAP, Purpose.REDUCE) and extent.inner % _LINE == 0
-    elements = _even_pack(extent.inner, SHORT_PACK if is_short else _LONG_PACK)
+    elements = even_pack(extent.inner, SHORT_PACK if is_short else _LONG_PACK)
     return Walk(extent, setting.variant(), True, 1, 1, elements, along_runs=along_runs)
 
 
@@ -54,6 +54,6 @@ def choose(setting: Setting, extent: Extent, purpose: Purpose, by_columns: bool)
     walk = _columns(setting, extent) if by_columns else _planar(setting, extent, purpose)
     all_steps = walk.unsliced_threadgroups * walk.steps * setting.items
     steps = {Purpose.ROWS: walk.steps, Purpose.PLANES: walk.steps, Purpose.POSITIONS: 1}.get(
-        purpose, min(MAX_CHAIN, max(_SLICE_STEPS, all_steps // _THREADGROUPS))
+        purpose, min(MAX_CHAIN, max(_SLICE_STEPS, all_steps // THREADGROUPS))
     )
     return dataclasses.replace(walk.sliced(steps), streams=streams(setting, math.prod(extent)))

@@ -26,7 +26,7 @@ _REDUCE_STEPS = 16
 _MOMENTS = 4
 
 
-def _variant(setting: Setting, pack_size: int, length: int) -> Variant:
+def variant_for(setting: Setting, pack_size: int, length: int) -> Variant:
     if pack_size == 1:
         return setting.variant(1, Layout.STRIDED)
     if length % 4 == 0:
@@ -36,7 +36,7 @@ def _variant(setting: Setting, pack_size: int, length: int) -> Variant:
 
 def _columns(setting: Setting, extent: Extent, pack_size: int, purpose: Purpose) -> Walk:
     row = extent.planes * extent.inner
-    variant = _variant(setting, pack_size, extent.outer * row)
+    variant = variant_for(setting, pack_size, extent.outer * row)
     line = _LINE_THREADS[variant.layout]
     if variant.layout is Layout.ALIGNED:
         folds = variant.pack_size // math.gcd(row, variant.pack_size)
@@ -58,7 +58,7 @@ def _columns(setting: Setting, extent: Extent, pack_size: int, purpose: Purpose)
 
 
 def _planar(setting: Setting, extent: Extent, pack_size: int, purpose: Purpose) -> Walk:
-    variant = _variant(setting, pack_size, extent.inner)
+    variant = variant_for(setting, pack_size, extent.inner)
     packs = ceil_div(extent.inner, variant.pack_size)
     # Larger threadgroups mean fewer planes in flight, so that they stay in cache for a second pass.
     most = setting.threads_with(_MOMENTS) if purpose is Purpose.PLANES else setting.threads

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._ops.norm.api import Activation
+from ..._ops.activation import Activation
 from .._batch_norm import BatchNormalization, BatchNormalizationState
 from .._image_norm import GroupNormalization, InstanceNormalization
 from .._immutable import Value, copied

@@ -1,9 +1,19 @@
 // The activations fused into the norms. Each equals the jax.nn function of its name.
 #pragma once
 
+#include "normal.h"
 #include "storage.h"
 
-enum Activation : uint { kIdentity, kRelu, kRelu6, kLeakyRelu, kSilu, kGelu };
+enum Activation : uint {
+  kIdentity,
+  kRelu,
+  kRelu6,
+  kLeakyRelu,
+  kSilu,
+  kGelu,
+  kGeluExact,
+  kHardSwish
+};
 
 struct Sigmoid {
   real value;
@@ -20,7 +30,19 @@ INLINE Sigmoid sigmoid(real z) {
 #define GELU_A real(1.5957691216057308)
 #define GELU_B real(0.07135481627260025)
 
-// The comparisons are written so that NaN passes through.
+// Here and below, the comparisons are written so that NaN passes through.
+INLINE real relu6(real z) { return z < 0 ? real(0) : (z > 6 ? real(6) : z); }
+
+INLINE real hard_swish_derivative(real z) {
+  const real between = fma(z, real(1) / 3, real(0.5));
+  return z <= -3 ? real(0) : (z >= 3 ? real(1) : between);
+}
+
+INLINE real gelu_exact_derivative(real z) {
+  const Normal normal = standard_normal(z);
+  return normal.below + times(normal.density, z);
+}
+
 INLINE void activate(thread Pack& pack, Span span, uint activation, real leak) {
 #define ACTIVATE(expression)        \
   EACH_ELEMENT (i, span) {          \
@@ -30,10 +52,12 @@ INLINE void activate(thread Pack& pack, Span span, uint activation, real leak) {
   break
   switch (activation) {
     case kRelu: ACTIVATE(z < 0 ? real(0) : z);
-    case kRelu6: ACTIVATE(z < 0 ? real(0) : (z > 6 ? real(6) : z));
+    case kRelu6: ACTIVATE(relu6(z));
     case kLeakyRelu: ACTIVATE(z * (z >= 0 ? real(1) : leak));
     case kSilu: ACTIVATE(z * sigmoid(z).value);
     case kGelu: ACTIVATE(z * sigmoid(z * fma(z * z, GELU_B, GELU_A)).value);
+    case kGeluExact: ACTIVATE(z * standard_normal(z).below);
+    case kHardSwish: ACTIVATE(z * (relu6(z + 3) * (real(1) / 6)));
     default: break;
   }
 }
@@ -66,18 +90,18 @@ INLINE void through_activation(thread Pack& gradient, thread const Pack& z, Span
   EACH_ELEMENT (i, span)                                                                     \
     gradient.element[i] = gate(gradient.element[i], passes(z.element[i], kind), kind, leak); \
   break
+#define SMOOTH(derivative)                                                                \
+  EACH_ELEMENT (i, span)                                                                  \
+    gradient.element[i] = product_or_zero(gradient.element[i], derivative(z.element[i])); \
+  break
   switch (activation) {
     case kRelu: GATE(kRelu);
     case kRelu6: GATE(kRelu6);
     case kLeakyRelu: GATE(kLeakyRelu);
-    case kSilu:
-      EACH_ELEMENT (i, span)
-        gradient.element[i] = product_or_zero(gradient.element[i], silu_derivative(z.element[i]));
-      break;
-    case kGelu:
-      EACH_ELEMENT (i, span)
-        gradient.element[i] = product_or_zero(gradient.element[i], gelu_derivative(z.element[i]));
-      break;
+    case kSilu: SMOOTH(silu_derivative);
+    case kGelu: SMOOTH(gelu_derivative);
+    case kGeluExact: SMOOTH(gelu_exact_derivative);
+    case kHardSwish: SMOOTH(hard_swish_derivative);
     default: break;
   }
 }

@@ -112,6 +112,16 @@ INLINE real sum_elements(thread const Pack& pack, Span span) {
 #endif
 }
 
+INLINE real sum_products(thread const Pack& left, thread const Pack& right, Span span) {
+#if LAYOUT == SOLO
+  return compat::sum_products(left.element, right.element, span.count);
+#else
+  real total = 0;
+  EACH_ELEMENT (i, span) total = fma(left.element[i], right.element[i], total);
+  return total;
+#endif
+}
+
 // NaN is passed over.
 INLINE real max_elements(thread const Pack& pack, Span span, real at_least) {
 #if LAYOUT == SOLO

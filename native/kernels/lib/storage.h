@@ -76,6 +76,17 @@ INLINE uint to_pair(real low, real high, uint dtype) {
 #endif
 }
 
+// Gives the elements the values that storing them in that dtype would.
+INLINE void round_to(thread Pack& pack, uint dtype, Span span) {
+  if (dtype == kHalf) {
+    EACH_ELEMENT (i, span) pack.element[i] = from_half(to_half(pack.element[i]));
+  } else if (dtype == kBfloat) {
+    EACH_ELEMENT (i, span) pack.element[i] = from_bfloat(to_bfloat(pack.element[i]));
+  } else if (dtype == kFloat && sizeof(real) != 4) {
+    EACH_ELEMENT (i, span) pack.element[i] = float(pack.element[i]);
+  }
+}
+
 // Reads and writes of one element. Only Metal can overload on the address space, so a macro makes
 // a pair of functions for each.
 #define ELEMENT_ACCESS(space, read_element, write_element)                            \

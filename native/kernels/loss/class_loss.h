@@ -7,11 +7,15 @@
 // M, R and sum(a) are saved apart. Their log-sum-exp would lose its logarithm beside a large M, and
 // 1 + R would lose a confident prediction's whole term and gradient.
 //
+// A z-loss adds z * L^2 to the term, where L = M + log(1 + R). It and L's own cotangent each add a
+// multiple of the softmax to dy.
+//
 // Cosine distance: term = 1 - sum(y * label).
 #pragma once
 
 #include "../lib/broadcast.h"
 #include "../lib/walk.h"
+#include "soft_cap.h"
 
 #if LAYOUT == SOLO
 #include "short_rows.h"
@@ -22,11 +26,17 @@
 // positions, and the thread steps through the classes.
 struct LossOptions {
   uint cosine;
-  uint one_hot;     // class indices, with neither smoothing nor class weights
+  // Class indices, with neither smoothing nor class weights. The position kernels also need the
+  // gradient to be `is_plain`.
+  uint one_hot;
   uint staged;      // position kernels on a GPU: rows pass through threadgroup memory
   uint padded;      // staged rows have gaps between them, to avoid bank conflicts
   uint end_to_end;  // position kernels on a CPU: a pack holds whole rows
   uint chained;     // forward: a thread sums its many steps along a row in parts
+  uint capped;
+  uint has_z_loss;
+  uint sliced;       // these are only some of the classes, so an index may lie beyond them
+  uint has_filling;  // row kernels: the last classes only align the rows
   uint y_dtype;
   uint label_dtype;  // kAbsent for class indices
   uint class_weight_dtype;
@@ -34,6 +44,7 @@ struct LossOptions {
   uint weight_dtype;
   uint weight_spread;
   uint cotangent_spread;
+  uint has_logsumexp_cotangent;
   uint summed;         // forward: write partial sums and counts in place of the terms
   uint count_weights;  // forward: count non-zero weights, not terms
   uint saves;          // forward: write M, R and, unless it is 1, sum(a)
@@ -48,6 +59,7 @@ struct LossShared {
   uint class_weights;
   uint weights;
   uint cotangent;
+  uint logsumexp_cotangent;
   uint maxima;
   uint others;
   uint masses;
@@ -61,9 +73,13 @@ struct LossParams {
   ulong positions;
   ulong inner;
   uint classes;
+  uint real_classes;  // without the filling
   uint ignores;
   int ignore_index;
   real smoothing;
+  real smoothed_floor;  // what smoothing gives each class
+  real z_loss;
+  real cap;
   real largest_real;
   LossShared shared;
 };
@@ -91,7 +107,7 @@ INLINE LossInputs inputs_of(constant LossParams& p, LossOptions o, uint item, de
 }
 
 INLINE bool saves_masses(LossOptions o) {
-  return o.label_dtype != kAbsent || o.class_weight_dtype != kAbsent;
+  return o.label_dtype != kAbsent || o.class_weight_dtype != kAbsent || o.sliced != 0;
 }
 
 INLINE int index_at(LossInputs in, LossOptions o, ulong position) {
@@ -142,10 +158,9 @@ INLINE void load_targets(thread Targets& targets, constant LossParams& p, LossOp
   if (o.label_dtype != kAbsent) load(targets.label, in.labels, span);
   if (o.cosine != 0) return;
   const real kept = 1 - p.smoothing;
-  const real spread = p.smoothing / real(p.classes);
   EACH_ELEMENT (i, span) {
     targets.product.element[i] = targets.label.element[i] =
-        fma(targets.label.element[i], kept, spread);
+        fma(targets.label.element[i], kept, p.smoothed_floor);
   }
   if (o.class_weight_dtype == kAbsent) return;
   load(targets.class_weight, in.class_weights, o.class_weight_spread, p.class_weights, span);
@@ -162,6 +177,16 @@ INLINE uint first_class(constant LossParams& p, thread const Place& at, Span spa
 // The one-hot value of a span's element `i`.
 INLINE real is_class(uint first, uint i, Span span, int index) {
   return first + (LAYOUT == STRIDED ? i * span.stride : i) == uint(index) ? 1 : 0;
+}
+
+// Row kernels: rules out the classes that are only filling.
+INLINE void hide_filling(thread Pack& y, Span span, uint first, constant LossParams& p,
+                         LossOptions o) {
+  if (o.has_filling == 0 || first + span.count * span.stride <= p.real_classes) return;
+  EACH_ELEMENT (i, span) {
+    const uint c = first + (LAYOUT == STRIDED ? i * span.stride : i);
+    y.element[i] = c < p.real_classes ? y.element[i] : real(-INFINITY);
+  }
 }
 
 // Position kernels walk the positions, as (outer, inner) or, if inner is 1, as a single run.

@@ -1,65 +1,37 @@
 // The backward pass of softmax cross entropy and cosine distance. It is elementwise, given the
 // numbers that the forward pass saved for each position.
-#include "class_loss.h"
+#include "gradients.h"
 
 struct SavedArrays {
   device const real* cotangent;
+  device const real* logsumexp_cotangent;
   device const real* maxima;
   device const real* others;
   device const real* masses;
 };
 
-// For each element of a pack, what belongs to its position.
-struct Saved {
-  Pack factor;  // cotangent times weight; 0 if ignored
-  Pack scale;   // the factor over 1 + R
-  Pack maximum;
-  Pack others;
-  Pack mass;
-  Pack logarithm;
-};
-
-INLINE bool needs_logs(LossOptions o) {
-  return o.cosine == 0 && (o.label_gradient != 0 || o.class_weight_gradient != 0);
-}
-
-INLINE bool needs_y(LossOptions o) { return o.cosine == 0 || o.label_gradient != 0; }
-
 INLINE SavedArrays saved_arrays(constant LossParams& p, LossOptions o, uint item,
-                                device const real* cotangent, device const real* maxima,
+                                device const real* cotangent,
+                                device const real* logsumexp_cotangent, device const real* maxima,
                                 device const real* others, device const real* masses) {
   const ulong cotangents = o.cotangent_spread == kFull ? p.positions : 1;
   return SavedArrays{cotangent + ITEM_IN(p, cotangent, item) * cotangents,
+                     logsumexp_cotangent + ITEM_IN(p, logsumexp_cotangent, item) * p.positions,
                      maxima + ITEM_IN(p, maxima, item) * p.positions,
                      others + ITEM_IN(p, others, item) * p.positions,
                      masses + ITEM_IN(p, masses, item) * p.positions};
 }
 
-// With no label, a row may hold anything.
-INLINE real others_if_labelled(real others, real mass) { return mass == 0 ? real(0) : others; }
-
-INLINE real scale_of(real factor, real others) {
-  return times(factor, fast::divide(real(1), 1 + others));
-}
-
-// For a row kernel: one position's, in every element.
-INLINE void fill_saved(thread Saved& saved, Span span, ulong position, int index,
-                       SavedArrays arrays, constant LossParams& p, LossOptions o, LossInputs in) {
-  const real cotangent = arrays.cotangent[o.cotangent_spread == kFull ? position : 0];
-  const real weighted = product_or_zero(weight_at(p, o, in, position), cotangent);
-  const real factor = is_ignored(p, index) ? real(0) : weighted;
-  if (o.one_hot == 0) fill(saved.factor, span, factor);
-  if (o.cosine != 0) return;
-  real others = arrays.others[position];
-  if (needs_logs(o)) fill(saved.logarithm, span, log_one_plus(others));
-  if (o.one_hot == 0) {
-    const real mass = saves_masses(o) ? arrays.masses[position] : real(1);
-    fill(saved.mass, span, mass);
-    others = others_if_labelled(others, mass);
-  }
-  fill(saved.maximum, span, arrays.maxima[position]);
-  fill(saved.others, span, others);
-  fill(saved.scale, span, scale_of(factor, others));
+// For a row kernel.
+INLINE SavedRow saved_row(ulong position, real weight, SavedArrays arrays, LossOptions o) {
+  SavedRow row = {arrays.cotangent[o.cotangent_spread == kFull ? position : 0], 0, weight, 0, 0, 1};
+  if (o.cosine != 0) return row;
+  if (o.has_logsumexp_cotangent != 0)
+    row.logsumexp_cotangent = arrays.logsumexp_cotangent[position];
+  row.maximum = arrays.maxima[position];
+  row.others = arrays.others[position];
+  if (saves_masses(o)) row.mass = arrays.masses[position];
+  return row;
 }
 
 // For a position kernel.
@@ -73,6 +45,11 @@ INLINE void load_saved(thread Saved& saved, Span positions, SavedArrays arrays, 
   load(saved.maximum, source(arrays.maxima), positions);
   load(saved.others, source(arrays.others), positions);
   if (saves_masses(o)) load(saved.mass, source(arrays.masses), positions);
+  if (o.has_logsumexp_cotangent != 0) {
+    load(saved.softmax_scale, source(arrays.logsumexp_cotangent), positions);
+  } else if (o.has_z_loss != 0) {
+    fill(saved.softmax_scale, positions, 0);
+  }
 }
 
 // The rest of Saved. It is a step of its own so that staging need not wait for those loads.
@@ -84,8 +61,17 @@ INLINE void complete_saved(thread Saved& saved, thread const Pack& weights, Span
   }
   if (o.cosine != 0) return;
   thread Pack& others = saved.others;
-  if (needs_logs(o))
+  if (needs_logs(o) || o.has_z_loss != 0)
     EACH_ELEMENT (i, positions) saved.logarithm.element[i] = log_one_plus(others.element[i]);
+  thread Pack& added = saved.softmax_scale;
+  if (o.has_z_loss != 0) {
+    EACH_ELEMENT (i, positions) {
+      added.element[i] += z_cotangent(saved.factor.element[i], saved.maximum.element[i],
+                                      saved.logarithm.element[i], p);
+    }
+  }
+  if (adds_softmax(o))
+    EACH_ELEMENT (i, positions) added.element[i] = scale_of(added.element[i], others.element[i]);
   if (saves_masses(o)) {
     EACH_ELEMENT (i, positions)
       others.element[i] = others_if_labelled(others.element[i], saved.mass.element[i]);
@@ -96,62 +82,6 @@ INLINE void complete_saved(thread Saved& saved, thread const Pack& weights, Span
     saved.scale.element[i] = scale_of(saved.factor.element[i], others.element[i]);
 }
 
-struct TargetGradients {
-  Sink labels;
-  Sink class_weights;  // per element, to be summed afterwards
-};
-
-// With one_hot, the gradient by element `i` of y.
-INLINE real one_hot_gradient(real y, bool is_label, thread const Saved& saved, uint i) {
-  const real e = exp_nonpositive(y - saved.maximum.element[i]);
-  const real at_label = (e - 1) - saved.others.element[i];
-  return times(saved.scale.element[i], is_label ? at_label : e);
-}
-
-// Unless one_hot: replaces y with its gradient, and writes the others. For class indices, the
-// caller has put the one-hot values in `targets.label`.
-INLINE void differentiate(thread Pack& y, thread Targets& targets, thread const Saved& saved,
-                          Span span, TargetGradients out, constant LossParams& p, LossOptions o,
-                          LossInputs in) {
-  thread const Pack& f = saved.factor;
-  load_targets(targets, p, o, in, span);
-  Pack result;
-  if (o.cosine != 0) {
-    if (o.label_gradient != 0) {
-      EACH_ELEMENT (i, span) result.element[i] = product_or_zero(f.element[i], -y.element[i]);
-      store(out.labels, span, result);
-    }
-    EACH_ELEMENT (i, span) y.element[i] = product_or_zero(f.element[i], -targets.label.element[i]);
-    return;
-  }
-  if (needs_logs(o)) {
-    Pack surprise;
-    EACH_ELEMENT (i, span) {
-      const real minus_log_p =
-          (saved.maximum.element[i] - y.element[i]) + saved.logarithm.element[i];
-      surprise.element[i] = times(f.element[i], minus_log_p);
-    }
-    if (o.class_weight_gradient != 0) {
-      EACH_ELEMENT (i, span)
-        result.element[i] = product_or_zero(targets.label.element[i], surprise.element[i]);
-      store(out.class_weights, span, result);
-    }
-    if (o.label_gradient != 0) {
-      if (o.class_weight_dtype == kAbsent) fill(targets.class_weight, span, 1);
-      EACH_ELEMENT (i, span) {
-        result.element[i] = product_or_zero(times(1 - p.smoothing, targets.class_weight.element[i]),
-                                            surprise.element[i]);
-      }
-      store(out.labels, span, result);
-    }
-  }
-  EACH_ELEMENT (i, span) {
-    const real e = exp_nonpositive(y.element[i] - saved.maximum.element[i]);
-    const real a = targets.product.element[i], share = times(saved.mass.element[i], e);
-    y.element[i] = times(saved.scale.element[i], fma(-a, saved.others.element[i], share - a));
-  }
-}
-
 kernel void loss_rows_backward(
     constant LossParams& p [[buffer(0)]], device const uchar* y [[buffer(1)]],
     device const uchar* labels [[buffer(2)]], device const uchar* class_weights [[buffer(3)]],
@@ -159,11 +89,11 @@ kernel void loss_rows_backward(
     device const real* maxima [[buffer(6)]], device const real* others [[buffer(7)]],
     device const real* masses [[buffer(8)]], device uchar* dy [[buffer(9)]],
     device uchar* dlabels [[buffer(10)]], device uchar* dclass_weights [[buffer(11)]],
+    device const real* logsumexp_cotangent [[buffer(12)]],
     uint3 threadgroup_position [[threadgroup_position_in_grid]],
     uint3 threadgroups [[threadgroups_per_grid]],
     uint thread_index [[thread_index_in_threadgroup]]) {
   const LossOptions o = OPTIONS(p);
-  const uint depth = DEPTH(4);
   const Place at = place_of(p.walk, true, threadgroup_position, threadgroups, thread_index);
   if (at.steps == 0) return;
   const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
@@ -174,41 +104,10 @@ kernel void loss_rows_backward(
   const uint row = at.plane;
   const int label = index_at(in, o, row);
   Saved saved;
-  const SavedArrays arrays = saved_arrays(p, o, at.item, cotangent, maxima, others, masses);
-  fill_saved(saved, at.span, row, label, arrays, p, o, in);
-
-  Pack ys[depth];
-  LOAD_AHEAD (turn, 0, at.steps, 1, depth) {
-    const Span span = span_at(p.walk, at, turn.index);
-    thread Pack& pack = ys[turn.slot];
-    if (turn.loads) {
-      if (needs_y(o)) load(pack, in.y, span);
-      continue;
-    }
-    if (span.count == 0) continue;
-    const uint first = first_class(p, at, span);
-    if (o.one_hot != 0 && uint(label) - first >= span.count * span.stride) {
-      // Most packs of a long row do not hold the label.
-      const real scale = saved.scale.element[0];
-      const real maximum = saved.maximum.element[0];
-      EACH_ELEMENT (i, span) pack.element[i] = scale * exp_nonpositive(pack.element[i] - maximum);
-      if (scale == 0) fill(pack, span, 0);
-      store(sink(dy, o.y_dtype, before), span, pack);
-      continue;
-    }
-    if (o.one_hot != 0) {
-      EACH_ELEMENT (i, span)
-        pack.element[i] =
-            one_hot_gradient(pack.element[i], is_class(first, i, span, label) != 0, saved, i);
-    } else {
-      Targets targets;
-      if (o.label_dtype == kAbsent) {
-        EACH_ELEMENT (i, span) targets.label.element[i] = is_class(first, i, span, label);
-      }
-      differentiate(pack, targets, saved, span, out, p, o, in);
-    }
-    if (o.y_gradient != 0) store(sink(dy, o.y_dtype, before), span, pack);
-  }
+  const SavedArrays arrays =
+      saved_arrays(p, o, at.item, cotangent, logsumexp_cotangent, maxima, others, masses);
+  fill_saved(saved, at.span, saved_row(row, weight_at(p, o, in, row), arrays, o), label, p, o);
+  differentiate_row(at, label, saved, sink(dy, o.y_dtype, before), out, p, o, in);
 }
 
 // Writes the gradients of every class at this thread's positions. `dy` is at the item's start.
@@ -236,7 +135,10 @@ INLINE void differentiate_positions(Span elements, thread const Saved& saved,
         EACH_ELEMENT (i, span)
           targets.label.element[i] = uint(indices.element[i]) == c ? real(1) : real(0);
       }
+      Pack slopes;
+      if (o.capped != 0) apply_cap(y, slopes, span, p.cap);
       differentiate(y, targets, saved, span, out, p, o, in);
+      if (o.capped != 0) through_cap(y, slopes, span);
     }
     if (o.y_gradient == 0) continue;
     if (o.staged != 0) {
@@ -299,7 +201,11 @@ INLINE void differentiate_rows_end_to_end(Span positions, thread const Saved& sa
     if (o.cosine == 0) fill_rows(repeated.mass, saved.mass, rows);
     if (needs_logs(o)) fill_rows(repeated.logarithm, saved.logarithm, rows);
     if (o.label_dtype == kAbsent) mark_classes(targets.label, indices, rows);
+    if (adds_softmax(o)) fill_rows(repeated.softmax_scale, saved.softmax_scale, rows);
+    Pack slopes;
+    if (o.capped != 0) apply_cap(y, slopes, rows.span, p.cap);
     differentiate(y, targets, repeated, rows.span, out, p, o, in);
+    if (o.capped != 0) through_cap(y, slopes, rows.span);
     if (o.y_gradient != 0) store(dy, rows.span, y);
   }
 }
@@ -312,6 +218,7 @@ kernel void loss_positions_backward(
     device const real* maxima [[buffer(6)]], device const real* others [[buffer(7)]],
     device const real* masses [[buffer(8)]], device uchar* dy [[buffer(9)]],
     device uchar* dlabels [[buffer(10)]], device uchar* dclass_weights [[buffer(11)]],
+    device const real* logsumexp_cotangent [[buffer(12)]],
     threadgroup real* memory [[threadgroup(0)]],
     uint3 threadgroup_position [[threadgroup_position_in_grid]],
     uint3 threadgroups [[threadgroups_per_grid]],
@@ -319,7 +226,8 @@ kernel void loss_positions_backward(
   const LossOptions o = OPTIONS(p);
   const Place at = place_of(p.walk, true, threadgroup_position, threadgroups, thread_index);
   const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
-  const SavedArrays arrays = saved_arrays(p, o, at.item, cotangent, maxima, others, masses);
+  const SavedArrays arrays =
+      saved_arrays(p, o, at.item, cotangent, logsumexp_cotangent, maxima, others, masses);
   const ulong before = at.item * p.positions * p.classes;
   const TargetGradients out = {sink(dlabels, o.label_dtype, before),
                                sink(dclass_weights, kReal, before)};

@@ -1,6 +1,5 @@
 // The forward pass of softmax cross entropy and cosine distance, in one read of the predictions.
-#include "class_loss.h"
-#include "running.h"
+#include "terms.h"
 
 struct LossOutputs {
   device real* terms;
@@ -8,30 +7,6 @@ struct LossOutputs {
   device real* others;
   device real* masses;
 };
-
-struct Outcome {
-  real term;
-  real others;
-  real mass;
-  real divisor;  // what this position adds to the divisor of a mean
-};
-
-// A position's results. Flags enter as factors of 0 or 1: with no branch, a CPU can vectorise this.
-INLINE Outcome conclude(Running r, real logarithm, int index, real weight, constant LossParams& p,
-                        LossOptions o) {
-  const real has_weight = weight != 0 ? real(1) : real(0);
-  const real weights = fma(r.weighted, real(o.class_weight_dtype != kAbsent),
-                           has_weight * real(o.class_weight_dtype == kAbsent));
-  const real used = is_ignored(p, index) ? real(0) : real(1);
-  const real poison = times(used * weights, uint(index) >= p.classes ? real(NAN) : real(0));
-  // An infinite maximum or mass gives NaN, whichever class came first.
-  const real undefined = fma(real(0), r.maximum, poison);
-  const real mass = r.mass + fma(real(0), r.mass, poison);
-  const real sign = o.cosine != 0 ? real(-1) : real(1);
-  const real term = fma(sign, r.distance, real(o.cosine)) + times(mass, logarithm + undefined);
-  const real counted = fma(weights, real(o.count_weights), real(1 - o.count_weights));
-  return Outcome{times(times(used, weight), term), r.others + undefined, mass, used * counted};
-}
 
 INLINE LossOutputs outputs_of(constant LossParams& p, uint item, device real* terms,
                               device real* maxima, device real* others, device real* masses) {
@@ -50,59 +25,6 @@ INLINE void store_sums(Sums own, device real* sums, device real* counts, constan
   counts[ulong(threadgroup_position.y) * threadgroups.x + threadgroup_position.x] = total.second;
 }
 
-// Adds a pack to `r.others`, whose maximum was `before` until this pack came.
-INLINE void add_exponentials(thread Running& r, thread Pack& y, Span span, real before) {
-  if (LAYOUT != SOLO) {
-    // Each element challenges the maximum so far, and the loser is summed.
-    r.others *= exp_nonpositive(before - r.maximum);
-    EACH_ELEMENT (i, span) {
-      const real loser = y.element[i] > before ? before : y.element[i];
-      before = fmax(before, y.element[i]);
-      y.element[i] = exp_nonpositive(loser - r.maximum);
-    }
-  } else if (r.maximum == before) {
-    EACH_ELEMENT (i, span) y.element[i] = exp_nonpositive(y.element[i] - r.maximum);
-  } else {
-    uint largest = 0;
-    EACH_ELEMENT (i, span) {
-      const real gap = y.element[i] - r.maximum;
-      largest += uint(gap == 0);
-      y.element[i] = exp_nonpositive(gap) - (gap == 0 ? real(1) : real(0));
-    }
-    r.others = fma(r.others + 1, exp_nonpositive(before - r.maximum), real(largest) - 1);
-  }
-  r.others += sum_elements(y, span);
-}
-
-INLINE void observe_row(thread Running& r, thread Pack& y, Span span, uint first, int index,
-                        constant LossParams& p, LossOptions o, LossInputs in) {
-  const real before = r.maximum;
-  if (o.cosine == 0) r.maximum = max_elements(y, span, before);
-  if (o.one_hot == 0) {
-    Targets targets;
-    thread Pack& a = targets.product;
-    if (o.label_dtype == kAbsent) {
-      EACH_ELEMENT (i, span) targets.label.element[i] = is_class(first, i, span, index);
-    }
-    load_targets(targets, p, o, in, span);
-    if (o.cosine != 0) {
-      EACH_ELEMENT (i, span) a.element[i] = targets.label.element[i] * y.element[i];
-      r.distance += sum_elements(a, span);
-      return;
-    }
-    r.distance += times(r.mass, r.maximum - before);
-    r.mass += sum_elements(a, span);
-    EACH_ELEMENT (i, span) a.element[i] = times(a.element[i], r.maximum - y.element[i]);
-    r.distance += sum_elements(a, span);
-    if (o.class_weight_dtype != kAbsent) {
-      EACH_ELEMENT (i, span)
-        a.element[i] = targets.class_weight.element[i] != 0 ? real(1) : real(0);
-      r.weighted += sum_elements(a, span);
-    }
-  }
-  add_exponentials(r, y, span, before);
-}
-
 kernel void loss_rows(constant LossParams& p [[buffer(0)]], device const uchar* y [[buffer(1)]],
                       device const uchar* labels [[buffer(2)]],
                       device const uchar* class_weights [[buffer(3)]],
@@ -114,38 +36,15 @@ kernel void loss_rows(constant LossParams& p [[buffer(0)]], device const uchar* 
                       uint3 threadgroups [[threadgroups_per_grid]],
                       uint thread_index [[thread_index_in_threadgroup]]) {
   const LossOptions o = OPTIONS(p);
-  const uint depth = DEPTH(4);
   const Place at = place_of(p.walk, true, threadgroup_position, threadgroups, thread_index);
   const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
   const uint row = at.plane;
   const int label = at.steps != 0 ? index_at(in, o, row) : 0;
-  const bool picks = o.one_hot != 0 && is_team_leader(p.walk, at) && uint(label) < p.classes;
-  const real picked = picks ? read(in.y, ulong(row) * p.classes + label) : real(0);
-
-  Running r = no_classes(p.largest_real);
-  RunningChain earlier = chain_of(r);
-  Pack ys[depth];
-  LOAD_AHEAD (turn, 0, at.steps, 1, depth) {
-    const Span span = span_at(p.walk, at, turn.index);
-    if (turn.loads) {
-      load(ys[turn.slot], in.y, span);
-      continue;
-    }
-    if (span.count == 0) continue;
-    if (o.chained != 0 && turn.slot == 0 && turn.index % PART_STEPS == 0 && turn.index != 0) {
-      earlier = extended(earlier, r);
-      r = no_classes(p.largest_real);
-    }
-    observe_row(r, ys[turn.slot], span, first_class(p, at, span), label, p, o, in);
-  }
-  if (o.chained != 0) r = value_of(extended(earlier, r));
-  r = reduce(r, team_of(p.walk, at), memory);
+  const Running r = measure_row(at, label, p, o, in, memory);
 
   Sums own = {0, 0};
   if (is_team_leader(p.walk, at)) {
-    if (o.one_hot != 0) r = Running{r.maximum, r.others, 1, r.maximum - picked, 0};
-    const real logarithm = log_one_plus(r.others);
-    const Outcome outcome = conclude(r, logarithm, label, weight_at(p, o, in, row), p, o);
+    const Outcome outcome = conclude_row(r, label, weight_at(p, o, in, row), p, o);
     const LossOutputs out = outputs_of(p, at.item, terms, maxima, others, masses);
     if (o.summed == 0) out.terms[row] = outcome.term;
     if (o.saves != 0) {
@@ -224,6 +123,7 @@ INLINE void observe_classes(thread RunningPacks& r, thread Labels& labels, Span 
       if (turn.loads) {
         load_class(ys[turn.slot], p, o, in, stage, at.x, min(c, end - 1), elements);
       } else if (c < end) {
+        if (o.capped != 0) apply_cap(ys[turn.slot], positions, p.cap);
         observe_class(r, labels, ys[turn.slot], c, class_span(p, elements, c), p, o, in);
       }
     }
@@ -260,6 +160,7 @@ INLINE void observe_rows_end_to_end(thread RunningPacks& r, thread Labels& label
   const Span span = rows.span;
   Pack y, maximum;
   load(y, in.y, span);
+  if (o.capped != 0) apply_cap(y, span, p.cap);
   if (o.cosine == 0) {
     max_rows(r.maximum, y, rows, -p.largest_real);
     fill_rows(maximum, r.maximum, rows);
@@ -331,6 +232,10 @@ INLINE Sums measure_positions(thread Labels& labels, Span positions, Stage stage
   Pack logarithm, weights, terms, divisors;
   load_weights(weights, p, o, in, positions);
   EACH_ELEMENT (i, positions) logarithm.element[i] = log_one_plus(r.others.element[i]);
+  if (o.has_z_loss != 0) {
+    EACH_ELEMENT (i, positions)
+      r.distance.element[i] += z_term(r.maximum.element[i], logarithm.element[i], p);
+  }
   EACH_ELEMENT (i, positions) {
     const Outcome outcome = conclude(element_of(r, i), logarithm.element[i],
                                      labels.index.element[i], weights.element[i], p, o);

@@ -1,6 +1,7 @@
-"""flax lets several axes, or none, play the part that one axis plays in the kernels."""
+"""Several axes, or none, may play the part that one axis plays in the kernels."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 
 import jax
@@ -26,6 +27,10 @@ class Folding:
     @property
     def sizes(self) -> tuple[int, ...]:
         return tuple(self.shape[axis] for axis in self.axes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.sizes)
 
     @property
     def _places(self) -> range:

@@ -1,0 +1,1 @@
+"""A linear layer joined to softmax cross entropy."""

@@ -1,0 +1,118 @@
+"""The public language-model head."""
+
+import functools
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from ..._checks import Checker, real_type
+from ..._jax.derivatives import apply
+from ..._jax.sharding import call_with_auto_axes, spec_of
+from ..loss import arguments, entropy
+from ..loss.reference import counted
+from ..loss.spec import LossOutputs, LossSpec, Targets
+from .operation import Head
+from .spec import HeadInputs, HeadSpec
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _linear_cross_entropy(call: entropy.Entropy, inputs: HeadInputs) -> entropy.Result:
+    def evaluate(inputs: HeadInputs) -> entropy.Result:
+        def measure(loss: LossSpec, targets: Targets) -> LossOutputs[jax.Array]:
+            own = inputs._replace(**targets._asdict())
+            kept = 0 if loss.summed else own.labels.ndim
+            spec = HeadSpec(loss, kept, jax.default_matmul_precision.value)
+            outputs = apply(Head(spec), own, call.backend)
+            if not loss.counts:
+                return outputs
+            return outputs._replace(divisor=counted(loss, own.of_loss).sum(dtype=loss.real))
+
+        targets = Targets(inputs.labels, inputs.weights, inputs.class_weights)
+        return call.evaluate(measure, inputs.of_loss.predictions.shape, targets)
+
+    return call_with_auto_axes(evaluate, inputs, call.result_specs(spec_of(inputs.hidden)[:-1]))
+
+
+def _linear_layer(
+    check: Checker, hidden: ArrayLike, kernel: ArrayLike, bias: ArrayLike | None
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    hidden, kernel = check.floating("hidden", hidden), check.floating("kernel", kernel)
+    if hidden.ndim == 0:
+        raise check.value_error("hidden must have at least 1 axis; got a scalar")
+    width = hidden.shape[-1]
+    if kernel.ndim != 2 or kernel.shape[0] != width:
+        advice = ". For an embedding table, pass its transpose" * (kernel.shape[1:] == (width,))
+        raise check.value_error(
+            f"kernel must have shape ({width}, classes), for hidden of shape {hidden.shape}; got "
+            f"shape {kernel.shape}{advice}"
+        )
+    if bias is None:
+        return hidden, kernel, None
+    bias = check.floating("bias", bias)
+    if bias.shape != kernel.shape[1:]:
+        raise check.value_error(
+            f"bias must have shape {kernel.shape[1:]}, one per class; got shape {bias.shape}"
+        )
+    return hidden, kernel, bias
+
+
+def linear_cross_entropy(
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    class_weights: ArrayLike | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    ignore_index: int | None = None,
+    z_loss: float = 0.0,
+    soft_cap: float | None = None,
+    return_logsumexp: bool = False,
+    axis_name: Hashable | None = None,
+    backend: str | None = None,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """`cross_entropy(hidden @ kernel + bias, labels)`, without ever holding all the logits.
+
+    The logits are made a block of rows at a time. With a scalar result, each block's gradients are
+    made at once too, so no product is computed twice. The keywords and the results are those of
+    `cross_entropy`.
+
+    Args:
+        hidden: Of shape (..., D).
+        kernel: Of shape (D, classes); for a tied head, the embedding's transpose. The logits have
+            the promoted type of hidden and kernel, so cast both to bfloat16 for fast products.
+            The kernel's gradient is summed in at least float32 either way.
+        labels: Integer class indices, of shape (...).
+        bias: Of shape (classes,). It is rounded to the logits' type.
+    """
+    check = Checker("linear_cross_entropy")
+    given = entropy.Keywords(
+        weights,
+        class_weights,
+        reduction,
+        label_smoothing,
+        ignore_index,
+        z_loss,
+        soft_cap,
+        return_logsumexp,
+        axis_name,
+        backend,
+    )
+    hidden, kernel, bias = _linear_layer(check, hidden, kernel, bias)
+    shape = (*hidden.shape[:-1], kernel.shape[1])
+    axis = arguments.class_axis(check, "kernel", -1, shape)
+    indices = check.data("labels", labels)
+    if indices.shape != shape[:-1] or not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise check.value_error(
+            f"labels must be integer class indices of shape {shape[:-1]}; got {indices.dtype} of "
+            f"shape {indices.shape}"
+        )
+    weighting = entropy.parse_weights(check, given, shape, axis)
+    inputs = HeadInputs(hidden, kernel, bias, arguments.as_int32(indices), *weighting)
+    real = real_type(*inputs)
+    call = entropy.parse(check, given, real, axis)
+    return _linear_cross_entropy(call, arguments.narrowed(real, inputs))

@@ -1,0 +1,95 @@
+"""The public softmax cross entropy."""
+
+import functools
+from collections.abc import Hashable
+
+import jax
+from jax.typing import ArrayLike
+
+from ..._checks import Checker, real_type
+from ..._jax.derivatives import apply
+from ..._jax.sharding import call_with_auto_axes, spec_of
+from . import arguments, entropy
+from .operation import ClassLoss
+from .spec import SOFTMAX, LossInputs, LossOutputs, LossSpec, Targets
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _cross_entropy(call: entropy.Entropy, inputs: LossInputs[jax.Array]) -> entropy.Result:
+    def evaluate(inputs: LossInputs[jax.Array]) -> entropy.Result:
+        def measure(spec: LossSpec, targets: Targets) -> LossOutputs[jax.Array]:
+            return apply(ClassLoss(spec), LossInputs(inputs.predictions, *targets), call.backend)
+
+        return call.evaluate(measure, inputs.predictions.shape, Targets(*inputs[1:]))
+
+    positions = call.spec.terms_shape(spec_of(inputs.predictions))
+    return call_with_auto_axes(evaluate, inputs, call.result_specs(positions))
+
+
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    channel_axis: int = -1,
+    weights: ArrayLike | None = None,
+    class_weights: ArrayLike | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    ignore_index: int | None = None,
+    z_loss: float = 0.0,
+    soft_cap: float | None = None,
+    return_logsumexp: bool = False,
+    axis_name: Hashable | None = None,
+    backend: str | None = None,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Softmax cross entropy, differentiable in the logits, dense labels and both kinds of weights.
+
+    A position's term is `weight * (z_loss * logsumexp**2 - sum(class_weights * labels * log p))`.
+
+    Args:
+        logits: A logit of -inf rules its class out.
+        labels: Integer class indices, of the logits' shape without `channel_axis`; one out of range
+            gives NaN. Or floats of the logits' shape.
+        channel_axis: The axis of the classes.
+        weights: One per position, or a shape that broadcasts to that. A weight of 0 gives a term of
+            0, whatever the logits and the label hold.
+        class_weights: Of shape (classes,).
+        reduction: "none", "sum", "mean" (over the positions that are not ignored) or
+            "sum_by_nonzero_weights", as in `loss`. For a mean over a mask, use the last.
+        label_smoothing: The share of each label that is spread over all classes.
+        ignore_index: A class index whose terms are 0 and not counted.
+        z_loss: Keeps the logits from drifting; 1e-4 is usual.
+        soft_cap: With `c`, the logits become `c * tanh(logits / c)`, except that -inf stays -inf.
+        return_logsumexp: Whether to return each position's log-sum-exp too, after any cap.
+        axis_name: The shard_map axis over which the classes are split, in order. Indices count
+            through all shards; dense labels are split like the logits; class weights may be either.
+        backend: One of `jaxmps.backends()`; by default JAXMPS_BACKEND, or else the best here.
+
+    Returns:
+        A scalar, or the terms for "none": float32, or float64 if an input is. With
+        `return_logsumexp`, that and the log-sum-exp, both differentiable.
+    """
+    check = Checker("cross_entropy")
+    given = entropy.Keywords(
+        weights,
+        class_weights,
+        reduction,
+        label_smoothing,
+        ignore_index,
+        z_loss,
+        soft_cap,
+        return_logsumexp,
+        axis_name,
+        backend,
+    )
+    logits = check.floating("logits", logits)
+    shape = logits.shape
+    axis = arguments.class_axis(check, "logits", channel_axis, shape)
+    ignored = arguments.ignore_index(check, ignore_index)
+    inputs = LossInputs(
+        logits,
+        arguments.labels(check, SOFTMAX, labels, shape, shape[:axis] + shape[axis + 1 :], ignored),
+        *entropy.parse_weights(check, given, shape, axis),
+    )
+    real = real_type(*inputs)
+    return _cross_entropy(entropy.parse(check, given, real, axis), arguments.narrowed(real, inputs))

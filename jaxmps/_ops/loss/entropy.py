@@ -1,0 +1,130 @@
+"""The keywords that `cross_entropy` and `linear_cross_entropy` share, and their effects."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from ..._backends.choice import Request
+from ..._checks import Checker
+from . import arguments, split_classes
+from .evaluation import checked_indices, reduced
+from .spec import REDUCTIONS, SOFTMAX, LossOutputs, LossSpec, Targets
+
+Result = jax.Array | tuple[jax.Array, jax.Array]
+
+_UNBOUND_ADVICE = "Under plain jit leave it out: the softmax already covers every device."
+
+
+class Keywords(NamedTuple):
+    """As the user gave them."""
+
+    weights: ArrayLike | None
+    class_weights: ArrayLike | None
+    reduction: str
+    label_smoothing: float
+    ignore_index: int | None
+    z_loss: float
+    soft_cap: float | None
+    return_logsumexp: bool
+    axis_name: Hashable | None
+    backend: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Entropy:
+    """All that is static about one call."""
+
+    spec: LossSpec
+    reduction: str
+    axis_name: tuple[Hashable, ...]
+    backend: Request
+
+    def result_specs(self, positions: tuple[Hashable, ...]) -> object:
+        """The results' shardings, given that of the positions."""
+        value = PartitionSpec(*(() if self.spec.summed else positions))
+        return (value, PartitionSpec(*positions)) if self.spec.returns_logsumexp else value
+
+    def evaluate(
+        self,
+        measure: Callable[[LossSpec, Targets], LossOutputs[jax.Array]],
+        shape: tuple[int, ...],
+        targets: Targets,
+    ) -> Result:
+        """`measure` runs the operation on this device's logits, which have that shape."""
+        spec = self.spec
+        if targets.labels.dtype == np.int32:
+            classes = shape[spec.channel_axis] * math.prod(map(lax.axis_size, self.axis_name))
+            labels = checked_indices(targets.labels, classes, spec.ignore_index)
+            targets = targets._replace(labels=labels)
+        if self.axis_name:
+            measure = functools.partial(split_classes.merged, measure, self.axis_name, shape)
+        outputs = measure(spec, targets)
+        value = reduced(self.reduction, outputs, spec.terms_shape(shape))
+        if outputs.maxima is None or outputs.logarithms is None:
+            return value
+        return value, outputs.maxima + outputs.logarithms
+
+
+def parse_weights(
+    check: Checker, given: Keywords, shape: tuple[int, ...], axis: int
+) -> tuple[jax.Array | None, jax.Array | None]:
+    """The positions' weights with the terms' rank, and the classes' with that of the logits."""
+    weights = class_weights = None
+    if given.weights is not None:
+        weights = check.broadcasts(
+            "weights (one per position; see also class_weights)",
+            arguments.weights(check, "weights", given.weights),
+            shape[:axis] + shape[axis + 1 :],
+            "the terms' shape",
+        )
+    if given.class_weights is not None:
+        vector = arguments.weights(check, "class_weights", given.class_weights)
+        names = check.named_axes(given.axis_name, _UNBOUND_ADVICE)
+        own, shards = shape[axis], math.prod(map(lax.axis_size, names))
+        if vector.shape not in ((own,), (own * shards,)):
+            raise check.value_error(
+                f"class_weights must have shape ({own * shards},), one per class; got shape "
+                f"{vector.shape}"
+            )
+        if vector.shape != (own,):
+            vector = lax.dynamic_slice_in_dim(vector, lax.axis_index(names) * own, own)
+        class_weights = lax.expand_dims(vector, [i for i in range(len(shape)) if i != axis])
+    return weights, class_weights
+
+
+def parse(check: Checker, given: Keywords, real: np.dtype, axis: int) -> Entropy:
+    reduction = check.choice("reduction", given.reduction, REDUCTIONS)
+    ignore_index = arguments.ignore_index(check, given.ignore_index)
+    cap = None if given.soft_cap is None else check.number("soft_cap", given.soft_cap)
+    if cap is not None and not 1e-30 < cap < 1e30:
+        raise check.value_error(
+            f"soft_cap must lie between 1e-30 and 1e30, or be None for no cap; got {given.soft_cap}"
+        )
+    if not isinstance(given.return_logsumexp, bool | np.bool_):
+        raise check.type_error(
+            f"return_logsumexp must be True or False; got {given.return_logsumexp!r}"
+        )
+    has_weights = given.weights is not None or given.class_weights is not None
+    spec = LossSpec(
+        kind=SOFTMAX,
+        real=real,
+        summed=reduction != "none",
+        counts=arguments.counts(reduction, has_weights, ignore_index),
+        channel_axis=axis,
+        smoothing=check.number("label_smoothing", given.label_smoothing, 0, 1),
+        ignore_index=ignore_index,
+        z_loss=check.number("z_loss", given.z_loss, low=0),
+        soft_cap=cap,
+        returns_logsumexp=bool(given.return_logsumexp),
+        title=f"jaxmps.{check.function}",
+    )
+    names = check.named_axes(given.axis_name, _UNBOUND_ADVICE)
+    return Entropy(spec, reduction, names, check.backend(given.backend))

@@ -1,0 +1,128 @@
+"""The launches of the row norms. See native/kernels/row_norm/."""
+
+from collections.abc import Mapping, Set
+
+import jax
+import numpy as np
+
+from ..._jax.call import Call
+from ..._jax.target import Target
+from ..._msl.params import Fields
+from ..._plan.builder import dtype_option
+from ..._plan.geometry import broadcast
+from ..._plan.geometry.choice import pack_size_for
+from ..._plan.geometry.partials import gather
+from ..._plan.geometry.rows import Rows, RowWalk, row_walk
+from ..._plan.plan import Buffer
+from ..sums import launch_sums
+from .spec import RowNormSpec
+
+PARAMETERS = ("gamma", "beta")
+# The numbers in RowMoments.
+_MOMENTS = 5
+
+_Buffers = Mapping[str, Buffer | None]
+
+
+class RowNormCall(Call):
+    """For one item, whose arrays go by the kernels' names. See layout.py for their shapes."""
+
+    def __init__(self, target: Target, spec: RowNormSpec, arrays: Mapping[str, jax.Array]) -> None:
+        super().__init__(target, spec.real)
+        self.spec = spec
+        self.given = self.operands(arrays)
+        self.shape = arrays["x"].shape
+        period = next((arrays[name].shape[0] for name in PARAMETERS if name in arrays), 1)
+        self.rows = Rows(self.shape[0], self.shape[1], period)
+
+    def _walk(self, is_backward: bool, sums_parameters: bool = False) -> RowWalk:
+        pack_size = pack_size_for(map(self.given.get, ("x", "branch", "dy")))
+        return row_walk(self.setting, self.rows, pack_size, is_backward, sums_parameters)
+
+    def _launch(self, kernel: str, walk: RowWalk, buffers: _Buffers, **flags: str | bool) -> None:
+        spec, get = self.spec, buffers.get
+        spread, mask = broadcast.describe(get("mask"), self.shape, walk.teams.variant)
+        options: Fields = dict(
+            **walk.options,
+            centred=spec.centred,
+            x_dtype=dtype_option(get("x")),
+            branch_dtype=dtype_option(get("branch")),
+            total_dtype=dtype_option(get("total") or get("dtotal")),
+            y_dtype=dtype_option(get("y") or get("dy")),
+            mask_dtype=dtype_option(get("mask")),
+            mask_spread=spread,
+            has_gamma="gamma" in self.given,
+            has_beta="beta" in self.given,
+            activation=spec.activation,
+            **flags,
+        )
+        params: Fields = dict(
+            options=options, walk=walk.params, mask=mask, epsilon=spec.epsilon, leak=spec.leak
+        )
+        memory = walk.threadgroup_reals(sums_parameters=bool(flags.get("pooled")))
+        self.launch(kernel, walk.grid, params, buffers, memory)
+
+    def _statistics(self, save: bool) -> dict[str, Buffer]:
+        names = ["means"] * self.spec.centred + ["reciprocals"]
+        names += ["counts"] * ("mask" in self.given)
+        make = self.output if save else self.scratch
+        return {name: make(name, self.shape[:1]) for name in names}
+
+    def forward(self, total_dtype: np.dtype, save: bool) -> dict[str, Buffer]:
+        walk = self._walk(is_backward=False)
+        y, total = dict(y=self.output("y", self.shape, self.spec.dtype)), {}
+        if "branch" in self.given:
+            total["total"] = self.output("total", self.shape, total_dtype)
+        statistics = self._statistics(save) if save or walk.tiles > 1 else {}
+        if walk.tiles == 1:
+            self._launch("row_norm", walk, self.given | y | total | statistics, saves=save)
+            return y | total | statistics
+
+        shape = (1, walk.tiles, self.rows.count, 1)
+        partials = dict(partials=self.scratch("moments", (*shape, _MOMENTS)))
+        self._launch("row_norm", walk, self.given | total | partials, stage="measure")
+        grid, merged = gather(self.setting, shape)
+        options: Fields = dict(centred=self.spec.centred, mask_dtype=dtype_option(self.given.get("mask")))
+        params: Fields = dict(options=options, partials=merged, epsilon=self.spec.epsilon)
+        self.launch("row_norm_finish", grid, params, partials | statistics, _MOMENTS * grid.threads)
+        inputs = {name: self.given.get(name) for name in PARAMETERS}
+        inputs["x"] = total.get("total", self.given["x"])
+        self._launch("row_norm", walk, inputs | y | statistics, stage="apply")
+        return y | total | (statistics if save else {})
+
+    def _row_sums(self) -> dict[str, Buffer]:
+        """The two sums that dx needs of each row, where that is cut into tiles."""
+        walk, names = self._walk(is_backward=True), ("slopes", "shifts")
+        shape = (1, walk.tiles, self.rows.count, 1)
+        partials = {name: self.scratch(f"{name}_partials", shape) for name in names}
+        inputs = {name: buffer for name, buffer in self.given.items() if name != "dtotal"}
+        self._launch("row_norm_backward", walk, inputs | partials, stage="measure", x_gradient=True)
+        sums = {name: self.scratch(name, self.shape[:1]) for name in names}
+        launch_sums(self, [(partials[name], sums[name]) for name in names])
+        return sums
+
+    def backward(self, wanted: Set[str]) -> dict[str, Buffer]:
+        summed = [name for name in PARAMETERS if name in wanted]
+        walk = self._walk(is_backward=True, sums_parameters=bool(summed))
+        out = {name: self.output(f"d{name}", self.given[name].shape) for name in summed}
+        shape = (1, walk.partial_rows, self.rows.period * self.rows.length, 1)
+        has_partials = walk.partial_rows > 1
+        written = {
+            f"d{name}": self.scratch(f"d{name}_partials", shape) if has_partials else out[name]
+            for name in summed
+        }
+        if "x" in wanted:
+            written["dx"] = out["x"] = self.output("dx", self.shape, self.given["x"].dtype)
+            written |= self._row_sums() if walk.tiles > 1 else {}
+        self._launch(
+            "row_norm_backward",
+            walk,
+            self.given | written,
+            stage="whole" if walk.tiles == 1 else "apply",
+            pooled=bool(summed) and walk.is_pooled,
+            **{f"{name}_gradient": name in wanted for name in ("x", *PARAMETERS)},
+        )
+        if summed and has_partials:
+            pairs = [(written[f"d{name}"], out[name]) for name in summed]
+            launch_sums(self, pairs, reads_whole_sectors=True)
+        return out

@@ -1,0 +1,118 @@
+"""The operation behind the four row norms."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Set
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from ..._jax.operation import Gradients, Operation
+from ..._jax.pointwise import total
+from ..._jax.target import Target, join_shards
+from ..._plan.plan import Buffer
+from ..elementwise import spans_axis_0
+from . import reference
+from .launches import PARAMETERS, RowNormCall
+from .layout import Layout
+from .spec import RowInputs, RowNormSpec, RowOutputs, RowStatistics
+
+# By the names that the kernels give them.
+_Arrays = dict[str, jax.Array]
+
+
+def _present(arrays: Mapping[str, jax.Array | None]) -> _Arrays:
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+def _total_dtype(inputs: RowInputs) -> jnp.dtype:
+    return jax.eval_shape(reference.total_of, inputs).dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
+    FAMILY = "layer or RMS norm"
+    FLOPS = (7, 9)
+
+    spec: RowNormSpec
+
+    def is_linear_in(self, names: Set[str]) -> bool:
+        return self.spec.activation == "identity" and names <= {*PARAMETERS}
+
+    def absorbing(self, mapped: Set[str], unmapped: Set[str]) -> Self | None:
+        return None if unmapped & {"x", "branch"} else self
+
+    def linearized(
+        self, inputs: RowInputs, outputs: RowOutputs, tangents: RowInputs
+    ) -> tuple[RowInputs, RowInputs]:
+        """The backward pass then keeps the total, and neither of its terms."""
+        if inputs.branch is None or outputs.total is None:
+            return inputs, tangents
+        x = outputs.total
+        terms = [
+            jnp.broadcast_to(t.astype(x.dtype), x.shape) for t in tangents[:2] if t is not None
+        ]
+        return (
+            inputs._replace(x=x, branch=None),
+            tangents._replace(x=total(terms) if terms else None, branch=None),  # type: ignore[arg-type]
+        )
+
+    def reference(self, inputs: RowInputs) -> tuple[RowOutputs, RowStatistics]:
+        return reference.normalize(self.spec, inputs)
+
+    def _run_piece(
+        self, target: Target, arrays: _Arrays, plan: Callable[[RowNormCall], dict[str, Buffer]]
+    ) -> _Arrays:
+        layout = Layout.of(RowInputs._make(map(arrays.get, RowInputs._fields)))
+        folds = dict.fromkeys(PARAMETERS, layout.parameter) | dict(mask=layout.mask)
+        folds |= dict.fromkeys(RowStatistics._fields, layout.per_row)
+        folded = {name: folds.get(name, layout.elements)(x) for name, x in arrays.items()}
+        shared = {name: x[0] for name, x in folded.items() if len(x) == 1}
+
+        def run(own: _Arrays) -> _Arrays:
+            call = RowNormCall(target.mapped(layout.items), self.spec, shared | own)
+            return call.run(plan(call))
+
+        def unfold(name: str, x: jax.Array) -> jax.Array:
+            if name in PARAMETERS:
+                return layout.parameter_gradient(x, arrays[name].shape)
+            return x.reshape(layout.shape[:-1] if name in RowStatistics._fields else layout.shape)
+
+        own = {name: x for name, x in folded.items() if name not in shared}
+        return {name: unfold(name, x) for name, x in (jax.vmap(run) if own else run)(own).items()}
+
+    def _run(
+        self, target: Target, arrays: _Arrays, plan: Callable[[RowNormCall], dict[str, Buffer]]
+    ) -> _Arrays:
+        """One custom call. Axis 0 may be sharded, unless it is the row."""
+        lead = arrays["x"].shape[:-1][:1]
+        split = {name: spans_axis_0(x.shape[:1], lead) for name, x in arrays.items()}
+        stacked = target.map_shards(lambda t, a: self._run_piece(t, a, plan), arrays, split)
+        return {
+            name: join_shards(x, split[name if name in PARAMETERS else "x"])
+            for name, x in stacked.items()
+        }
+
+    def forward(
+        self, target: Target, inputs: RowInputs, save: bool
+    ) -> tuple[RowOutputs, RowStatistics]:
+        dtype = _total_dtype(inputs)
+        found = self._run(target, _present(inputs._asdict()), lambda c: c.forward(dtype, save))
+        outputs = RowOutputs(found["y"], found.get("total"))
+        return outputs, RowStatistics._make(map(found.get, RowStatistics._fields))
+
+    def backward(
+        self,
+        target: Target,
+        inputs: RowInputs,
+        saved: RowStatistics,
+        cotangents: RowOutputs,
+        wanted: Set[str],
+    ) -> Gradients:
+        dy, dtotal = cotangents
+        if dy is None:
+            zeros = {name: jnp.zeros_like(getattr(inputs, name)) for name in wanted}
+            return _present(zeros | dict(x=dtotal))
+        given = dict(inputs._asdict(), **saved._asdict(), dy=dy)
+        given["dtotal"] = dtotal if "x" in wanted else None
+        return self._run(target, _present(given), lambda call: call.backward(wanted))

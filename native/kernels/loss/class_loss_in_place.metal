@@ -1,0 +1,52 @@
+// Both passes of softmax cross entropy with class indices, for logits that are needed no further. A
+// team reads its row, and reads it again, from cache, to write the gradient over it.
+#include "gradients.h"
+#include "terms.h"
+
+kernel void loss_rows_in_place(
+    constant LossParams& p [[buffer(0)]], device const uchar* y [[buffer(1)]],
+    device const uchar* labels [[buffer(2)]], device const uchar* class_weights [[buffer(3)]],
+    device const uchar* weights [[buffer(4)]], device const real* cotangent [[buffer(5)]],
+    device const real* logsumexp_cotangent [[buffer(6)]], device real* terms [[buffer(7)]],
+    device real* maxima [[buffer(8)]], device real* others [[buffer(9)]],
+    device uchar* dy [[buffer(10)]], threadgroup real* memory [[threadgroup(0)]],
+    uint3 threadgroup_position [[threadgroup_position_in_grid]],
+    uint3 threadgroups [[threadgroups_per_grid]],
+    uint thread_index [[thread_index_in_threadgroup]]) {
+  LossOptions o = OPTIONS(p);
+  // Said here, these leave their code out of a CPU's kernel too.
+  o.cosine = o.label_gradient = o.class_weight_gradient = 0;
+  o.label_dtype = kAbsent;
+  Place at = place_of(p.walk, true, threadgroup_position, threadgroups, thread_index);
+  const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
+  const uint row = at.plane;
+  const int label = at.steps != 0 ? index_at(in, o, row) : 0;
+  const Running r = measure_row(at, label, p, o, in, memory);
+  if (at.steps == 0) return;
+
+  const real weight = weight_at(p, o, in, row);
+  const Outcome outcome = conclude_row(r, label, weight, p, o);
+  if (at.x == 0) {
+    const ulong position = at.item * p.positions + row;
+    terms[position] = outcome.term;
+    maxima[position] = r.maximum;
+    others[position] = outcome.others;
+  }
+  if (o.y_gradient == 0) return;
+
+  SavedRow known = {cotangent[ITEM_IN(p, cotangent, at.item) * p.positions + row],
+                    0,
+                    weight,
+                    r.maximum,
+                    outcome.others,
+                    saves_masses(o) ? outcome.mass : real(1)};
+  if (o.has_logsumexp_cotangent != 0) {
+    known.logsumexp_cotangent =
+        logsumexp_cotangent[ITEM_IN(p, logsumexp_cotangent, at.item) * p.positions + row];
+  }
+  Saved saved;
+  fill_saved(saved, at.span, known, label, p, o);
+  start_second_pass(p.walk, at);
+  const Sink to = sink(dy, o.y_dtype, at.item * p.positions * p.classes);
+  differentiate_row(at, label, saved, to, TargetGradients{to, to}, p, o, in);
+}

@@ -1,0 +1,167 @@
+// The gradients of a position's term, and how a team writes them for a row of classes.
+#pragma once
+
+#include "class_loss.h"
+
+// For each element of a pack, what belongs to its position.
+struct Saved {
+  Pack factor;         // cotangent times weight; 0 if ignored
+  Pack scale;          // the factor over 1 + R
+  Pack softmax_scale;  // the log-sum-exp's whole cotangent over 1 + R
+  Pack maximum;
+  Pack others;
+  Pack mass;
+  Pack logarithm;
+};
+
+INLINE bool needs_logs(LossOptions o) {
+  return o.cosine == 0 && (o.label_gradient != 0 || o.class_weight_gradient != 0);
+}
+
+INLINE bool needs_y(LossOptions o) { return o.cosine == 0 || o.label_gradient != 0; }
+
+INLINE bool adds_softmax(LossOptions o) {
+  return o.has_z_loss != 0 || o.has_logsumexp_cotangent != 0;
+}
+
+// Whether the gradient needs no more than `one_hot_gradient`.
+INLINE bool is_plain(LossOptions o) { return o.one_hot != 0 && o.capped == 0 && !adds_softmax(o); }
+
+// With no label, a row may hold anything.
+INLINE real others_if_labelled(real others, real mass) { return mass == 0 ? real(0) : others; }
+
+INLINE real scale_of(real factor, real others) {
+  return times(factor, fast::divide(real(1), 1 + others));
+}
+
+// What the z-loss adds to the cotangent of the log-sum-exp.
+INLINE real z_cotangent(real factor, real maximum, real logarithm, constant LossParams& p) {
+  return product_or_zero(factor, 2 * p.z_loss * (maximum + logarithm));
+}
+
+// What the gradients of a row depend on, apart from its elements.
+struct SavedRow {
+  real cotangent;
+  real logsumexp_cotangent;
+  real weight;
+  real maximum;
+  real others;
+  real mass;
+};
+
+// The same in every element.
+INLINE void fill_saved(thread Saved& saved, Span span, SavedRow row, int index,
+                       constant LossParams& p, LossOptions o) {
+  const real factor = is_ignored(p, index) ? real(0) : product_or_zero(row.weight, row.cotangent);
+  if (!is_plain(o)) fill(saved.factor, span, factor);
+  if (o.cosine != 0) return;
+  if (needs_logs(o)) fill(saved.logarithm, span, log_one_plus(row.others));
+  if (o.has_z_loss != 0)
+    row.logsumexp_cotangent += z_cotangent(factor, row.maximum, log_one_plus(row.others), p);
+  if (adds_softmax(o))
+    fill(saved.softmax_scale, span, scale_of(row.logsumexp_cotangent, row.others));
+  if (!is_plain(o)) fill(saved.mass, span, row.mass);
+  if (o.one_hot == 0) row.others = others_if_labelled(row.others, row.mass);
+  fill(saved.maximum, span, row.maximum);
+  fill(saved.others, span, row.others);
+  fill(saved.scale, span, scale_of(factor, row.others));
+}
+
+struct TargetGradients {
+  Sink labels;
+  Sink class_weights;  // per element, to be summed afterwards
+};
+
+// With one_hot, the gradient by element `i` of y.
+INLINE real one_hot_gradient(real y, bool is_label, thread const Saved& saved, uint i) {
+  const real e = exp_nonpositive(y - saved.maximum.element[i]);
+  const real at_label = (e - 1) - saved.others.element[i];
+  return times(saved.scale.element[i], is_label ? at_label : e);
+}
+
+// Replaces y, after any cap, with its gradient, and writes the others. For class indices, the
+// caller has put the one-hot values in `targets.label`.
+INLINE void differentiate(thread Pack& y, thread Targets& targets, thread const Saved& saved,
+                          Span span, TargetGradients out, constant LossParams& p, LossOptions o,
+                          LossInputs in) {
+  thread const Pack& f = saved.factor;
+  load_targets(targets, p, o, in, span);
+  Pack result;
+  if (o.cosine != 0) {
+    if (o.label_gradient != 0) {
+      EACH_ELEMENT (i, span) result.element[i] = product_or_zero(f.element[i], -y.element[i]);
+      store(out.labels, span, result);
+    }
+    EACH_ELEMENT (i, span) y.element[i] = product_or_zero(f.element[i], -targets.label.element[i]);
+    return;
+  }
+  if (needs_logs(o)) {
+    Pack surprise;
+    EACH_ELEMENT (i, span) {
+      const real minus_log_p =
+          (saved.maximum.element[i] - y.element[i]) + saved.logarithm.element[i];
+      surprise.element[i] = times(f.element[i], minus_log_p);
+    }
+    if (o.class_weight_gradient != 0) {
+      EACH_ELEMENT (i, span)
+        result.element[i] = product_or_zero(targets.label.element[i], surprise.element[i]);
+      store(out.class_weights, span, result);
+    }
+    if (o.label_gradient != 0) {
+      if (o.class_weight_dtype == kAbsent) fill(targets.class_weight, span, 1);
+      EACH_ELEMENT (i, span) {
+        result.element[i] = product_or_zero(times(1 - p.smoothing, targets.class_weight.element[i]),
+                                            surprise.element[i]);
+      }
+      store(out.labels, span, result);
+    }
+  }
+  EACH_ELEMENT (i, span) {
+    const real e = result.element[i] = exp_nonpositive(y.element[i] - saved.maximum.element[i]);
+    const real a = targets.product.element[i], share = times(saved.mass.element[i], e);
+    y.element[i] = times(saved.scale.element[i], fma(-a, saved.others.element[i], share - a));
+  }
+  if (adds_softmax(o))
+    EACH_ELEMENT (i, span) y.element[i] += times(saved.softmax_scale.element[i], result.element[i]);
+}
+
+// Writes the gradients at this thread's steps. `dy` is at the item's start.
+INLINE void differentiate_row(thread const Place& at, int label, thread const Saved& saved, Sink dy,
+                              TargetGradients out, constant LossParams& p, LossOptions o,
+                              LossInputs in) {
+  const uint depth = DEPTH(4);
+  Pack ys[depth];
+  LOAD_AHEAD (turn, 0, at.steps, 1, depth) {
+    const Span span = span_at(p.walk, at, turn.index);
+    thread Pack& pack = ys[turn.slot];
+    if (turn.loads) {
+      if (needs_y(o)) load(pack, in.y, span);
+      continue;
+    }
+    if (span.count == 0) continue;
+    const uint first = first_class(p, at, span);
+    Pack slopes;
+    if (o.capped != 0) apply_cap(pack, slopes, span, p.cap);
+    hide_filling(pack, span, first, p, o);
+    if (o.one_hot != 0 && uint(label) - first >= span.count * span.stride) {
+      // Most packs of a long row do not hold the label.
+      real scale = saved.scale.element[0];
+      if (adds_softmax(o)) scale += saved.softmax_scale.element[0];
+      const real maximum = saved.maximum.element[0];
+      EACH_ELEMENT (i, span) pack.element[i] = scale * exp_nonpositive(pack.element[i] - maximum);
+      if (scale == 0) fill(pack, span, 0);
+    } else if (is_plain(o)) {
+      EACH_ELEMENT (i, span)
+        pack.element[i] =
+            one_hot_gradient(pack.element[i], is_class(first, i, span, label) != 0, saved, i);
+    } else {
+      Targets targets;
+      if (o.label_dtype == kAbsent) {
+        EACH_ELEMENT (i, span) targets.label.element[i] = is_class(first, i, span, label);
+      }
+      differentiate(pack, targets, saved, span, out, p, o, in);
+    }
+    if (o.capped != 0) through_cap(pack, slopes, span);
+    if (o.y_gradient != 0) store(dy, span, pack);
+  }
+}

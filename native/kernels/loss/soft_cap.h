@@ -1,0 +1,46 @@
+// cap * tanh(y / cap), except that -inf, which rules a class out, stays -inf.
+#pragma once
+
+#include "../lib/pack.h"
+
+struct Capped {
+  real value;
+  real slope;
+};
+
+// Near 0, where (1 - e) / (1 + e) would lose digits, tanh is its Pade approximant of degree 5.
+INLINE Capped capped(real y, real cap) {
+  const real u = fabs(y) * fast::divide(real(1), cap), q = u * u, e = exp_nonpositive(-2 * u);
+  const bool is_small = u < (sizeof(real) == 4 ? real(0.5) : real(0.125));
+  const real above = u * fma(q + 105, q, real(945));
+  const real below = fma(fma(q, real(15), real(420)), q, real(945));
+  const real inverse = fast::divide(real(1), is_small ? below : 1 + e);
+  const real tanh = (is_small ? above : 1 - e) * inverse;
+  const real value = tanh * (y < 0 ? -cap : cap);
+  const real far_slope = 4 * e * inverse * inverse;
+  return Capped{y == real(-INFINITY) ? y : value, is_small ? fma(-tanh, tanh, real(1)) : far_slope};
+}
+
+// A CPU's kernels share one copy of each.
+#if LAYOUT == SOLO
+#define CAPPING inline __attribute__((noinline))
+#else
+#define CAPPING INLINE
+#endif
+
+CAPPING void apply_cap(thread Pack& y, Span span, real cap) {
+  EACH_ELEMENT (i, span) y.element[i] = capped(y.element[i], cap).value;
+}
+
+CAPPING void apply_cap(thread Pack& y, thread Pack& slopes, Span span, real cap) {
+  EACH_ELEMENT (i, span) {
+    const Capped both = capped(y.element[i], cap);
+    y.element[i] = both.value;
+    slopes.element[i] = both.slope;
+  }
+}
+
+INLINE void through_cap(thread Pack& gradient, thread const Pack& slopes, Span span) {
+  EACH_ELEMENT (i, span)
+    gradient.element[i] = product_or_zero(slopes.element[i], gradient.element[i]);
+}

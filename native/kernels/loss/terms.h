@@ -1,0 +1,126 @@
+// How a position's term is found, and how a team reads a row of classes for it.
+#pragma once
+
+#include "class_loss.h"
+#include "running.h"
+
+struct Outcome {
+  real term;
+  real others;
+  real mass;
+  real divisor;  // what this position adds to the divisor of a mean
+};
+
+// A position's results. Flags enter as factors of 0 or 1: with no branch, a CPU can vectorise this.
+INLINE Outcome conclude(Running r, real logarithm, int index, real weight, constant LossParams& p,
+                        LossOptions o) {
+  const real has_weight = weight != 0 ? real(1) : real(0);
+  const real weights = has_weight * fma(r.weighted, real(o.class_weight_dtype != kAbsent),
+                                        real(o.class_weight_dtype == kAbsent));
+  const real used = is_ignored(p, index) ? real(0) : real(1);
+  const real poison = times(used * weights * real(o.sliced == 0),
+                            uint(index) >= p.real_classes ? real(NAN) : real(0));
+  // An infinite maximum or mass gives NaN, whichever class came first.
+  const real undefined = fma(real(0), r.maximum, poison);
+  const real mass = r.mass + fma(real(0), r.mass, poison);
+  const real sign = o.cosine != 0 ? real(-1) : real(1);
+  const real term = fma(sign, r.distance, real(o.cosine)) + times(mass, logarithm + undefined);
+  const real counted = fma(weights, real(o.count_weights), real(1 - o.count_weights));
+  return Outcome{times(times(used, weight), term), r.others + undefined, mass, used * counted};
+}
+
+INLINE real z_term(real maximum, real logarithm, constant LossParams& p) {
+  return p.z_loss * (maximum + logarithm) * (maximum + logarithm);
+}
+
+// Adds a pack to `r.others`, whose maximum was `before` until this pack came.
+INLINE void add_exponentials(thread Running& r, thread Pack& y, Span span, real before) {
+  if (LAYOUT != SOLO) {
+    // Each element challenges the maximum so far, and the loser is summed.
+    r.others *= exp_nonpositive(before - r.maximum);
+    EACH_ELEMENT (i, span) {
+      const real loser = y.element[i] > before ? before : y.element[i];
+      before = fmax(before, y.element[i]);
+      y.element[i] = exp_nonpositive(loser - r.maximum);
+    }
+  } else if (r.maximum == before) {
+    EACH_ELEMENT (i, span) y.element[i] = exp_nonpositive(y.element[i] - r.maximum);
+  } else {
+    uint largest = 0;
+    EACH_ELEMENT (i, span) {
+      const real gap = y.element[i] - r.maximum;
+      largest += uint(gap == 0);
+      y.element[i] = exp_nonpositive(gap) - (gap == 0 ? real(1) : real(0));
+    }
+    r.others = fma(r.others + 1, exp_nonpositive(before - r.maximum), real(largest) - 1);
+  }
+  r.others += sum_elements(y, span);
+}
+
+INLINE void observe_row(thread Running& r, thread Pack& y, Span span, uint first, int index,
+                        constant LossParams& p, LossOptions o, LossInputs in) {
+  if (o.capped != 0) apply_cap(y, span, p.cap);
+  hide_filling(y, span, first, p, o);
+  const real before = r.maximum;
+  if (o.cosine == 0) r.maximum = max_elements(y, span, before);
+  if (o.one_hot == 0) {
+    Targets targets;
+    thread Pack& a = targets.product;
+    if (o.label_dtype == kAbsent) {
+      EACH_ELEMENT (i, span) targets.label.element[i] = is_class(first, i, span, index);
+    }
+    load_targets(targets, p, o, in, span);
+    if (o.cosine != 0) {
+      EACH_ELEMENT (i, span) a.element[i] = targets.label.element[i] * y.element[i];
+      r.distance += sum_elements(a, span);
+      return;
+    }
+    r.distance += times(r.mass, r.maximum - before);
+    r.mass += sum_elements(a, span);
+    EACH_ELEMENT (i, span) a.element[i] = times(a.element[i], r.maximum - y.element[i]);
+    r.distance += sum_elements(a, span);
+    if (o.class_weight_dtype != kAbsent) {
+      EACH_ELEMENT (i, span)
+        a.element[i] = targets.class_weight.element[i] != 0 ? real(1) : real(0);
+      r.weighted += sum_elements(a, span);
+    }
+  }
+  add_exponentials(r, y, span, before);
+}
+
+// Every thread must call this, and gets its team's row. Only the leader's `distance` is right.
+INLINE Running measure_row(thread const Place& at, int label, constant LossParams& p, LossOptions o,
+                           LossInputs in, threadgroup real* memory) {
+  const uint depth = DEPTH(4), row = at.plane;
+  const bool picks = o.one_hot != 0 && is_team_leader(p.walk, at) && uint(label) < p.classes;
+  const real picked = picks ? read(in.y, ulong(row) * p.classes + label) : real(0);
+
+  Running r = no_classes(p.largest_real);
+  RunningChain earlier = chain_of(r);
+  Pack ys[depth];
+  LOAD_AHEAD (turn, 0, at.steps, 1, depth) {
+    const Span span = span_at(p.walk, at, turn.index);
+    if (turn.loads) {
+      load(ys[turn.slot], in.y, span);
+      continue;
+    }
+    if (span.count == 0) continue;
+    if (o.chained != 0 && turn.slot == 0 && turn.index % PART_STEPS == 0 && turn.index != 0) {
+      earlier = extended(earlier, r);
+      r = no_classes(p.largest_real);
+    }
+    observe_row(r, ys[turn.slot], span, first_class(p, at, span), label, p, o, in);
+  }
+  if (o.chained != 0) r = value_of(extended(earlier, r));
+  r = reduce(r, team_of(p.walk, at), memory);
+  if (o.one_hot == 0) return r;
+  const real at_label = o.capped != 0 ? capped(picked, p.cap).value : picked;
+  return Running{r.maximum, r.others, 1, r.maximum - at_label, 0};
+}
+
+INLINE Outcome conclude_row(Running r, int label, real weight, constant LossParams& p,
+                            LossOptions o) {
+  const real logarithm = log_one_plus(r.others);
+  if (o.has_z_loss != 0) r.distance += z_term(r.maximum, logarithm, p);
+  return conclude(r, logarithm, label, weight, p, o);
+}

@@ -1,0 +1,205 @@
+// What the two passes of layer norm and RMS norm share.
+//
+// y = activation(standard * gamma + beta), with standard = (x - mean) * reciprocal and
+// reciprocal = 1 / sqrt(variance + epsilon). RMS norm takes the mean to be 0.
+//
+// A team holds a row in its registers, a few packs to a thread. It keeps the same columns from row
+// to row, and with them its part of gamma and of the parameters' gradients. A row too long for that
+// is cut into tiles, and each pass becomes a launch that measures and a launch that applies.
+#pragma once
+
+#include "../lib/activation.h"
+#include "../lib/broadcast.h"
+#include "../lib/team_sums.h"
+
+#define MOST_PACKS 4
+
+enum Stage : uint { kWhole, kMeasure, kApply };
+
+struct RowOptions {
+  uint stage;
+  uint packs;  // that a thread holds
+  uint team_size;
+  uint exact;  // every pack of every thread lies within the row
+  uint centred;
+  uint x_dtype;
+  uint branch_dtype;
+  uint total_dtype;  // and its cotangent's; kAbsent if there is none
+  uint y_dtype;      // and its cotangent's
+  uint mask_dtype;
+  uint mask_spread;
+  uint has_gamma;
+  uint has_beta;
+  uint activation;
+  uint saves;       // forward: write the statistics
+  uint x_gradient;  // backward: which gradients to write
+  uint gamma_gradient;
+  uint beta_gradient;
+  uint pooled;  // backward: a threadgroup's teams add their partial results together
+};
+
+// The teams of one tile are numbered through the grid. Team t takes the rows
+// t / period * team_pitch + t % period + step * step_pitch, which all have the same parameters.
+struct RowWalk {
+  ulong rows;
+  ulong team_pitch;
+  ulong step_pitch;
+  ulong ahead;  // how many elements further on to prefetch; 0 for none
+  uint length;
+  uint period;  // gamma and beta have this many rows, which repeat
+  uint teams;
+  uint threadgroup_teams;
+  uint tiles;
+  uint steps;
+  uint pack_elements;
+  uint reversed;  // start at the end, which the launch before left in cache
+  uint streams;   // a CPU writes past the cache
+};
+
+struct RowShared {
+  uint x;
+  uint branch;
+  uint mask;
+  uint gamma;
+  uint beta;
+  uint dy;
+  uint dtotal;
+  uint means;
+  uint reciprocals;
+  uint counts;
+};
+
+struct RowParams {
+  RowOptions options;
+  RowWalk walk;
+  Broadcast mask;
+  real epsilon;
+  real leak;
+  RowShared shared;
+};
+
+struct RowPlace {
+  SummingTeam team;
+  uint item;
+  uint tile;
+  uint slice;   // which of the tile's threadgroups this is
+  uint number;  // of the team, among those of its tile
+  ulong first_row;
+};
+
+// The row that a team has at one step. Past the last it still takes part in the barriers.
+struct Row {
+  ulong index;  // 0 unless it exists
+  bool exists;
+};
+
+#ifdef FIXED_OPTIONS
+#define EACH_PACK(k, o) \
+  UNROLL                \
+  for (uint k = 0; k < (o).packs; ++k)
+#else
+#define EACH_PACK(k, o) \
+  KEEP_ROLLED           \
+  for (uint k = 0; k < (o).packs; ++k)
+#endif
+
+INLINE RowPlace place_of(constant RowWalk& walk, RowOptions o, uint3 threadgroup_position,
+                         uint thread_index) {
+  RowPlace at;
+  const uint size = LAYOUT == SOLO ? 1 : o.team_size;
+  at.team = SummingTeam{thread_index, size * walk.threadgroup_teams, thread_index / size,
+                        thread_index % size, size};
+  at.item = threadgroup_position.y;
+  at.slice = o.stage == kWhole ? threadgroup_position.x : threadgroup_position.x / walk.tiles;
+  at.tile = o.stage == kWhole ? 0 : threadgroup_position.x - at.slice * walk.tiles;
+  at.number = at.slice * walk.threadgroup_teams + at.team.number;
+  const uint cycle = walk.period == 1 ? at.number : at.number / walk.period;
+  at.first_row = cycle * walk.team_pitch + (at.number - cycle * walk.period);
+  if (at.number >= walk.teams) at.first_row = walk.rows;
+  return at;
+}
+
+INLINE Row row_at(constant RowWalk& walk, thread const RowPlace& at, uint step) {
+  const ulong index =
+      at.first_row + (walk.reversed != 0 ? walk.steps - 1 - step : step) * walk.step_pitch;
+  return Row{index < walk.rows ? index : 0, index < walk.rows};
+}
+
+INLINE uint pack_elements(constant RowWalk& walk) {
+  return LAYOUT == SOLO ? walk.pack_elements : PACK_SIZE;
+}
+
+// The first column of the team's k-th packs.
+INLINE uint first_column(constant RowWalk& walk, RowOptions o, thread const RowPlace& at, uint k) {
+  return (at.tile * o.packs + k) * at.team.size * pack_elements(walk);
+}
+
+// This thread's k-th pack, in any array of rows. Its offset is within the array even if it is
+// empty.
+INLINE Span span_at(constant RowWalk& walk, RowOptions o, thread const RowPlace& at, Row row,
+                    uint k) {
+  const uint stride = LAYOUT == STRIDED ? at.team.size : 1;
+  uint column = first_column(walk, o, at, k) + at.team.member * (LAYOUT == ALIGNED ? PACK_SIZE : 1);
+  uint count = pack_elements(walk);
+  if (o.exact == 0 && column >= walk.length) {
+    column = count = 0;
+  } else if (o.exact == 0 && LAYOUT != ALIGNED) {
+    count = min(count, (walk.length - column + stride - 1) / stride);
+  }
+  return Span{row.index * walk.length + column, row.exists ? count : 0, stride, walk.ahead,
+              walk.streams != 0};
+}
+
+// A GPU's barriers leave gaps between its loads, in which it fetches a later row into its cache.
+INLINE void prefetch_row(Source from, constant RowWalk& walk, RowOptions o,
+                         thread const RowPlace& at, Row row) {
+#ifdef JAXMPS_PREFETCHES
+  const ulong start = row.index * walk.length + (walk.reversed != 0 ? -walk.ahead : walk.ahead);
+  if (walk.ahead == 0 || !row.exists || start >= walk.rows * walk.length) return;
+  EACH_PACK (k, o) {
+    const uint column = first_column(walk, o, at, k) + at.team.member * PACK_SIZE;
+    if (o.exact != 0 || column < walk.length)
+      compat::prefetch(from.data + (start + column) * bytes_of(from.dtype));
+  }
+#else
+  (void)from, (void)walk, (void)o, (void)at, (void)row;
+#endif
+}
+
+struct Held {
+  Pack pack[MOST_PACKS];
+};
+
+INLINE void load_row(thread Held& held, Source from, constant RowWalk& walk, RowOptions o,
+                     thread const RowPlace& at, Row row) {
+  EACH_PACK (k, o) load(held.pack[k], from, span_at(walk, o, at, row, k));
+  prefetch_row(from, walk, o, at, row);
+}
+
+// This thread's k-th pack of gamma or beta, or else `otherwise`.
+INLINE void load_parameter(thread Pack& pack, bool given, real otherwise, device const real* values,
+                           uint item, constant RowWalk& walk, RowOptions o,
+                           thread const RowPlace& at, uint k) {
+  const Row row = {ulong(item) * walk.period + (walk.period == 1 ? 0 : at.number % walk.period),
+                   true};
+  Span span = span_at(walk, o, at, row, k);
+  span.ahead = 0;
+  if (given) {
+    load(pack, source(values), span);
+  } else {
+    fill(pack, span, otherwise);
+  }
+}
+
+struct RowStatistics {
+  real mean;
+  real reciprocal;
+};
+
+// Both passes standardise, and then apply gamma and beta, with these two functions. So they round
+// alike, and agree on which side of a ReLU's kink each element lies.
+INLINE real standardised(real x, RowStatistics s) { return (x - s.mean) * s.reciprocal; }
+
+INLINE real preactivation(real standard, real gamma, real beta) {
+  return fma(standard, gamma, beta);
+}

@@ -1,0 +1,170 @@
+// The backward pass of layer norm and RMS norm. With g the cotangent of the activation's argument,
+// h = g * gamma, and n the elements that the statistics cover:
+//   dx = reciprocal * (h - standard * sum(h * standard) / n - sum(h) / n) + dtotal
+// RMS norm lacks the last sum, and an element that is masked out lacks both.
+#include "row_norm.h"
+
+// One thread's part of the sums over rows.
+struct ParameterSums {
+  Held gamma;
+  Held beta;
+};
+
+// Turns x into standard and dy into h, and adds the pack to the sums.
+INLINE void observe(thread Pack& x, thread Pack& g, thread const Pack& gamma, thread Pack& dgamma,
+                    thread Pack& dbeta, thread TeamSums& sums, Span span, RowOptions o) {
+  if (o.beta_gradient != 0)
+    EACH_ELEMENT (i, span) dbeta.element[i] += g.element[i];
+  if (o.mask_dtype == kAbsent) {
+    if (o.gamma_gradient != 0)
+      EACH_ELEMENT (i, span) dgamma.element[i] = fma(g.element[i], x.element[i], dgamma.element[i]);
+    EACH_ELEMENT (i, span) g.element[i] *= gamma.element[i];
+    sums.of[0] += sum_products(g, x, span);
+  } else {
+    // Padding may hold NaN, so a cotangent of 0 wins over anything.
+    Pack products;
+    EACH_ELEMENT (i, span) {
+      dgamma.element[i] += times(g.element[i], x.element[i]);
+      g.element[i] *= gamma.element[i];
+      products.element[i] = times(g.element[i], x.element[i]);
+    }
+    sums.of[0] += sum_elements(products, span);
+  }
+  if (o.centred != 0) sums.of[1] += sum_elements(g, span);
+}
+
+// Writes this threadgroup's partial results for one parameter. Every thread must call it.
+INLINE void store_partials(device real* partials, thread const Held& sums, constant RowWalk& walk,
+                           RowOptions o, thread const RowPlace& at, uint slices,
+                           threadgroup real* memory) {
+  const Row own = {ulong(at.item) * walk.teams + at.number, at.number < walk.teams};
+  const uint width = at.team.size * PACK_SIZE;
+  EACH_PACK (k, o) {
+    if (LAYOUT == SOLO || o.pooled == 0) {
+      Span span = span_at(walk, o, at, own, k);
+      span.streams = false;
+      if (span.count != 0) store(sink(partials), span, sums.pack[k]);
+      continue;
+    }
+    const Span span = span_at(walk, o, at, Row{0, true}, k);
+    const uint first =
+        at.team.number * width + at.team.member * (LAYOUT == ALIGNED ? PACK_SIZE : 1);
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    EACH_ELEMENT (i, span) memory[first + i * span.stride] = sums.pack[k].element[i];
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const uint start = first_column(walk, o, at, k);
+    for (uint c = at.team.thread_index; c < width && start + c < walk.length;
+         c += at.team.threads) {
+      real total = 0;
+      for (uint team = 0; team < walk.threadgroup_teams; ++team) total += memory[team * width + c];
+      partials[(ulong(at.item) * slices + at.slice) * walk.length + start + c] = total;
+    }
+  }
+}
+
+// `slopes` and `shifts` are each row's two sums. A launch that measures writes them for each tile,
+// in the shape (items, tiles, rows), and one that applies reads their totals.
+kernel void row_norm_backward(
+    constant RowParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],
+    device const uchar* mask [[buffer(2)]], device const real* gamma [[buffer(3)]],
+    device const real* beta [[buffer(4)]], device const uchar* dy [[buffer(5)]],
+    device const uchar* dtotal [[buffer(6)]], device const real* means [[buffer(7)]],
+    device const real* reciprocals [[buffer(8)]], device const real* counts [[buffer(9)]],
+    device real* slopes [[buffer(10)]], device real* shifts [[buffer(11)]],
+    device uchar* dx [[buffer(12)]], device real* dgamma [[buffer(13)]],
+    device real* dbeta [[buffer(14)]], threadgroup real* memory [[threadgroup(0)]],
+    uint3 threadgroup_position [[threadgroup_position_in_grid]],
+    uint3 threadgroups [[threadgroups_per_grid]],
+    uint thread_index [[thread_index_in_threadgroup]]) {
+  const RowOptions o = OPTIONS(p);
+  const RowPlace at = place_of(p.walk, o, threadgroup_position, thread_index);
+  const ulong rows = p.walk.rows, size = rows * p.walk.length;
+  const Source passed = source(dtotal, o.total_dtype, ITEM_IN(p, dtotal, at.item) * size);
+  Held gammas;
+  ParameterSums over_rows;
+  EACH_PACK (k, o) {
+    load_parameter(gammas.pack[k], o.has_gamma != 0, 1, gamma, ITEM_IN(p, gamma, at.item), p.walk,
+                   o, at, k);
+    const Span columns = span_at(p.walk, o, at, Row{0, true}, k);
+    fill(over_rows.gamma.pack[k], columns, 0);
+    fill(over_rows.beta.pack[k], columns, 0);
+  }
+
+  KEEP_ROLLED
+  for (uint step = 0; step < p.walk.steps; ++step) {
+    const Row row = row_at(p.walk, at, step);
+    const RowStatistics s = {
+        o.centred != 0 ? means[ITEM_IN(p, means, at.item) * rows + row.index] : real(0),
+        reciprocals[ITEM_IN(p, reciprocals, at.item) * rows + row.index]};
+    Held xs, gs;
+    Pack spare;
+    load_row(xs, source(x, o.x_dtype, ITEM_IN(p, x, at.item) * size), p.walk, o, at, row);
+    load_row(gs, source(dy, o.y_dtype, ITEM_IN(p, dy, at.item) * size), p.walk, o, at, row);
+    if (o.total_dtype != kAbsent) prefetch_row(passed, p.walk, o, at, row);
+
+    TeamSums sums = {{0, 0, 0}};
+    EACH_PACK (k, o) {
+      const Span span = span_at(p.walk, o, at, row, k);
+      if (span.count == 0) continue;
+      thread Pack& standard = xs.pack[k];
+      EACH_ELEMENT (i, span) standard.element[i] = standardised(standard.element[i], s);
+      if (o.activation != kIdentity) {
+        load_parameter(spare, o.has_beta != 0, 0, beta, ITEM_IN(p, beta, at.item), p.walk, o, at,
+                       k);
+        EACH_ELEMENT (i, span) {
+          spare.element[i] =
+              preactivation(standard.element[i], gammas.pack[k].element[i], spare.element[i]);
+        }
+        through_activation(gs.pack[k], spare, span, o.activation, p.leak);
+      }
+      observe(standard, gs.pack[k], gammas.pack[k], over_rows.gamma.pack[k], over_rows.beta.pack[k],
+              sums, span, o);
+    }
+    if (o.x_gradient == 0) continue;
+
+    if (o.stage == kApply) {
+      sums.of[0] = slopes[at.item * rows + row.index];
+      sums.of[1] = shifts[at.item * rows + row.index];
+    } else {
+      sum_over_team(sums, o.centred != 0 ? 2 : 1, at.team, memory);
+    }
+    if (o.stage == kMeasure) {
+      const ulong partial = (ulong(at.item) * p.walk.tiles + at.tile) * rows + row.index;
+      if (row.exists && at.team.member == 0) slopes[partial] = sums.of[0];
+      if (row.exists && at.team.member == 0) shifts[partial] = sums.of[1];
+      continue;
+    }
+
+    const real count = o.mask_dtype == kAbsent
+                           ? real(p.walk.length)
+                           : counts[ITEM_IN(p, counts, at.item) * rows + row.index];
+    const real share = fast::divide(real(1), max(count, real(1)));
+    const real slope = sums.of[0] * share, shift = o.centred != 0 ? sums.of[1] * share : real(0);
+    EACH_PACK (k, o) {
+      const Span span = span_at(p.walk, o, at, row, k);
+      if (span.count == 0) continue;
+      thread Pack& h = gs.pack[k];
+      thread const Pack& standard = xs.pack[k];
+      if (o.mask_dtype == kAbsent) {
+        EACH_ELEMENT (i, span)
+          h.element[i] = (h.element[i] - fma(standard.element[i], slope, shift)) * s.reciprocal;
+      } else {
+        load(spare, source(mask, kBool, ITEM_IN(p, mask, at.item) * p.mask.size), o.mask_spread,
+             p.mask, span);
+        EACH_ELEMENT (i, span) {
+          const real through = times(spare.element[i], times(slope, standard.element[i]) + shift);
+          h.element[i] = times(h.element[i] - through, s.reciprocal);
+        }
+      }
+      if (o.total_dtype != kAbsent) {
+        load(spare, passed, span);
+        EACH_ELEMENT (i, span) h.element[i] += spare.element[i];
+      }
+      store(sink(dx, o.x_dtype, at.item * size), span, h);
+    }
+  }
+
+  const uint slices = threadgroups.x / p.walk.tiles;
+  if (o.gamma_gradient != 0) store_partials(dgamma, over_rows.gamma, p.walk, o, at, slices, memory);
+  if (o.beta_gradient != 0) store_partials(dbeta, over_rows.beta, p.walk, o, at, slices, memory);
+}

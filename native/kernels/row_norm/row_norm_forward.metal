@@ -1,0 +1,214 @@
+// The forward pass of layer norm and RMS norm, with the sum that may come before them.
+#include "../lib/moments.h"
+#include "../lib/partials.h"
+#include "row_norm.h"
+
+// A sum of squares can overflow although the row can be normalised. So it is also taken of the
+// elements times this.
+#define SHRINK real(0x1p-80)
+
+struct RowMoments {
+  Moments moments;
+  real shrunk_squares;
+};
+
+// One item's statistics. Counts are kept only under a mask.
+struct SavedRows {
+  device real* means;
+  device real* reciprocals;
+  device real* counts;
+};
+
+INLINE RowStatistics statistics_of(RowMoments m, real epsilon) {
+  const real share = fast::divide(real(1), max(m.moments.count, real(1)));
+  real variance = m.moments.squares * share;
+  real unit = 1;
+  if (!isfinite(variance)) {
+    const real shrunk = m.shrunk_squares * share;
+    variance = shrunk * (1 / SHRINK) * (1 / SHRINK);
+    if (!isfinite(variance)) variance = finite_or_nan(shrunk), epsilon = 0, unit = SHRINK;
+  }
+  return RowStatistics{mean_of(m.moments), rsqrt(variance + epsilon) * unit};
+}
+
+INLINE void save(SavedRows to, ulong row, RowStatistics s, real count, RowOptions o) {
+  if (o.centred != 0) to.means[row] = s.mean;
+  to.reciprocals[row] = s.reciprocal;
+  if (o.mask_dtype != kAbsent) to.counts[row] = count;
+}
+
+INLINE void add_squares(thread TeamSums& sums, thread const Pack& gaps, Span span) {
+  const real squares = sum_products(gaps, gaps, span);
+  sums.of[0] += squares;
+  if (isfinite(squares)) {
+    sums.of[1] += squares * SHRINK * SHRINK;
+    return;
+  }
+  Pack shrunk;
+  EACH_ELEMENT (i, span) shrunk.element[i] = gaps.element[i] * SHRINK;
+  sums.of[1] += sum_products(shrunk, shrunk, span);
+}
+
+// Rounding can take a little too much from a constant row. NaN passes through.
+INLINE real not_negative(real value) { return value < 0 ? real(0) : value; }
+
+// The moments of the team's tile. A rough mean comes first, and is the pivot for the rest.
+INLINE RowMoments measure(thread const Held& x, Source mask, constant RowParams& p, RowOptions o,
+                          thread const RowPlace& at, Row row, threadgroup real* memory) {
+  const bool is_masked = o.mask_dtype != kAbsent;
+  const uint start = first_column(p.walk, o, at, 0);
+  real count = real(min(p.walk.length, first_column(p.walk, o, at, o.packs)) - start);
+  real pivot = 0;
+  Held kept;
+  Pack gaps;
+  if (o.centred != 0 || is_masked) {
+    TeamSums sums = {{0, 0, 0}};
+    EACH_PACK (k, o) {
+      const Span span = span_at(p.walk, o, at, row, k);
+      if (span.count == 0) continue;
+      if (!is_masked) {
+        sums.of[0] += sum_elements(x.pack[k], span);
+        continue;
+      }
+      load(kept.pack[k], mask, o.mask_spread, p.mask, span);
+      EACH_ELEMENT (i, span) gaps.element[i] = times(kept.pack[k].element[i], x.pack[k].element[i]);
+      sums.of[0] += sum_elements(gaps, span);
+      sums.of[1] += sum_elements(kept.pack[k], span);
+    }
+    sum_over_team(sums, is_masked ? 2 : 1, at.team, memory);
+    if (is_masked) count = sums.of[1];
+    if (o.centred != 0) pivot = sums.of[0] * fast::divide(real(1), max(count, real(1)));
+  }
+
+  TeamSums sums = {{0, 0, 0}};
+  EACH_PACK (k, o) {
+    const Span span = span_at(p.walk, o, at, row, k);
+    if (span.count == 0) continue;
+    if (o.centred == 0 && !is_masked) {
+      add_squares(sums, x.pack[k], span);
+      continue;
+    }
+    EACH_ELEMENT (i, span) gaps.element[i] = x.pack[k].element[i] - pivot;
+    if (is_masked)
+      EACH_ELEMENT (i, span) gaps.element[i] = times(kept.pack[k].element[i], gaps.element[i]);
+    add_squares(sums, gaps, span);
+    if (o.centred != 0) sums.of[2] += sum_elements(gaps, span);
+  }
+  sum_over_team(sums, o.centred != 0 ? 3 : 2, at.team, memory);
+  if (o.centred == 0) return RowMoments{{count, 0, 0, sums.of[0]}, sums.of[1]};
+  const real offset = sums.of[2] * fast::divide(real(1), max(count, real(1)));
+  return RowMoments{{count, pivot, offset, not_negative(sums.of[0] - offset * sums.of[2])},
+                    not_negative(sums.of[1] - (offset * SHRINK) * (sums.of[2] * SHRINK))};
+}
+
+// The norm sees the sum as it is stored.
+INLINE void add_branch(thread Held& x, Source branch, Sink total, constant RowWalk& walk,
+                       RowOptions o, thread const RowPlace& at, Row row) {
+  Held added;
+  load_row(added, branch, walk, o, at, row);
+  EACH_PACK (k, o) {
+    const Span span = span_at(walk, o, at, row, k);
+    if (span.count == 0) continue;
+    EACH_ELEMENT (i, span) x.pack[k].element[i] += added.pack[k].element[i];
+    round_to(x.pack[k], total.dtype, span);
+    store(total, span, x.pack[k]);
+  }
+}
+
+// `partials` has the shape (items, tiles, rows).
+kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],
+                     device const uchar* branch [[buffer(2)]],
+                     device const uchar* mask [[buffer(3)]], device const real* gamma [[buffer(4)]],
+                     device const real* beta [[buffer(5)]], device uchar* y [[buffer(6)]],
+                     device uchar* total [[buffer(7)]], device real* means [[buffer(8)]],
+                     device real* reciprocals [[buffer(9)]], device real* counts [[buffer(10)]],
+                     device RowMoments* partials [[buffer(11)]],
+                     threadgroup real* memory [[threadgroup(0)]],
+                     uint3 threadgroup_position [[threadgroup_position_in_grid]],
+                     uint thread_index [[thread_index_in_threadgroup]]) {
+  const RowOptions o = OPTIONS(p);
+  const RowPlace at = place_of(p.walk, o, threadgroup_position, thread_index);
+  const ulong size = p.walk.rows * p.walk.length, rows_before = at.item * p.walk.rows;
+  const SavedRows saved = {means + rows_before, reciprocals + rows_before, counts + rows_before};
+  Held gammas, betas;
+  if (o.stage != kMeasure) {
+    EACH_PACK (k, o) {
+      load_parameter(gammas.pack[k], o.has_gamma != 0, 1, gamma, ITEM_IN(p, gamma, at.item), p.walk,
+                     o, at, k);
+      load_parameter(betas.pack[k], o.has_beta != 0, 0, beta, ITEM_IN(p, beta, at.item), p.walk, o,
+                     at, k);
+    }
+  }
+
+  KEEP_ROLLED
+  for (uint step = 0; step < p.walk.steps; ++step) {
+    const Row row = row_at(p.walk, at, step);
+    const bool leads = row.exists && at.team.member == 0;
+    Held held;
+    load_row(held, source(x, o.x_dtype, ITEM_IN(p, x, at.item) * size), p.walk, o, at, row);
+    if (o.branch_dtype != kAbsent) {
+      add_branch(held, source(branch, o.branch_dtype, ITEM_IN(p, branch, at.item) * size),
+                 sink(total, o.total_dtype, at.item * size), p.walk, o, at, row);
+    }
+
+    RowStatistics s;
+    if (o.stage == kApply) {
+      s = RowStatistics{o.centred != 0 ? saved.means[row.index] : real(0),
+                        saved.reciprocals[row.index]};
+    } else {
+      const Source kept = source(mask, o.mask_dtype, ITEM_IN(p, mask, at.item) * p.mask.size);
+      const RowMoments m = measure(held, kept, p, o, at, row, memory);
+      if (o.stage == kMeasure) {
+        if (leads) partials[rows_before * p.walk.tiles + at.tile * p.walk.rows + row.index] = m;
+        continue;
+      }
+      s = statistics_of(m, p.epsilon);
+      if (leads && o.saves != 0) save(saved, row.index, s, m.moments.count, o);
+    }
+
+    EACH_PACK (k, o) {
+      const Span span = span_at(p.walk, o, at, row, k);
+      if (span.count == 0) continue;
+      thread Pack& z = held.pack[k];
+      EACH_ELEMENT (i, span) {
+        z.element[i] = preactivation(standardised(z.element[i], s), gammas.pack[k].element[i],
+                                     betas.pack[k].element[i]);
+      }
+      activate(z, span, o.activation, p.leak);
+      store(sink(y, o.y_dtype, at.item * size), span, z);
+    }
+  }
+}
+
+struct RowFinishParams {
+  RowOptions options;
+  Partials partials;
+  real epsilon;
+};
+
+// Merges the tiles of long rows.
+kernel void row_norm_finish(constant RowFinishParams& p [[buffer(0)]],
+                            device const RowMoments* partials [[buffer(1)]],
+                            device real* means [[buffer(2)]],
+                            device real* reciprocals [[buffer(3)]],
+                            device real* counts [[buffer(4)]],
+                            threadgroup real* memory [[threadgroup(0)]],
+                            uint3 threadgroup_position [[threadgroup_position_in_grid]],
+                            uint thread_index [[thread_index_in_threadgroup]]) {
+  const RowOptions o = OPTIONS(p);
+  const Gather gather = gather_of(p.partials, threadgroup_position, thread_index);
+  EACH_OUTPUT (i, gather) {
+    MomentsChain plain = {0, 0, {0, 0}, {0, 0}}, shrunk = plain;
+    for (uint tile = gather.team.member; tile < gather.count; tile += gather.team.size) {
+      const RowMoments part = partials[partial_index(p.partials, gather, tile) + i];
+      const Moments m = part.moments;
+      add(plain, m);
+      add(shrunk, Moments{m.count, m.pivot * SHRINK, m.offset * SHRINK, part.shrunk_squares});
+    }
+    const Moments all = reduce(value_of(plain), gather.team, memory).moments;
+    const RowMoments both = {all, reduce(value_of(shrunk), gather.team, memory).moments.squares};
+    if (gather.count == 0 || gather.team.member != 0) continue;
+    const ulong row = ulong(threadgroup_position.y) * p.partials.outputs + gather.output + i;
+    save(SavedRows{means, reciprocals, counts}, row, statistics_of(both, p.epsilon), all.count, o);
+  }
+}
