@@ -32,7 +32,7 @@ def _forward(workload: Workload) -> tuple[Callable[..., Any], list[Any], Any]:
         def rms_norm(x: Any, gamma: Any) -> Any:
             return functional.rms_norm(x, row, gamma, 1e-5)
 
-        def add_rms_norm(x: Any, branch: Any, gamma: Any) -> Any:
+        def add_rms_norm(x: Any, gamma: Any) -> Any:
             total = x + branch
             return rms_norm(total, gamma), total
 
@@ -40,7 +40,8 @@ def _forward(workload: Workload) -> tuple[Callable[..., Any], list[Any], Any]:
             return lambda x, g, b: functional.layer_norm(x, row, g, b), [x, gamma, beta], data()
         if workload.operation == "RMS norm":
             return rms_norm, [x, gamma], data()
-        return add_rms_norm, [x, data().requires_grad_(), gamma], (data(), data())
+        branch = data()
+        return add_rms_norm, [x, gamma], (data(), data())
 
     # Its group norm wants parameters of x's type.
     parameter_type = dtype if workload.operation == "group norm" else torch.float32

@@ -67,11 +67,12 @@ class Workload:
 
         channels = self.shape[self.channel_axis]
         if self.operation in ROW_NORMS:
-            is_sum, is_layer = self.operation.startswith("sum"), self.operation == "layer norm"
-            terms = [normal(self.shape) for _ in range(1 + is_sum)]
-            parameters = [normal((channels,), "float32") for _ in range(1 + is_layer)]
-            cotangent = (normal(self.shape), normal(self.shape)) if is_sum else normal(self.shape)
-            return (*terms, *parameters), (), cotangent
+            count = 2 if self.operation == "layer norm" else 1
+            varied = normal(self.shape), *(normal((channels,), "float32") for _ in range(count))
+            if self.operation != "sum, then RMS norm":
+                return varied, (), normal(self.shape)
+            # The branch's gradient is x's. Returning it twice would time a copy that no model makes.
+            return varied, (normal(self.shape),), (normal(self.shape), normal(self.shape))
         if self.operation.endswith("norm"):
             parameters = normal((channels,), "float32"), normal((channels,), "float32")
             return (normal(self.shape), *parameters), (), normal(self.shape)
@@ -99,7 +100,8 @@ class Workload:
             case "RMS norm":
                 return jaxmps.rms_norm(*args)
             case "sum, then RMS norm":
-                return jaxmps.add_rms_norm(*args)
+                x, gamma, branch = args
+                return jaxmps.add_rms_norm(x, branch, gamma)
             case "cross entropy":
                 return jaxmps.loss(*args, kind="softmax_cross_entropy", channel_axis=axis)
             case kind if kind in OTHER_LOSSES:
@@ -120,8 +122,8 @@ class Workload:
             case "RMS norm":
                 layer = nn.RMSNorm(epsilon=1e-5, dtype=x.dtype)
             case "sum, then RMS norm":
-                total, norm = x + args[0], dataclasses.replace(self, operation="RMS norm")
-                return norm.with_xla(total, *args[1:]), total
+                total, norm = x + args[1], dataclasses.replace(self, operation="RMS norm")
+                return norm.with_xla(total, args[0]), total
             case "cross entropy":
                 loss = optax.softmax_cross_entropy_with_integer_labels
                 return loss(x.astype("float32"), *args, axis=axis).mean()

@@ -53,11 +53,13 @@ def nvrtc_problem() -> str | None:
 class _Specialised(Variant):
     shared: int  # a bit for each of the launch's sharable parameters
     overlaps: bool  # whether a result may have the memory of an input
+    resident_threads: int
 
     @property
     def macros(self) -> dict[str, str]:
         overlap = {"BUFFERS_OVERLAP": "1"} if self.overlaps else {}
-        return super().macros | {"FIXED_SHARED": str(self.shared)} | overlap
+        resident = {"RESIDENT_THREADS": str(self.resident_threads)} if self.resident_threads else {}
+        return super().macros | {"FIXED_SHARED": str(self.shared)} | overlap | resident
 
 
 def _adapted(launch: Launch, plan: Plan) -> Launch:
@@ -69,7 +71,7 @@ def _adapted(launch: Launch, plan: Plan) -> Launch:
         shared = sum(1 << launch.sharable.index(name) for name in plan.shared_parameters(launch))
         bound = {name for _, name in launch.reads + launch.writes}
         overlaps = any({buffer.name, buffer.aliases} <= bound for buffer in plan.results)
-        variant = _Specialised(**vars(grid.variant), shared=shared, overlaps=overlaps)
+        variant = _Specialised(**vars(grid.variant), shared=shared, overlaps=overlaps, resident_threads=grid.resident_threads)
         grid = dataclasses.replace(grid, variant=variant)
     return dataclasses.replace(launch, grid=grid)
 

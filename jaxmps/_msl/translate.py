@@ -70,7 +70,7 @@ def _cuda_entry(kernel: Kernel) -> str:
 
     # The namespace lets the entry point have the kernel's own name, which profilers show.
     return (
-        f'namespace entry {{\nextern "C" __global__ void __launch_bounds__(THREADS_BOUND) '
+        f'namespace entry {{\nextern "C" __global__ void __launch_bounds__(RESIDENT_THREADS) '
         f"{kernel.name}({', '.join(map(declare, kernel.buffers))}) {{\n"
         "  extern __shared__ __align__(16) uchar jaxmps_memory[];\n"
         "  if (!compat::await_inputs()) return;\n"

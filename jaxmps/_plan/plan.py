@@ -52,6 +52,8 @@ class Grid:
     threadgroups: int  # per item
     threads: int  # in a threadgroup
     cost: int  # elements visited per item
+    # A hint to a GPU's compiler: leave registers for this many threads on each multiprocessor.
+    resident_threads: int = 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,6 +14,11 @@
 #define JAXMPS_RESTRICT __restrict__
 #endif
 
+// A kernel gets the registers that a block of this many threads could have.
+#ifndef RESIDENT_THREADS
+#define RESIDENT_THREADS THREADS_BOUND
+#endif
+
 namespace metal {
 
 using ::exp, ::fabs, ::fma, ::fmax, ::isfinite, ::log, ::max, ::min, ::rsqrt, ::uint3;

@@ -161,7 +161,7 @@ def test_any_combination(kernel_backend, data):
 def test_parameter_gradients_are_not_summed_in_half_precision(backend):
     x, ones = np.tile([1, -1], (3000, 1)).astype(jnp.bfloat16), np.ones(2, jnp.bfloat16)
     arrays = dict(x=x, gamma=ones, beta=ones)
-    _, found = differentiate(jaxmps.layer_norm, arrays, np.ones_like(x), backend=backend)
+    _, found = differentiate(jaxmps.layer_norm, arrays, np.ones_like(x), epsilon=0, backend=backend)
     np.testing.assert_array_equal(found["gamma"], np.array([3000, -3000], jnp.bfloat16))
     np.testing.assert_array_equal(found["beta"], np.array([3000, 3000], jnp.bfloat16))
 

@@ -12,7 +12,7 @@ from ..._plan.builder import dtype_option
 from ..._plan.geometry import broadcast
 from ..._plan.geometry.choice import pack_size_for
 from ..._plan.geometry.partials import gather
-from ..._plan.geometry.rows import Rows, RowWalk, row_walk
+from ..._plan.geometry.rows import Rows, RowWalk, Work, row_walk
 from ..._plan.plan import Buffer
 from ..sums import launch_sums
 from .spec import RowNormSpec
@@ -35,9 +35,9 @@ class RowNormCall(Call):
         period = next((arrays[name].shape[0] for name in PARAMETERS if name in arrays), 1)
         self.rows = Rows(self.shape[0], self.shape[1], period)
 
-    def _walk(self, is_backward: bool, sums_parameters: bool = False) -> RowWalk:
+    def _walk(self, work: Work) -> RowWalk:
         pack_size = pack_size_for(map(self.given.get, ("x", "branch", "dy")))
-        return row_walk(self.setting, self.rows, pack_size, is_backward, sums_parameters)
+        return row_walk(self.setting, self.rows, pack_size, work)
 
     def _launch(self, kernel: str, walk: RowWalk, buffers: _Buffers, **flags: str | bool) -> None:
         spec, get = self.spec, buffers.get
@@ -69,7 +69,7 @@ class RowNormCall(Call):
         return {name: make(name, self.shape[:1]) for name in names}
 
     def forward(self, total_dtype: np.dtype, save: bool) -> dict[str, Buffer]:
-        walk = self._walk(is_backward=False)
+        walk = self._walk(Work.ADDING_FORWARD if "branch" in self.given else Work.FORWARD)
         y, total = dict(y=self.output("y", self.shape, self.spec.dtype)), {}
         if "branch" in self.given:
             total["total"] = self.output("total", self.shape, total_dtype)
@@ -92,7 +92,7 @@ class RowNormCall(Call):
 
     def _row_sums(self) -> dict[str, Buffer]:
         """The two sums that dx needs of each row, where that is cut into tiles."""
-        walk, names = self._walk(is_backward=True), ("slopes", "shifts")
+        walk, names = self._walk(Work.BACKWARD), ("slopes", "shifts")
         shape = (1, walk.tiles, self.rows.count, 1)
         partials = {name: self.scratch(f"{name}_partials", shape) for name in names}
         inputs = {name: buffer for name, buffer in self.given.items() if name != "dtotal"}
@@ -103,7 +103,7 @@ class RowNormCall(Call):
 
     def backward(self, wanted: Set[str]) -> dict[str, Buffer]:
         summed = [name for name in PARAMETERS if name in wanted]
-        walk = self._walk(is_backward=True, sums_parameters=bool(summed))
+        walk = self._walk(Work.SUMMING_BACKWARD if summed else Work.BACKWARD)
         out = {name: self.output(f"d{name}", self.given[name].shape) for name in summed}
         shape = (1, walk.partial_rows, self.rows.period * self.rows.length, 1)
         has_partials = walk.partial_rows > 1

@@ -22,9 +22,8 @@ _PADDING_BYTES = 16
 _POSITIONS_FOR_FULL_PACKS = 1 << 18
 # PART_STEPS in native/kernels/loss/running.h.
 _PART_STEPS = 64
-# The team that works in place, if each of its threads still has this many steps.
-_IN_PLACE_THREADS = 512
-_IN_PLACE_STEPS = 4
+# Sizes for a team that works in place, each with the packs that a row must have for it.
+_IN_PLACE_TEAMS = {1024: 12288, 512: 2048}
 
 
 class Regime(enum.Enum):
@@ -101,10 +100,9 @@ class ClassGeometry:
         walk = self._row_walk(Purpose.ROWS)
         if self.setting.device.is_cpu:
             return dataclasses.replace(walk, streams=False)
-        most = min(_IN_PLACE_THREADS, self.setting.threads_with(REDUCED_REALS))
-        if walk.down != 1 or walk.steps * walk.across < most * _IN_PLACE_STEPS:
-            return walk
-        walk = dataclasses.replace(walk, across=most)
+        packs, most = walk.steps * walk.across, self.setting.threads_with(REDUCED_REALS)
+        sizes = [size for size, fewest in _IN_PLACE_TEAMS.items() if size <= most and packs >= fewest]
+        walk = dataclasses.replace(walk, across=max(sizes, default=walk.across))
         return walk.sliced(walk.steps)
 
     def forward_walk(self) -> Walk:

@@ -1,6 +1,8 @@
 """Walks for layer norm and RMS norm. See native/kernels/row_norm/row_norm.h."""
 
 import dataclasses
+import enum
+import functools
 import math
 from typing import NamedTuple
 
@@ -20,30 +22,50 @@ _LARGEST_TEAM = 512
 # What `sum_over_team` needs for each thread.
 _SUMMING_REALS = 4
 _CPU_PACK = 1024
-_CPU_PREFETCH_ELEMENTS = 1024
+_CPU_PREFETCH_ELEMENTS = 768
 # Fewer steps would leave partial results as large as the array.
 _FEWEST_SUMMING_STEPS = 8
+
+
+class Work(enum.Enum):
+    FORWARD = enum.auto()
+    ADDING_FORWARD = enum.auto()  # with a branch
+    BACKWARD = enum.auto()
+    SUMMING_BACKWARD = enum.auto()  # with gradients of parameters
 
 
 class _Tuning(NamedTuple):
     """For one pass on a GPU."""
 
-    elements: int  # that a thread holds, if the row allows
-    threads: int  # in a threadgroup of several teams
-    steps: int  # unless parameters' gradients are summed
-    ahead: int  # steps by which it prefetches
+    elements: int  # that a thread would best hold
+    threads: int  # likewise, in a threadgroup
+    # On a multiprocessor, with registers for 8, 16, 24 and 32 float32 elements in each.
+    resident_threads: tuple[int, ...]
 
 
-_FORWARD = _Tuning(elements=16, threads=128, steps=4, ahead=1)
-_BACKWARD = _Tuning(elements=16, threads=256, steps=4, ahead=1)
-# Elements that the registers of one of `Device.resident_threadgroups` hold in the backward pass.
-_RESIDENT_ELEMENTS = 2048
+# These were tuned on an H100.
+_FORWARD = _Tuning(elements=26, threads=128, resident_threads=(896, 640, 512, 512))
+_BACKWARD = _Tuning(elements=10, threads=256, resident_threads=(896, 512, 384, 256))
+_TUNING = {
+    Work.FORWARD: _FORWARD,
+    Work.ADDING_FORWARD: _FORWARD._replace(elements=16),
+    Work.BACKWARD: _BACKWARD,
+    Work.SUMMING_BACKWARD: _BACKWARD,
+}
+_STEPS = 4
+# Of the threadgroups that `Device.resident_threadgroups` counts.
+_USUAL_PER_MULTIPROCESSOR = 4
 
 
 class Rows(NamedTuple):
     count: int  # type: ignore[assignment]
     length: int
     period: int  # rows after which the parameters repeat
+
+
+def _lanes(threads: int) -> int:
+    """Threads take up whole SIMD groups."""
+    return ceil_div(threads, _SIMD_WIDTH) * _SIMD_WIDTH
 
 
 class Teams(NamedTuple):
@@ -54,6 +76,7 @@ class Teams(NamedTuple):
     packs: int  # for each thread
     size: int
     together: int  # in a threadgroup
+    resident_threads: int = 0  # as in `Grid`
 
     @property
     def width(self) -> int:
@@ -62,6 +85,11 @@ class Teams(NamedTuple):
     @property
     def threads(self) -> int:
         return self.size * self.together
+
+    @property
+    def per_multiprocessor(self) -> int:
+        """Threadgroups that run there at once."""
+        return self.resident_threads // _lanes(self.threads)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,8 +117,8 @@ class RowWalk:
 
     @property
     def grid(self) -> Grid:
-        cost = self.rows.count * self.rows.length
-        return Grid(self.teams.variant, self.slices * self.tiles, self.teams.threads, cost)
+        teams, cost = self.teams, self.rows.count * self.rows.length
+        return Grid(teams.variant, self.slices * self.tiles, teams.threads, cost, teams.resident_threads)
 
     @property
     def is_pooled(self) -> bool:
@@ -151,58 +179,61 @@ def _on_cpu(setting: Setting, rows: Rows) -> RowWalk:
     )
 
 
+@functools.lru_cache(maxsize=1024)
 def _gpu_teams(setting: Setting, rows: Rows, pack_size: int, tuning: _Tuning) -> Teams:
     largest = min(_LARGEST_TEAM, setting.threads_with(_SUMMING_REALS))
     if rows.length > _MOST_PACKS * pack_size * min(largest, MAX_THREADS):
         pack_size = 8
     variant = gpu.variant_for(setting, pack_size, rows.length)
     needed = ceil_div(rows.length, variant.pack_size)
-    most_threads = min(tuning.threads, setting.threads_with(max(variant.pack_size, _SUMMING_REALS)))
+    most_pooled = min(largest, setting.threads_with(variant.pack_size))
 
-    def teams_with(packs: int) -> Teams:
-        size = ceil_div(needed, packs)
-        size = 1 if size == 1 else ceil_div(size, 4) * 4
-        together = max(1, min(most_threads // size, rows.count))
-        # Whole SIMD groups, if a few teams less give that.
-        whole = _SIMD_WIDTH // math.gcd(size, _SIMD_WIDTH)
-        together = together // whole * whole or together
-        return Teams(variant, variant.pack_size, packs, size, together)
+    # Narrow loads take a register each.
+    best_elements = min(tuning.elements, 16 if variant.layout is Layout.STRIDED else math.inf)
+
+    def teams_with(packs: int, size: int, together: int) -> Teams:
+        held = packs * variant.pack_size * setting.real.itemsize // 4
+        resident = max(tuning.resident_threads[(held - 1) // 8], _lanes(size))
+        return Teams(variant, variant.pack_size, packs, size, together, resident)
 
     def cost(teams: Teams) -> float:
-        lanes = ceil_div(teams.threads, _SIMD_WIDTH) * _SIMD_WIDTH
-        occupied = lanes * teams.packs / (needed * teams.together)
-        mismatch = abs(math.log2(teams.packs * variant.pack_size / tuning.elements))
+        useful = teams.per_multiprocessor * teams.together * needed / teams.packs
+        elements = abs(math.log2(teams.packs * variant.pack_size / best_elements))
+        threads = abs(math.log2(teams.threads / tuning.threads))
         # Narrow loads are adjacent only across a team.
         is_scattered = variant.layout is Layout.STRIDED and teams.size < _SIMD_WIDTH // 2
-        return occupied + mismatch / 8 + is_scattered * teams.packs
+        scattering = is_scattered * teams.packs
+        return teams.resident_threads / useful + elements / 8 + threads / 16 + scattering
 
-    fitting = [t for t in map(teams_with, range(1, _MOST_PACKS + 1)) if t.size <= largest]
-    tiled = Teams(variant, variant.pack_size, 2, min(largest, MAX_THREADS), 1)
-    return min(fitting, key=cost, default=tiled)
+    fitting = []
+    for packs in range(1, _MOST_PACKS + 1):
+        size = 1 if needed <= packs else ceil_div(needed, 4 * packs) * 4
+        most = max(1, min(most_pooled // size, MAX_CHAIN, rows.count)) if size <= largest else 0
+        candidates = (teams_with(packs, size, together + 1) for together in range(most))
+        fitting += [teams for teams in candidates if teams.per_multiprocessor]
+    return min(fitting, key=cost, default=teams_with(2, min(largest, MAX_THREADS), 1))
 
 
-def _on_gpu(
-    setting: Setting, rows: Rows, pack_size: int, is_backward: bool, sums_parameters: bool
-) -> RowWalk:
-    tuning = _BACKWARD if is_backward else _FORWARD
-    teams = _gpu_teams(setting, rows, pack_size, tuning)
-    # Each launch has enough threadgroups to fill the device. One that sums has no more, since each
-    # leaves partial results.
-    held = max(teams.width * teams.together, teams.threads * 8)
-    resident = max(1, setting.device.resident_threadgroups * _RESIDENT_ELEMENTS // held)
-    columns = ceil_div(rows.length, teams.width) * setting.items
-    if sums_parameters:
-        cycles_at_once = max(1, resident * teams.together // (columns * rows.period))
-        steps = max(ceil_div(rows.count // rows.period, cycles_at_once), 2)
-    else:
-        steps = min(tuning.steps, rows.count * columns // (teams.together * resident))
+def _on_gpu(setting: Setting, rows: Rows, pack_size: int, work: Work) -> RowWalk:
+    is_backward = work in (Work.BACKWARD, Work.SUMMING_BACKWARD)
+    teams = _gpu_teams(setting, rows, pack_size, _TUNING[work])
+    columns = ceil_div(rows.length, teams.width) * rows.period * setting.items
+    multiprocessors = max(1, setting.device.resident_threadgroups // _USUAL_PER_MULTIPROCESSOR)
+    at_once = max(1, multiprocessors * teams.per_multiprocessor * teams.together // columns)
+    steps = ceil_div(rows.count // rows.period, at_once)
+    if work is Work.SUMMING_BACKWARD:
+        # Each threadgroup leaves partial results, so there are no more than run at once.
+        steps = max(steps, 2)
+    elif teams.threads <= MAX_THREADS:
+        # Several small threadgroups share a multiprocessor, and cover each other's start.
+        steps = min(steps, _STEPS)
     walk = RowWalk(rows, teams, _even_steps(rows, steps), 0, True, reversed=is_backward)
-    return dataclasses.replace(walk, ahead=tuning.ahead * walk.team_count * rows.length)
+    # With two arrays to read and two to write, enough is under way without prefetching.
+    prefetches = work is not Work.ADDING_FORWARD or teams.threads > MAX_THREADS
+    return dataclasses.replace(walk, ahead=prefetches * walk.team_count * rows.length)
 
 
-def row_walk(
-    setting: Setting, rows: Rows, pack_size: int, is_backward: bool, sums_parameters: bool
-) -> RowWalk:
+def row_walk(setting: Setting, rows: Rows, pack_size: int, work: Work) -> RowWalk:
     if setting.device.is_cpu:
         return _on_cpu(setting, rows)
-    return _on_gpu(setting, rows, pack_size, is_backward, sums_parameters)
+    return _on_gpu(setting, rows, pack_size, work)

@@ -21,8 +21,9 @@ struct TeamSums {
 // The sum of blocks `first`, `first + stride` and so on below `end`, each of four numbers.
 INLINE real sum_quads(threadgroup const real* values, uint first, uint stride, uint end) {
   Wide<real, 4> total = ((threadgroup const Wide<real, 4>*)values)[first];
-  for (uint quad = first + stride; quad < end; quad += stride) {
-    const Wide<real, 4> next = ((threadgroup const Wide<real, 4>*)values)[quad];
+  for (uint gap = stride; gap < end; gap += stride) {
+    if (end % stride != 0 && first + gap >= end) continue;
+    const Wide<real, 4> next = ((threadgroup const Wide<real, 4>*)values)[first + gap];
     UNROLL
     for (uint i = 0; i < 4; ++i) total.part[i] += next.part[i];
   }
@@ -35,7 +36,7 @@ INLINE void sum_over_team(thread TeamSums& sums, uint used, SummingTeam team,
                           threadgroup real* memory) {
   if (LAYOUT == SOLO || team.size == 1) return;
   // A few members sum a part each, and then every member sums the parts.
-  const uint parts = team.size >= 256 ? 16 : team.size >= 32 ? 4 : 1;
+  const uint parts = team.size >= 256 ? 8 : team.size >= 32 ? 4 : 1;
   threadgroup real* part_sums = memory + MOST_SUMS * (team.threads + team.number * parts);
   UNROLL
   for (uint q = 0; q < MOST_SUMS; ++q) {

@@ -11,6 +11,7 @@
 #include "../lib/activation.h"
 #include "../lib/broadcast.h"
 #include "../lib/team_sums.h"
+#include "upcoming.h"
 
 #define MOST_PACKS 4
 
@@ -146,7 +147,7 @@ INLINE Span span_at(constant RowWalk& walk, RowOptions o, thread const RowPlace&
   } else if (o.exact == 0 && LAYOUT != ALIGNED) {
     count = min(count, (walk.length - column + stride - 1) / stride);
   }
-  return Span{row.index * walk.length + column, row.exists ? count : 0, stride, walk.ahead,
+  return Span{row.index * walk.length + column, row.exists ? count : 0, stride, 0,
               walk.streams != 0};
 }
 
@@ -166,6 +167,13 @@ INLINE void prefetch_row(Source from, constant RowWalk& walk, RowOptions o,
 #endif
 }
 
+// The same on a CPU, whose loops then do the fetching.
+INLINE void aim(thread Upcoming& next, uint dtype, constant RowWalk& walk, RowOptions o,
+                thread const RowPlace& at, Row row) {
+  const ulong first = row.index * walk.length + first_column(walk, o, at, 0);
+  next.fetched = (first + walk.ahead) * bytes_of(dtype);
+}
+
 struct Held {
   Pack pack[MOST_PACKS];
 };
@@ -182,8 +190,7 @@ INLINE void load_parameter(thread Pack& pack, bool given, real otherwise, device
                            thread const RowPlace& at, uint k) {
   const Row row = {ulong(item) * walk.period + (walk.period == 1 ? 0 : at.number % walk.period),
                    true};
-  Span span = span_at(walk, o, at, row, k);
-  span.ahead = 0;
+  const Span span = span_at(walk, o, at, row, k);
   if (given) {
     load(pack, source(values), span);
   } else {

@@ -10,15 +10,17 @@ struct ParameterSums {
   Held beta;
 };
 
-// Turns x into standard and dy into h, and adds the pack to the sums.
+// Turns g into h, and adds the pack to the sums. A GPU's compiler drops
+// those that are not wanted.
 INLINE void observe(thread Pack& x, thread Pack& g, thread const Pack& gamma, thread Pack& dgamma,
-                    thread Pack& dbeta, thread TeamSums& sums, Span span, RowOptions o) {
-  if (o.beta_gradient != 0)
-    EACH_ELEMENT (i, span) dbeta.element[i] += g.element[i];
+                    thread Pack& dbeta, thread TeamSums& sums, Span span, thread Upcoming& next,
+                    RowOptions o) {
+  EACH_ELEMENT_FETCHING (i, span, next) dbeta.element[i] += g.element[i];
   if (o.mask_dtype == kAbsent) {
-    if (o.gamma_gradient != 0)
-      EACH_ELEMENT (i, span) dgamma.element[i] = fma(g.element[i], x.element[i], dgamma.element[i]);
-    EACH_ELEMENT (i, span) g.element[i] *= gamma.element[i];
+    EACH_ELEMENT_FETCHING (i, span, next) {
+      dgamma.element[i] = fma(g.element[i], x.element[i], dgamma.element[i]);
+      g.element[i] *= gamma.element[i];
+    }
     sums.of[0] += sum_products(g, x, span);
   } else {
     // Padding may hold NaN, so a cotangent of 0 wins over anything.
@@ -80,6 +82,9 @@ kernel void row_norm_backward(
   const RowPlace at = place_of(p.walk, o, threadgroup_position, thread_index);
   const ulong rows = p.walk.rows, size = rows * p.walk.length;
   const Source passed = source(dtotal, o.total_dtype, ITEM_IN(p, dtotal, at.item) * size);
+  const Source x_rows = source(x, o.x_dtype, ITEM_IN(p, x, at.item) * size);
+  const Source dy_rows = source(dy, o.y_dtype, ITEM_IN(p, dy, at.item) * size);
+  Upcoming next_x = upcoming(x_rows, 2), next_dy = upcoming(dy_rows, 2);
   Held gammas;
   ParameterSums over_rows;
   EACH_PACK (k, o) {
@@ -96,18 +101,23 @@ kernel void row_norm_backward(
     const RowStatistics s = {
         o.centred != 0 ? means[ITEM_IN(p, means, at.item) * rows + row.index] : real(0),
         reciprocals[ITEM_IN(p, reciprocals, at.item) * rows + row.index]};
-    Held xs, gs;
+    aim(next_x, o.x_dtype, p.walk, o, at, row);
+    aim(next_dy, o.y_dtype, p.walk, o, at, row);
+    Held xs, gs, dtotals;
     Pack spare;
-    load_row(xs, source(x, o.x_dtype, ITEM_IN(p, x, at.item) * size), p.walk, o, at, row);
-    load_row(gs, source(dy, o.y_dtype, ITEM_IN(p, dy, at.item) * size), p.walk, o, at, row);
-    if (o.total_dtype != kAbsent) prefetch_row(passed, p.walk, o, at, row);
+    // A CPU loads each pack as it needs it, and finds it in its nearest cache.
+    if (LAYOUT != SOLO) load_row(xs, x_rows, p.walk, o, at, row);
+    if (LAYOUT != SOLO) load_row(gs, dy_rows, p.walk, o, at, row);
+    if (LAYOUT != SOLO && o.total_dtype != kAbsent) load_row(dtotals, passed, p.walk, o, at, row);
 
     TeamSums sums = {{0, 0, 0}};
     EACH_PACK (k, o) {
       const Span span = span_at(p.walk, o, at, row, k);
       if (span.count == 0) continue;
       thread Pack& standard = xs.pack[k];
-      EACH_ELEMENT (i, span) standard.element[i] = standardised(standard.element[i], s);
+      if (LAYOUT == SOLO) load(standard, x_rows, span), load(gs.pack[k], dy_rows, span);
+      EACH_ELEMENT_FETCHING (i, span, next_x)
+        standard.element[i] = standardised(standard.element[i], s);
       if (o.activation != kIdentity) {
         load_parameter(spare, o.has_beta != 0, 0, beta, ITEM_IN(p, beta, at.item), p.walk, o, at,
                        k);
@@ -118,7 +128,7 @@ kernel void row_norm_backward(
         through_activation(gs.pack[k], spare, span, o.activation, p.leak);
       }
       observe(standard, gs.pack[k], gammas.pack[k], over_rows.gamma.pack[k], over_rows.beta.pack[k],
-              sums, span, o);
+              sums, span, next_dy, o);
     }
     if (o.x_gradient == 0) continue;
 
@@ -143,24 +153,27 @@ kernel void row_norm_backward(
     EACH_PACK (k, o) {
       const Span span = span_at(p.walk, o, at, row, k);
       if (span.count == 0) continue;
-      thread Pack& h = gs.pack[k];
+      thread const Pack& h = gs.pack[k];
+      Pack result;
       thread const Pack& standard = xs.pack[k];
       if (o.mask_dtype == kAbsent) {
-        EACH_ELEMENT (i, span)
-          h.element[i] = (h.element[i] - fma(standard.element[i], slope, shift)) * s.reciprocal;
+        EACH_ELEMENT_FETCHING (i, span, next_x)
+          result.element[i] =
+              (h.element[i] - fma(standard.element[i], slope, shift)) * s.reciprocal;
       } else {
         load(spare, source(mask, kBool, ITEM_IN(p, mask, at.item) * p.mask.size), o.mask_spread,
              p.mask, span);
         EACH_ELEMENT (i, span) {
           const real through = times(spare.element[i], times(slope, standard.element[i]) + shift);
-          h.element[i] = times(h.element[i] - through, s.reciprocal);
+          result.element[i] = times(h.element[i] - through, s.reciprocal);
         }
       }
       if (o.total_dtype != kAbsent) {
-        load(spare, passed, span);
-        EACH_ELEMENT (i, span) h.element[i] += spare.element[i];
+        if (LAYOUT == SOLO) load(spare, passed, span);
+        EACH_ELEMENT (i, span)
+          result.element[i] += LAYOUT == SOLO ? spare.element[i] : dtotals.pack[k].element[i];
       }
-      store(sink(dx, o.x_dtype, at.item * size), span, h);
+      store(sink(dx, o.x_dtype, at.item * size), span, result);
     }
   }
 

@@ -53,8 +53,9 @@ INLINE void add_squares(thread TeamSums& sums, thread const Pack& gaps, Span spa
 INLINE real not_negative(real value) { return value < 0 ? real(0) : value; }
 
 // The moments of the team's tile. A rough mean comes first, and is the pivot for the rest.
-INLINE RowMoments measure(thread const Held& x, Source mask, constant RowParams& p, RowOptions o,
-                          thread const RowPlace& at, Row row, threadgroup real* memory) {
+INLINE RowMoments measure(thread const Held& x, thread Upcoming& next, Source mask,
+                          constant RowParams& p, RowOptions o, thread const RowPlace& at, Row row,
+                          threadgroup real* memory) {
   const bool is_masked = o.mask_dtype != kAbsent;
   const uint start = first_column(p.walk, o, at, 0);
   real count = real(min(p.walk.length, first_column(p.walk, o, at, o.packs)) - start);
@@ -84,11 +85,7 @@ INLINE RowMoments measure(thread const Held& x, Source mask, constant RowParams&
   EACH_PACK (k, o) {
     const Span span = span_at(p.walk, o, at, row, k);
     if (span.count == 0) continue;
-    if (o.centred == 0 && !is_masked) {
-      add_squares(sums, x.pack[k], span);
-      continue;
-    }
-    EACH_ELEMENT (i, span) gaps.element[i] = x.pack[k].element[i] - pivot;
+    EACH_ELEMENT_FETCHING (i, span, next) gaps.element[i] = x.pack[k].element[i] - pivot;
     if (is_masked)
       EACH_ELEMENT (i, span) gaps.element[i] = times(kept.pack[k].element[i], gaps.element[i]);
     add_squares(sums, gaps, span);
@@ -104,12 +101,14 @@ INLINE RowMoments measure(thread const Held& x, Source mask, constant RowParams&
 // The norm sees the sum as it is stored.
 INLINE void add_branch(thread Held& x, Source branch, Sink total, constant RowWalk& walk,
                        RowOptions o, thread const RowPlace& at, Row row) {
+  Upcoming next = upcoming(branch, 1);
+  aim(next, branch.dtype, walk, o, at, row);
   Held added;
   load_row(added, branch, walk, o, at, row);
   EACH_PACK (k, o) {
     const Span span = span_at(walk, o, at, row, k);
     if (span.count == 0) continue;
-    EACH_ELEMENT (i, span) x.pack[k].element[i] += added.pack[k].element[i];
+    EACH_ELEMENT_FETCHING (i, span, next) x.pack[k].element[i] += added.pack[k].element[i];
     round_to(x.pack[k], total.dtype, span);
     store(total, span, x.pack[k]);
   }
@@ -130,6 +129,9 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
   const RowPlace at = place_of(p.walk, o, threadgroup_position, thread_index);
   const ulong size = p.walk.rows * p.walk.length, rows_before = at.item * p.walk.rows;
   const SavedRows saved = {means + rows_before, reciprocals + rows_before, counts + rows_before};
+  const Source xs = source(x, o.x_dtype, ITEM_IN(p, x, at.item) * size);
+  const Source branches = source(branch, o.branch_dtype, ITEM_IN(p, branch, at.item) * size);
+  Upcoming next = upcoming(xs, o.stage == kWhole ? 2 : 1);
   Held gammas, betas;
   if (o.stage != kMeasure) {
     EACH_PACK (k, o) {
@@ -144,11 +146,11 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
   for (uint step = 0; step < p.walk.steps; ++step) {
     const Row row = row_at(p.walk, at, step);
     const bool leads = row.exists && at.team.member == 0;
+    aim(next, o.x_dtype, p.walk, o, at, row);
     Held held;
-    load_row(held, source(x, o.x_dtype, ITEM_IN(p, x, at.item) * size), p.walk, o, at, row);
+    load_row(held, xs, p.walk, o, at, row);
     if (o.branch_dtype != kAbsent) {
-      add_branch(held, source(branch, o.branch_dtype, ITEM_IN(p, branch, at.item) * size),
-                 sink(total, o.total_dtype, at.item * size), p.walk, o, at, row);
+      add_branch(held, branches, sink(total, o.total_dtype, at.item * size), p.walk, o, at, row);
     }
 
     RowStatistics s;
@@ -157,7 +159,8 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
                         saved.reciprocals[row.index]};
     } else {
       const Source kept = source(mask, o.mask_dtype, ITEM_IN(p, mask, at.item) * p.mask.size);
-      const RowMoments m = measure(held, kept, p, o, at, row, memory);
+      // Past the last row, measuring the first again takes fewer instructions than skipping it.
+      const RowMoments m = measure(held, next, kept, p, o, at, Row{row.index, true}, memory);
       if (o.stage == kMeasure) {
         if (leads) partials[rows_before * p.walk.tiles + at.tile * p.walk.rows + row.index] = m;
         continue;
@@ -169,10 +172,10 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
     EACH_PACK (k, o) {
       const Span span = span_at(p.walk, o, at, row, k);
       if (span.count == 0) continue;
-      thread Pack& z = held.pack[k];
-      EACH_ELEMENT (i, span) {
-        z.element[i] = preactivation(standardised(z.element[i], s), gammas.pack[k].element[i],
-                                     betas.pack[k].element[i]);
+      Pack z;
+      EACH_ELEMENT_FETCHING (i, span, next) {
+        z.element[i] = preactivation(standardised(held.pack[k].element[i], s),
+                                     gammas.pack[k].element[i], betas.pack[k].element[i]);
       }
       activate(z, span, o.activation, p.leak);
       store(sink(y, o.y_dtype, at.item * size), span, z);

@@ -64,7 +64,7 @@ struct Launch {
   // Names the kernel apart from its options.
   std::string key() const;
   // The most threads that CUDA compiles it for. A needlessly high bound costs registers.
-  uint32_t threads_bound() const { return threads <= 256 ? 256 : threads <= 512 ? 512 : 1024; }
+  uint32_t threads_bound() const { return threads <= 256 ? 256 : 1024; }
 };
 
 // Views into the text it was parsed from.
