@@ -91,5 +91,9 @@ def rows_of(suite: str, with_torch: bool, only: str) -> Iterator[Row]:
         return _head_rows()
     if suite == "first-call":
         return _first_call_rows()
-    with_torch = with_torch and suite in ("layers", "row-norms") and importlib.util.find_spec("torch") is not None
+    with_torch = (
+        with_torch
+        and suite in ("layers", "row-norms")
+        and importlib.util.find_spec("torch") is not None
+    )
     return (_workload_row(w, with_torch) for w in SUITES[suite](on_gpu()) if only in w.label)

@@ -84,4 +84,11 @@ def shapes(gpu: bool) -> list[Workload]:
     return [Workload(name, shape, dtype, axis) for name, shape, axis in rows]
 
 
-SUITES = {"layers": layers, "row-norms": row_norms, "row-shapes": row_shapes, "others": others, "small": small, "shapes": shapes}
+SUITES = {
+    "layers": layers,
+    "row-norms": row_norms,
+    "row-shapes": row_shapes,
+    "others": others,
+    "small": small,
+    "shapes": shapes,
+}

@@ -1,11 +1,12 @@
 """equinox.nn's norms on fused kernels.
 
 Each layer is a subclass of equinox's, with the same arguments, leaves, state and result type. It
-takes one example with channels first, and is mapped over a batch with `jax.vmap`. It adds
-`activation` and `backend` to the constructor and `residual` to the call, as in `jaxmps.batch_norm`.
+takes one example with channels first, or one token, and is mapped over a batch with `jax.vmap`. It
+adds `activation` and `backend` to the constructor and, except in layer and RMS norm, `residual` to
+the call, as in `jaxmps.batch_norm`.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, TypeVar, overload
 
 import jax
@@ -18,11 +19,12 @@ from ._layers import call
 from ._ops.activation import Activation
 from ._ops.norm import api
 from ._ops.norm.statistics import Moments
+from ._ops.row_norm.api import layer_norm, rms_norm
 
 with _layers.extra("equinox", __name__):
     import equinox as eqx
 
-__all__ = ["BatchNorm", "GroupNorm"]
+__all__ = ["BatchNorm", "GroupNorm", "LayerNorm", "RMSNorm"]
 
 _State = TypeVar("_State")
 
@@ -202,3 +204,94 @@ class GroupNorm(eqx.nn.GroupNorm):
         options = _options(check, self, given)
         y = api.group_norm(given.x, self.weight, self.bias, num_groups=self.groups, **options)[0]
         return y if state is _NO_STATE else (y, state)
+
+
+class LayerNorm(eqx.nn.LayerNorm):
+    """`equinox.nn.LayerNorm`, computing `activation(norm(x))`."""
+
+    activation: Activation = eqx.field(static=True)
+    backend: str | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        eps: float = 1e-5,
+        use_weight: bool = True,
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        *,
+        elementwise_affine: bool | None = None,
+        activation: Activation = None,
+        backend: str | None = None,
+    ) -> None:
+        super().__init__(
+            shape, eps, use_weight, use_bias, dtype, elementwise_affine=elementwise_affine
+        )
+        self.activation = _layers.checked_activation("equinox.LayerNorm", activation)
+        self.backend = backend
+
+    @overload
+    def __call__(self, x: ArrayLike, *, key: jax.Array | None = None) -> jax.Array: ...
+
+    @overload
+    def __call__(
+        self, x: ArrayLike, state: _State, *, key: jax.Array | None = None
+    ) -> tuple[jax.Array, _State]: ...
+
+    def __call__(
+        self, x: ArrayLike, state: object = _NO_STATE, *, key: jax.Array | None = None
+    ) -> jax.Array | tuple[jax.Array, object]:
+        """The result, or `(result, state)` if a state is passed."""
+        y = _normalize_token(Checker("equinox.LayerNorm"), layer_norm, self, x)
+        return y if state is _NO_STATE else (y, state)
+
+
+class RMSNorm(eqx.nn.RMSNorm):
+    """`equinox.nn.RMSNorm`, computing `activation(norm(x))`."""
+
+    activation: Activation = eqx.field(static=True)
+    backend: str | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        eps: float = 1e-5,
+        use_weight: bool = True,
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        *,
+        activation: Activation = None,
+        backend: str | None = None,
+    ) -> None:
+        super().__init__(shape, eps, use_weight, use_bias, dtype)
+        self.activation = _layers.checked_activation("equinox.RMSNorm", activation)
+        self.backend = backend
+
+    @overload
+    def __call__(self, x: ArrayLike, *, key: jax.Array | None = None) -> jax.Array: ...
+
+    @overload
+    def __call__(
+        self, x: ArrayLike, state: _State, *, key: jax.Array | None = None
+    ) -> tuple[jax.Array, _State]: ...
+
+    def __call__(
+        self, x: ArrayLike, state: object = _NO_STATE, *, key: jax.Array | None = None
+    ) -> jax.Array | tuple[jax.Array, object]:
+        """The result, or `(result, state)` if a state is passed."""
+        y = _normalize_token(Checker("equinox.RMSNorm"), rms_norm, self, x)
+        return y if state is _NO_STATE else (y, state)
+
+
+def _normalize_token(
+    check: Checker, norm: Callable[..., jax.Array], layer: LayerNorm | RMSNorm, x: ArrayLike
+) -> jax.Array:
+    x = check.floating("x", x)
+    if x.shape != layer.shape:
+        raise check.value_error(
+            f"x must be one token, of shape {layer.shape}; got shape {x.shape}. Map the layer over "
+            "further axes with jax.vmap."
+        )
+    row = jax.tree.map(jnp.ravel, (x, layer.weight, layer.bias))
+    y = norm(*row, epsilon=layer.eps, activation=layer.activation, backend=layer.backend)
+    return y.reshape(x.shape)

@@ -1,12 +1,13 @@
 """flax.linen's norms on fused kernels.
 
 Each layer is a subclass of flax's, with the same name, arguments, variables and result type. It
-adds `activation` and `backend` to the constructor and `residual` to the call, as in
-`jaxmps.batch_norm`. Statistics are always computed stably and in at least float32, whatever
-`use_fast_variance` and `force_float32_reductions` say.
+adds `activation` and `backend` to the constructor and, except in layer and RMS norm, `residual` to
+the call, as in `jaxmps.batch_norm`. Statistics are always computed stably and in at least float32,
+whatever `use_fast_variance` and `force_float32_reductions` say.
 """
 
 from collections.abc import Hashable
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,18 +15,21 @@ from jax.typing import ArrayLike
 
 from . import _layers
 from ._checks import Checker
-from ._layers import call
+from ._layers import call, rows
 from ._ops.activation import Activation
+from ._ops.axes import sorted_axes
 
 with _layers.extra("flax", __name__):
     from flax import linen as nn
 
-__all__ = ["BatchNorm", "GroupNorm", "InstanceNorm"]
+__all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm"]
+
+_Layer: TypeAlias = "BatchNorm | InstanceNorm | GroupNorm | LayerNorm | RMSNorm"
 
 
 def _call(
     check: Checker,
-    layer: "BatchNorm | InstanceNorm | GroupNorm",
+    layer: _Layer,
     given: call.Elements,
     sizes: tuple[int, ...],
     axis_name: Hashable | None,
@@ -34,7 +38,7 @@ def _call(
     scale = bias = None
     if layer.use_scale:
         scale = layer.param("scale", layer.scale_init, sizes, layer.param_dtype)
-    if layer.use_bias:
+    if not isinstance(layer, RMSNorm) and layer.use_bias:
         bias = layer.param("bias", layer.bias_init, sizes, layer.param_dtype)
     dtype = layer.dtype
     if dtype is None:
@@ -134,3 +138,38 @@ def _count_groups(
             f"{name} must be a positive divisor of the {channels} channels; got {value}"
         )
     return divisor if group_size is None else channels // divisor
+
+
+class LayerNorm(nn.LayerNorm):
+    """`flax.linen.LayerNorm`, computing `activation(norm(x))`."""
+
+    activation: Activation = None
+    backend: str | None = None
+
+    @nn.compact
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        """Normalises x by its mean and variance over the reduction axes."""
+        return _normalize_rows(Checker("linen.LayerNorm"), self, x, mask)
+
+
+class RMSNorm(nn.RMSNorm):
+    """`flax.linen.RMSNorm`, computing `activation(norm(x))`."""
+
+    activation: Activation = None
+    backend: str | None = None
+
+    @nn.compact
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        """Divides x by its root mean square over the reduction axes."""
+        return _normalize_rows(Checker("linen.RMSNorm"), self, x, mask)
+
+
+def _normalize_rows(
+    check: Checker, layer: LayerNorm | RMSNorm, x: ArrayLike, mask: ArrayLike | None
+) -> jax.Array:
+    given = call.elements(check, x, None, mask)
+    shape = given.x.shape
+    sizes = tuple(shape[i] for i in sorted_axes(check, "feature_axes", layer.feature_axes, shape))
+    norm = _call(check, layer, given, sizes, layer.axis_name)
+    centred = isinstance(layer, LayerNorm)
+    return rows.normalize(norm, centred, layer.reduction_axes, layer.feature_axes)

@@ -2,11 +2,12 @@
 
 Each layer is a subclass of flax's, with the same name, arguments, state and result type, so
 `train()`, `eval()` and `nnx.view` reach it. It adds `activation` and `backend` to the constructor
-and `residual` to the call, as in `jaxmps.batch_norm`. `dtype` is the type of the result: unlike
-flax, the layers do not first round x, the parameters and the running statistics to it.
+and, except in layer and RMS norm, `residual` to the call, as in `jaxmps.batch_norm`. `dtype` is the
+type of the result: unlike flax, the layers do not first round x, the parameters and the running
+statistics to it.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax import lax
@@ -14,28 +15,32 @@ from jax.typing import ArrayLike
 
 from . import _layers
 from ._checks import Checker
-from ._layers import call
+from ._layers import call, rows
 from ._ops.activation import Activation
 
 with _layers.extra("flax", __name__):
     from flax import nnx
     from flax.nnx.nn.dtypes import promote_dtype as _default_promotion
 
-__all__ = ["BatchNorm", "GroupNorm", "InstanceNorm"]
+__all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm"]
+
+_Layer: TypeAlias = "BatchNorm | InstanceNorm | GroupNorm | LayerNorm | RMSNorm"
 
 
 def _call(
     check: Checker,
-    layer: "BatchNorm | InstanceNorm | GroupNorm",
+    layer: _Layer,
     given: call.Elements,
     *statistics: nnx.Variable[jax.Array],
 ) -> tuple[call.Call, list[jax.Array]]:
     """The call, and the values of the statistics."""
-    variables = (*statistics, layer.scale, layer.bias)
+    variables = (*statistics, layer.scale, *(() if isinstance(layer, RMSNorm) else (layer.bias,)))
     arrays: Any = (given.x, *(None if v is None else v[...] for v in variables))
     is_custom = layer.promote_dtype is not _default_promotion
     if is_custom:
         arrays = layer.promote_dtype(arrays, dtype=layer.dtype)
+    if isinstance(layer, RMSNorm):
+        arrays = (*arrays, None)  # it has no bias
     x, *values, scale, bias = arrays
     dtype = layer.dtype
     if dtype is None:
@@ -147,3 +152,47 @@ class GroupNorm(nnx.GroupNorm):
                 f"{given.x.shape}"
             )
         return _call(check, self, given)[0].group_norm(self.num_groups, self.reduction_axes)
+
+
+class LayerNorm(nnx.LayerNorm):
+    """`flax.nnx.LayerNorm`, computing `activation(norm(x))`."""
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        activation: Activation = None,
+        backend: str | None = None,
+        **flax_arguments: Any,
+    ) -> None:
+        super().__init__(num_features, **flax_arguments)
+        self.activation = _layers.checked_activation("nnx.LayerNorm", activation)
+        self.backend = backend
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
+        """Normalises x by its mean and variance over the reduction axes."""
+        check = Checker("nnx.LayerNorm")
+        norm, _ = _call(check, self, call.elements(check, x, None, mask))
+        return rows.normalize(norm, True, self.reduction_axes, self.feature_axes)
+
+
+class RMSNorm(nnx.RMSNorm):
+    """`flax.nnx.RMSNorm`, computing `activation(norm(x))`."""
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        activation: Activation = None,
+        backend: str | None = None,
+        **flax_arguments: Any,
+    ) -> None:
+        super().__init__(num_features, **flax_arguments)
+        self.activation = _layers.checked_activation("nnx.RMSNorm", activation)
+        self.backend = backend
+
+    def __call__(self, x: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
+        """Divides x by its root mean square over the reduction axes."""
+        check = Checker("nnx.RMSNorm")
+        norm, _ = _call(check, self, call.elements(check, x, None, mask))
+        return rows.normalize(norm, False, self.reduction_axes, self.feature_axes)

@@ -83,6 +83,39 @@ def test_pretrained_resnet_classifies_and_fine_tunes(load, capsys):
     assert first == pytest.approx(np.log(2), abs=1e-4) and last < first
 
 
+@needs_network
+def test_gpt2s_logits_match_flaxs_layers(load, native_backend):
+    example = load("finetune_gpt2")
+    # "Hello, my dog is cute"
+    arrays = example.pretrained_params(), np.int32([[15496, 11, 616, 3290, 318, 13779]])
+
+    def logits(params, tokens):
+        hidden = example.GPT2().apply({"params": params}, tokens)
+        return hidden @ params["wte"]["embedding"].T
+
+    with jax.default_matmul_precision("highest"):
+        ours = run(logits, *arrays, backend=native_backend, calls=13)
+        example.LayerNorm = nn.LayerNorm
+        theirs = run(lambda *a: logits(*a), *arrays, backend="reference")
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
+
+
+@needs_network
+def test_gpt2_fine_tunes_on_a_users_file(load, capsys, tmp_path):
+    example, path = load("finetune_gpt2"), tmp_path / "log.txt"
+    path.write_text(example.DEFAULT_TEXT[:600], "utf-16", newline="\r\n")
+    example.main([str(path), "--steps=3", "--batch-size=1", "--length=48"])
+    output = capsys.readouterr()
+    before, after = map(float, re.findall(r"perplexity \w+: (\S+)", output.out))
+    # Untrained weights would give tens of thousands.
+    assert after < before < 1000 and "3/3" in output.err
+
+    path.write_bytes("café".encode("latin-1"))
+    with pytest.raises(SystemExit):
+        example.main([str(path)])
+    assert "as UTF-8 text" in capsys.readouterr().err
+
+
 def test_segmentation_learns_and_saves_a_picture(load, capsys, tmp_path):
     picture = tmp_path / "pictures" / "predictions.png"
     load("segmentation").main(["--steps=30", "--depth=1", f"--output={picture}"])

@@ -71,7 +71,12 @@ def _adapted(launch: Launch, plan: Plan) -> Launch:
         shared = sum(1 << launch.sharable.index(name) for name in plan.shared_parameters(launch))
         bound = {name for _, name in launch.reads + launch.writes}
         overlaps = any({buffer.name, buffer.aliases} <= bound for buffer in plan.results)
-        variant = _Specialised(**vars(grid.variant), shared=shared, overlaps=overlaps, resident_threads=grid.resident_threads)
+        variant = _Specialised(
+            **vars(grid.variant),
+            shared=shared,
+            overlaps=overlaps,
+            resident_threads=grid.resident_threads,
+        )
         grid = dataclasses.replace(grid, variant=variant)
     return dataclasses.replace(launch, grid=grid)
 

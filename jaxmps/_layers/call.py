@@ -1,7 +1,8 @@
 """One call of a flax layer, in terms of the functional norms."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypedDict
 
 import jax
@@ -107,6 +108,14 @@ class Call:
     dtype: DTypeLike
     axis_name: Hashable | None
 
+    @property
+    def shards(self) -> Shards:
+        groups = self.layer.axis_index_groups
+        return Shards(
+            self.check.named_axes(self.axis_name, api.UNBOUND_ADVICE),
+            None if groups is None else tuple(map(tuple, groups)),
+        )
+
     def frozen_norm(self, features: Folding, mean: jax.Array, variance: jax.Array) -> jax.Array:
         x, residual, mask = self.given.map(features.fold).map(_with_batch(features))
         vectors = self._vectors(features.sizes, mean=mean, var=variance)
@@ -206,18 +215,19 @@ class Call:
             dtype=self.dtype,
         )
         spec = dataclasses.replace(spec, group_size=group_size)
-        groups = self.layer.axis_index_groups
-        shards = Shards(
-            self.check.named_axes(self.axis_name, api.UNBOUND_ADVICE),
-            None if groups is None else tuple(map(tuple, groups)),
-        )
-        try:
-            return api.norm_over_shards(self.check, spec, inputs, shards, options["backend"])
-        except NotImplementedError as error:
-            raise self.check.value_error(
-                "JAX supports axis_index_groups only under pmap and shard_map(check_vma=False). "
-                "Use one of those, or give each group a mesh or vmap axis of its own."
-            ) from error
+        with explaining_index_groups(self.check):
+            return api.norm_over_shards(self.check, spec, inputs, self.shards, options["backend"])
+
+
+@contextlib.contextmanager
+def explaining_index_groups(check: Checker) -> Iterator[None]:
+    try:
+        yield
+    except NotImplementedError as error:
+        raise check.value_error(
+            "JAX supports axis_index_groups only under pmap and shard_map(check_vma=False). "
+            "Use one of those, or give each group a mesh or vmap axis of its own."
+        ) from error
 
 
 def _lacks_batch(features: Folding) -> bool:

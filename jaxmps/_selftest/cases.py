@@ -8,10 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from .._ops.arithmetic.api import add, divide, multiply, subtract
+from .._ops.head.api import linear_cross_entropy
 from .._ops.loss.api import loss
+from .._ops.loss.cross_entropy import cross_entropy
 from .._ops.norm.api import batch_norm, batch_norm_inference, group_norm, instance_norm
+from .._ops.row_norm.api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 
 SIDE = CHANNELS = 32
+# More than any device holds in one threadgroup.
+_LONG_ROW = 20000
 
 _SOFTMAX = "softmax_cross_entropy"
 _OTHER_LOSSES = (
@@ -50,6 +55,27 @@ def _classify(logits: jax.Array, backend: str) -> jax.Array:
     return loss(logits.at[:, -1].set(-jnp.inf), labels, kind=_SOFTMAX, backend=backend)
 
 
+def _add_and_normalize(
+    norm: Callable[..., tuple[jax.Array, jax.Array]], *arrays: jax.Array, backend: str
+) -> jax.Array:
+    return jnp.subtract(*norm(*arrays, backend=backend))
+
+
+def _capped(logits: jax.Array, backend: str) -> jax.Array:
+    labels = jnp.arange(logits.shape[0]) % logits.shape[1]
+    results = cross_entropy(
+        logits, labels, z_loss=0.1, soft_cap=0.5, return_logsumexp=True, backend=backend
+    )
+    return jnp.add(*results)
+
+
+def _head(hidden: jax.Array, kernel: jax.Array, backend: str) -> jax.Array:
+    # A GPU's usual products keep only three digits of float32.
+    with jax.default_matmul_precision("highest"):
+        labels = jnp.arange(hidden.shape[0]) % kernel.shape[1]
+        return linear_cross_entropy(hidden - 0.5, kernel - 0.5, labels, backend=backend)
+
+
 def _square(x: jax.Array, backend: str) -> jax.Array:
     """One buffer in two slots, which the language specification frowns on."""
     return multiply(x, x, backend=backend)
@@ -74,6 +100,7 @@ def _training_case(batch: int, dtype: str = "float32") -> Case:
 def all_cases(batch: int) -> list[Case]:
     images, vector = (batch, SIDE, SIDE, CHANNELS), (CHANNELS,)
     norm = [images, vector, vector]
+    tokens, width = (batch * SIDE, SIDE * CHANNELS), (SIDE * CHANNELS,)
     planes = functools.partial(instance_norm, channel_axis=1, activation="gelu")
     arithmetic = dict(add=add, subtract=subtract, multiply=multiply, divide=divide)
     return [
@@ -82,6 +109,14 @@ def all_cases(batch: int) -> list[Case]:
         Case("batch_norm_inference", batch_norm_inference, [*norm, vector, vector]),
         Case("instance_norm, channels first, gelu", planes, norm),
         Case("group_norm", functools.partial(group_norm, num_groups=8), norm),
+        Case("layer_norm", layer_norm, [tokens, width, width]),
+        Case("rms_norm, long rows", rms_norm, [(batch, _LONG_ROW), (_LONG_ROW,)]),
+        *(
+            Case(f.__name__, functools.partial(_add_and_normalize, f), [tokens, tokens, width])
+            for f in (add_layer_norm, add_rms_norm)
+        ),
+        Case("cross_entropy, z-loss, soft cap", _capped, [tokens]),
+        Case("linear_cross_entropy", _head, [(tokens[0], CHANNELS), (CHANNELS, 1001)]),
         *(
             Case(f"loss, {kind}", functools.partial(loss, kind=kind), [images, images])
             for kind in (_SOFTMAX, *_OTHER_LOSSES)

@@ -31,6 +31,7 @@ CASES = {
     ),
     "rows": (lambda x: SOFTMAX(x, x), (4, 200), "float32"),
     "staged rows": (lambda x: SOFTMAX(x, jnp.zeros(4, "int32")), (4, 8), "float64"),
+    "row norm": (lambda x: jaxmps.add_layer_norm(x, x, x[0])[0], (40, 96), "bfloat16"),
     "broadcast": (lambda x: jaxmps.divide(x, x[0], minimum=0), (4, 8), "float32"),
 }
 

@@ -46,12 +46,12 @@ def place(tree, mesh, specs=None):
 
 
 def assert_nothing_large_moves(text, backend="cpu"):
-    """The only traffic is sums and maxima of a few numbers per channel."""
+    """The only traffic is sums and maxima of a few numbers per channel, and the head's kernel."""
     assert backend == "reference" or custom_calls_in(text)
     assert not re.findall(r"all-gather|all-to-all|collective-permute", text)
     for results in re.findall(r"= (.*?) all-reduce(?:-start)?\(", text):
         for shape in re.findall(r"\[([\d,]+)\]", results):
-            assert math.prod(map(int, shape.split(","))) <= 8, results
+            assert math.prod(map(int, shape.split(","))) <= 8 or shape.endswith("3,8"), results
 
 
 def run_sharded(function, *arguments, backend="cpu"):
@@ -159,7 +159,7 @@ def mapped(name, mesh, axes="data", **options):
     def local(arrays):
         if name == "batch_norm":
             return subject(arrays, axis_name=axes)
-        if name == "class_indices":
+        if name in ("class_indices", "head"):
             counted = lax.psum((arrays["labels"] != -1).sum(), axes)
             return lax.psum(subject(arrays, reduction="sum"), axes) / counted
         value = subject(arrays)
@@ -202,7 +202,9 @@ def test_shard_map_over_one_of_two_axes(name):
     check_mapped(name, make_mesh(data=2, model=2), axis_names={"data"})
 
 
-@pytest.mark.parametrize("name", ["batch_norm", "instance_norm", "dense_labels", "divide"])
+@pytest.mark.parametrize(
+    "name", ["batch_norm", "instance_norm", "dense_labels", "divide", "add_layer_norm", "head"]
+)
 def test_second_derivatives_under_shard_map(x64, rng, name):
     subject, arrays, cotangent = case(name)
     arrays, direction = wide((arrays, subject.arrays(rng)))
@@ -308,7 +310,7 @@ def test_two_processes():
 
 def check_in_this_process():
     mesh = make_mesh()
-    for name in ["batch_norm", "group_norm", "class_indices", "divide"]:
+    for name in ["batch_norm", "group_norm", "class_indices", "divide", "add_layer_norm", "head"]:
         subject, arrays, cotangent = case(name)
         actual = run_sharded(with_fixed(subject), *place((arrays, subject.fixed, cotangent), mesh))
         expected = subject.value(arrays), subject.gradients(arrays, cotangent)

@@ -48,6 +48,12 @@ def test_debug_nans_names_a_bad_class_index(backend, transform):
             function(LOGITS, np.int32([-100, 7, 0]))
 
 
+def test_debug_nans_names_a_bad_index_in_the_head(backend):
+    message = r"linear_cross_entropy\. The class index at \(1,\) is 7, .* 4 classes"
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match=message):
+        jaxmps.linear_cross_entropy(LOGITS, np.ones((4, 4)), [0, 7, 1], backend=backend)
+
+
 def test_debug_nans_and_debug_infs_name_the_operation(backend):
     with jax.debug_nans(True):
         with pytest.raises(FloatingPointError, match=r"\(nan\) encountered in jaxmps.divide\."):
@@ -106,6 +112,7 @@ LINEAR = [
     ("batch_norm_inference", ["x", "mean", "beta"]),
     ("instance_norm", ["gamma"]),
     ("class_indices", ["weights"]),
+    ("rms_norm", ["gamma"]),
     ("cosine_distance", ["predictions"]),
 ]
 

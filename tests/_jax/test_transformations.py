@@ -65,7 +65,9 @@ def test_jit_with_strict_promotion_and_donation(native_backend, rng, name):
     subject.check(compiled(donated, cotangent), arrays, cotangent)
     assert all(array.is_deleted() for array in donated.values())
     targets = custom_calls_in(compiled.as_text())
-    assert set(targets) == {f"jaxmps_{native_backend}"} and len(targets) >= 2
+    assert set(targets) == {f"jaxmps_{native_backend}"} and len(targets) >= (
+        1 if name == "head" else 2
+    )
 
 
 @pytest.mark.parametrize("name", SUBJECTS)
@@ -294,6 +296,9 @@ def test_only_wanted_gradients_are_written(rng, name, wanted, written):
         ("batch_norm_inference", 0),
         ("group_norm", BATCH * 5 * 8 * 4),  # for each image: its moments, gamma and beta
         ("class_indices", 2 * BATCH * 5 * 4 + 4),  # two numbers per row, and the divisor
+        ("rms_norm", BATCH * 5 * 4),
+        # The statistics, a constant, and the total in place of both its terms.
+        ("add_layer_norm", 3 * BATCH * 5 * 4 + 4 - BATCH * 5 * 8 * 4),
         ("huber", 4),
         ("divide", 0),
     ],

@@ -51,6 +51,14 @@ def norm(name, shape, axis, rng):
     return function, arrays, dy, expected.y, expected.gradients(wide(dy))
 
 
+def row_norm(name, shape, axis, rng):
+    x = series(rng, shape, axis, 1, 2) + np.float32(0.1) * (np.indices(shape).sum(0) % 3)
+    arrays = jax.tree.map(np.float32, dict(x=x, gamma=rng.uniform(1, 2, shape[1])))
+    expected = oracle.RowNorm(**wide(arrays), centred=name == "layer_norm")
+    dy = np.float32(0.1 + 0.7 * (expected.standard > expected.standard.mean()))
+    return getattr(jaxmps, name), arrays, dy, expected.y, expected.gradients(wide(dy))
+
+
 def loss(kind, shape, axis, rng, dense=True, weights=None, **options):
     arrays, fixed = dict(predictions=series(rng, shape, axis, -0.5, 2)), {}
     if dense:
@@ -89,6 +97,8 @@ CASES = {
     "inference": case(norm, "batch_norm_inference", *LAST),
     "instance norm": case(norm, "instance_norm", *FIRST),
     "group norm": case(norm, "group_norm", *LAST),
+    "layer norm, long rows": case(row_norm, "layer_norm", (2, None), 1),
+    "RMS norm, many rows": case(row_norm, "rms_norm", (None, 2), 0),
     "softmax, rows": case(over_classes, SOFTMAX, (2, None), 1, dense=False),
     "softmax, dense rows": case(over_classes, SOFTMAX, (2, None), 1),
     "softmax, classes first": case(over_classes, SOFTMAX, (None, 2), 0, dense=False),

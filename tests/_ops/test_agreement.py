@@ -49,6 +49,19 @@ def arithmetic(name, secondary, **options):
     return functools.partial(getattr(jaxmps, name), **options), shapes
 
 
+def row_norm(function, *more, **options):
+    shapes = dict(x=(3, 8), gamma=(8,), beta=(8,)) | dict.fromkeys(more, (3, 8))
+    return functools.partial(function, **options), shapes
+
+
+def entropy(shape, **options):
+    def function(predictions, **arguments):
+        return jaxmps.cross_entropy(predictions, **arguments, **options, ignore_index=-1)
+
+    options |= dict(reduction="none", z_loss=0.1, return_logsumexp=True)
+    return functools.partial(function), dict(predictions=shape, labels=shape[:1], weights=shape[:1])
+
+
 frozen, statistics = jaxmps.batch_norm_inference, ("mean", "variance")
 CASES = {
     **{kind: loss(kind, (24,)) for kind in PER_ELEMENT},
@@ -70,6 +83,10 @@ CASES = {
     "frozen, masked": norm(frozen, (3, 4), 1, *statistics, "mask", activation="gelu"),
     "instance": norm(jaxmps.instance_norm, (2, 3, 8), 1, "mask", activation="relu6"),
     "group": norm(jaxmps.group_norm, (2, 3, 4), 2, num_groups=2, activation="leaky_relu"),
+    "layer": row_norm(jaxmps.layer_norm, activation="hard_swish"),
+    "rms, masked": row_norm(jaxmps.rms_norm, "mask", activation="gelu_exact"),
+    "z-loss": entropy((4, 515)),
+    "soft cap": entropy((8, 5), soft_cap=2),
 }
 
 
@@ -139,7 +156,8 @@ def tolerance(expected, function, shapes):
     """Five digits of each result, or in a norm of the largest in its channel or group."""
     size = np.nan_to_num(np.abs(expected), posinf=0)
     if expected.shape == shapes.get("x"):
-        others = np.delete(range(size.ndim), function.keywords["channel_axis"])
+        # A row norm has a statistic for each index of axis 0.
+        others = np.delete(range(size.ndim), function.keywords.get("channel_axis", 0))
         size = size.max(tuple(others), keepdims=True)
         if groups := function.keywords.get("num_groups"):
             size = size.reshape(groups, -1).max(1).repeat(size.size // groups)

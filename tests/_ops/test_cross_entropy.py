@@ -63,7 +63,9 @@ def test_any_combination(kernel_backend, data):
     options |= draw(st.sampled_from([dict(dense=True), dict(ignore_index=1)]))
     chosen = {name: value for name, value in options.items() if draw(st.booleans())}
     reduction = draw(st.sampled_from(REDUCTIONS))
-    check_cross_entropy(kernel_backend, tuple(shape), channel_axis=axis, reduction=reduction, **chosen)
+    check_cross_entropy(
+        kernel_backend, tuple(shape), channel_axis=axis, reduction=reduction, **chosen
+    )
 
 
 @pytest.mark.parametrize("classes", [4, 600])

@@ -1,5 +1,6 @@
 """Wrong arguments get an error that names the function, the argument and what was received."""
 
+import functools
 import warnings
 
 import jax
@@ -20,6 +21,10 @@ VALID = {
     "group_norm": dict(x=X, num_groups=2),
     "loss": dict(predictions=X, labels=X, kind=SOFTMAX),
     "add": dict(primary=X, secondary=X),
+    "layer_norm": dict(x=X),
+    "add_rms_norm": dict(x=X, branch=X),
+    "cross_entropy": dict(logits=X, labels=INDICES),
+    "linear_cross_entropy": dict(hidden=X, kernel=np.ones((4, 5)), labels=INDICES),
 }
 NORMS = list(VALID)[:4]
 
@@ -29,7 +34,7 @@ OF_EVERY_NORM = [
     (dict(x="text"), TypeError, "x must be an array.*got str"),
     (dict(x=None), TypeError, "x must be an array.*got None"),
     (dict(gamma=np.ones(3)), ValueError, r"gamma must .* shape \(4,\).*got shape \(3,\)"),
-    (dict(beta=np.ones((1, 1, 4))), ValueError, r"beta must .*got shape \(1, 1, 4\)"),
+    (dict(beta=np.ones((1, 3, 4))), ValueError, r"beta must .*got shape \(1, 3, 4\)"),
     (dict(residual=X[0]), ValueError, r"residual must have x's shape.*got shape \(3, 4\)"),
     (dict(channel_axis=3), ValueError, "channel_axis must be from -3 to 2.*got 3"),
     (dict(channel_axis=1.0), TypeError, "channel_axis must be a Python integer; got 1.0"),
@@ -37,6 +42,7 @@ OF_EVERY_NORM = [
     (dict(epsilon=np.nan), ValueError, "epsilon must be a finite number.*got nan"),
     (dict(activation="tanh"), ValueError, "activation must be None, 'relu'.*got 'tanh'"),
     (dict(activation=jnp.tanh), ValueError, "activation must be None"),
+    (dict(activation=functools.partial(jax.nn.gelu, x=1)), ValueError, "activation must be None"),
     (dict(activation=("relu", 0.1)), ValueError, "activation must be None"),
     (dict(dtype="int32"), TypeError, "dtype must be float32.*got int32"),
     (dict(dtype="float64"), TypeError, "dtype is float64, which needs jax_enable_x64"),
@@ -70,6 +76,24 @@ OTHERS = [
     ("add", dict(minimum=1, maximum=0), ValueError, "minimum must not exceed maximum"),
     ("add", dict(maximum=np.nan), ValueError, "maximum must be a number, or None"),
     ("add", dict(bias=np.ones(4)), TypeError, "bias must be a Python number"),
+    ("layer_norm", dict(x=1.0), ValueError, "x must have at least 1 axis"),
+    ("layer_norm", dict(axis=(0, 2)), ValueError, r"axis must be .* adjacent ones; got \(0, 2\)"),
+    ("layer_norm", dict(axis=3), ValueError, "axis must be from -3 to 2"),
+    ("layer_norm", dict(gamma=np.ones(3)), ValueError, r"gamma goes along axis.*\(4,\).*\(3,\)"),
+    ("layer_norm", dict(beta=np.ones((2, 4))), ValueError, r"beta must broadcast.*\(2, 4\)"),
+    ("layer_norm", dict(mask=X), TypeError, "mask must be boolean"),
+    ("layer_norm", dict(gamma_offset=np.inf), ValueError, "gamma_offset must be a finite"),
+    ("add_rms_norm", dict(branch=X[0]), ValueError, "branch must have x's shape"),
+    ("add_rms_norm", dict(branch=None), TypeError, "branch must be an array.*got None"),
+    ("cross_entropy", dict(weights=X), ValueError, r"weights .*class_weights.*\(2, 3, 4\)"),
+    ("cross_entropy", dict(class_weights=X[0]), ValueError, r"class_weights must .* \(4,\)"),
+    ("cross_entropy", dict(soft_cap=0), ValueError, "soft_cap must lie between"),
+    ("cross_entropy", dict(z_loss=-1), ValueError, "z_loss must be a finite number, 0 or more"),
+    ("cross_entropy", dict(return_logsumexp=1), TypeError, "return_logsumexp must be True or"),
+    ("cross_entropy", dict(axis_name="model"), ValueError, "axis_name must be bound"),
+    ("linear_cross_entropy", dict(kernel=np.ones((5, 4))), ValueError, "kernel .* its transpose"),
+    ("linear_cross_entropy", dict(bias=np.ones(4)), ValueError, r"bias must have shape \(5,\)"),
+    ("linear_cross_entropy", dict(labels=X[..., 0]), ValueError, "labels must be integer class"),
     *((name, dict(backend="gpu"), ValueError, "backend must be one of.*'gpu'") for name in VALID),
 ]
 

@@ -35,7 +35,9 @@ def test_shapes(backend, shape, classes):
 @pytest.mark.parametrize("logsumexp", [False, True])
 def test_everything_at_once(backend, reduction, logsumexp):
     weights = dict(weights_shape=(3, 1), class_weights=True) if logsumexp else {}
-    check_head(backend, (3, 5, 8), 201, reduction=reduction, logsumexp=logsumexp, **EXTRAS, **weights)
+    check_head(
+        backend, (3, 5, 8), 201, reduction=reduction, logsumexp=logsumexp, **EXTRAS, **weights
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
@@ -123,7 +125,9 @@ def test_examples_under_vmap_have_their_own_cotangents(backend, rng):
     labels, cotangent = rng.integers(11, size=5), normal(rng, 3)
 
     def each(hidden, kernel, backend):
-        return jax.vmap(lambda h: jaxmps.linear_cross_entropy(h, kernel, labels, backend=backend))(hidden)
+        return jax.vmap(lambda h: jaxmps.linear_cross_entropy(h, kernel, labels, backend=backend))(
+            hidden
+        )
 
     value, found = differentiate(each, arrays, cotangent, backend=backend)
     terms, _, gradients = oracle.linear_cross_entropy(

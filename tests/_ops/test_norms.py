@@ -1,8 +1,11 @@
+from functools import partial
+
 import jax
 import numpy as np
+import oracle
 import pytest
 from cases import ACTIVATIONS, NORMS, check_norm
-from harness import DTYPES, assert_close, normal, run
+from harness import DTYPES, assert_close, normal, run, value_and_vjp, wide
 from hypothesis import given
 from hypothesis import strategies as st
 from plans import assert_regime, each_device, launches_of, with_gradient
@@ -100,6 +103,47 @@ def test_activations(backend, activation, norm, shape, axis, residual):
     check_norm(
         backend, norm, shape, channel_axis=axis, activation=activation, residual_dtype=residual
     )
+
+
+def test_activations_by_function_are_those_of_jax_nn(backend, x64):
+    nn, x = jax.nn, np.float64([[*np.linspace(-9, 9, 37), -30, 30]])
+    functions = [nn.relu, nn.relu6, nn.leaky_relu, nn.swish, nn.gelu, nn.hard_swish, nn.identity]
+    functions += [partial(nn.gelu, approximate=False), partial(nn.leaky_relu, negative_slope=0.2)]
+
+    def passes(function, x):
+        return jax.vjp(function, x)[0], jax.grad(lambda x: function(x).sum())(x)
+
+    def fused(activation):
+        options = dict(epsilon=0, activation=activation, backend=backend)
+        return lambda x: jaxmps.batch_norm_inference(x, None, None, 0, 1, **options)
+
+    given = [*functions, "swish"]
+    found = run(lambda x: [passes(fused(f), x) for f in given], x, backend=backend, quickly=True)
+    expected = jax.jit(lambda x: [passes(f, x) for f in [*functions, nn.silu]])(x)
+    jax.tree.map(assert_close, found, expected)
+
+
+@pytest.mark.parametrize("norm", ["batch_norm", "batch_norm_inference", "group_norm"])
+def test_parameters_in_a_broadcasting_shape(backend, rng, norm):
+    """gamma differs by example, and beta does not."""
+    shapes = dict(x=(3, 4, 5), gamma=(3, 4, 1), beta=(4, 1))
+    arrays, dy = {k: normal(rng, shape) for k, shape in shapes.items()}, normal(rng, (3, 4, 5))
+    given = dict(mean=normal(rng, 4), variance=np.float32([1, 2, 3, 4])) if "inf" in norm else {}
+    options = (
+        dict(num_groups=2) if norm == "group_norm" else {k: v[:, None] for k, v in given.items()}
+    )
+
+    def function(**arrays):
+        results = getattr(jaxmps, norm)(**arrays, **options, channel_axis=1, backend=backend)
+        return jax.tree.leaves(results)[0]
+
+    y, found = run(value_and_vjp(function), arrays, dy, backend=backend, calls=2, quickly=True)
+    x, gamma, beta = map(wide, arrays.values())
+    plain = oracle.Norm(x, **wide(given), groups=options.get("num_groups"), channel_axis=1)
+    assert_close(y, gamma * plain.y + beta)
+    assert_close(found["x"], plain.gradients(gamma * dy)["x"])
+    assert_close(found["gamma"], (dy * plain.y).sum(2, keepdims=True))
+    assert_close(found["beta"], wide(dy).sum((0, 2))[:, None])
 
 
 @pytest.mark.parametrize("activation", ["relu", "relu6", "leaky_relu"])

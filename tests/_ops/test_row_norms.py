@@ -65,7 +65,11 @@ def test_types(backend, dtype):
 
 @pytest.mark.parametrize(
     ("x", "branch", "result"),
-    [("float32", "bfloat16", "bfloat16"), ("float16", "bfloat16", None), ("float32", None, "float64")],
+    [
+        ("float32", "bfloat16", "bfloat16"),
+        ("float16", "bfloat16", None),
+        ("float32", None, "float64"),
+    ],
 )
 def test_mixed_types(backend, x, branch, result):
     check_row_norm(backend, "rms", (6, 40), x, branch_dtype=branch, dtype=result, gamma_offset=1.0)
@@ -103,7 +107,11 @@ def test_a_vector_goes_along_the_axis(backend, rng):
 
 @pytest.mark.parametrize(
     ("norm", "shape", "mask"),
-    [("layer", (4, 6, 24), (4, 6, 1)), ("rms", (4, 6, 21), (21,)), ("layer", (2, 16400), (2, 16400))],
+    [
+        ("layer", (4, 6, 24), (4, 6, 1)),
+        ("rms", (4, 6, 21), (21,)),
+        ("layer", (2, 16400), (2, 16400)),
+    ],
 )
 def test_masks(backend, norm, shape, mask):
     check_row_norm(backend, norm, shape, mask_shape=mask, activation="silu")

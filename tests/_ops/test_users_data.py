@@ -61,6 +61,10 @@ def test_every_argument_takes_it(backend, hold, rng):
             jaxmps.loss(hold(x), hold(t), weights=hold(gamma), kind="huber", **options),
             jaxmps.batch_norm(hold(x), hold(gamma), residual=hold(t), mask=hold(mask), **options),
             jaxmps.divide(hold(x), hold(gamma), **options),
+            jaxmps.add_rms_norm(hold(x), hold(t), hold(gamma), mask=hold(mask), **options),
+            jaxmps.linear_cross_entropy(
+                *map(hold, (x.T, t, np.int64([2, 0, 1]))), class_weights=hold(gamma), **options
+            ),
         ]
 
     jax.tree.map(np.testing.assert_array_equal, results(hold), results(jnp.asarray))

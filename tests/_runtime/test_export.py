@@ -26,7 +26,9 @@ def with_any_batch(tree):
     )
 
 
-@pytest.mark.parametrize("name", ["batch_norm", "group_norm", "class_indices", "divide"])
+@pytest.mark.parametrize(
+    "name", ["batch_norm", "group_norm", "class_indices", "divide", "add_layer_norm", "head"]
+)
 def test_gradients_with_a_symbolic_batch(native_backend, rng, name):
     subject = SUBJECTS[name]
     arrays = subject.arrays(rng)

@@ -223,7 +223,9 @@ def _run_entropy(name, backend, rng, arrays, fixed, wanted, logsumexp, calls, op
     varied = {key: arrays[key] for key in wanted or arrays}
     with precision_for(real), jax.default_matmul_precision("highest"):
         both = value_and_vjp(function)
-        values, gradients = run(both, varied, cotangents, backend=backend, calls=calls, quickly=True)
+        values, gradients = run(
+            both, varied, cotangents, backend=backend, calls=calls, quickly=True
+        )
     for value, exact in zip(values, expected, strict=False):
         assert value.dtype == real
         assert_close(value, exact, name)
@@ -279,10 +281,14 @@ def check_head(
         rng, shape[:-1], classes, real_for(dtype), weights_shape, class_weights, options
     )
     is_half = jnp.dtype(dtype).itemsize == 2
-    shapes = dict(hidden=shape, kernel=(shape[-1], classes)) | (dict(bias=(classes,)) if bias else {})
+    shapes = dict(hidden=shape, kernel=(shape[-1], classes)) | (
+        dict(bias=(classes,)) if bias else {}
+    )
     for name, own in shapes.items():
         exact = rng.integers(-4, 5, own) / 8
-        arrays[name] = exact.astype(jnp.dtype(dtype)) if is_half else normal(rng, own, dtype, 0, 0.7)
+        arrays[name] = (
+            exact.astype(jnp.dtype(dtype)) if is_half else normal(rng, own, dtype, 0, 0.7)
+        )
     fixed, calls = dict(labels=labels), int(all(shape))
     gradients, expected, varied, real = _run_entropy(
         "linear_cross_entropy", backend, rng, arrays, fixed, wanted, logsumexp, calls, options
@@ -290,7 +296,10 @@ def check_head(
     if is_half:
         # As in hidden @ kernel, the logits' gradient is rounded to their type before it is summed.
         slack = np.abs(expected["logits"]) * float(jnp.finfo(dtype).eps) / 2
-        rows, (hidden, kernel) = range(len(shape) - 1), map(wide, map(arrays.get, ("hidden", "kernel")))
+        rows, (hidden, kernel) = (
+            range(len(shape) - 1),
+            map(wide, map(arrays.get, ("hidden", "kernel"))),
+        )
         bounds = dict(
             hidden=slack @ np.abs(kernel.T),
             kernel=np.tensordot(np.abs(hidden), slack, (rows, rows)),

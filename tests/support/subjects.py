@@ -27,7 +27,7 @@ class Subject:
 
     def arrays(self, rng, dtype="float32"):
         """Probabilities, which suit every loss; a norm's inputs take both signs."""
-        signed = ("x", "residual", "beta")
+        signed = ("x", "branch", "residual", "beta", "kernel")
         return {
             name: normal(rng, shape, dtype)
             if name in signed
@@ -83,6 +83,39 @@ def _loss(floats, fixed, **options):
     return Subject(*functions, floats, fixed)
 
 
+def _add_layer_norm(floats, fixed, **options):
+    """Both results count."""
+
+    def expected(x, branch, **arrays):
+        norm = oracle.RowNorm(x + branch, **arrays, centred=True, **options)
+        return norm.y - (x + branch) / 2, lambda g: norm.gradients(g, -g / 2)
+
+    def function(**arguments):
+        y, total = jaxmps.add_layer_norm(**options | arguments)
+        return y - total / 2
+
+    return Subject(function, expected, floats, fixed)
+
+
+def _rms_norm(floats):
+    def expected(**arrays):
+        norm = oracle.RowNorm(**arrays, centred=False)
+        return norm.y, norm.gradients
+
+    return Subject(jaxmps.rms_norm, expected, floats)
+
+
+def _entropy(name, floats, **options):
+    def function(**arguments):
+        with jax.default_matmul_precision("highest"):
+            return getattr(jaxmps, name)(**options | arguments)
+
+    def expected(**arrays):
+        return getattr(oracle, name)(**arrays, **options)[::2]
+
+    return Subject(function, expected, floats, _INDICES)
+
+
 def _arithmetic(name, floats, **options):
     def expected(**arrays):
         value, _, gradients = oracle.arithmetic(name, **arrays, **options)
@@ -124,6 +157,26 @@ SUBJECTS = {
         label_smoothing=0.1,
         reduction="none",
     ),
+    "add_layer_norm": _add_layer_norm(
+        dict(_AFFINE, branch=_IMAGES, gamma=(BATCH, 1, 8)),
+        dict(mask=np.arange(8) % 4 > 0),
+        activation="gelu_exact",
+    ),
+    "head": _entropy(
+        "linear_cross_entropy",
+        dict(hidden=(BATCH, 5, 3), kernel=(3, 8), bias=(8,)),
+        z_loss=0.1,
+        ignore_index=-1,
+    ),
+    "rms_norm": _rms_norm(dict(x=_IMAGES, gamma=(8,))),
+    "cross_entropy": _entropy(
+        "cross_entropy",
+        dict(logits=_IMAGES, weights=(BATCH, 1), class_weights=(8,)),
+        z_loss=0.1,
+        soft_cap=0.7,
+        ignore_index=-1,
+        reduction="none",
+    ),
     "cosine_distance": _loss(_PAIR, {}, kind="cosine_distance", reduction="sum"),
     **{kind: _loss(dict(_PAIR, weights=(8,)), {}, kind=kind) for kind in PER_ELEMENT},
     **{
@@ -135,4 +188,4 @@ SUBJECTS = {
 }
 
 # One of each set of rules; the others differ from these only in a formula.
-DISTINCT = [*list(SUBJECTS)[:6], "sigmoid_cross_entropy", "divide"]
+DISTINCT = [*list(SUBJECTS)[:8], "sigmoid_cross_entropy", "divide"]

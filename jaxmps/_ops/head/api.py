@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable
+from typing import Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +57,42 @@ def _linear_layer(
             f"bias must have shape {kernel.shape[1:]}, one per class; got shape {bias.shape}"
         )
     return hidden, kernel, bias
+
+
+@overload
+def linear_cross_entropy(
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = ...,
+    return_logsumexp: Literal[False] = ...,
+    **options: Unpack[entropy.Options],
+) -> jax.Array: ...
+
+
+@overload
+def linear_cross_entropy(
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = ...,
+    return_logsumexp: Literal[True],
+    **options: Unpack[entropy.Options],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def linear_cross_entropy(
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = ...,
+    return_logsumexp: bool,
+    **options: Unpack[entropy.Options],
+) -> entropy.Result: ...
 
 
 def linear_cross_entropy(

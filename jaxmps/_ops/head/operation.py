@@ -76,7 +76,9 @@ class Head(Operation[HeadInputs, _Outputs, ProductGradients]):
         found = self._reference_gradients(
             inputs, jnp.ones_like(outputs.value), self.spec.anticipated
         )
-        return outputs, ProductGradients(**{n: x.astype(self.spec.loss.real) for n, x in found.items()})
+        return outputs, ProductGradients(
+            **{n: x.astype(self.spec.loss.real) for n, x in found.items()}
+        )
 
     def _sweep(
         self, target: Target, inputs: HeadInputs, rows: Rows, wanted: Set[str]
@@ -95,7 +97,9 @@ class Head(Operation[HeadInputs, _Outputs, ProductGradients]):
         joined = {name: join_shards(x, name == "hidden") for name, x in gradients.items()}
         return join_shards(outputs, True), joined
 
-    def forward(self, target: Target, inputs: HeadInputs, save: bool) -> tuple[_Outputs, ProductGradients]:
+    def forward(
+        self, target: Target, inputs: HeadInputs, save: bool
+    ) -> tuple[_Outputs, ProductGradients]:
         rows = rows_of(self.spec, inputs)
         wanted = self.spec.anticipated if save else frozenset()
         if wanted:
@@ -116,7 +120,9 @@ class Head(Operation[HeadInputs, _Outputs, ProductGradients]):
             cotangent = jnp.zeros(inputs.positions[: self.spec.kept_axes], self.spec.loss.real)
         by_products = wanted & OF_PRODUCT
         if cotangents.logarithms is None and by_products <= self.spec.anticipated:
-            found: Gradients = {name: times(cotangent, getattr(saved, name)) for name in by_products}
+            found: Gradients = {
+                name: times(cotangent, getattr(saved, name)) for name in by_products
+            }
         else:
             rows = rows_of(self.spec, inputs)._replace(
                 cotangent=jnp.expand_dims(cotangent, range(self.spec.kept_axes, rank)),

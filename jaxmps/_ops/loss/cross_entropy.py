@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable
+from typing import Literal, Unpack, overload
 
 import jax
 from jax.typing import ArrayLike
@@ -24,6 +25,39 @@ def _cross_entropy(call: entropy.Entropy, inputs: LossInputs[jax.Array]) -> entr
 
     positions = call.spec.terms_shape(spec_of(inputs.predictions))
     return call_with_auto_axes(evaluate, inputs, call.result_specs(positions))
+
+
+@overload
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    channel_axis: int = ...,
+    return_logsumexp: Literal[False] = ...,
+    **options: Unpack[entropy.Options],
+) -> jax.Array: ...
+
+
+@overload
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    channel_axis: int = ...,
+    return_logsumexp: Literal[True],
+    **options: Unpack[entropy.Options],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    channel_axis: int = ...,
+    return_logsumexp: bool,
+    **options: Unpack[entropy.Options],
+) -> entropy.Result: ...
 
 
 def cross_entropy(

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import jax
 import numpy as np
@@ -21,6 +21,20 @@ from .spec import REDUCTIONS, SOFTMAX, LossOutputs, LossSpec, Targets
 Result = jax.Array | tuple[jax.Array, jax.Array]
 
 _UNBOUND_ADVICE = "Under plain jit leave it out: the softmax already covers every device."
+
+
+class Options(TypedDict, total=False):
+    """For type checkers: the keywords that leave the result's type as it is."""
+
+    weights: ArrayLike | None
+    class_weights: ArrayLike | None
+    reduction: str
+    label_smoothing: float
+    ignore_index: int | None
+    z_loss: float
+    soft_cap: float | None
+    axis_name: Hashable | None
+    backend: str | None
 
 
 class Keywords(NamedTuple):

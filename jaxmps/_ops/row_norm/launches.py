@@ -82,7 +82,9 @@ class RowNormCall(Call):
         partials = dict(partials=self.scratch("moments", (*shape, _MOMENTS)))
         self._launch("row_norm", walk, self.given | total | partials, stage="measure")
         grid, merged = gather(self.setting, shape)
-        options: Fields = dict(centred=self.spec.centred, mask_dtype=dtype_option(self.given.get("mask")))
+        options: Fields = dict(
+            centred=self.spec.centred, mask_dtype=dtype_option(self.given.get("mask"))
+        )
         params: Fields = dict(options=options, partials=merged, epsilon=self.spec.epsilon)
         self.launch("row_norm_finish", grid, params, partials | statistics, _MOMENTS * grid.threads)
         inputs = {name: self.given.get(name) for name in PARAMETERS}

@@ -101,7 +101,9 @@ class ClassGeometry:
         if self.setting.device.is_cpu:
             return dataclasses.replace(walk, streams=False)
         packs, most = walk.steps * walk.across, self.setting.threads_with(REDUCED_REALS)
-        sizes = [size for size, fewest in _IN_PLACE_TEAMS.items() if size <= most and packs >= fewest]
+        sizes = [
+            size for size, fewest in _IN_PLACE_TEAMS.items() if size <= most and packs >= fewest
+        ]
         walk = dataclasses.replace(walk, across=max(sizes, default=walk.across))
         return walk.sliced(walk.steps)
 

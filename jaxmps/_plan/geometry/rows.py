@@ -118,7 +118,9 @@ class RowWalk:
     @property
     def grid(self) -> Grid:
         teams, cost = self.teams, self.rows.count * self.rows.length
-        return Grid(teams.variant, self.slices * self.tiles, teams.threads, cost, teams.resident_threads)
+        return Grid(
+            teams.variant, self.slices * self.tiles, teams.threads, cost, teams.resident_threads
+        )
 
     @property
     def is_pooled(self) -> bool:
