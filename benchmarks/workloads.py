@@ -71,7 +71,7 @@ class Workload:
             varied = normal(self.shape), *(normal((channels,), "float32") for _ in range(count))
             if self.operation != "sum, then RMS norm":
                 return varied, (), normal(self.shape)
-            # The branch's gradient is x's. Returned twice, it would cost a copy that no model makes.
+            # The branch's gradient is x's. Returned twice, it would cost a needless copy.
             return varied, (normal(self.shape),), (normal(self.shape), normal(self.shape))
         if self.operation.endswith("norm"):
             parameters = normal((channels,), "float32"), normal((channels,), "float32")

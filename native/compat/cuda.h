@@ -70,6 +70,17 @@ inline uint bfloat_pair(float low, float high) {
 #define JAXMPS_PREFETCHES
 inline void prefetch(const void* data) { asm volatile("prefetch.global.L2 [%0];" : : "l"(data)); }
 
+// A store of 16 bytes whose line the L2 cache gives up before any other.
+#define JAXMPS_RETIRING_STORES
+inline void store_and_retire(void* to, const void* from) {
+  uint words[4];
+  memcpy(words, from, sizeof(words));
+  asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 }  // namespace compat
 
 #include "cuda_launch.h"

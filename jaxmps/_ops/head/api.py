@@ -18,17 +18,23 @@ from .operation import Head
 from .spec import HeadInputs, HeadSpec
 
 
+def _shares_of_mean(loss: LossSpec, inputs: HeadInputs) -> jax.Array:
+    """The weights over the divisor. Dividing afterwards would take a pass over the gradients."""
+    counts = counted(loss, inputs.of_loss) if loss.counts else jnp.ones(inputs.positions, bool)
+    divisor = jnp.maximum(counts.sum(dtype=loss.real), 1)
+    return inputs.real_weights(loss.real) / divisor
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _linear_cross_entropy(call: entropy.Entropy, inputs: HeadInputs) -> entropy.Result:
     def evaluate(inputs: HeadInputs) -> entropy.Result:
         def measure(loss: LossSpec, targets: Targets) -> LossOutputs[jax.Array]:
             own = inputs._replace(**targets._asdict())
+            if loss.summed and call.reduction != "sum":
+                own = own._replace(weights=_shares_of_mean(loss, own))
             kept = 0 if loss.summed else own.labels.ndim
             spec = HeadSpec(loss, kept, jax.default_matmul_precision.value)
-            outputs = apply(Head(spec), own, call.backend)
-            if not loss.counts:
-                return outputs
-            return outputs._replace(divisor=counted(loss, own.of_loss).sum(dtype=loss.real))
+            return apply(Head(spec), own, call.backend)._replace(divisor=jnp.ones((), loss.real))
 
         targets = Targets(inputs.labels, inputs.weights, inputs.class_weights)
         return call.evaluate(measure, inputs.of_loss.predictions.shape, targets)

@@ -69,9 +69,7 @@ class Blocks:
 
 
 def rows_of(spec: HeadSpec, inputs: HeadInputs) -> Rows:
-    ones = jnp.ones((1,) * len(inputs.positions), spec.loss.real)
-    weights = ones if inputs.weights is None else inputs.weights.astype(spec.loss.real)
-    return Rows(inputs.hidden, inputs.labels, weights)
+    return Rows(inputs.hidden, inputs.labels, inputs.real_weights(spec.loss.real))
 
 
 def reduced(spec: HeadSpec, per_position: LossOutputs[jax.Array]) -> LossOutputs[jax.Array]:

@@ -41,6 +41,11 @@ class HeadInputs(NamedTuple):
         with jax.numpy_dtype_promotion("standard"):
             return jnp.promote_types(self.hidden.dtype, self.kernel.dtype)
 
+    def real_weights(self, real: np.dtype) -> jax.Array:
+        if self.weights is None:
+            return jnp.ones((1,) * len(self.positions), real)
+        return self.weights.astype(real)
+
     @property
     def of_loss(self) -> LossInputs[jax.Array]:
         """Those of the cross entropy, with a stand-in for the logits."""

@@ -193,9 +193,12 @@ def _gpu_teams(setting: Setting, rows: Rows, pack_size: int, tuning: _Tuning) ->
     # Narrow loads take a register each.
     best_elements = min(tuning.elements, 16 if variant.layout is Layout.STRIDED else math.inf)
 
-    def teams_with(packs: int, size: int, together: int) -> Teams:
+    def usual_resident(packs: int) -> int:
         held = packs * variant.pack_size * setting.real.itemsize // 4
-        resident = max(tuning.resident_threads[(held - 1) // 8], _lanes(size))
+        return tuning.resident_threads[(held - 1) // 8]
+
+    def teams_with(packs: int, size: int, together: int) -> Teams:
+        resident = max(usual_resident(packs), _lanes(size))
         return Teams(variant, variant.pack_size, packs, size, together, resident)
 
     def cost(teams: Teams) -> float:
@@ -210,7 +213,9 @@ def _gpu_teams(setting: Setting, rows: Rows, pack_size: int, tuning: _Tuning) ->
     fitting = []
     for packs in range(1, _MOST_PACKS + 1):
         size = 1 if needed <= packs else ceil_div(needed, 4 * packs) * 4
-        most = max(1, min(most_pooled // size, MAX_CHAIN, rows.count)) if size <= largest else 0
+        # A team that is short of registers still beats tiles, up to a point.
+        fits = size <= largest and size <= 1.5 * usual_resident(packs)
+        most = max(1, min(most_pooled // size, MAX_CHAIN, rows.count)) if fits else 0
         candidates = (teams_with(packs, size, together + 1) for together in range(most))
         fitting += [teams for teams in candidates if teams.per_multiprocessor]
     return min(fitting, key=cost, default=teams_with(2, min(largest, MAX_THREADS), 1))

@@ -38,6 +38,7 @@ struct Source {
 struct Sink {
   device uchar* data;
   uint dtype;
+  bool retires = false;  // a hint to a GPU: its cache holds something more useful than this
 };
 
 INLINE Source source(device const uchar* data, uint dtype, ulong first) {
@@ -131,7 +132,11 @@ INLINE Wide<T, N> load_wide(Source from, Span span) {
 
 template <typename T, uint N>
 INLINE void store_wide(Sink to, Span span, Wide<T, N> block) {
-  *(device Wide<T, N>*)(to.data + span.offset * bytes_of(to.dtype)) = block;
+  device uchar* first = to.data + span.offset * bytes_of(to.dtype);
+#ifdef JAXMPS_RETIRING_STORES
+  if (to.retires && sizeof(block) == 16) return compat::store_and_retire(first, &block);
+#endif
+  *(device Wide<T, N>*)first = block;
 }
 
 INLINE void load(thread Pack& pack, Source from, Span span) {

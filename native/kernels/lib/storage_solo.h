@@ -1,6 +1,9 @@
 // Loads and stores for a CPU's wide packs. Part of storage.h.
 #pragma once
 
+// float32 elements in a cache line.
+#define LINE_ELEMENTS 16
+
 INLINE bool is_real(uint dtype) { return dtype == kReal || (dtype == kFloat && sizeof(real) == 4); }
 
 // Runs a loop over a span with the dtype, and a stride of 1, known to the compiler.
@@ -47,6 +50,15 @@ INLINE void load(thread Pack& pack, Source from, Span span) {
     compat::prefetch(first, span.ahead * bytes, span.count * bytes);
   }
   load_elements(pack.element, from, span.offset, span.count, span.stride);
+}
+
+// The elements where they are, if those already are whole cache lines of `real`.
+INLINE thread const Pack& borrow(thread Pack& spare, Source from, Span span) {
+  device const uchar* first = from.data + span.offset * sizeof(real);
+  const bool is_lined = (ulong(first) % alignof(Pack) | span.count % LINE_ELEMENTS) == 0;
+  if (is_real(from.dtype) && span.stride == 1 && is_lined) return *(thread const Pack*)first;
+  load(spare, from, span);
+  return spare;
 }
 
 INLINE void store(Sink to, Span span, thread const Pack& pack) {

@@ -47,6 +47,7 @@ kernel void loss_rows_in_place(
   Saved saved;
   fill_saved(saved, at.span, known, label, p, o);
   start_second_pass(p.walk, at);
-  const Sink to = sink(dy, o.y_dtype, at.item * p.positions * p.classes);
+  Sink to = sink(dy, o.y_dtype, at.item * p.positions * p.classes);
+  to.retires = true;
   differentiate_row(at, label, saved, to, TargetGradients{to, to}, p, o, in);
 }

@@ -178,10 +178,22 @@ struct Held {
   Pack pack[MOST_PACKS];
 };
 
-INLINE void load_row(thread Held& held, Source from, constant RowWalk& walk, RowOptions o,
-                     thread const RowPlace& at, Row row) {
+// A GPU loads a whole row before it works on any of it. A CPU takes each pack as it needs it, and
+// where possible makes no copy.
+INLINE void preload_row(thread Held& held, Source from, constant RowWalk& walk, RowOptions o,
+                        thread const RowPlace& at, Row row) {
+  if (LAYOUT == SOLO) return;
   EACH_PACK (k, o) load(held.pack[k], from, span_at(walk, o, at, row, k));
   prefetch_row(from, walk, o, at, row);
+}
+
+INLINE thread const Pack& preloaded(thread Pack& held, Source from, Span span) {
+#if LAYOUT == SOLO
+  return borrow(held, from, span);
+#else
+  (void)from, (void)span;
+  return held;
+#endif
 }
 
 // This thread's k-th pack of gamma or beta, or else `otherwise`.

@@ -10,29 +10,30 @@ struct ParameterSums {
   Held beta;
 };
 
-// Turns g into h, and adds the pack to the sums. A GPU's compiler drops
-// those that are not wanted.
-INLINE void observe(thread Pack& x, thread Pack& g, thread const Pack& gamma, thread Pack& dgamma,
-                    thread Pack& dbeta, thread TeamSums& sums, Span span, thread Upcoming& next,
-                    RowOptions o) {
+// Makes h, which may take g's place, and adds the pack to the sums. A GPU's compiler drops those
+// that are not wanted.
+INLINE void observe(thread Pack& h, thread const Pack& g, thread const Pack& standard,
+                    thread const Pack& gamma, thread Pack& dgamma, thread Pack& dbeta,
+                    thread TeamSums& sums, Span span, thread Upcoming& next, RowOptions o) {
   EACH_ELEMENT_FETCHING (i, span, next) dbeta.element[i] += g.element[i];
   if (o.mask_dtype == kAbsent) {
     EACH_ELEMENT_FETCHING (i, span, next) {
-      dgamma.element[i] = fma(g.element[i], x.element[i], dgamma.element[i]);
-      g.element[i] *= gamma.element[i];
+      const real cotangent = g.element[i];
+      dgamma.element[i] = fma(cotangent, standard.element[i], dgamma.element[i]);
+      h.element[i] = cotangent * gamma.element[i];
     }
-    sums.of[0] += sum_products(g, x, span);
+    sums.of[0] += sum_products(h, standard, span);
   } else {
     // Padding may hold NaN, so a cotangent of 0 wins over anything.
     Pack products;
     EACH_ELEMENT (i, span) {
-      dgamma.element[i] += times(g.element[i], x.element[i]);
-      g.element[i] *= gamma.element[i];
-      products.element[i] = times(g.element[i], x.element[i]);
+      dgamma.element[i] += times(g.element[i], standard.element[i]);
+      h.element[i] = g.element[i] * gamma.element[i];
+      products.element[i] = times(h.element[i], standard.element[i]);
     }
     sums.of[0] += sum_elements(products, span);
   }
-  if (o.centred != 0) sums.of[1] += sum_elements(g, span);
+  if (o.centred != 0) sums.of[1] += sum_elements(h, span);
 }
 
 // Writes this threadgroup's partial results for one parameter. Every thread must call it.
@@ -105,30 +106,32 @@ kernel void row_norm_backward(
     aim(next_dy, o.y_dtype, p.walk, o, at, row);
     Held xs, gs, dtotals;
     Pack spare;
-    // A CPU loads each pack as it needs it, and finds it in its nearest cache.
-    if (LAYOUT != SOLO) load_row(xs, x_rows, p.walk, o, at, row);
-    if (LAYOUT != SOLO) load_row(gs, dy_rows, p.walk, o, at, row);
-    if (LAYOUT != SOLO && o.total_dtype != kAbsent) load_row(dtotals, passed, p.walk, o, at, row);
+    preload_row(xs, x_rows, p.walk, o, at, row);
+    preload_row(gs, dy_rows, p.walk, o, at, row);
+    if (o.total_dtype != kAbsent) preload_row(dtotals, passed, p.walk, o, at, row);
 
     TeamSums sums = {{0, 0, 0}};
     EACH_PACK (k, o) {
       const Span span = span_at(p.walk, o, at, row, k);
       if (span.count == 0) continue;
       thread Pack& standard = xs.pack[k];
-      if (LAYOUT == SOLO) load(standard, x_rows, span), load(gs.pack[k], dy_rows, span);
+      thread const Pack& given = preloaded(xs.pack[k], x_rows, span);
+      thread const Pack* g = &preloaded(gs.pack[k], dy_rows, span);
       EACH_ELEMENT_FETCHING (i, span, next_x)
-        standard.element[i] = standardised(standard.element[i], s);
+        standard.element[i] = standardised(given.element[i], s);
       if (o.activation != kIdentity) {
         load_parameter(spare, o.has_beta != 0, 0, beta, ITEM_IN(p, beta, at.item), p.walk, o, at,
                        k);
         EACH_ELEMENT (i, span) {
           spare.element[i] =
               preactivation(standard.element[i], gammas.pack[k].element[i], spare.element[i]);
+          gs.pack[k].element[i] = g->element[i];
         }
+        g = &gs.pack[k];
         through_activation(gs.pack[k], spare, span, o.activation, p.leak);
       }
-      observe(standard, gs.pack[k], gammas.pack[k], over_rows.gamma.pack[k], over_rows.beta.pack[k],
-              sums, span, next_dy, o);
+      observe(gs.pack[k], *g, standard, gammas.pack[k], over_rows.gamma.pack[k],
+              over_rows.beta.pack[k], sums, span, next_dy, o);
     }
     if (o.x_gradient == 0) continue;
 
@@ -169,9 +172,9 @@ kernel void row_norm_backward(
         }
       }
       if (o.total_dtype != kAbsent) {
-        if (LAYOUT == SOLO) load(spare, passed, span);
-        EACH_ELEMENT (i, span)
-          result.element[i] += LAYOUT == SOLO ? spare.element[i] : dtotals.pack[k].element[i];
+        thread const Pack& added =
+            preloaded(LAYOUT == SOLO ? spare : dtotals.pack[k], passed, span);
+        EACH_ELEMENT (i, span) result.element[i] += added.element[i];
       }
       store(sink(dx, o.x_dtype, at.item * size), span, result);
     }

@@ -12,6 +12,11 @@ struct RowMoments {
   real shrunk_squares;
 };
 
+// Where a row's packs are.
+struct RowView {
+  thread const Pack* pack[MOST_PACKS];
+};
+
 // One item's statistics. Counts are kept only under a mask.
 struct SavedRows {
   device real* means;
@@ -53,7 +58,7 @@ INLINE void add_squares(thread TeamSums& sums, thread const Pack& gaps, Span spa
 INLINE real not_negative(real value) { return value < 0 ? real(0) : value; }
 
 // The moments of the team's tile. A rough mean comes first, and is the pivot for the rest.
-INLINE RowMoments measure(thread const Held& x, thread Upcoming& next, Source mask,
+INLINE RowMoments measure(thread const RowView& x, thread Upcoming& next, Source mask,
                           constant RowParams& p, RowOptions o, thread const RowPlace& at, Row row,
                           threadgroup real* memory) {
   const bool is_masked = o.mask_dtype != kAbsent;
@@ -68,11 +73,12 @@ INLINE RowMoments measure(thread const Held& x, thread Upcoming& next, Source ma
       const Span span = span_at(p.walk, o, at, row, k);
       if (span.count == 0) continue;
       if (!is_masked) {
-        sums.of[0] += sum_elements(x.pack[k], span);
+        sums.of[0] += sum_elements(*x.pack[k], span);
         continue;
       }
       load(kept.pack[k], mask, o.mask_spread, p.mask, span);
-      EACH_ELEMENT (i, span) gaps.element[i] = times(kept.pack[k].element[i], x.pack[k].element[i]);
+      EACH_ELEMENT (i, span)
+        gaps.element[i] = times(kept.pack[k].element[i], x.pack[k]->element[i]);
       sums.of[0] += sum_elements(gaps, span);
       sums.of[1] += sum_elements(kept.pack[k], span);
     }
@@ -85,7 +91,7 @@ INLINE RowMoments measure(thread const Held& x, thread Upcoming& next, Source ma
   EACH_PACK (k, o) {
     const Span span = span_at(p.walk, o, at, row, k);
     if (span.count == 0) continue;
-    EACH_ELEMENT_FETCHING (i, span, next) gaps.element[i] = x.pack[k].element[i] - pivot;
+    EACH_ELEMENT_FETCHING (i, span, next) gaps.element[i] = x.pack[k]->element[i] - pivot;
     if (is_masked)
       EACH_ELEMENT (i, span) gaps.element[i] = times(kept.pack[k].element[i], gaps.element[i]);
     add_squares(sums, gaps, span);
@@ -99,18 +105,21 @@ INLINE RowMoments measure(thread const Held& x, thread Upcoming& next, Source ma
 }
 
 // The norm sees the sum as it is stored.
-INLINE void add_branch(thread Held& x, Source branch, Sink total, constant RowWalk& walk,
-                       RowOptions o, thread const RowPlace& at, Row row) {
+INLINE void add_branch(thread RowView& x, thread Held& held, Source branch, Sink total,
+                       constant RowWalk& walk, RowOptions o, thread const RowPlace& at, Row row) {
   Upcoming next = upcoming(branch, 1);
   aim(next, branch.dtype, walk, o, at, row);
   Held added;
-  load_row(added, branch, walk, o, at, row);
+  preload_row(added, branch, walk, o, at, row);
   EACH_PACK (k, o) {
     const Span span = span_at(walk, o, at, row, k);
     if (span.count == 0) continue;
-    EACH_ELEMENT_FETCHING (i, span, next) x.pack[k].element[i] += added.pack[k].element[i];
-    round_to(x.pack[k], total.dtype, span);
-    store(total, span, x.pack[k]);
+    thread const Pack& other = preloaded(added.pack[k], branch, span);
+    thread Pack& sum = held.pack[k];
+    EACH_ELEMENT_FETCHING (i, span, next) sum.element[i] = x.pack[k]->element[i] + other.element[i];
+    round_to(sum, total.dtype, span);
+    store(total, span, sum);
+    x.pack[k] = &sum;
   }
 }
 
@@ -148,9 +157,15 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
     const bool leads = row.exists && at.team.member == 0;
     aim(next, o.x_dtype, p.walk, o, at, row);
     Held held;
-    load_row(held, xs, p.walk, o, at, row);
+    preload_row(held, xs, p.walk, o, at, row);
+    // Past the last row, measuring the first again takes fewer instructions than skipping it.
+    const Row measured = {row.index, true};
+    RowView view;
+    EACH_PACK (k, o)
+      view.pack[k] = &preloaded(held.pack[k], xs, span_at(p.walk, o, at, measured, k));
     if (o.branch_dtype != kAbsent) {
-      add_branch(held, branches, sink(total, o.total_dtype, at.item * size), p.walk, o, at, row);
+      add_branch(view, held, branches, sink(total, o.total_dtype, at.item * size), p.walk, o, at,
+                 row);
     }
 
     RowStatistics s;
@@ -159,8 +174,7 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
                         saved.reciprocals[row.index]};
     } else {
       const Source kept = source(mask, o.mask_dtype, ITEM_IN(p, mask, at.item) * p.mask.size);
-      // Past the last row, measuring the first again takes fewer instructions than skipping it.
-      const RowMoments m = measure(held, next, kept, p, o, at, Row{row.index, true}, memory);
+      const RowMoments m = measure(view, next, kept, p, o, at, measured, memory);
       if (o.stage == kMeasure) {
         if (leads) partials[rows_before * p.walk.tiles + at.tile * p.walk.rows + row.index] = m;
         continue;
@@ -174,7 +188,7 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
       if (span.count == 0) continue;
       Pack z;
       EACH_ELEMENT_FETCHING (i, span, next) {
-        z.element[i] = preactivation(standardised(held.pack[k].element[i], s),
+        z.element[i] = preactivation(standardised(view.pack[k]->element[i], s),
                                      gammas.pack[k].element[i], betas.pack[k].element[i]);
       }
       activate(z, span, o.activation, p.leak);
