@@ -9,7 +9,9 @@ nav:
   - Guide:
       - tour.md
       - norms.md
+      - row-norms.md
       - losses.md
+      - cross-entropy.md
       - arithmetic.md
       - frameworks.md
       - sharding.md

@@ -175,4 +175,4 @@ def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="divisor of the 5 channels; got 2"):
         fused.GroupNorm(2, channelwise_affine=False)(np.ones((5, 2)))
     with pytest.raises(ValueError, match="GroupNorm: activation must be"):
-        fused.GroupNorm(2, 4, activation=jax.nn.relu)
+        fused.GroupNorm(2, 4, activation=jax.nn.tanh)

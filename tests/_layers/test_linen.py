@@ -284,7 +284,7 @@ def test_a_large_mean_keeps_its_variance(native_backend, rng):
         (fused.GroupNorm(2, reduction_axes=(1, 2)), {}, "must include the last axis"),
         (fused.GroupNorm(2, axis_name="rows"), {}, "axis_name must be bound"),
         (fused.InstanceNorm(feature_axes=(0, 1)), {}, "must not include axis 0"),
-        (fused.InstanceNorm(activation=nn.relu), {}, "activation must be None, 'relu'"),
+        (fused.InstanceNorm(activation=nn.tanh), {}, "activation must be None, 'relu'"),
         (fused.InstanceNorm(), dict(residual=np.ones(6)), "residual must have x's shape"),
         (fused.InstanceNorm(), dict(mask=np.ones(4)), "mask must broadcast to x's shape"),
         (fused.BatchNorm(False, axis=4), {}, "axis must be from -4 to 3"),
