@@ -144,7 +144,8 @@ def test_twenty_steps_of_a_transformer(native_backend, x64, rng, framework):
         (first, layer_norm), (second, rms_norm) = layer("LayerNorm"), layer("RMSNorm")
 
         def objective(params, tokens):
-            x = params["embedding"][tokens[:, :-1]]
+            # Not a gather, whose gradient a GPU sums in no fixed order.
+            x = jax.nn.one_hot(tokens[:, :-1], classes) @ params["embedding"]
             q, k, v = jnp.split(layer_norm(params["first"], x) @ params["mix"], 3, -1)
             x += jax.nn.softmax(q @ k.mT / 4, where=np.tri(6, dtype=bool)[None]) @ v
             hidden = jnp.tanh(rms_norm(params["second"], x) @ params["dense"])

@@ -64,7 +64,7 @@ wait $arm64 || status=$?
 cat "$tools/arm64.log"
 
 if [[ $mode == --full ]]; then
-  operations=(tests/_ops/test_{norms,losses,arithmetic}.py)
+  operations=(tests/_ops/test_{norms,row_norms,losses,cross_entropy,head,arithmetic}.py)
   for path in wrapped copied; do
     JAXMPS_TEST_METAL_DOUBLE=$path JAXMPS_TEST_BACKENDS=metal "${pytest[@]}" "${operations[@]}" ||
       status=$?

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from apple.tools import HERE, ROOT, RUNTIME, cross_build, run
+from jaxmps._backends.cpu import CPU
 from jaxmps._jax import call
 from jaxmps._runtime.encoding import encode
 
@@ -67,11 +68,15 @@ def emulated_cpu_backend():
     def callbacks_in(text):
         return ["jaxmps_cpu"] * text.count('custom_call_target="xla_ffi_python_cpu_callback"')
 
+    def run_plan(target, plan, operands, as_usual=call.run_plan):
+        """The backend that only records plans must still see them."""
+        return (server.run_plan if target.backend is CPU else as_usual)(target, plan, operands)
+
     command = [*QEMU, *_build()]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         server = Server(process)
         with (
-            mock.patch.object(call, "run_plan", server.run_plan),
+            mock.patch.object(call, "run_plan", run_plan),
             mock.patch.object(harness, "custom_calls_in", callbacks_in),
         ):
             jax.clear_caches()

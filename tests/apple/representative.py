@@ -3,7 +3,7 @@
 from functools import partial
 
 import jax
-from cases import SOFTMAX, check_arithmetic, check_loss, check_norm
+from cases import SOFTMAX, check_arithmetic, check_head, check_loss, check_norm, check_row_norm
 from plans import launches_of, with_gradient
 
 from jaxmps._backends.registry import BACKENDS
@@ -26,6 +26,10 @@ CASES = [
     partial(check_loss, kind=SOFTMAX, shape=(3, 2571), label_smoothing=0.1, weights_shape=(3,)),
     partial(check_loss, kind="cosine_distance", shape=(3, 3, 9, 11), channel_axis=1),
     partial(check_loss, kind="sigmoid_cross_entropy", shape=(6, 5, 8), weights_shape=(6, 1, 8)),
+    partial(check_row_norm, norm="layer", shape=(5, 7, 48), branch_dtype="float32"),
+    partial(check_row_norm, norm="rms", shape=(2, 8300), x_dtype="bfloat16", mask_shape=(8300,),
+            activation="gelu_exact"),
+    partial(check_head, shape=(3, 8), classes=1001, z_loss=0.1, soft_cap=3.0),
     partial(check_arithmetic, name="divide", shapes=((6, 1, 300), (7, 1)), maximum=2.0),
 ]  # fmt: skip
 
