@@ -156,7 +156,8 @@ def test_twenty_steps_of_a_transformer(native_backend, x64, rng, framework):
 
         def step(params, tokens):
             loss, gradients = jax.value_and_grad(objective)(params, tokens)
-            return jax.tree.map(lambda p, g: p - 0.2 * g, params, gradients), loss
+            # Steps large enough to overshoot would magnify the last bits thousands of times.
+            return jax.tree.map(lambda p, g: p - 0.07 * g, params, gradients), loss
 
         params = wide(dict(matrices, first=first, second=second))
         backend = native_backend if is_ours else "reference"

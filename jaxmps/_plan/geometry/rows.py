@@ -16,6 +16,7 @@ from .walk import MAX_CHAIN
 
 # MOST_PACKS in row_norm.h.
 _MOST_PACKS = 4
+_MOST_FLOAT32_PACKS_ON_CPU = 8
 _SIMD_WIDTH = 32
 # A larger team would leave a thread too few registers for its packs.
 _LARGEST_TEAM = 512
@@ -166,7 +167,8 @@ def _even_steps(rows: Rows, most: int) -> int:
 
 
 def _on_cpu(setting: Setting, rows: Rows) -> RowWalk:
-    tiles = ceil_div(rows.length, _MOST_PACKS * _CPU_PACK)
+    most = _MOST_FLOAT32_PACKS_ON_CPU if setting.real.itemsize == 4 else _MOST_PACKS
+    tiles = ceil_div(rows.length, most * _CPU_PACK)
     elements = cpu.even_pack(ceil_div(rows.length, tiles), _CPU_PACK)
     teams = Teams(setting.variant(), elements, ceil_div(rows.length, tiles * elements), 1, 1)
     share = rows.count * tiles * setting.items // cpu.THREADGROUPS

@@ -13,7 +13,8 @@
 #include "../lib/team_sums.h"
 #include "upcoming.h"
 
-#define MOST_PACKS 4
+// A GPU's registers limit this, and a CPU's stack.
+#define MOST_PACKS (LAYOUT == SOLO && sizeof(real) == 4 ? 8 : 4)
 
 enum Stage : uint { kWhole, kMeasure, kApply };
 

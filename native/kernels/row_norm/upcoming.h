@@ -32,9 +32,10 @@ INLINE bool fetch(thread Upcoming& next) {
 
 // Like EACH_ELEMENT, but it runs on to the end of a line, so the body may touch only packs.
 // clang-format off
-#define EACH_ELEMENT_FETCHING(i, span, next)                                                      \
-  for (ulong line_ = 0, count_ = (span).count; line_ < count_ && fetch(next); line_ += LINE_ELEMENTS) \
-    AS_VECTORS \
+#define EACH_ELEMENT_FETCHING(i, span, next)                                  \
+  for (ulong line_ = 0, count_ = (span).count; line_ < count_ && fetch(next); \
+       line_ += LINE_ELEMENTS)                                                \
+    AS_VECTORS                                                                \
     for (ulong n_ = 0, i = line_; n_ < LINE_ELEMENTS; ++n_, ++i)
 // clang-format on
 #else
