@@ -138,3 +138,12 @@ def unfoldable(x: jax.Array) -> jax.Array:
     a / (b * b). A select is something that every platform has, and that fuses.
     """
     return jnp.where(x == x, x, -x)
+
+
+def parted(tangent: jax.Array, factor: jax.Array) -> jax.Array:
+    """The tangent, to be multiplied by that factor.
+
+    Transposed, this select parts the product from its sum. On CPUs, XLA would otherwise fuse the
+    two into chains long enough to lose the fifth digit.
+    """
+    return jnp.where(jnp.isnan(factor), -tangent, tangent)

@@ -59,7 +59,7 @@ def entropy(shape, **options):
         return jaxmps.cross_entropy(predictions, **arguments, **options, ignore_index=-1)
 
     options |= dict(reduction="none", z_loss=0.1, return_logsumexp=True)
-    return functools.partial(function), dict(predictions=shape, labels=shape[:1], weights=shape[:1])
+    return function, dict(predictions=shape, labels=shape[:1], weights=shape[:1])
 
 
 frozen, statistics = jaxmps.batch_norm_inference, ("mean", "variance")

@@ -133,17 +133,16 @@ def linear_cross_entropy(
         bias: Of shape (classes,). It is rounded to the logits' type.
     """
     check = Checker("linear_cross_entropy")
-    given = entropy.Keywords(
-        weights,
-        class_weights,
-        reduction,
-        label_smoothing,
-        ignore_index,
-        z_loss,
-        soft_cap,
-        return_logsumexp,
-        axis_name,
-        backend,
+    given = entropy.Options(
+        weights=weights,
+        class_weights=class_weights,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        ignore_index=ignore_index,
+        z_loss=z_loss,
+        soft_cap=soft_cap,
+        axis_name=axis_name,
+        backend=backend,
     )
     hidden, kernel, bias = _linear_layer(check, hidden, kernel, bias)
     shape = (*hidden.shape[:-1], kernel.shape[1])
@@ -157,5 +156,5 @@ def linear_cross_entropy(
     weighting = entropy.parse_weights(check, given, shape, axis)
     inputs = HeadInputs(hidden, kernel, bias, arguments.as_int32(indices), *weighting)
     real = real_type(*inputs)
-    call = entropy.parse(check, given, real, axis)
+    call = entropy.parse(check, given, return_logsumexp, real, axis)
     return _linear_cross_entropy(call, arguments.narrowed(real, inputs))

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from ..._plan.geometry.setting import ceil_div
 from ..loss.spec import LossOutputs
 from .spec import HeadInputs, HeadSpec
 
@@ -39,7 +40,7 @@ class Blocks:
             return cls(positions, most)
         if rows <= most:
             return cls(positions, max(rows, 1))
-        size = -(-rows // -(-rows // most))
+        size = ceil_div(rows, ceil_div(rows, most))
         return cls(positions, min(most, size + -size % _ROW_ALIGNMENT))
 
     @property

@@ -23,11 +23,11 @@ def outputs(spec: HeadSpec, inputs: HeadInputs) -> LossOutputs[jax.Array]:
     real, dtype = spec.loss.real, inputs.logits_dtype
 
     # Widened outside the loop, so that their gradients are summed in that type.
-    def widened(array: jax.Array | None, rank: int) -> jax.Array | None:
-        return None if array is None else array.astype(real).reshape(array.shape[-rank:])
+    def widened(vector: jax.Array | None) -> jax.Array | None:
+        return None if vector is None else vector.astype(real).reshape(vector.shape[-1:])
 
     kernel = inputs.kernel.astype(real).reshape(inputs.kernel.shape[-2:])
-    bias, class_weights = widened(inputs.bias, 1), widened(inputs.class_weights, 1)
+    bias, class_weights = widened(inputs.bias), widened(inputs.class_weights)
 
     def rounded(exact: jax.Array) -> jax.Array:
         """To the logits' type. Derivatives pass unrounded, or small ones could underflow."""

@@ -104,17 +104,16 @@ def cross_entropy(
         `return_logsumexp`, that and the log-sum-exp, both differentiable.
     """
     check = Checker("cross_entropy")
-    given = entropy.Keywords(
-        weights,
-        class_weights,
-        reduction,
-        label_smoothing,
-        ignore_index,
-        z_loss,
-        soft_cap,
-        return_logsumexp,
-        axis_name,
-        backend,
+    given = entropy.Options(
+        weights=weights,
+        class_weights=class_weights,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        ignore_index=ignore_index,
+        z_loss=z_loss,
+        soft_cap=soft_cap,
+        axis_name=axis_name,
+        backend=backend,
     )
     logits = check.floating("logits", logits)
     shape = logits.shape
@@ -126,4 +125,5 @@ def cross_entropy(
         *entropy.parse_weights(check, given, shape, axis),
     )
     real = real_type(*inputs)
-    return _cross_entropy(entropy.parse(check, given, real, axis), arguments.narrowed(real, inputs))
+    call = entropy.parse(check, given, return_logsumexp, real, axis)
+    return _cross_entropy(call, arguments.narrowed(real, inputs))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, TypedDict
+from typing import TypedDict
 
 import jax
 import numpy as np
@@ -24,7 +24,7 @@ _UNBOUND_ADVICE = "Under plain jit leave it out: the softmax already covers ever
 
 
 class Options(TypedDict, total=False):
-    """For type checkers: the keywords that leave the result's type as it is."""
+    """As the user gave them. `return_logsumexp` stands apart, since it sets the result's type."""
 
     weights: ArrayLike | None
     class_weights: ArrayLike | None
@@ -33,21 +33,6 @@ class Options(TypedDict, total=False):
     ignore_index: int | None
     z_loss: float
     soft_cap: float | None
-    axis_name: Hashable | None
-    backend: str | None
-
-
-class Keywords(NamedTuple):
-    """As the user gave them."""
-
-    weights: ArrayLike | None
-    class_weights: ArrayLike | None
-    reduction: str
-    label_smoothing: float
-    ignore_index: int | None
-    z_loss: float
-    soft_cap: float | None
-    return_logsumexp: bool
     axis_name: Hashable | None
     backend: str | None
 
@@ -88,20 +73,20 @@ class Entropy:
 
 
 def parse_weights(
-    check: Checker, given: Keywords, shape: tuple[int, ...], axis: int
+    check: Checker, given: Options, shape: tuple[int, ...], axis: int
 ) -> tuple[jax.Array | None, jax.Array | None]:
     """The positions' weights with the terms' rank, and the classes' with that of the logits."""
     weights = class_weights = None
-    if given.weights is not None:
+    if given["weights"] is not None:
         weights = check.broadcasts(
             "weights (one per position; see also class_weights)",
-            arguments.weights(check, "weights", given.weights),
+            arguments.weights(check, "weights", given["weights"]),
             shape[:axis] + shape[axis + 1 :],
             "the terms' shape",
         )
-    if given.class_weights is not None:
-        vector = arguments.weights(check, "class_weights", given.class_weights)
-        names = check.named_axes(given.axis_name, _UNBOUND_ADVICE)
+    if given["class_weights"] is not None:
+        vector = arguments.weights(check, "class_weights", given["class_weights"])
+        names = check.named_axes(given["axis_name"], _UNBOUND_ADVICE)
         own, shards = shape[axis], math.prod(map(lax.axis_size, names))
         if vector.shape not in ((own,), (own * shards,)):
             raise check.value_error(
@@ -114,31 +99,32 @@ def parse_weights(
     return weights, class_weights
 
 
-def parse(check: Checker, given: Keywords, real: np.dtype, axis: int) -> Entropy:
-    reduction = check.choice("reduction", given.reduction, REDUCTIONS)
-    ignore_index = arguments.ignore_index(check, given.ignore_index)
-    cap = None if given.soft_cap is None else check.number("soft_cap", given.soft_cap)
+def parse(
+    check: Checker, given: Options, return_logsumexp: bool, real: np.dtype, axis: int
+) -> Entropy:
+    reduction = check.choice("reduction", given["reduction"], REDUCTIONS)
+    ignore_index = arguments.ignore_index(check, given["ignore_index"])
+    soft_cap = given["soft_cap"]
+    cap = None if soft_cap is None else check.number("soft_cap", soft_cap)
     if cap is not None and not 1e-30 < cap < 1e30:
         raise check.value_error(
-            f"soft_cap must lie between 1e-30 and 1e30, or be None for no cap; got {given.soft_cap}"
+            f"soft_cap must lie between 1e-30 and 1e30, or be None for no cap; got {soft_cap}"
         )
-    if not isinstance(given.return_logsumexp, bool | np.bool_):
-        raise check.type_error(
-            f"return_logsumexp must be True or False; got {given.return_logsumexp!r}"
-        )
-    has_weights = given.weights is not None or given.class_weights is not None
+    if not isinstance(return_logsumexp, bool | np.bool_):
+        raise check.type_error(f"return_logsumexp must be True or False; got {return_logsumexp!r}")
+    has_weights = given["weights"] is not None or given["class_weights"] is not None
     spec = LossSpec(
         kind=SOFTMAX,
         real=real,
         summed=reduction != "none",
         counts=arguments.counts(reduction, has_weights, ignore_index),
         channel_axis=axis,
-        smoothing=check.number("label_smoothing", given.label_smoothing, 0, 1),
+        smoothing=check.number("label_smoothing", given["label_smoothing"], 0, 1),
         ignore_index=ignore_index,
-        z_loss=check.number("z_loss", given.z_loss, low=0),
+        z_loss=check.number("z_loss", given["z_loss"], low=0),
         soft_cap=cap,
-        returns_logsumexp=bool(given.return_logsumexp),
+        returns_logsumexp=bool(return_logsumexp),
         title=f"jaxmps.{check.function}",
     )
-    names = check.named_axes(given.axis_name, _UNBOUND_ADVICE)
-    return Entropy(spec, reduction, names, check.backend(given.backend))
+    names = check.named_axes(given["axis_name"], _UNBOUND_ADVICE)
+    return Entropy(spec, reduction, names, check.backend(given["backend"]))

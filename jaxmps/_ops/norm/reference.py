@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from ..._jax.pointwise import times, total
+from ..._jax.pointwise import parted, times, total
 from ..activation import activate, passes
 from .spec import Gates, NormInputs, NormSpec, required
 from .statistics import Moments, finite_or_nan
@@ -155,9 +155,7 @@ def _affine_jvp(
     terms = by_channel("beta", "mean")
     for slope in by_channel("gamma", "deviation"):
         standard = _affine(spec, given._replace(gamma=None, beta=None))
-        # Transposed, this select parts a product from its sum. On CPUs, XLA would otherwise fuse
-        # the two into chains long enough to lose the fifth digit.
-        terms.append(multiply(jnp.where(jnp.isnan(standard), -slope, slope), standard))
+        terms.append(multiply(parted(slope, standard), standard))
     if "x" in varied:
         terms.append(multiply(varied["x"], along_channels(spec, given.scale, x)))
     return _affine(spec, given), total(terms)

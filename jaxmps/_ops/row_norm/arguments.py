@@ -1,5 +1,7 @@
 """Checks the arguments of a row norm, and turns them into a spec and inputs."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +27,7 @@ def row_axes(check: Checker, axis: object, shape: _Shape) -> _Shape:
 
 
 def _with_rank(check: Checker, name: str, array: jax.Array, shape: _Shape) -> jax.Array:
+    """Unlike what `check.broadcasts` returns, this is never materialised: `Layout` sees to that."""
     check.broadcasts(name, array, shape, "x's shape")
     return jnp.expand_dims(array, range(len(shape) - array.ndim))
 
@@ -36,7 +39,7 @@ def _parameter(check: Checker, name: str, value: object, shape: _Shape, axes: _S
     along = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
     if array.shape[0] == shape[axes[-1]]:
         return jnp.expand_dims(array, [axis for axis in range(len(shape)) if axis != axes[-1]])
-    if array.shape[0] == np.prod(along):
+    if array.shape[0] == math.prod(along):
         return array.reshape(along)
     raise check.value_error(
         f"{name} goes along axis if it is a vector, and must then have shape "
@@ -61,7 +64,7 @@ def parse(
     """The inputs have x's rank, but their rows still lie along `axes`."""
     if branch is not None and branch.shape != x.shape:
         raise check.value_error(f"branch must have x's shape, {x.shape}; got shape {branch.shape}")
-    length = np.prod([x.shape[axis] for axis in axes], dtype=object)
+    length = math.prod(x.shape[axis] for axis in axes)
     if isinstance(length, int) and length >= 2**31:
         raise check.value_error(f"a row must have fewer than 2^31 elements; got {length}")
     parameters = {

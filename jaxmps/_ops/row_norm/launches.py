@@ -59,7 +59,7 @@ class RowNormCall(Call):
         params: Fields = dict(
             options=options, walk=walk.params, mask=mask, epsilon=spec.epsilon, leak=spec.leak
         )
-        memory = walk.threadgroup_reals(sums_parameters=bool(flags.get("pooled")))
+        memory = walk.threadgroup_reals(pooled=bool(flags.get("pooled")))
         self.launch(kernel, walk.grid, params, buffers, memory)
 
     def _statistics(self, save: bool) -> dict[str, Buffer]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from ..._jax.pointwise import times, total, unfoldable
+from ..._jax.pointwise import parted, times, total, unfoldable
 from ..activation import activate
 from ..norm.statistics import finite_or_nan
 from .spec import RowInputs, RowNormSpec, RowOutputs, RowStatistics
@@ -102,10 +102,8 @@ def _scaled_jvp(
     (standard, gamma), (dstandard, dgamma) = primals, tangents
     terms = [] if isinstance(dstandard, SymbolicZero) else [dstandard * gamma]
     if not isinstance(dgamma, SymbolicZero):
-        # Transposed, this select parts a product from its sum. On CPUs, XLA would otherwise fuse
-        # the two into chains long enough to lose the fifth digit.
-        parted = jnp.where(jnp.isnan(standard), -dgamma, dgamma)
-        terms.append(times(parted, standard) if is_masked else parted * standard)
+        multiply = times if is_masked else jnp.multiply
+        terms.append(multiply(parted(dgamma, standard), standard))
     return _scaled(is_masked, standard, gamma), total(terms)
 
 

@@ -132,9 +132,8 @@ class RowWalk:
         """How many partial results each element of a parameter's gradient has."""
         return self.slices if self.is_pooled else self.team_count // self.rows.period
 
-    def threadgroup_reals(self, sums_parameters: bool) -> int:
-        pooled = self.teams.pack_elements if sums_parameters and self.is_pooled else 0
-        return self.teams.threads * max(_SUMMING_REALS, pooled)
+    def threadgroup_reals(self, pooled: bool) -> int:
+        return self.teams.threads * max(_SUMMING_REALS, self.teams.pack_elements if pooled else 0)
 
     @property
     def options(self) -> Fields:
