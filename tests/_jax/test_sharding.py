@@ -45,18 +45,20 @@ def place(tree, mesh, specs=None):
     return jax.device_put(tree, shardings)
 
 
-def assert_nothing_large_moves(text, backend="cpu"):
-    """The only traffic is sums and maxima of a few numbers per channel, and the head's kernel."""
+def assert_nothing_large_moves(text, backend="cpu", kernel=None):
+    """The only traffic is sums and maxima of a few numbers per channel, and a head's kernel."""
     assert backend == "reference" or custom_calls_in(text)
     assert not re.findall(r"all-gather|all-to-all|collective-permute", text)
     for results in re.findall(r"= (.*?) all-reduce(?:-start)?\(", text):
         for shape in re.findall(r"\[([\d,]+)\]", results):
-            assert math.prod(map(int, shape.split(","))) <= 8 or shape.endswith("3,8"), results
+            sizes = tuple(map(int, shape.split(",")))
+            is_kernel = kernel is not None and sizes[-2:] == kernel.shape
+            assert math.prod(sizes) <= 8 or is_kernel, results
 
 
-def run_sharded(function, *arguments, backend="cpu"):
+def run_sharded(function, *arguments, backend="cpu", kernel=None):
     compiled = jax.jit(function).lower(*arguments).compile()
-    assert_nothing_large_moves(compiled.as_text(), backend)
+    assert_nothing_large_moves(compiled.as_text(), backend, kernel)
     return compiled(*arguments)
 
 
@@ -77,7 +79,8 @@ def check_under_jit(name, mesh, axes="data", backend="cpu"):
     subject, arrays, cotangent = case(name)
     arguments = (arrays, subject.fixed, cotangent)
     arguments = place(arguments, mesh, specs_of(arguments, axes))
-    actual = run_sharded(with_fixed(subject, backend=backend), *arguments, backend=backend)
+    function = with_fixed(subject, backend=backend)
+    actual = run_sharded(function, *arguments, backend=backend, kernel=arrays.get("kernel"))
     subject.check(actual, arrays, cotangent)
     for result, like in zip(
         *map(jax.tree.leaves, (actual, (arguments[2], arguments[0]))), strict=True
@@ -183,7 +186,7 @@ def check_mapped(name, mesh, axes="data", **options):
         return value, pullback(cotangent)[0]
 
     arguments = place((arrays, cotangent), mesh, specs_of((arrays, cotangent), axes))
-    subject.check(run_sharded(both, *arguments), arrays, cotangent)
+    subject.check(run_sharded(both, *arguments, kernel=arrays.get("kernel")), arrays, cotangent)
 
 
 @pytest.mark.parametrize("name", DISTINCT)
@@ -312,7 +315,8 @@ def check_in_this_process():
     mesh = make_mesh()
     for name in ["batch_norm", "group_norm", "class_indices", "divide", "add_layer_norm", "head"]:
         subject, arrays, cotangent = case(name)
-        actual = run_sharded(with_fixed(subject), *place((arrays, subject.fixed, cotangent), mesh))
+        arguments = place((arrays, subject.fixed, cotangent), mesh)
+        actual = run_sharded(with_fixed(subject), *arguments, kernel=arrays.get("kernel"))
         expected = subject.value(arrays), subject.gradients(arrays, cotangent)
         for found, whole in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
             for shard in found.addressable_shards:
