@@ -14,6 +14,7 @@
 #pragma once
 
 #include "../lib/broadcast.h"
+#include "../lib/upcoming.h"
 #include "../lib/walk.h"
 #include "soft_cap.h"
 

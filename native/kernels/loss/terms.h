@@ -34,7 +34,8 @@ INLINE real z_term(real maximum, real logarithm, constant LossParams& p) {
 }
 
 // Adds a pack to `r.others`, whose maximum was `before` until this pack came.
-INLINE void add_exponentials(thread Running& r, thread Pack& y, Span span, real before) {
+INLINE void add_exponentials(thread Running& r, thread Pack& y, Span span, real before,
+                             Source from) {
   if (LAYOUT != SOLO) {
     // Each element challenges the maximum so far, and the loser is summed.
     r.others *= exp_nonpositive(before - r.maximum);
@@ -44,7 +45,8 @@ INLINE void add_exponentials(thread Running& r, thread Pack& y, Span span, real 
       y.element[i] = exp_nonpositive(loser - r.maximum);
     }
   } else if (r.maximum == before) {
-    EACH_ELEMENT (i, span) y.element[i] = exp_nonpositive(y.element[i] - r.maximum);
+    Upcoming next = upcoming_after(from, span);
+    EACH_ELEMENT_FETCHING (i, span, next) y.element[i] = exp_nonpositive(y.element[i] - r.maximum);
   } else {
     uint largest = 0;
     EACH_ELEMENT (i, span) {
@@ -85,7 +87,7 @@ INLINE void observe_row(thread Running& r, thread Pack& y, Span span, uint first
       r.weighted += sum_elements(a, span);
     }
   }
-  add_exponentials(r, y, span, before);
+  add_exponentials(r, y, span, before, in.y);
 }
 
 // Every thread must call this, and gets its team's row. Only the leader's `distance` is right.

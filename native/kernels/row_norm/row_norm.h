@@ -11,7 +11,7 @@
 #include "../lib/activation.h"
 #include "../lib/broadcast.h"
 #include "../lib/team_sums.h"
-#include "upcoming.h"
+#include "../lib/upcoming.h"
 
 // A GPU's registers limit this, and a CPU's stack.
 #define MOST_PACKS (LAYOUT == SOLO && sizeof(real) == 4 ? 8 : 4)

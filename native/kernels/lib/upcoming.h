@@ -2,7 +2,7 @@
 // that work on one row fetch a later one, a little for each cache line that they cover.
 #pragma once
 
-#include "../lib/storage.h"
+#include "storage.h"
 
 // How far an array has been fetched, in bytes, and how much further each line takes that.
 struct Upcoming {
@@ -43,3 +43,10 @@ INLINE Upcoming upcoming(Source from, uint) { return Upcoming{from.data, 0, 0}; 
 
 #define EACH_ELEMENT_FETCHING(i, span, next) EACH_ELEMENT (i, ((void)(next), span))
 #endif
+
+// For one loop over a span that `load` has read: what the next load would otherwise wait to fetch.
+INLINE Upcoming upcoming_after(Source from, Span span) {
+  Upcoming next = upcoming(from, 1);
+  next.fetched = (span.offset + 2 * span.ahead) * bytes_of(from.dtype);
+  return next;
+}
