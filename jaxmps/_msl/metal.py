@@ -12,11 +12,11 @@ _PREAMBLE = "#pragma METAL fp contract(off)\n"
 _KERNEL = f"[[kernel, max_total_threads_per_threadgroup({MAX_THREADS})]] void"
 
 
-def _entry(source: Source, kernel: Kernel) -> str:
+def _entry(kernel: Kernel, our_types: set[str]) -> str:
     """Outside the namespace, so that Metal knows the kernel by its bare name."""
 
     def declare(p: Parameter) -> str:
-        is_ours = re.search(rf"\b(struct |typedef \w+ |using metal::){p.element}\b", source.text)
+        is_ours = p.element in our_types
         type_ = p.type.replace(p.element, f"jaxmps::{p.element}") if is_ours else p.type
         return f"{type_} {p.name} [[{p.attribute}{'' if p.slot is None else f'({p.slot})'}]]"
 
@@ -30,5 +30,6 @@ def _entry(source: Source, kernel: Kernel) -> str:
 def to_metal(source: Source) -> str:
     """A text to follow <metal_stdlib> and the macros that choose a kernel and a variant."""
     functions = as_plain_functions(guard_kernels(source, lambda kernel: ""))
-    entries = "".join(_entry(source, kernel) for kernel in source.kernels.values())
+    our_types = set(re.findall(r"\b(?:struct |typedef \w+ |using metal::)(\w+)", source.text))
+    entries = "".join(_entry(kernel, our_types) for kernel in source.kernels.values())
     return f'{_PREAMBLE}namespace jaxmps {{\n{functions}}}\n#line 1 "entry"\n{entries}'
