@@ -78,7 +78,6 @@ function(add_kernel_library name variants)
   install(TARGETS ${name} LIBRARY DESTINATION jaxmps/host-kernels)
 endfunction()
 
-add_kernel_library(simulator gpu -O1)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
   add_kernel_library(baseline cpu)
   # Unless loops are aligned, an edit elsewhere in a kernel can move their time by 5%.
@@ -90,6 +89,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64" OR CMAKE_OSX_ARCHITECTURES
 else()
   add_kernel_library(baseline cpu)
 endif()
+# Last, so that its short compilations fill the cores while the long ones finish.
+add_kernel_library(simulator gpu -O1)
 
 # GPUs compile the same text at run time.
 install(DIRECTORY native/kernels native/compat DESTINATION jaxmps)

@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import sys
@@ -21,6 +22,9 @@ os.environ["XLA_FLAGS"] = f"{QUICK} {os.environ.get('XLA_FLAGS', '')}"
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
+# JAX's caches keep millions of objects alive, and every full collection would visit them all.
+gc.set_threshold(100_000, 50, 100)
+
 # Before the double, which in the Mac-like setting this import installs.
 importlib.import_module("jaxmps")
 from apple.double import Double, install, installed  # noqa: E402
@@ -43,6 +47,12 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_sessionfinish():
+    """One last collection, in place of the many with which pytest and Python end."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -27,7 +27,7 @@ _FLAGS = [
     *("-cl-no-stdinc", "-nostdinc", "-cl-single-precision-constant"),
     *("-Xclang", "-cl-ext=" + ",".join(f"-{name}" for name in _MISSING_FEATURES)),
     *("-Werror=unknown-attributes", "-Werror=return-type", "-fno-color-diagnostics"),
-    "-ferror-limit=0",
+    *("-ferror-limit=0", "-fno-caret-diagnostics", "-fno-spell-checking"),
     *("-Xclang", "-ast-dump", "-I", SHIM, "-include", SHIM / "language.h"),
 ]
 
