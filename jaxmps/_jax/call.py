@@ -70,7 +70,8 @@ def _lower(
 ) -> Lowered:
     """Only now, with every vmap applied, is it known which operands all items share."""
     batch, ones = batch_shape(operand_types(ctx), batch_rank), (1,) * batch_rank
-    site = Site(batch, target.devices, ctx.module_context.lowering_parameters.for_export)
+    is_exported = ctx.module_context.lowering_parameters.for_export
+    site = Site(batch, target.devices, is_exported, target.interleaved)
     pairs = zip(plan.inputs, operand_types(ctx), strict=True)
     plan = plan.sharing([b.name for b, aval in pairs if aval.shape[:batch_rank] == ones != batch])
 

@@ -1,14 +1,17 @@
 """The custom call that a backend emits, with the rule by which XLA may split its batch axes."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 
 from .._plan.plan import Buffer
 from .primitive import Lowered, new_primitive, operand_types, result_type
+from .shardy import keep_whole, sharding_rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +21,11 @@ class Site:
     batch: tuple[int, ...]
     devices: int  # that XLA may spread the call over
     is_exported: bool
+    # If an item is a block of rows that was cut from several axes, the last batch axes count the
+    # blocks along those, and these are a block's sizes. Gathering each block would be a copy. But
+    # the kernels treat all rows alike, so any run of as many rows will do for an item: every buffer
+    # whose first axis is the rows is passed in the order that it had before the cut.
+    interleaved: tuple[int, ...] = ()
 
     @property
     def is_partitioned(self) -> bool:
@@ -29,6 +37,20 @@ class Site:
         """The batch axes of a shared operand. XLA splits them too, so each device needs a copy."""
         return tuple(min(size, self.devices) if self.is_partitioned else 1 for size in self.batch)
 
+    @property
+    def _block_axes(self) -> tuple[range, range]:
+        """Where a block's axes are: after the batch axes, or each after the one that counts it."""
+        rank, count = len(self.batch), len(self.interleaved)
+        return range(rank, rank + count), range(rank - count + 1, rank + count, 2)
+
+    def _interleave(self, array: jax.Array) -> jax.Array:
+        batch, item = array.shape[: len(self.batch)], array.shape[len(self.batch) :]
+        block = (1,) * len(self.interleaved)
+        if item[:1] == (math.prod(self.interleaved),):
+            block, item = self.interleaved, item[1:]
+        # The partitioner passes over an operand that has only batch axes.
+        return jnp.moveaxis(array.reshape(batch + block + (item or (1,))), *self._block_axes)
+
     def custom_call(
         self,
         target: str,
@@ -37,17 +59,34 @@ class Site:
         aliases: Mapping[int, int],
         **attributes: str,
     ) -> list[jax.Array]:
+        types = [jax.ShapeDtypeStruct(self.batch + r.shape, r.dtype) for r in results]
+        batch, (gathered, woven) = self.batch, self._block_axes
+        if self.interleaved:
+            # XLA could split a block if an axis were sharded unevenly.
+            operands = [keep_whole(self._interleave(x), woven) for x in operands]
+            types = jax.eval_shape(lambda types: [*map(self._interleave, types)], types)
+            batch = tuple(
+                1 if i in woven else n for i, n in enumerate(types[0].shape[: woven.stop])
+            )
         call = _Call(
-            self, target, tuple(results), tuple(aliases.items()), tuple(attributes.items())
+            target,
+            batch if self.is_partitioned else None,
+            tuple(types),
+            tuple(aliases.items()),
+            tuple(attributes.items()),
         )
-        return _custom_call_p.bind(*operands, call=call)
+        found = _custom_call_p.bind(*operands, call=call)
+        return [
+            jnp.moveaxis(x, woven, gathered).reshape(self.batch + r.shape)
+            for x, r in zip(found, results, strict=True)
+        ]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
-    site: Site
     target: str
-    results: tuple[Buffer, ...]
+    batch: tuple[int, ...] | None  # if XLA may split those axes
+    results: tuple[jax.ShapeDtypeStruct, ...]
     aliases: tuple[tuple[int, int], ...]
     attributes: tuple[tuple[str, str], ...]
 
@@ -57,45 +96,16 @@ _custom_call_p = new_primitive("jaxmps_custom_call")
 
 @_custom_call_p.def_abstract_eval
 def _result_types(*operands: ShapedArray, call: _Call) -> list[ShapedArray]:
-    return [result_type(operands, (*call.site.batch, *r.shape), r.dtype) for r in call.results]
-
-
-def _factor_name(index: int) -> str:
-    """Shardy calls its factors i to z, then z_1, z_2 and so on."""
-    return chr(ord("i") + index) if index < 18 else f"z_{index - 17}"
-
-
-def _sharding_rule(
-    operands: Sequence[ShapedArray], results: Sequence[ShapedArray], batch: tuple[int, ...]
-) -> mlir.ir.Attribute:
-    """Tells Shardy that the batch axes may be split and that no other axis may."""
-    sizes = list(batch)
-
-    def factor(axis: int, size: int) -> str:
-        if axis < len(batch) and size == batch[axis]:
-            return _factor_name(axis)
-        sizes.append(size)
-        return _factor_name(len(sizes) - 1)
-
-    def factors(aval: ShapedArray) -> str:
-        return f"[{', '.join(factor(axis, size) for axis, size in enumerate(aval.shape))}]"
-
-    mapping = f"({', '.join(map(factors, operands))})->({', '.join(map(factors, results))})"
-    extents = ", ".join(f"{_factor_name(i)}={size}" for i, size in enumerate(sizes))
-    whole = ", ".join(map(_factor_name, range(len(batch), len(sizes))))
-    replication = f" need_replication={{{whole}}}" if whole else ""
-    return mlir.ir.Attribute.parse(
-        f"#sdy.op_sharding_rule<{mapping} {{{extents}}}{replication}, custom>"
-    )
+    return [result_type(operands, r.shape, r.dtype) for r in call.results]
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value, call: _Call) -> Lowered:
-    batch, extra = call.site.batch, {}
-    if call.site.is_partitioned:
+    extra = {}
+    if batch := call.batch:
         # The partitioner needs both, as for JAX's own linear algebra.
         extra = {
             "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(len(batch))}),
-            "sdy.sharding_rule": _sharding_rule(operand_types(ctx), ctx.avals_out, batch),
+            "sdy.sharding_rule": sharding_rule(operand_types(ctx), ctx.avals_out, batch),
         }
     rule = jax.ffi.ffi_lowering(
         call.target, extra_attributes=extra, operand_output_aliases=dict(call.aliases)

@@ -26,6 +26,7 @@ from .._backends.choice import Request, choose_backend, lower_on_backend
 from .._backends.cpu import CPU
 from .cost import declare_cost
 from .operation import Inputs, Operation, Outputs, Saved
+from .partition import batch_spec, item_types, on_shards, split_as
 from .primitive import (
     Lowered,
     Shaped,
@@ -37,7 +38,14 @@ from .primitive import (
     result_type,
     watched,
 )
-from .sharding import vary_together
+from .sharding import (
+    call_with_auto_axes,
+    mesh_of,
+    shard_count,
+    sharded_like,
+    spec_of,
+    vary_together,
+)
 from .target import Target
 
 _Tree = TypeVar("_Tree")
@@ -82,7 +90,11 @@ def _reference_types(
     operation: Operation[Inputs, Outputs, Saved], inputs: Inputs
 ) -> tuple[Outputs, Saved]:
     """The other stages' types follow from these. Tracing their derivatives would take longer."""
-    return jax.eval_shape(operation.reference, inputs)
+    bare = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
+    types = jax.eval_shape(operation.reference, bare)
+    if not (mesh := mesh_of(inputs)).explicit_axes:
+        return types
+    return split_as(operation.partition(inputs)[1:3], types, mesh)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +105,9 @@ class _Forward:
     def types(self, inputs: Hashable) -> object:
         outputs, saved = _reference_types(self.operation, inputs)
         return outputs, saved if self.save else None
+
+    def wanted_names(self, inputs: object) -> set[str]:
+        return set()
 
     def reference(self, inputs: object) -> object:
         outputs, saved = self.operation.reference(inputs)
@@ -130,11 +145,14 @@ class _Backward:
         wanted = _structure(inputs).unflatten(self.wanted)
         return jax.vjp(function, _where(wanted, inputs))[1](cotangents)[0]
 
-    def kernels(self, target: Target, inputs: object, saved: object, cotangents: object) -> object:
-        flags = _structure(inputs).unflatten(self.wanted)
-        wanted = {name for name, flag in flags._asdict().items() if flag}
+    def kernels(self, target: Target, inputs: Inputs, saved: object, cotangents: object) -> object:
+        wanted = self.wanted_names(inputs)
         found = self.operation.backward(target, inputs, saved, cotangents, wanted)
-        return flags._make(found[name] if name in wanted else None for name in flags._fields)
+        return inputs._make(found[name] if name in wanted else None for name in inputs._fields)
+
+    def wanted_names(self, inputs: object) -> set[str]:
+        flags = _structure(inputs).unflatten(self.wanted)
+        return {name for name, flag in flags._asdict().items() if flag}
 
 
 _Stage = _Forward | _Tangent | _Backward
@@ -160,10 +178,32 @@ class _Call:
         item_target = target.mapped(*batch_shape(leaves, 1))
         return map_items(functools.partial(self.kernels, item_target, batch_rank - 1), leaves)
 
+    def kernels_on_shards(self, target: Target, batch_rank: int, *leaves: jax.Array) -> object:
+        """On an explicit mesh."""
+        mesh, batch = mesh_of(leaves), batch_spec(leaves, batch_rank)
+        given = self.arguments.unflatten(item_types(leaves, batch_rank))
+        inputs, outputs, saved, across = self.stage.operation.partition(given[0])
+        arguments = split_as((inputs, saved, outputs)[: len(given)], given, mesh)
+        in_specs, out_specs = (
+            [batch + spec_of(x) for x in jax.tree.leaves(types)]
+            for types in (arguments, self.stage.types(*arguments))
+        )
+        local = dataclasses.replace(
+            target,
+            devices=target.devices // shard_count(mesh, mesh.explicit_axes),
+            across=tuple(name for name in across if mesh.shape[name] > 1),
+        )
+        function = functools.partial(self.kernels, local, batch_rank)
+        return on_shards(function, leaves, in_specs, out_specs, across)
+
+    def fits_shards(self, batch_rank: int, operands: Sequence[Shaped]) -> bool:
+        assert not isinstance(self.stage, _Tangent)
+        inputs, *_ = self.arguments.unflatten(item_types(operands, batch_rank))
+        return self.stage.operation.fits_shards(inputs, self.stage.wanted_names(inputs))
+
     def results(self, batch_rank: int, operands: Sequence[Shaped]) -> object:
-        """The shapes and dtypes of one item's results."""
-        types = [jax.ShapeDtypeStruct(x.shape[batch_rank:], x.dtype) for x in operands]
-        return self.stage.types(*self.arguments.unflatten(types))
+        """The shapes, dtypes and shardings of one item's results."""
+        return self.stage.types(*self.arguments.unflatten(item_types(operands, batch_rank)))
 
 
 def _bind(stage: _Stage, arguments: object, request: Request, batch_rank: int = 0) -> Any:
@@ -238,14 +278,18 @@ def _forward_jvp(
 def _reference_jvp(
     primals: Sequence[jax.Array], tangents: _Tangents, *, call: _Call, batch_rank: int
 ) -> tuple[list[jax.Array], _Tangents]:
-    nonzero = _without_zeros(tangents)
+    def derivative(operands: tuple[list[jax.Array], list[jax.Array | None]]) -> list[jax.Array]:
+        primals, nonzero = operands
 
-    def function(changes: list[jax.Array]) -> list[jax.Array]:
-        results = call.reference(batch_rank, *_overlay(list(primals), changes))
-        return jax.tree.leaves(vary_together((results, primals))[0])
+        def function(changes: list[jax.Array]) -> list[jax.Array]:
+            results = call.reference(batch_rank, *_overlay(primals, changes))
+            return jax.tree.leaves(vary_together((results, primals))[0])
+
+        return jax.jvp(function, (_where(nonzero, primals),), (nonzero,))[1]
 
     results = _PRIMITIVES[type(call.stage)].bind(*primals, call=call, batch_rank=batch_rank)
-    return results, jax.jvp(function, (_where(nonzero, list(primals)),), (nonzero,))[1]
+    operands = list(primals), _without_zeros(tangents)
+    return results, call_with_auto_axes(derivative, operands, results)
 
 
 def _sum_items(cotangent: jax.Array, operand: ShapedArray) -> jax.Array:
@@ -253,7 +297,7 @@ def _sum_items(cotangent: jax.Array, operand: ShapedArray) -> jax.Array:
     pairs = enumerate(zip(cotangent.shape, operand.shape, strict=True))
     axes = [axis for axis, (size, own) in pairs if size != own]
     # Unlike lax's, this sum widens half precision.
-    return cotangent.sum(axes, keepdims=True) if axes else cotangent
+    return sharded_like(cotangent.sum(axes, keepdims=True) if axes else cotangent, operand)
 
 
 def _transpose(
@@ -328,7 +372,8 @@ def _describe(*operands: jax.Array, call: _Call, batch_rank: int) -> str:
 def _result_types(*operands: ShapedArray, call: _Call, batch_rank: int) -> list[ShapedArray]:
     batch = batch_shape(operands, batch_rank)
     results = jax.tree.leaves(call.results(batch_rank, operands))
-    return [result_type(operands, (*batch, *r.shape), r.dtype) for r in results]
+    spec = batch_spec(operands, batch_rank)
+    return [result_type(operands, (*batch, *r.shape), r.dtype, spec + spec_of(r)) for r in results]
 
 
 def _automatic_devices(ctx: mlir.LoweringRuleContext) -> int:
@@ -347,12 +392,26 @@ def _lower(
     batch_rank: int,
     platform: str | None,
 ) -> Lowered:
+    is_explicit = bool(mesh_of(operand_types(ctx)).explicit_axes)
+
     def lower(function: Callable[..., object]) -> Lowered:
-        return mlir.lower_fun(lambda *leaves: jax.tree.leaves(function(*leaves)))(ctx, *operands)
+        def run(*leaves: jax.Array) -> list[jax.Array]:
+            pairs = zip(jax.tree.leaves(function(*leaves)), ctx.avals_out, strict=True)
+            return [sharded_like(result, aval) for result, aval in pairs]
+
+        return mlir.lower_fun(run)(ctx, *operands)
+
+    def reference(*leaves: jax.Array) -> list[jax.Array]:
+        return call_with_auto_axes(
+            lambda leaves: jax.tree.leaves(call.reference(batch_rank, *leaves)),
+            leaves,
+            ctx.avals_out,
+        )
 
     def lower_kernels(backend: Backend | None) -> Lowered:
         target = Target(backend, _automatic_devices(ctx), is_on_cpu=platform == CPU.platform)
-        return lower(functools.partial(call.kernels, target, batch_rank))
+        kernels = call.kernels_on_shards if is_explicit else call.kernels
+        return lower(functools.partial(kernels, target, batch_rank))
 
     # A tangent runs as plain JAX, so it is no reason to start a GPU.
     is_tangent = isinstance(call.stage, _Tangent)
@@ -361,7 +420,9 @@ def _lower(
     # With an empty array there is nothing to launch, and the results are constants.
     is_empty = any(0 in aval.shape for aval in operand_types(ctx))
     if is_tangent or is_empty or (backend is None and not call.stage.operation.IS_COMPOSITE):
-        return lower(functools.partial(call.reference, batch_rank))
+        return lower(reference)
+    if is_explicit and not call.fits_shards(batch_rank, operand_types(ctx)):
+        return lower(reference)
     if backend is None:
         return lower_kernels(None)
     forward_flops, backward_flops = call.stage.operation.FLOPS

@@ -7,6 +7,7 @@ from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 import jax
 import jax.numpy as jnp
 
+from .partition import Partition
 from .target import Target
 
 Inputs = TypeVar("Inputs", bound=NamedTuple)
@@ -63,6 +64,14 @@ class Operation(abc.ABC, Generic[Inputs, Outputs, Saved]):
             for name, x in given.items()
             if not jnp.isfinite(x).all()
         ]
+
+    def fits_shards(self, inputs: Inputs, wanted: Set[str]) -> bool:
+        """Whether the kernels can work on such shards. If not, XLA partitions the reference."""
+        return True
+
+    @abc.abstractmethod
+    def partition(self, inputs: Inputs) -> Partition:
+        """On an explicit mesh, given the inputs' shapes and shardings."""
 
     @abc.abstractmethod
     def reference(self, inputs: Inputs) -> tuple[Outputs, Saved]:

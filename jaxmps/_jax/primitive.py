@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from .._backends.choice import PLATFORMS
+from .sharding import Spec, as_partition_spec, fitted, mesh_of
 
 Shaped = jax.Array | ShapedArray
 # What a lowering rule returns.
@@ -22,11 +23,12 @@ _Result = TypeVar("_Result")
 
 
 def result_type(
-    operands: Sequence[ShapedArray], shape: Sequence[int], dtype: DTypeLike
+    operands: Sequence[ShapedArray], shape: Sequence[int], dtype: DTypeLike, spec: Spec = ()
 ) -> ShapedArray:
     """An abstract array on the operands' mesh that varies, under shard_map, wherever they do."""
     like = max(operands, key=lambda aval: len(aval.manual_axis_type.varying))
-    sharding = NamedSharding(like.sharding.mesh, PartitionSpec(*[None] * len(shape)))
+    mesh = mesh_of(operands)
+    sharding = NamedSharding(mesh, as_partition_spec(fitted(mesh, spec, shape)))
     return like.update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=sharding)
 
 

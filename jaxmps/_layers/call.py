@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from .._backends.reference import REFERENCE
 from .._checks import Checker
+from .._jax.sharding import batched_like, replicated
 from .._ops.activation import Activation
 from .._ops.axes import Folding, sorted_axes
 from .._ops.norm import api
@@ -83,7 +84,7 @@ def backend_for(check: Checker, backend: str | None, rank: int) -> str | None:
 
 def batch_features(check: Checker, axis: object, x: jax.Array) -> Folding:
     axes = sorted_axes(check, "axis", axis, x.shape)
-    return Folding(x.shape, axes, min(axes, default=x.ndim))
+    return Folding.of(x, axes, min(axes, default=x.ndim))
 
 
 def instance_features(check: Checker, feature_axes: object, x: jax.Array) -> Folding:
@@ -93,7 +94,7 @@ def instance_features(check: Checker, feature_axes: object, x: jax.Array) -> Fol
             f"feature_axes must not include axis 0, the batch; got {feature_axes} for x of shape "
             f"{x.shape}"
         )
-    return Folding(x.shape, axes, min(axes, default=x.ndim))
+    return Folding.of(x, axes, min(axes, default=x.ndim))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,8 +119,8 @@ class Call:
 
     def frozen_norm(self, features: Folding, mean: jax.Array, variance: jax.Array) -> jax.Array:
         x, residual, mask = self.given.map(features.fold).map(_with_batch(features))
-        vectors = self._vectors(features.sizes, mean=mean, var=variance)
-        statistics = mean.reshape(-1), variance.reshape(-1)
+        vectors = self._vectors(features, mean=mean, var=variance)
+        statistics = features.flatten(mean), features.flatten(variance)
         y = api.batch_norm_inference(
             x,
             *vectors,
@@ -133,12 +134,12 @@ class Call:
     def batch_norm(self, features: Folding) -> tuple[jax.Array, Moments]:
         """The result, and the batch's statistics in the features' shape."""
         folded = self.given.map(features.fold).map(_with_batch(features))
-        vectors, axis = self._vectors(features.sizes), _batch_channel_axis(features)
+        vectors, axis = self._vectors(features), _batch_channel_axis(features)
         y, moments = self._over_shards(folded, vectors, axis, group_size=1)
-        return _unfold_batch(features, y), Moments(*(m.reshape(features.sizes) for m in moments))
+        return _unfold_batch(features, y), replicated(Moments(*map(features.unflatten, moments)))
 
     def instance_norm(self, features: Folding) -> jax.Array:
-        images, vectors = self.given.map(features.fold), self._vectors(features.sizes)
+        images, vectors = self.given.map(features.fold), self._vectors(features)
         return features.unfold(self._each_image(images, vectors, features.position, None))
 
     def group_norm(self, num_groups: int, asked: object) -> jax.Array:
@@ -153,8 +154,9 @@ class Call:
                 f"reduction_axes must include the last axis, the features; got {asked} for x of "
                 f"shape {shape}"
             )
-        batch = Folding(shape, tuple(i for i in range(len(shape)) if i not in reduced), 0)
-        images, vectors = self.given.map(batch.fold), self._vectors(shape[-1:])
+        batch = Folding.of(self.given.x, tuple(i for i in range(len(shape)) if i not in reduced), 0)
+        features = Folding.of(self.given.x, (len(shape) - 1,), 0)
+        images, vectors = self.given.map(batch.fold), self._vectors(features)
         return batch.unfold(self._each_image(images, vectors, images.x.ndim - 1, num_groups))
 
     def _options(self, channel_axis: int) -> Options:
@@ -166,17 +168,16 @@ class Call:
             backend=backend_for(self.check, self.layer.backend, self.given.x.ndim),
         )
 
-    def _vectors(self, sizes: tuple[int, ...], **statistics: jax.Array) -> _Affine:
+    def _vectors(self, features: Folding, **statistics: jax.Array) -> _Affine:
         """Scale and bias, flat. The statistics' shapes are only checked."""
         named = dict(scale=self.scale, bias=self.bias, **statistics)
         for name, array in named.items():
-            if array is not None and array.shape != sizes:
+            if array is not None and array.shape != features.sizes:
                 raise self.check.value_error(
                     f"the layer's {name} has shape {array.shape}, but x, of shape "
-                    f"{self.given.x.shape}, has features of shape {sizes}"
+                    f"{self.given.x.shape}, has features of shape {features.sizes}"
                 )
-        scale, bias = (None if a is None else a.reshape(-1) for a in (self.scale, self.bias))
-        return scale, bias
+        return jax.tree.map(features.flatten, (self.scale, self.bias))
 
     def _each_image(
         self, images: Elements, vectors: _Affine, axis: int, num_groups: int | None
@@ -194,9 +195,8 @@ class Call:
             size = 1 if num_groups is None else x.shape[axis] // num_groups
             return self._over_shards(image.map(lambda a: a[None]), vectors, axis, size)[0][0]
 
-        return jax.vmap(one)(
-            images.map(lambda a: jnp.broadcast_to(a, x.shape[:1] + a.shape[1:])),
-        )
+        images = images.map(lambda a: jnp.broadcast_to(a, x.shape[:1] + a.shape[1:]))
+        return jax.vmap(one)(batched_like(images, x))
 
     def _over_shards(
         self, batch: Elements, vectors: _Affine, axis: int, group_size: int

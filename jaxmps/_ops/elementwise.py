@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from .._jax.call import Call
-from .._jax.target import Target, join_shards
+from .._jax.pieces import Pieces, up_to_last_cut
+from .._jax.target import Target
 from .._msl.params import Value
 from .._plan.builder import PlanBuilder, dtype_option
 from .._plan.geometry import broadcast
@@ -113,39 +114,37 @@ def launch_sum(
     launch_formula(plan, Formula("multiply", {}), values.shape, operands, [("value", total)])
 
 
-def spans_axis_0(shape: Sequence[int], full: Sequence[int]) -> bool:
-    return len(shape) == len(full) > 0 and shape[0] == full[0] and full[0] != 1
-
-
 def evaluate(
     target: Target,
     real: np.dtype,
     formula: Formula,
-    full: Sequence[int],
+    full: tuple[int, ...],
     operands: Operands[jax.Array],
     results: Mapping[str, Result],
+    may_copy: bool,
 ) -> dict[str, jax.Array]:
-    """One custom call for the named results. Arrays have the rank of `full`, or rank 0."""
-    split = Operands(*(x is not None and spans_axis_0(x.shape, full) for x in operands))
-    is_split = {name: spans_axis_0(result.shape, full) for name, result in results.items()}
+    """One custom call for the named results. Arrays have the rank of `full`, or rank 0.
 
-    def run(piece_target: Target, pieces: Operands[jax.Array]) -> dict[str, jax.Array]:
-        call = Call(piece_target, real)
-        cut = (x for x, flag in zip(pieces, split, strict=True) if flag and x is not None)
-        lead = [x.shape[0] for x in cut][:1]
-        outputs = {}
+    `may_copy` allows copies of them where that keeps axes other than the first sharded.
+    """
+    types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results.values()]
+    counts = up_to_last_cut(map(target.piece_count, full))
+    pieces = Pieces.of(target, full, counts, (operands, types))
+    if pieces.is_copied and not may_copy:
+        pieces = Pieces.along_axis_0(target, full)
+
+    def run(piece_target: Target, operands: Operands[jax.Array]) -> dict[str, jax.Array]:
+        call, outputs = Call(piece_target, real), {}
         for name, (quantity, shape, dtype) in results.items():
-            if is_split[name]:
-                shape = (*lead, *shape[1:])
-            elif not target.is_one_piece(full):
-                dtype = real  # so that the sum over shards is rounded once, at the end
-            outputs[name] = call.output(quantity, shape, dtype)
-        buffers = Operands(**call.operands(pieces._asdict()))
+            if pieces.are_summed(shape):
+                dtype = real  # so that the sum is rounded once, at the end
+            outputs[name] = call.output(quantity, pieces.piece_shape(shape), dtype)
+        buffers = Operands(**call.operands(operands._asdict()))
         pairs = [(results[name].quantity, output) for name, output in outputs.items()]
-        launch_formula(call, formula, (*lead, *full[len(lead) :]), buffers, pairs)
+        launch_formula(call, formula, pieces.piece_shape(full), buffers, pairs)
         return call.run(outputs)
 
     return {
-        name: join_shards(stacked, is_split[name]).astype(results[name].dtype)
-        for name, stacked in target.map_shards(run, operands, split).items()
+        name: pieces.join(stacked, results[name].shape).astype(results[name].dtype)
+        for name, stacked in pieces.map(run, operands).items()
     }

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from .._jax.sharding import sharded_like
 from .._ops.loss.api import loss
 from .._ops.loss.spec import COSINE, KINDS, REDUCTIONS, SOFTMAX
 from ._immutable import Value
@@ -118,6 +119,7 @@ class _LossKernel(Value):
                     f"{name} must have the source's images, height, width and channels, "
                     f"{source.shape}; got {array.shape}"
                 )
+        labels, weights = sharded_like((labels, weights), source)
         channels = source.shape[-1]
         if self.kind == SOFTMAX and self.label_smoothing and self.number_of_classes == 1 < channels:
             warnings.warn(
@@ -161,7 +163,7 @@ class _LossKernel(Value):
             options |= dict(kind=self.kind, reduction="none", backend=self.backend)
             return loss(source, labels, weights=weights, **options)
         # The forward kernel sums over channels. A term is the sum's derivative by its weight.
-        ones = jnp.ones(source.shape, jnp.result_type(source, labels, jnp.float32))
+        ones = jnp.ones_like(source, jnp.result_type(source, labels, jnp.float32))
         terms = jax.grad(lambda w: self._sums(source, labels, w).sum())(ones)
         if weights is None:
             return terms
@@ -176,7 +178,8 @@ class _LossKernel(Value):
         if self.reduction == "sum_by_nonzero_weights" and weights is not None:
             counts = jnp.count_nonzero(weights, (1, 2, 3)).astype(sums.dtype)
         if self.reduce_across_batch:
-            sums, counts = jnp.zeros_like(sums).at[:1].set(sums.sum()), counts.sum()
+            is_first = sharded_like(jnp.arange(shape[0]) == 0, sums)
+            sums, counts = jnp.where(is_first, sums.sum(), 0), counts.sum()
         if self.reduction != "sum":
             sums = sums / jnp.maximum(counts, 1)
         return (self.weight * sums).reshape(shape[0], 1, 1, 1)
@@ -311,7 +314,7 @@ class LossGradient(_LossKernel):
         gradient = check.broadcasts(
             "gradient", check.floating("gradient", gradient), shape, "the loss's shape"
         )
-        return kernel._resolved()._pull_back(gradient, *arrays)
+        return kernel._resolved()._pull_back(sharded_like(gradient, arrays[0]), *arrays)
 
     def _following(self, state: object) -> "LossGradient":
         if not isinstance(state, LossGradientState):
@@ -337,6 +340,6 @@ class LossGradient(_LossKernel):
             # As weights, so that this is a first derivative and runs the kernels.
             both = gradient.astype(jnp.result_type(gradient, jnp.float32))
             both = jnp.broadcast_to(both if weights is None else both * weights, source.shape)
-            return self.weight * self._sums(source, labels, both).sum()
+            return self.weight * self._sums(source, labels, sharded_like(both, source)).sum()
 
         return jax.grad(total, int(self.compute_label_gradients))(source, labels)

@@ -12,13 +12,12 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 
 from .._backends.choice import Request
 from .._checks import Checker
 from .._jax.derivatives import apply, apply_and_save, tangent
 from .._jax.operation import Gradients, Operation, Outputs, Saved
-from .._jax.sharding import call_with_auto_axes, spec_of, vary_together
+from .._jax.sharding import batched_like, replicated, sharded_like, vary_together
 from .._ops.norm.arguments import count_type, parse
 from .._ops.norm.operation import Measure, Normalize, NormalizeAndContribute, NormalizeImage
 from .._ops.norm.reference import deviation_of
@@ -63,23 +62,12 @@ def prepare(
 _Pass = Callable[Concatenate[Setup, NormInputs, _More], _Result]
 
 
-def _pass(
-    out_specs: Callable[[PartitionSpec], object],
-) -> Callable[[_Pass[_More, _Result]], _Pass[_More, _Result]]:
-    """Compiles a pass. `out_specs` gives its results' explicit shardings from x's."""
+def _pass(function: _Pass[_More, _Result]) -> _Pass[_More, _Result]:
+    @functools.wraps(function)
+    def run(setup: Setup, *operands: Any) -> _Result:
+        return function(setup, *vary_together(operands))  # type: ignore[call-arg]
 
-    def decorate(function: Callable[..., _Result]) -> Callable[..., _Result]:
-        @functools.wraps(function)
-        def run(setup: Setup, inputs: NormInputs, *more: object) -> _Result:
-            return call_with_auto_axes(
-                lambda operands: function(setup, *vary_together(operands)),
-                (inputs, *more),
-                out_specs(PartitionSpec(*spec_of(inputs.x))),
-            )
-
-        return jax.jit(run, static_argnums=0)
-
-    return decorate
+    return jax.jit(run, static_argnums=0)
 
 
 def _backward(
@@ -93,26 +81,27 @@ def _backward(
     """Runs the backward kernels alone, without the forward pass that `jax.vjp` would repeat."""
     varied = {name: getattr(inputs, name) for name in wanted}
     linear = functools.partial(tangent, operation, inputs, saved, backend=backend)
+    cotangents = jax.tree.map(sharded_like, cotangents, jax.eval_shape(linear, varied))
     return jax.linear_transpose(linear, varied)(cotangents)[0]
 
 
-@_pass(lambda x: PartitionSpec())
+@_pass
 def measure(setup: Setup, inputs: NormInputs) -> Moments:
-    return apply(Measure(setup.spec), NormInputs(x=inputs.x), setup.backend)
+    return replicated(apply(Measure(setup.spec), NormInputs(x=inputs.x), setup.backend))
 
 
-@_pass(lambda x: x)
+@_pass
 def normalize(setup: Setup, inputs: NormInputs) -> jax.Array:
     return apply(Normalize(setup.spec), inputs, setup.backend)
 
 
-@_pass(lambda x: PartitionSpec())
+@_pass
 def channel_gradients(setup: Setup, inputs: NormInputs, dy: jax.Array) -> Gradients:
     wanted = ("gamma", "beta", "mean", "variance")
-    return _backward(Normalize(setup.spec), setup.backend, inputs, None, wanted, dy)
+    return replicated(_backward(Normalize(setup.spec), setup.backend, inputs, None, wanted, dy))
 
 
-@_pass(lambda x: x)
+@_pass
 def source_gradient(
     setup: Setup, inputs: NormInputs, dy: jax.Array, feedback: tuple[jax.Array, ...] | None
 ) -> jax.Array:
@@ -135,14 +124,14 @@ def source_gradient(
     return _backward(operation, setup.backend, inputs, None, ("x",), cotangents)["x"]
 
 
-@_pass(lambda x: (x, PartitionSpec(x[0])))
+@_pass
 def normalize_images(setup: Setup, inputs: NormInputs) -> tuple[jax.Array, ImagesSaved]:
     """The result, and what `image_gradients` needs saved."""
     each = functools.partial(apply_and_save, NormalizeImage(setup.spec), backend=setup.backend)
     return jax.vmap(each, (inputs.mapped_axes("x"),))(inputs)
 
 
-@_pass(lambda x: (x, PartitionSpec(x[0]), PartitionSpec(x[0])))
+@_pass
 def image_gradients(
     setup: Setup, inputs: NormInputs, saved: ImagesSaved, dy: jax.Array
 ) -> tuple[jax.Array, ...]:
@@ -153,4 +142,6 @@ def image_gradients(
         found = _backward(NormalizeImage(setup.spec), setup.backend, inputs, saved, wanted, dy)
         return tuple(found[name] for name in wanted)
 
-    return jax.vmap(each, (inputs.mapped_axes("x"), 0, 0))(inputs, saved, dy)
+    return jax.vmap(each, (inputs.mapped_axes("x"), 0, 0))(
+        inputs, *batched_like((saved, dy), inputs.x)
+    )

@@ -207,7 +207,7 @@ def test_batch_norm_of_single_vectors_under_vmap(native_backend, x64, rng, mode)
 
 def over_rows(function, **options):
     """Splits each image's rows over four devices."""
-    mesh = jax.sharding.Mesh(jax.devices("cpu"), "rows")
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], "rows")
     rows = P(None, "rows")
     return jax.shard_map(
         function, mesh=mesh, in_specs=(P(), rows, rows), out_specs=(rows, P()), **options
@@ -260,7 +260,7 @@ def test_axis_index_groups_are_refused_where_jax_lacks_them():
 def test_a_sharded_batch_is_not_gathered(rng, name, options):
     layer, x = getattr(fused, name)(**options, backend="cpu"), normal(rng, SHAPE)
     variables = randomized(rng, jax.eval_shape(layer.init, jax.random.key(0), x))
-    mesh = jax.sharding.Mesh(jax.devices("cpu"), "batch")
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:4], "batch")
     x = jax.device_put(x, jax.NamedSharding(mesh, P("batch")))
     gradient = jax.grad(lambda *arrays: (applying(layer)(*arrays)[0] ** 3).sum(), (0, 1))
     text = jax.jit(gradient).lower(variables, x).compile().as_text()

@@ -142,7 +142,7 @@ def test_sharded_items_need_one_copy_on_each_device(rng, shardy, request):
     request.addfinalizer(lambda: jax.config.update("jax_use_shardy_partitioner", before))
     jax.config.update("jax_use_shardy_partitioner", shardy)
     x, gamma, dy = normal(rng, (64, 5, 24)), normal(rng, 24), normal(rng, (64, 5, 24))
-    split = NamedSharding(Mesh(jax.devices("cpu"), ("data",)), P("data"))
+    split = NamedSharding(Mesh(jax.devices("cpu")[:4], ("data",)), P("data"))
 
     def both(x, gamma, dy):
         y, pullback = jax.vjp(functools.partial(jaxmps.instance_norm, backend="cpu"), x, gamma)

@@ -44,7 +44,7 @@ def test_large_arrays_go_to_metal_after_one_check(mac):
 
 
 def test_the_check_can_start_under_any_transformation(mac, x64):
-    mesh = jax.make_mesh((4,), ("i",), devices=jax.devices("cpu"))
+    mesh = jax.make_mesh((4,), ("i",), devices=jax.devices("cpu")[:4])
     split = jax.P("i")
     gradient = jax.grad(lambda x: jaxmps.multiply(x, x).sum())
     x = np.tile(LARGE, 4)

@@ -105,7 +105,7 @@ def _rms_norm(floats):
     return Subject(jaxmps.rms_norm, expected, floats)
 
 
-def _entropy(name, floats, **options):
+def _entropy(name, floats, fixed, **options):
     def function(**arguments):
         with jax.default_matmul_precision("highest"):
             return getattr(jaxmps, name)(**options | arguments)
@@ -113,7 +113,7 @@ def _entropy(name, floats, **options):
     def expected(**arrays):
         return getattr(oracle, name)(**arrays, **options)[::2]
 
-    return Subject(function, expected, floats, _INDICES)
+    return Subject(function, expected, floats, fixed)
 
 
 def _arithmetic(name, floats, **options):
@@ -124,68 +124,83 @@ def _arithmetic(name, floats, **options):
     return Subject(functools.partial(getattr(jaxmps, name), **options), expected, floats)
 
 
-_IMAGES = (BATCH, 5, 8)
-_AFFINE = dict(x=_IMAGES, gamma=(8,), beta=(8,))
-_MASK = dict(mask=np.random.default_rng(1).random((BATCH, 5, 1)) < 0.7)
-_INDICES = dict(labels=np.random.default_rng(2).integers(-1, 8, (BATCH, 5), np.int32))
-_PAIR = dict(predictions=_IMAGES, labels=_IMAGES)
+def subjects_of_shape(batch, length, channels):
+    images = (batch, length, channels)
+    affine = dict(x=images, gamma=(channels,), beta=(channels,))
+    mask = dict(mask=np.random.default_rng(1).random((batch, length, 1)) < 0.7)
+    indices = dict(
+        labels=np.random.default_rng(2).integers(-1, channels, (batch, length), np.int32)
+    )
+    pair = dict(predictions=images, labels=images)
 
-SUBJECTS = {
-    "batch_norm": _norm(
-        lambda **arguments: jaxmps.batch_norm(**arguments)[0],
-        dict(_AFFINE, residual=_IMAGES),
-        _MASK,
-        activation="relu",
-    ),
-    "batch_norm_inference": _norm(
-        jaxmps.batch_norm_inference, dict(_AFFINE, mean=(8,), variance=(8,)), {}, activation="silu"
-    ),
-    "instance_norm": _norm(
-        jaxmps.instance_norm, dict(x=_IMAGES, gamma=(BATCH, 5), beta=(5,)), {}, 5, channel_axis=1
-    ),
-    "group_norm": _norm(
-        functools.partial(jaxmps.group_norm, num_groups=2), _AFFINE, _MASK, 2, activation="gelu"
-    ),
-    "class_indices": _loss(
-        dict(predictions=_IMAGES, weights=(BATCH, 1)), _INDICES, kind=SOFTMAX, ignore_index=-1
-    ),
-    "dense_labels": _loss(
-        dict(_PAIR, weights=(1, 5, 1)),
-        {},
-        kind=SOFTMAX,
-        channel_axis=1,
-        label_smoothing=0.1,
-        reduction="none",
-    ),
-    "add_layer_norm": _add_layer_norm(
-        dict(_AFFINE, branch=_IMAGES, gamma=(BATCH, 1, 8)),
-        dict(mask=np.arange(8) % 4 > 0),
-        activation="gelu_exact",
-    ),
-    "head": _entropy(
-        "linear_cross_entropy",
-        dict(hidden=(BATCH, 5, 3), kernel=(3, 8), bias=(8,)),
-        z_loss=0.1,
-        ignore_index=-1,
-    ),
-    "rms_norm": _rms_norm(dict(x=_IMAGES, gamma=(8,))),
-    "cross_entropy": _entropy(
-        "cross_entropy",
-        dict(logits=_IMAGES, weights=(BATCH, 1), class_weights=(8,)),
-        z_loss=0.1,
-        soft_cap=0.7,
-        ignore_index=-1,
-        reduction="none",
-    ),
-    "cosine_distance": _loss(_PAIR, {}, kind="cosine_distance", reduction="sum"),
-    **{kind: _loss(dict(_PAIR, weights=(8,)), {}, kind=kind) for kind in PER_ELEMENT},
-    **{
-        name: _arithmetic(
-            name, dict(primary=_IMAGES, secondary=(5, 1)), primary_scale=1.5, maximum=1.25
-        )
-        for name in ARITHMETIC
-    },
-}
+    return {
+        "batch_norm": _norm(
+            lambda **arguments: jaxmps.batch_norm(**arguments)[0],
+            dict(affine, residual=images),
+            mask,
+            activation="relu",
+        ),
+        "batch_norm_inference": _norm(
+            jaxmps.batch_norm_inference,
+            dict(affine, mean=(channels,), variance=(channels,)),
+            {},
+            activation="silu",
+        ),
+        "instance_norm": _norm(
+            jaxmps.instance_norm,
+            dict(x=images, gamma=(batch, length), beta=(length,)),
+            {},
+            length,
+            channel_axis=1,
+        ),
+        "group_norm": _norm(
+            functools.partial(jaxmps.group_norm, num_groups=2), affine, mask, 2, activation="gelu"
+        ),
+        "class_indices": _loss(
+            dict(predictions=images, weights=(batch, 1)), indices, kind=SOFTMAX, ignore_index=-1
+        ),
+        "dense_labels": _loss(
+            dict(pair, weights=(1, length, 1)),
+            {},
+            kind=SOFTMAX,
+            channel_axis=1,
+            label_smoothing=0.1,
+            reduction="none",
+        ),
+        "add_layer_norm": _add_layer_norm(
+            dict(affine, branch=images, gamma=(batch, 1, channels)),
+            dict(mask=np.arange(channels) % 4 > 0),
+            activation="gelu_exact",
+        ),
+        "head": _entropy(
+            "linear_cross_entropy",
+            dict(hidden=(batch, length, 3), kernel=(3, channels), bias=(channels,)),
+            indices,
+            z_loss=0.1,
+            ignore_index=-1,
+        ),
+        "rms_norm": _rms_norm(dict(x=images, gamma=(channels,))),
+        "cross_entropy": _entropy(
+            "cross_entropy",
+            dict(logits=images, weights=(batch, 1), class_weights=(channels,)),
+            indices,
+            z_loss=0.1,
+            soft_cap=0.7,
+            ignore_index=-1,
+            reduction="none",
+        ),
+        "cosine_distance": _loss(pair, {}, kind="cosine_distance", reduction="sum"),
+        **{kind: _loss(dict(pair, weights=(channels,)), {}, kind=kind) for kind in PER_ELEMENT},
+        **{
+            name: _arithmetic(
+                name, dict(primary=images, secondary=(length, 1)), primary_scale=1.5, maximum=1.25
+            )
+            for name in ARITHMETIC
+        },
+    }
+
+
+SUBJECTS = subjects_of_shape(BATCH, 5, 8)
 
 # One of each set of rules; the others differ from these only in a formula.
 DISTINCT = [*list(SUBJECTS)[:8], "sigmoid_cross_entropy", "divide"]

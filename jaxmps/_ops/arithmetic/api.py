@@ -5,22 +5,18 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from ..._backends.choice import Request
 from ..._checks import FLOAT_TYPES, Checker, with_rank_of
 from ..._jax.derivatives import apply
-from ..._jax.sharding import call_with_auto_axes, spec_of
 from .operation import Arithmetic
 from .spec import ArithmeticInputs, ArithmeticSpec
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _arithmetic(spec: ArithmeticSpec, backend: Request, inputs: ArithmeticInputs) -> jax.Array:
-    sharding = PartitionSpec(*(a or b for a, b in zip(*map(spec_of, inputs), strict=True)))
-    evaluate = functools.partial(apply, Arithmetic(spec), backend=backend)
-    return call_with_auto_axes(evaluate, inputs, sharding)
+    return apply(Arithmetic(spec), inputs, backend)
 
 
 def _prepare(

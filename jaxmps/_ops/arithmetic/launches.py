@@ -34,7 +34,8 @@ def inputs_read(spec: ArithmeticSpec, by: str) -> set[str]:
 def value(target: Target, spec: ArithmeticSpec, inputs: ArithmeticInputs) -> jax.Array:
     full = jnp.broadcast_shapes(*(x.shape for x in inputs))
     results = {"z": Result("value", full, spec.dtype)}
-    return evaluate(target, spec.real, _formula(spec), full, Operands(*inputs), results)["z"]
+    operands = Operands(*inputs)
+    return evaluate(target, spec.real, _formula(spec), full, operands, results, may_copy=False)["z"]
 
 
 def gradients(
@@ -49,4 +50,5 @@ def gradients(
     first, second = (x if name in read else None for name, x in arrays.items())
     operands = Operands(first, second, cotangent=cotangent)
     results = {by: Result(_QUANTITIES[by], arrays[by].shape, arrays[by].dtype) for by in wanted}
-    return evaluate(target, spec.real, _formula(spec), cotangent.shape, operands, results)
+    full = cotangent.shape
+    return evaluate(target, spec.real, _formula(spec), full, operands, results, may_copy=False)

@@ -6,6 +6,8 @@ from collections.abc import Set
 import jax
 
 from ..._jax.operation import Gradients, Operation
+from ..._jax.partition import Partition, Split
+from ..._jax.sharding import names_in, spec_of, without
 from ..._jax.target import Target
 from . import launches, reference
 from .spec import ArithmeticInputs, ArithmeticSpec
@@ -24,6 +26,12 @@ class Arithmetic(Operation[ArithmeticInputs, jax.Array, None]):
 
     def is_linear_in(self, names: Set[str]) -> bool:
         return all(names.isdisjoint(launches.inputs_read(self.spec, name)) for name in names)
+
+    def partition(self, inputs: ArithmeticInputs) -> Partition:
+        first, second = map(spec_of, inputs)
+        pairs = zip(first, without(second, names_in(first)), strict=True)
+        split = Split(*(primary or secondary for primary, secondary in pairs))
+        return Partition(split, split, split)
 
     def reference(self, inputs: ArithmeticInputs) -> tuple[jax.Array, None]:
         return reference.arithmetic(self.spec, inputs), None

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from ..._checks import Checker, real_type
 from ..._jax.derivatives import apply
-from ..._jax.sharding import call_with_auto_axes, spec_of
+from ..._jax.sharding import sharded_like
 from ..loss import arguments, entropy
 from ..loss.reference import counted
 from ..loss.spec import LossOutputs, LossSpec, Targets
@@ -27,19 +27,17 @@ def _shares_of_mean(loss: LossSpec, inputs: HeadInputs) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _linear_cross_entropy(call: entropy.Entropy, inputs: HeadInputs) -> entropy.Result:
-    def evaluate(inputs: HeadInputs) -> entropy.Result:
-        def measure(loss: LossSpec, targets: Targets) -> LossOutputs[jax.Array]:
-            own = inputs._replace(**targets._asdict())
-            if loss.summed and call.reduction != "sum":
-                own = own._replace(weights=_shares_of_mean(loss, own))
-            kept = 0 if loss.summed else own.labels.ndim
-            spec = HeadSpec(loss, kept, jax.default_matmul_precision.value)
-            return apply(Head(spec), own, call.backend)._replace(divisor=jnp.ones((), loss.real))
+    def measure(loss: LossSpec, targets: Targets) -> LossOutputs[jax.Array]:
+        own = inputs._replace(**targets._asdict())
+        if loss.summed and call.reduction != "sum":
+            own = own._replace(weights=_shares_of_mean(loss, own))
+        kept = 0 if loss.summed else own.labels.ndim
+        spec = HeadSpec(loss, kept, jax.default_matmul_precision.value)
+        return apply(Head(spec), own, call.backend)._replace(divisor=jnp.ones((), loss.real))
 
-        targets = Targets(inputs.labels, inputs.weights, inputs.class_weights)
-        return call.evaluate(measure, inputs.of_loss.predictions.shape, targets)
-
-    return call_with_auto_axes(evaluate, inputs, call.result_specs(spec_of(inputs.hidden)[:-1]))
+    labels, weights = sharded_like((inputs.labels, inputs.weights), inputs.hidden)
+    targets = Targets(labels, weights, inputs.class_weights)
+    return call.evaluate(measure, inputs.of_loss.predictions.shape, targets)
 
 
 def _linear_layer(

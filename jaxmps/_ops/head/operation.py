@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from ..._jax.operation import Gradients, Operation
+from ..._jax.partition import Partition, Split, complete
 from ..._jax.pointwise import times
-from ..._jax.target import Target, join_shards, require_static
+from ..._jax.sharding import names_in, spec_of, without
+from ..._jax.target import Target
 from ..loss.operation import bad_indices
 from ..loss.spec import LossOutputs
 from . import reference
@@ -54,6 +56,23 @@ class Head(Operation[HeadInputs, _Outputs, ProductGradients]):
             return self
         return self._with(dataclasses.replace(self.spec, anticipated=OF_PRODUCT & {*varied}))
 
+    def fits_shards(self, inputs: HeadInputs, wanted: Set[str]) -> bool:
+        return wanted <= OF_PRODUCT or not self.partition(inputs).across
+
+    def partition(self, inputs: HeadInputs) -> Partition:
+        """The kernel is gathered along its width, and over any mesh axis that splits the rows."""
+        positions = spec_of(inputs.hidden)[:-1]
+        (classes,) = without(spec_of(inputs.kernel)[-1:], names_in(positions))
+
+        def by_class(array: jax.Array | None) -> Split:
+            return Split() if array is None else Split(*[()] * (array.ndim - 1), classes)
+
+        rows, kernel, bias = Split(*positions), by_class(inputs.kernel), by_class(inputs.bias)
+        of_inputs = HeadInputs._make(
+            [rows, kernel, bias, rows, rows, by_class(inputs.class_weights)]
+        )
+        return Partition(of_inputs, rows, ProductGradients._make([rows, kernel, bias]), classes)
+
     def causes_of_nan(self, inputs: HeadInputs) -> list[str]:
         loss = dataclasses.replace(self.spec.loss, channel_axis=len(inputs.positions))
         return bad_indices(loss, inputs.of_loss) or super().causes_of_nan(inputs)
@@ -80,23 +99,6 @@ class Head(Operation[HeadInputs, _Outputs, ProductGradients]):
             **{n: x.astype(self.spec.loss.real) for n, x in found.items()}
         )
 
-    def _sweep(
-        self, target: Target, inputs: HeadInputs, rows: Rows, wanted: Set[str]
-    ) -> tuple[_Outputs, Gradients]:
-        """Axis 0 may be sharded. Each device sweeps its own rows, and their sums are added once."""
-        require_static(inputs.kernel)
-        lead = inputs.positions[:1]
-        if target.devices == 1 or not lead or not isinstance(lead[0], int):
-            return sweep(target, self.spec, inputs, rows, wanted)
-
-        def run(target: Target, rows: Rows) -> tuple[_Outputs, Gradients]:
-            return sweep(target, self.spec, inputs._replace(hidden=rows.hidden), rows, wanted)
-
-        split = jax.tree.map(lambda x: x.shape[:1] == lead, rows)
-        outputs, gradients = target.map_shards(run, rows, split)
-        joined = {name: join_shards(x, name == "hidden") for name, x in gradients.items()}
-        return join_shards(outputs, True), joined
-
     def forward(
         self, target: Target, inputs: HeadInputs, save: bool
     ) -> tuple[_Outputs, ProductGradients]:
@@ -104,7 +106,7 @@ class Head(Operation[HeadInputs, _Outputs, ProductGradients]):
         wanted = self.spec.anticipated if save else frozenset()
         if wanted:
             rows = rows._replace(cotangent=jnp.ones_like(rows.weights))
-        outputs, gradients = self._sweep(target, inputs, rows, wanted)
+        outputs, gradients = sweep(target, self.spec, inputs, rows, wanted)
         return reduced(self.spec, outputs), ProductGradients(**gradients)
 
     def backward(
@@ -119,16 +121,16 @@ class Head(Operation[HeadInputs, _Outputs, ProductGradients]):
         if cotangent is None:
             cotangent = jnp.zeros(inputs.positions[: self.spec.kept_axes], self.spec.loss.real)
         by_products = wanted & OF_PRODUCT
-        if cotangents.logarithms is None and by_products <= self.spec.anticipated:
-            found: Gradients = {
-                name: times(cotangent, getattr(saved, name)) for name in by_products
-            }
+        is_saved = cotangents.logarithms is None and by_products <= self.spec.anticipated
+        if is_saved:
+            found = {name: times(cotangent, getattr(saved, name)) for name in by_products}
         else:
             rows = rows_of(self.spec, inputs)._replace(
                 cotangent=jnp.expand_dims(cotangent, range(self.spec.kept_axes, rank)),
                 logsumexp_cotangent=cotangents.logarithms,
             )
-            found = self._sweep(target, inputs, rows, by_products)[1] if by_products else {}
+            found = sweep(target, self.spec, inputs, rows, by_products)[1] if by_products else {}
         # The weights' gradients are seldom wanted, and take a sweep of their own.
-        found = {**found, **self._reference_gradients(inputs, cotangent, wanted - OF_PRODUCT)}
-        return {name: x.astype(getattr(inputs, name).dtype) for name, x in found.items()}
+        found |= self._reference_gradients(inputs, cotangent, wanted - OF_PRODUCT)
+        found = {name: x.astype(getattr(inputs, name).dtype) for name, x in found.items()}
+        return found | {name: complete(found[name]) for name in by_products if is_saved}

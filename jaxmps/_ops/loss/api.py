@@ -4,13 +4,11 @@ import functools
 from typing import NamedTuple
 
 import jax
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from ..._backends.choice import Request
 from ..._checks import Checker, real_type
 from ..._jax.derivatives import apply
-from ..._jax.sharding import call_with_auto_axes, spec_of
 from . import arguments
 from .evaluation import over_classes, reduced
 from .operation import ElementwiseLoss
@@ -33,15 +31,11 @@ class _Options(NamedTuple):
 def _loss(
     spec: LossSpec, reduction: str, backend: Request, inputs: LossInputs[jax.Array]
 ) -> jax.Array:
-    def evaluate(inputs: LossInputs[jax.Array]) -> jax.Array:
-        if spec.kind in (SOFTMAX, COSINE):
-            outputs = over_classes(spec, backend, inputs)
-        else:
-            outputs = apply(ElementwiseLoss(spec), inputs, backend)
-        return reduced(reduction, outputs, spec.terms_shape(inputs.predictions.shape))
-
-    axes = () if spec.summed else spec.terms_shape(spec_of(inputs.predictions))
-    return call_with_auto_axes(evaluate, inputs, PartitionSpec(*axes))
+    if spec.kind in (SOFTMAX, COSINE):
+        outputs = over_classes(spec, backend, inputs)
+    else:
+        outputs = apply(ElementwiseLoss(spec), inputs, backend)
+    return reduced(reduction, outputs, spec.terms_shape(inputs.predictions.shape))
 
 
 def _weights(

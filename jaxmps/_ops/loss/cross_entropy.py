@@ -9,7 +9,6 @@ from jax.typing import ArrayLike
 
 from ..._checks import Checker, real_type
 from ..._jax.derivatives import apply
-from ..._jax.sharding import call_with_auto_axes, spec_of
 from . import arguments, entropy
 from .operation import ClassLoss
 from .spec import SOFTMAX, LossInputs, LossOutputs, LossSpec, Targets
@@ -17,14 +16,10 @@ from .spec import SOFTMAX, LossInputs, LossOutputs, LossSpec, Targets
 
 @functools.partial(jax.jit, static_argnums=0)
 def _cross_entropy(call: entropy.Entropy, inputs: LossInputs[jax.Array]) -> entropy.Result:
-    def evaluate(inputs: LossInputs[jax.Array]) -> entropy.Result:
-        def measure(spec: LossSpec, targets: Targets) -> LossOutputs[jax.Array]:
-            return apply(ClassLoss(spec), LossInputs(inputs.predictions, *targets), call.backend)
+    def measure(spec: LossSpec, targets: Targets) -> LossOutputs[jax.Array]:
+        return apply(ClassLoss(spec), LossInputs(inputs.predictions, *targets), call.backend)
 
-        return call.evaluate(measure, inputs.predictions.shape, Targets(*inputs[1:]))
-
-    positions = call.spec.terms_shape(spec_of(inputs.predictions))
-    return call_with_auto_axes(evaluate, inputs, call.result_specs(positions))
+    return call.evaluate(measure, inputs.predictions.shape, Targets(*inputs[1:]))
 
 
 @overload

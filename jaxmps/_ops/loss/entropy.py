@@ -9,7 +9,6 @@ from typing import TypedDict
 import jax
 import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from ..._backends.choice import Request
@@ -45,11 +44,6 @@ class Entropy:
     reduction: str
     axis_name: tuple[Hashable, ...]
     backend: Request
-
-    def result_specs(self, positions: tuple[Hashable, ...]) -> object:
-        """The results' shardings, given that of the positions."""
-        value = PartitionSpec(*(() if self.spec.summed else positions))
-        return (value, PartitionSpec(*positions)) if self.spec.returns_logsumexp else value
 
     def evaluate(
         self,

@@ -52,7 +52,10 @@ class ClassLossCall(Call):
         spread, by_position = broadcast.describe(weights, self.terms_shape, walk.variant)
         adds_softmax = spec.z_loss != 0 or flags.get("has_logsumexp_cotangent", False)
         is_plain = spec.soft_cap is None and not adds_softmax
-        one_hot = spec.smoothing == 0 and not self.has_masses
+        one_hot = spec.smoothing == 0 and not is_dense and given.class_weights is None
+        if spec.all_classes is not None:
+            # Only this kernel's fast form allows for an index beyond the slice.
+            one_hot &= "cotangent_spread" in flags and geometry.regime is Regime.ROWS
         options: Fields = dict(
             cosine=spec.kind == COSINE,
             one_hot=one_hot and (is_plain or geometry.regime is Regime.ROWS),

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._jax.operation import Gradients, Operation, Saved
-from ..._jax.target import Target, join_shards
-from ..elementwise import Formula, Operands, Result, evaluate, spans_axis_0
-from . import reference
-from .launches import ClassLossCall
-from .spec import COSINE, SOFTMAX, LossInputs, LossOutputs, LossSpec, SoftmaxSaved
+from ..._jax.partition import Partition, Split
+from ..._jax.sharding import names_in, spec_of, without
+from ..._jax.target import Target
+from ..elementwise import Formula, Operands, Result, evaluate
+from . import positions, reference
+from .class_slices import Slices
+from .spec import COSINE, SOFTMAX, LossInputs, LossOutputs, LossSpec, SoftmaxSaved, has_indices
 
 _Inputs = LossInputs[jax.Array]
 _Outputs = LossOutputs[jax.Array]
@@ -56,6 +58,13 @@ class _Loss(Operation[_Inputs, _Outputs, Saved]):
         linear = {"weights", "class_weights", *_LINEAR_INPUTS.get(self.spec.kind, ())}
         return len(names) == 1 and names <= linear
 
+    def partition(self, inputs: _Inputs) -> Partition:
+        spec = spec_of(inputs.predictions)
+        elements, terms = Split(*spec), Split(*self.spec.terms_shape(spec))
+        labels = terms if has_indices(inputs) else elements
+        across = without((names_in(spec),), names_in(terms.spec))[0]
+        return Partition(LossInputs(elements, labels, terms, elements), terms, terms, across)
+
 
 class ElementwiseLoss(_Loss[None]):
     """One term per element. The formulas are in native/kernels/elementwise/formulas.h."""
@@ -77,7 +86,8 @@ class ElementwiseLoss(_Loss[None]):
         constants = dict(smoothing=spec.smoothing, epsilon=spec.epsilon, delta=spec.delta)
         operands = Operands(inputs.predictions, inputs.labels, inputs.weights, cotangent)
         full = inputs.predictions.shape
-        return evaluate(target, spec.real, Formula(spec.kind, constants), full, operands, results)
+        formula = Formula(spec.kind, constants)
+        return evaluate(target, spec.real, formula, full, operands, results, may_copy=True)
 
     def forward(self, target: Target, inputs: _Inputs, save: bool) -> tuple[_Outputs, None]:
         shape = () if self.spec.summed else inputs.predictions.shape
@@ -109,43 +119,26 @@ class ClassLoss(_Loss[_Saved]):
     def causes_of_nan(self, inputs: _Inputs) -> list[str]:
         return bad_indices(self.spec, inputs) or super().causes_of_nan(inputs)
 
-    def _split(self, inputs: _Inputs) -> LossInputs[bool]:
-        """Which arrays are cut along axis 0: none, if it holds the classes."""
-        lead = inputs.predictions.shape[:1]
-        allowed = self.spec.channel_axis != 0
-        return LossInputs(
-            *(allowed and x is not None and spans_axis_0(x.shape[:1], lead) for x in inputs)
-        )
+    def fits_shards(self, inputs: _Inputs, wanted: Set[str]) -> bool:
+        return self.spec.kind == SOFTMAX or not self.partition(inputs).across
 
     def forward(self, target: Target, inputs: _Inputs, save: bool) -> tuple[_Outputs, _Saved]:
-        def run(target: Target, inputs: _Inputs) -> tuple[_Outputs, _Saved]:
-            call = ClassLossCall(target, self.spec, inputs)
-            return call.run(call.forward(save or self.spec.returns_logsumexp))
-
-        split = self._split(inputs)
-        outputs, saved = target.map_shards(run, inputs, split)
-        has_terms = split.predictions and not self.spec.summed
-        outputs, saved = join_shards(outputs, has_terms), join_shards(saved, split.predictions)
-        if saved and self.spec.returns_logsumexp:
+        spec = self.spec
+        if slices := Slices.of(target, spec, inputs.predictions.shape):
+            outputs, saved = slices.forward(inputs)
+        else:
+            outputs, saved = positions.forward(target, spec, inputs, save or spec.returns_logsumexp)
+        if saved and spec.returns_logsumexp:
             outputs = outputs._replace(maxima=saved.maxima, logarithms=jnp.log1p(saved.others))
         return outputs, saved
 
     def backward(
         self, target: Target, inputs: _Inputs, saved: _Saved, cotangents: _Outputs, wanted: Set[str]
     ) -> Gradients:
-        def run(
-            target: Target, operands: tuple[_Inputs, _Saved, jax.Array, jax.Array | None]
-        ) -> Gradients:
-            inputs, saved, cotangent, of_logsumexp = operands
-            call = ClassLossCall(target, self.spec, inputs)
-            return call.run(call.backward(saved, cotangent, of_logsumexp, wanted))
-
-        split = self._split(inputs)
-        has_terms = split.predictions and not self.spec.summed
-        cotangent = cotangents.value
-        if cotangent is None:
-            shape = self.spec.terms_shape(inputs.predictions.shape)
-            cotangent = jnp.zeros(() if self.spec.summed else shape, self.spec.real)
-        flags = (split, split.predictions, has_terms, split.predictions)
-        stacked = target.map_shards(run, (inputs, saved, cotangent, cotangents.logarithms), flags)
-        return {name: join_shards(part, getattr(split, name)) for name, part in stacked.items()}
+        spec, shape = self.spec, inputs.predictions.shape
+        if cotangents.value is None:
+            zeros = jnp.zeros(() if spec.summed else spec.terms_shape(shape), spec.real)
+            cotangents = cotangents._replace(value=zeros)
+        if saved and (slices := Slices.of(target, spec, shape)):
+            return slices.backward(inputs, saved, cotangents, wanted)
+        return positions.backward(target, spec, inputs, saved, cotangents, wanted)

@@ -13,7 +13,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from ..._jax.pointwise import pointwise, times, total, unfoldable, with_derivatives
+from ..._jax.pointwise import pointwise, product_or_zero, times, total, unfoldable, with_derivatives
 from .spec import (
     COSINE,
     SOFTMAX,
@@ -241,6 +241,31 @@ def targets(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
     return t if inputs.class_weights is None else times(inputs.class_weights.astype(spec.real), t)
 
 
+def gradient_from_saved(
+    spec: LossSpec,
+    inputs: LossInputs[jax.Array],
+    one_hot: jax.Array,
+    saved: _Saved,
+    cotangents: LossOutputs[jax.Array],
+) -> jax.Array:
+    """By logits whose classes are last, and are any of those that `saved` covers."""
+    y, slopes = inputs.predictions.astype(spec.real), None
+    if spec.soft_cap is not None:
+        y, slopes = _capped(spec.soft_cap, y)
+    factor = product_or_zero(position_weights(spec, inputs), cotangents.value)[..., None]
+    maxima, others, masses = jax.tree.map(lambda x: x[..., None], saved)
+    exponentials, a = jnp.exp(y - maxima), targets(spec, inputs._replace(labels=one_hot))
+    masses = jnp.ones_like(others) if masses is None else masses
+    gradient = times(factor, _by_logits(exponentials, a, masses, others))
+    of_logsumexp = [] if cotangents.logarithms is None else [cotangents.logarithms[..., None]]
+    if spec.z_loss:
+        of_logsumexp.append(product_or_zero(factor, 2 * spec.z_loss * (maxima + jnp.log1p(others))))
+    if of_logsumexp:
+        gradient += times(total(of_logsumexp), exponentials / (1 + others))
+    gradient = gradient if slopes is None else product_or_zero(gradient, slopes)
+    return gradient.astype(inputs.predictions.dtype)
+
+
 def over_classes(
     spec: LossSpec, inputs: LossInputs[jax.Array]
 ) -> tuple[LossOutputs[jax.Array], _Saved | None]:
@@ -255,12 +280,13 @@ def over_classes(
         y = with_derivatives(functools.partial(_capped, spec.soft_cap), y)
     invalid = invalid_indices(spec, inputs)
     terms = _cross_entropy(axis, y, a, invalid)
-    saved = jax.tree.map(lambda x: x.squeeze(axis), _measure(axis, y, a, invalid)[1])
+    spoiled = invalid & (w != 0)
+    saved = jax.tree.map(lambda x: x.squeeze(axis), _measure(axis, y, a, spoiled)[1])
     saved = saved if spec.has_masses(inputs) else saved._replace(masses=None)
     if not spec.z_loss and not spec.returns_logsumexp:
         return conclude(spec, times(w, terms), counts), saved
 
-    maxima, logarithms = lax.stop_gradient(saved.maxima), _logarithm(axis, y, invalid & (w != 0))
+    maxima, logarithms = lax.stop_gradient(saved.maxima), _logarithm(axis, y, spoiled)
     if spec.z_loss:
         terms += z_terms(spec, maxima + logarithms)
     outputs = conclude(spec, times(w, terms), counts)

@@ -8,13 +8,12 @@ from typing import Any, TypeVar
 
 import jax
 from jax import lax
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from ..._backends.choice import Request
 from ..._checks import Checker
 from ..._jax.derivatives import apply
-from ..._jax.sharding import call_with_auto_axes, spec_of
+from ..._jax.sharding import batched_like, replicated
 from ..activation import Activation
 from . import named_axes
 from .arguments import count_type, parse
@@ -38,6 +37,7 @@ def _map_examples(
         mapped.append("mask")
     elif inputs.mask is not None:
         inputs = inputs._replace(mask=inputs.mask[0])
+    inputs = inputs._replace(**batched_like({n: getattr(inputs, n) for n in mapped}, inputs.x))
     return jax.vmap(function, (inputs.mapped_axes(*mapped),), **options)(inputs)
 
 
@@ -49,35 +49,30 @@ def _of_one_example(spec: NormSpec) -> NormSpec:
 def _batch_norm(
     spec: NormSpec, shards: Shards, backend: Request, inputs: NormInputs
 ) -> tuple[jax.Array, Moments]:
-    def train(inputs: NormInputs) -> tuple[jax.Array, Moments]:
-        if inputs.per_example:
-            spanned = Shards((*shards.axis_name, _EXAMPLES))
-            one = functools.partial(named_axes.train, _of_one_example(spec), spanned, backend)
-            y, moments = _map_examples(one, inputs, axis_name=_EXAMPLES)
-            return y, Moments(*(statistic[0] for statistic in moments))
-        if shards.axis_name:
-            return named_axes.train(spec, shards, backend, inputs)
-        return apply(NormalizeBatch(spec), inputs, backend)
-
-    return call_with_auto_axes(train, inputs, (PartitionSpec(*spec_of(inputs.x)), PartitionSpec()))
+    if inputs.per_example:
+        spanned = Shards((*shards.axis_name, _EXAMPLES))
+        one = functools.partial(named_axes.train, _of_one_example(spec), spanned, backend)
+        y, moments = _map_examples(one, inputs, axis_name=_EXAMPLES)
+        moments = Moments(*(statistic[0] for statistic in replicated(moments)))
+    elif shards.axis_name:
+        y, moments = named_axes.train(spec, shards, backend, inputs)
+    else:
+        y, moments = apply(NormalizeBatch(spec), inputs, backend)
+    return y, replicated(moments)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _batch_norm_inference(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:
-    def normalize(inputs: NormInputs) -> jax.Array:
-        if not inputs.per_example:
-            return apply(Normalize(spec), inputs, backend)
-        one = functools.partial(apply, Normalize(_of_one_example(spec)), backend=backend)
-        return _map_examples(one, inputs)
-
-    return call_with_auto_axes(normalize, inputs, PartitionSpec(*spec_of(inputs.x)))
+    if not inputs.per_example:
+        return apply(Normalize(spec), inputs, backend)
+    one = functools.partial(apply, Normalize(_of_one_example(spec)), backend=backend)
+    return _map_examples(one, inputs)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _image_norm(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:
     one = functools.partial(apply, NormalizeImage(_of_one_example(spec)), backend=backend)
-    normalize = functools.partial(_map_examples, one)
-    return call_with_auto_axes(normalize, inputs, PartitionSpec(*spec_of(inputs.x)))
+    return _map_examples(one, inputs)
 
 
 def norm_over_shards(

@@ -1,5 +1,6 @@
 """Checks the arguments that the norms share, and turns them into a spec and inputs."""
 
+import dataclasses
 from collections.abc import Mapping
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from ..._checks import Checker, real_type
+from ..._jax.sharding import spec_of
 from ..activation import parse_activation
 from .spec import NormInputs, NormSpec
 
@@ -102,4 +104,5 @@ def parse(
         residual = residual.astype(real)
     name, leak = parse_activation(check, activation)
     spec = NormSpec(axis, real, dtype, check.number("epsilon", epsilon, low=0), name, leak)
+    spec = dataclasses.replace(spec, allows_gates=not any(spec_of(x)[1:]))
     return spec, NormInputs(x=x.astype(x.dtype), residual=residual, mask=mask, **vectors)

@@ -19,7 +19,7 @@ from ..._jax.derivatives import apply, apply_and_save, tangent
 from .operation import Measure, Normalize, NormalizeAndContribute
 from .reference import deviation_of
 from .spec import NormInputs, NormSpec, required
-from .statistics import Moments, merge
+from .statistics import Moments, merge_devices, merge_named
 
 
 class Shards(NamedTuple):
@@ -37,8 +37,12 @@ def _measure(spec: NormSpec, shards: Shards, backend: Request, inputs: NormInput
     arguments = jax.tree.leaves((inputs.gamma, inputs.beta, inputs.residual))
     anchor = sum(lax.stop_gradient(a).sum(dtype=spec.real) for a in arguments)
     moments = Moments(jnp.where(True, mean, anchor), jnp.where(True, variance, anchor), count)
-    over = shards._asdict()
-    return merge(moments, lambda a: lax.psum(a, **over), lambda a: lax.pmax(a, **over))
+    # Merging over vmap's axes takes no collective, so it comes first.
+    meshed = jax.sharding.get_abstract_mesh().manual_axes
+    if mapped := tuple(name for name in shards.axis_name if name not in meshed):
+        moments = merge_named(moments, mapped, shards.axis_index_groups)
+    names = tuple(name for name in shards.axis_name if name in meshed)
+    return merge_devices(moments, names, shards.axis_index_groups)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))

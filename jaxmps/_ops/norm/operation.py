@@ -1,24 +1,32 @@
 """The operations from which the norms are built."""
 
+import abc
 import dataclasses
-from collections.abc import Set
-from typing import ClassVar
+from collections.abc import Callable, Set
+from typing import ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from ..._jax.operation import Gradients, Operation, Outputs, Saved
-from ..._jax.target import Target, join_shards, require_static
+from ..._jax.partition import Partition, Split
+from ..._jax.pieces import Pieces
+from ..._jax.sharding import names_in, shards_along, spec_of
+from ..._jax.target import Target, require_static
 from . import reference
 from .launches import PER_ELEMENT, NormCall
 from .spec import Gates, NormInputs, NormSpec, required
-from .statistics import Moments, merge_stacked
+from .statistics import Moments, merge_devices, merge_named, merge_pieces
 
 # The cotangents of a mean, a variance and a deviation, which are to be passed on to x.
 _Feedback = tuple[jax.Array | None, ...]
 _ResultAndShares = tuple[jax.Array | None, ...]
 _MomentsAndGates = tuple[Moments, Gates]
+_Arrays = dict[str, jax.Array | None]
+_Result = TypeVar("_Result")
+
+_WITH_RANK_OF_X = (*PER_ELEMENT, "mask")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,20 +41,42 @@ class _Norm(Operation[NormInputs, Outputs, Saved]):
     def is_linear_in(self, names: Set[str]) -> bool:
         return self.spec.activation == "identity" and any(names <= some for some in self._LINEAR)
 
+    def fits_shards(self, inputs: NormInputs, wanted: Set[str]) -> bool:
+        axis = self.spec.channel_axis
+        return inputs.x.shape[axis] // shards_along(inputs.x, axis) % self.spec.group_size == 0
+
+    def partition(self, inputs: NormInputs) -> Partition:
+        spec, axis = spec_of(inputs.x), self.spec.channel_axis
+        elements, channels = Split(*spec), Split(spec[axis])
+        of_inputs = (elements if name in _WITH_RANK_OF_X else channels for name in inputs._fields)
+        across = names_in(spec[:axis] + spec[axis + 1 :])
+        return Partition(NormInputs._make(of_inputs), *self._splits(elements, channels), across)
+
+    @abc.abstractmethod
+    def _splits(self, elements: Split, channels: Split) -> tuple[object, object]:
+        """Those of the outputs, and of what is saved."""
+
 
 class _BatchOperation(_Norm[Outputs, Saved]):
-    """An operation on a whole batch, whose axis 0 may be sharded unless it holds the channels."""
+    """An operation on a whole batch. XLA may shard axis 0, unless that holds the channels."""
 
     FAMILY = "batch norm"
 
-    @property
-    def _splits(self) -> bool:
-        return self.spec.channel_axis != 0
+    def _on_pieces(
+        self,
+        target: Target,
+        function: Callable[..., _Result],
+        inputs: NormInputs,
+        **of_elements: jax.Array | None,
+    ) -> tuple[Pieces, _Result]:
+        """`function(target, inputs, **of_elements)` for each piece."""
+        pieces = Pieces.along_axis_0(target, inputs.x.shape if self.spec.channel_axis else ())
 
-    def _split(self, inputs: NormInputs) -> object:
-        """The inputs' pytree, with whether each is cut along axis 0."""
-        has_batch = (*PER_ELEMENT, "mask") if inputs.has_mask_per_example else PER_ELEMENT
-        return NormInputs._make(self._splits and name in has_batch for name in inputs._fields)
+        def run(target: Target, cut: tuple[_Arrays, _Arrays]) -> _Result:
+            return function(target, inputs._replace(**cut[0]), **cut[1])  # type: ignore[arg-type]
+
+        cut = {name: getattr(inputs, name) for name in _WITH_RANK_OF_X}
+        return pieces, pieces.map(run, (cut, of_elements))
 
     def _offsets_and_roots(self, inputs: NormInputs, feedback: _Feedback) -> dict[str, jax.Array]:
         """The kernels' `Feedback`, for gradients that did not come straight from a kernel."""
@@ -72,28 +102,27 @@ class _BatchOperation(_Norm[Outputs, Saved]):
     ) -> Gradients:
         through = self._offsets_and_roots(inputs, feedback) if feedback else {}
 
-        def run(
-            target: Target, operands: tuple[NormInputs, jax.Array | None, Gates, Gradients]
-        ) -> Gradients:
-            inputs, dy, gates, through = operands
-            call = NormCall(target, self.spec, inputs, dy=dy, gates=gates, **through)
+        def run(target: Target, inputs: NormInputs, **more: jax.Array | None) -> Gradients:
+            call = NormCall(target, self.spec, inputs, **more, **through)
             out = call.element_gradients(wanted)
             if wanted <= {*PER_ELEMENT}:
                 call.propagate(out)
                 return call.run(out)
             return call.run(call.channel_gradients(out))
 
-        split = (self._split(inputs), self._splits, self._splits, False)
-        return {
-            name: join_shards(part, self._splits and name in PER_ELEMENT)
-            for name, part in target.map_shards(run, (inputs, dy, gates, through), split).items()
-        }
+        pieces, stacked = self._on_pieces(target, run, inputs, dy=dy, gates=gates)
+        sums = {name: pieces.total(x) for name, x in stacked.items() if name not in PER_ELEMENT}
+        each = {name: pieces.join(x) for name, x in stacked.items() if name in PER_ELEMENT}
+        return each | target.total(sums)
 
 
 class Measure(_BatchOperation[Moments, Moments]):
     """(x, mask) -> Moments."""
 
     FLOPS = (4, 3)
+
+    def _splits(self, elements: Split, channels: Split) -> tuple[object, object]:
+        return channels, channels
 
     def reference(self, inputs: NormInputs) -> tuple[Moments, Moments]:
         moments = reference.measure(self.spec, inputs)
@@ -107,7 +136,8 @@ class Measure(_BatchOperation[Moments, Moments]):
             call = NormCall(target, self.spec, inputs)
             return Moments(**call.run(call.measure()))
 
-        moments = merge_stacked(target.map_shards(run, inputs, self._split(inputs)))
+        pieces, parts = self._on_pieces(target, run, inputs)
+        moments = merge_devices(merge_pieces(parts) if pieces.shape else parts, target.across)
         return moments, moments
 
     def backward(
@@ -128,6 +158,9 @@ class Normalize(_BatchOperation[jax.Array, Gates]):
     FLOPS = (3, 6)
     _LINEAR = ({"gamma", "beta", "residual"}, {"x", "mean", "beta", "residual"})
 
+    def _splits(self, elements: Split, channels: Split) -> tuple[object, object]:
+        return elements, elements
+
     def reference(self, inputs: NormInputs) -> tuple[jax.Array, Gates]:
         return reference.normalize(self.spec, reference.widened(self.spec, inputs))
 
@@ -138,7 +171,8 @@ class Normalize(_BatchOperation[jax.Array, Gates]):
             call.apply()
             return call.run((call.result("y"), call.result("gates")))
 
-        return join_shards(target.map_shards(run, inputs, self._split(inputs)), self._splits)
+        pieces, stacked = self._on_pieces(target, run, inputs)
+        return jax.tree.map(pieces.join, stacked)
 
     def backward(
         self,
@@ -160,6 +194,9 @@ class NormalizeAndContribute(_BatchOperation[_ResultAndShares, Gates]):
 
     Only its derivatives by x and the residual are used. As one operation, they are one pass.
     """
+
+    def _splits(self, elements: Split, channels: Split) -> tuple[object, object]:
+        return (elements, channels, channels, channels), elements
 
     def reference(self, inputs: NormInputs) -> tuple[_ResultAndShares, Gates]:
         inputs = reference.widened(self.spec, inputs)
@@ -193,6 +230,9 @@ class NormalizeBatch(_BatchOperation[tuple[jax.Array, Moments], _MomentsAndGates
 
     On one device each pass is a single call, which matters where every call waits for the GPU.
     """
+
+    def _splits(self, elements: Split, channels: Split) -> tuple[object, object]:
+        return (elements, channels), (channels, elements)
 
     def reference(self, inputs: NormInputs) -> tuple[tuple[jax.Array, Moments], _MomentsAndGates]:
         moments = reference.measure(self.spec, inputs)
@@ -252,6 +292,9 @@ class NormalizeImage(_Norm[jax.Array, _MomentsAndGates]):
 
     FAMILY = "instance or group norm"
 
+    def _splits(self, elements: Split, channels: Split) -> tuple[object, object]:
+        return elements, (channels, elements)
+
     def reference(self, inputs: NormInputs) -> tuple[jax.Array, _MomentsAndGates]:
         (y, _), saved = NormalizeBatch(self.spec).reference(inputs)
         return y, saved
@@ -263,6 +306,14 @@ class NormalizeImage(_Norm[jax.Array, _MomentsAndGates]):
         self, target: Target, inputs: NormInputs, save: bool
     ) -> tuple[jax.Array, _MomentsAndGates]:
         require_static(inputs)
+        if target.across:
+            # With every shard's moments of every image, one collective could outgrow the images.
+            own, _ = Measure(self.spec).forward(
+                dataclasses.replace(target, across=()), inputs, save
+            )
+            moments = merge_named(own, target.across)
+            y, gates = Normalize(self.spec).forward(target, inputs.with_moments(moments), save)
+            return y, (moments, gates)
         call = NormCall(target, self.spec, inputs)
         call.add_result(save)
         if walk := call.whole_planes():
@@ -281,6 +332,9 @@ class NormalizeImage(_Norm[jax.Array, _MomentsAndGates]):
         cotangents: jax.Array,
         wanted: Set[str],
     ) -> Gradients:
+        if target.across:
+            of_both = cotangents, Moments(None, None, None)  # type: ignore[arg-type]
+            return NormalizeBatch(self.spec).backward(target, inputs, saved, of_both, wanted)
         moments, gates = saved
         call = NormCall(target, self.spec, inputs.with_moments(moments), dy=cotangents, gates=gates)
         if walk := call.whole_planes():

@@ -67,13 +67,15 @@ class NormSpec:
     leak: float = 0.0
     group_size: int = 1
     count_dtype: np.dtype = dataclasses.field(default=np.dtype("int32"))
+    # The gates' second axis joins all of x's but the first, so it cannot follow their sharding.
+    allows_gates: bool = True
 
     def gates_shape(self, shape: tuple[int, ...], has_residual: bool) -> tuple[int, int] | None:
         """The shape of the gates for an x of this shape. They save reading the residual again.
 
         This must not depend on the backend: the two passes could be lowered for different ones.
         """
-        if not has_residual or self.activation not in PIECEWISE_LINEAR:
+        if not (has_residual and self.allows_gates) or self.activation not in PIECEWISE_LINEAR:
             return None
         inner = math.prod(shape[self.channel_axis + 1 :])
         run, rest = shape[self.channel_axis] if inner == 1 else inner, math.prod(shape[1:])

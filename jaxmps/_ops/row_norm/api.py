@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from ..._backends.choice import Request
 from ..._checks import Checker
 from ..._jax.derivatives import apply
-from ..._jax.sharding import call_with_auto_axes, spec_of
+from ..._jax.sharding import sharded_like
 from ..activation import Activation
 from ..axes import Folding
 from ..norm.spec import required
@@ -41,21 +40,19 @@ def normalize_along(
     across: reference.Across = None,
 ) -> RowOutputs:
     """For parsed arguments, and any axes. With `across`, it runs as plain JAX."""
-    rows = Folding(inputs.x.shape, axes, inputs.x.ndim - len(axes))
+    rows = Folding.of(inputs.x, axes, inputs.x.ndim - len(axes))
 
     def whole(parameter: jax.Array | None) -> jax.Array | None:
         if parameter is None:
             return None
         return jnp.broadcast_to(parameter, (*parameter.shape[:-1], rows.size))
 
-    def evaluate(inputs: RowInputs) -> RowOutputs:
-        inputs = jax.tree.map(rows.fold, inputs)
-        inputs = inputs._replace(gamma=whole(inputs.gamma), beta=whole(inputs.beta))
-        if across:
-            return jax.tree.map(rows.unfold, reference.normalize(spec, inputs, across)[0])
-        return jax.tree.map(rows.unfold, apply(RowNorm(spec), inputs, backend))
-
-    return call_with_auto_axes(evaluate, inputs, PartitionSpec(*spec_of(inputs.x)))
+    inputs = jax.tree.map(rows.fold, inputs)
+    inputs = inputs._replace(gamma=whole(inputs.gamma), beta=whole(inputs.beta))
+    if across:
+        inputs = sharded_like(inputs, inputs.x)
+        return jax.tree.map(rows.unfold, reference.normalize(spec, inputs, across)[0])
+    return jax.tree.map(rows.unfold, apply(RowNorm(spec), inputs, backend))
 
 
 row_norm = jax.jit(normalize_along, static_argnums=(0, 1, 2))

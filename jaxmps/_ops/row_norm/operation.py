@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from ..._jax.operation import Gradients, Operation
+from ..._jax.partition import Partition, Split
+from ..._jax.pieces import Pieces
 from ..._jax.pointwise import total
-from ..._jax.target import Target, join_shards
+from ..._jax.sharding import sharded_like, shards_along, spec_of
+from ..._jax.target import Target
 from ..._plan.plan import Buffer
-from ..elementwise import spans_axis_0
 from . import reference
 from .launches import PARAMETERS, RowNormCall
 from .layout import Layout
@@ -50,12 +52,21 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
             return inputs, tangents
         x = outputs.total
         terms = [
-            jnp.broadcast_to(t.astype(x.dtype), x.shape) for t in tangents[:2] if t is not None
+            sharded_like(jnp.broadcast_to(t.astype(x.dtype), x.shape), x)
+            for t in tangents[:2]
+            if t is not None
         ]
         return (
             inputs._replace(x=x, branch=None),
             tangents._replace(x=total(terms) if terms else None, branch=None),  # type: ignore[arg-type]
         )
+
+    def fits_shards(self, inputs: RowInputs, wanted: Set[str]) -> bool:
+        return shards_along(inputs.x, -1) == 1
+
+    def partition(self, inputs: RowInputs) -> Partition:
+        split = Split(*spec_of(inputs.x))
+        return Partition(split, split, split)
 
     def reference(self, inputs: RowInputs) -> tuple[RowOutputs, RowStatistics]:
         return reference.normalize(self.spec, inputs)
@@ -84,12 +95,12 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
     def _run(
         self, target: Target, arrays: _Arrays, plan: Callable[[RowNormCall], dict[str, Buffer]]
     ) -> _Arrays:
-        """One custom call. Axis 0 may be sharded, unless it is the row."""
-        lead = arrays["x"].shape[:-1][:1]
-        split = {name: spans_axis_0(x.shape[:1], lead) for name, x in arrays.items()}
-        stacked = target.map_shards(lambda t, a: self._run_piece(t, a, plan), arrays, split)
+        """One custom call."""
+        positions = arrays["x"].shape[:-1]
+        pieces = Pieces.of(target, positions, tuple(map(target.piece_count, positions)), arrays)
+        stacked = pieces.map(lambda target, piece: self._run_piece(target, piece, plan), arrays)
         return {
-            name: join_shards(x, split[name if name in PARAMETERS else "x"])
+            name: pieces.join(x, arrays[name].shape if name in PARAMETERS else None)
             for name, x in stacked.items()
         }
 

@@ -1,0 +1,73 @@
+"""Tells XLA's partitioner what JAX has no words for without a mesh, which a call may not know."""
+
+from collections.abc import Iterable, Sequence
+
+import jax
+from jax.core import ShapedArray
+from jax.interpreters import mlir
+
+from .primitive import Lowered, define_batching, new_primitive, operand_types
+
+
+def is_in_use() -> bool:
+    return bool(jax.config.jax_use_shardy_partitioner)  # type: ignore[attr-defined]
+
+
+def _factor_name(index: int) -> str:
+    """Shardy calls its factors i to z, then z_1, z_2 and so on."""
+    return chr(ord("i") + index) if index < 18 else f"z_{index - 17}"
+
+
+def sharding_rule(
+    operands: Sequence[ShapedArray], results: Sequence[ShapedArray], batch: tuple[int, ...]
+) -> mlir.ir.Attribute:
+    """Says that the batch axes may be split and that no other axis may."""
+    sizes = [size for size in batch if size != 1]
+    shared = len(sizes)
+
+    def factor(axis: int, size: int) -> str:
+        if axis < len(batch) and size == batch[axis] != 1:
+            return _factor_name(axis - batch[:axis].count(1))
+        sizes.append(size)
+        return _factor_name(len(sizes) - 1)
+
+    def factors(aval: ShapedArray) -> str:
+        return f"[{', '.join(factor(axis, size) for axis, size in enumerate(aval.shape))}]"
+
+    mapping = f"({', '.join(map(factors, operands))})->({', '.join(map(factors, results))})"
+    extents = ", ".join(f"{_factor_name(i)}={size}" for i, size in enumerate(sizes))
+    whole = ", ".join(map(_factor_name, range(shared, len(sizes))))
+    replication = f" need_replication={{{whole}}}" if whole else ""
+    return mlir.ir.Attribute.parse(
+        f"#sdy.op_sharding_rule<{mapping} {{{extents}}}{replication}, custom>"
+    )
+
+
+_keep_whole_p = new_primitive("jaxmps_keep_whole")
+_keep_whole_p.def_abstract_eval(lambda array, axes: [array])
+
+
+def keep_whole(array: jax.Array, axes: Iterable[int]) -> jax.Array:
+    """The array, not sharded along those axes. The others are left to XLA."""
+    whole = frozenset(axis % array.ndim for axis in axes)
+    return _keep_whole_p.bind(array, axes=whole)[0] if is_in_use() else array
+
+
+def _batch(
+    operands: Sequence[jax.Array], dims: Sequence[int], axes: frozenset[int]
+) -> list[jax.Array]:
+    return [keep_whole(jax.numpy.moveaxis(operands[0], dims[0], 0), (axis + 1 for axis in axes))]
+
+
+def _lower(ctx: mlir.LoweringRuleContext, array: mlir.ir.Value, axes: frozenset[int]) -> Lowered:
+    # An empty mesh stands for whichever the array's neighbours have.
+    rank = operand_types(ctx)[0].ndim
+    dimensions = ", ".join("{}" if axis in axes else "{?}" for axis in range(rank))
+    sharding = mlir.ir.Attribute.parse(f"#sdy.sharding<mesh<[]>, [{dimensions}]>")
+    return mlir.ir.Operation.create(
+        "sdy.sharding_constraint", [array.type], [array], dict(sharding=sharding)
+    ).results
+
+
+define_batching(_keep_whole_p, _batch)
+mlir.register_lowering(_keep_whole_p, _lower)

@@ -1,0 +1,149 @@
+"""The steps that a head takes for one block of logits, whose rows may lie along several axes."""
+
+import dataclasses
+import math
+from collections.abc import Set
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..._jax.target import Target
+from ..._plan.geometry.head import aligned_classes, block_rows
+from ..loss import reference as loss_reference
+from ..loss.operation import ClassLoss
+from ..loss.spec import LossInputs, LossOutputs, LossSpec, SoftmaxSaved
+from .blocks import Rows
+from .launches import differentiate_in_place
+from .spec import HeadInputs, HeadSpec
+
+
+class Classes(NamedTuple):
+    """What a head has for each class, with any filling."""
+
+    kernel: jax.Array
+    bias: jax.Array | None
+    weights: jax.Array | None
+    indices: jax.Array  # among all shards' classes
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Products:
+    target: Target
+    spec: HeadSpec
+    classes: Classes
+    real_classes: int  # on this device, without the filling
+
+    @classmethod
+    def of(cls, target: Target, spec: HeadSpec, inputs: HeadInputs) -> "Products":
+        count, dtype, filling = inputs.kernel.shape[-1], inputs.logits_dtype, 0
+        if target.backend and target.is_one_piece(()):
+            filling = aligned_classes(target.backend.device, count) - count
+        weights = inputs.class_weights
+        if weights is None and filling and spec.loss.smoothing:
+            weights = jnp.ones(count, bool)  # so that none is spread to the filling
+
+        def filled(vector: jax.Array) -> jax.Array:
+            return jnp.pad(vector.reshape(count), (0, filling))
+
+        first = lax.axis_index(target.across) * count if target.across else 0
+        classes = Classes(
+            jnp.pad(inputs.kernel.astype(dtype).reshape(-1, count), ((0, 0), (0, filling))),
+            None if inputs.bias is None else filled(inputs.bias.astype(dtype)),
+            None if weights is None else filled(weights),
+            first + jnp.arange(count + filling, dtype="int32"),
+        )
+        return cls(target, spec, classes, count)
+
+    @property
+    def real(self) -> np.dtype:
+        return self.spec.loss.real
+
+    @property
+    def block_rows(self) -> int:
+        """The most that a device takes at once."""
+        kernel, target = self.classes.kernel, self.target
+        row_bytes = kernel.shape[1] * kernel.dtype.itemsize
+        return block_rows(target.is_on_cpu, row_bytes, target.items_per_device)
+
+    def logits(self, rows: Rows) -> jax.Array:
+        kernel, bias = self.classes.kernel, self.classes.bias
+        logits = jnp.dot(rows.hidden.astype(kernel.dtype), kernel, precision=self.spec.precision)
+        return logits if bias is None else logits + _along_classes(bias, logits)
+
+    def _loss(self, logits: jax.Array, rows: Rows) -> tuple[LossSpec, LossInputs[jax.Array]]:
+        weights = jax.tree.map(lambda x: _along_classes(x, logits), self.classes.weights)
+        spec = dataclasses.replace(self.spec.of_block, channel_axis=logits.ndim - 1)
+        return spec, LossInputs(logits, rows.labels, rows.weights, weights)
+
+    def measure(
+        self, logits: jax.Array, rows: Rows
+    ) -> tuple[LossOutputs[jax.Array], SoftmaxSaved[jax.Array]]:
+        """Each row's results, over the classes of all devices."""
+        spec, inputs = self._loss(logits, rows)
+        if self.target.backend or self.target.across:
+            outputs, saved = ClassLoss(spec).forward(self.target, inputs, True)
+        else:
+            outputs, saved = ClassLoss(spec).reference(inputs)
+        assert saved is not None
+        return outputs, saved
+
+    def by_logits(self, logits: jax.Array, rows: Rows, saved: SoftmaxSaved[jax.Array]) -> jax.Array:
+        """The gradient of any of the classes. XLA writes it over the logits, in one pass."""
+        spec, inputs = self._loss(logits, rows)
+        shards = math.prod(map(lax.axis_size, self.target.across))
+        one_hot = rows.labels[..., None] == _along_classes(self.classes.indices, logits)
+        assert rows.cotangent is not None
+        return loss_reference.gradient_from_saved(
+            dataclasses.replace(spec, all_classes=spec.all_classes or shards * self.real_classes),
+            inputs,
+            one_hot,
+            saved,
+            LossOutputs(rows.cotangent, logarithms=rows.logsumexp_cotangent),
+        )
+
+    def differentiate(
+        self, logits: jax.Array, rows: Rows
+    ) -> tuple[LossOutputs[jax.Array], jax.Array | None]:
+        """For a matrix: each row's results and, if the rows have a cotangent, the gradient."""
+        if self.target.backend and not self.target.across:
+            spec, weights = self.spec.of_block, self.classes.weights
+            return differentiate_in_place(
+                self.target, spec, logits, rows, weights, self.real_classes
+            )
+        outputs, saved = self.measure(logits, rows)
+        return outputs, None if rows.cotangent is None else self.by_logits(logits, rows, saved)
+
+    def _product(self, left: jax.Array, right: jax.Array, axes: tuple[range, range]) -> jax.Array:
+        """In the arithmetic's type."""
+        return lax.dot_general(left, right, (axes, ((), ())), self.spec.precision, self.real)
+
+    def by_hidden(self, dlogits: jax.Array) -> jax.Array:
+        classes = range(dlogits.ndim - 1, dlogits.ndim)
+        return self._product(dlogits, self.classes.kernel, (classes, range(1, 2)))
+
+    def by_parameters(
+        self, rows: Rows, dlogits: jax.Array, wanted: Set[str]
+    ) -> dict[str, jax.Array]:
+        found, axes = {}, range(dlogits.ndim - 1)
+        if "kernel" in wanted:
+            # A row that does not count may hold NaN.
+            used = jnp.where(self._counts(rows)[..., None], rows.hidden.astype(dlogits.dtype), 0)
+            found["kernel"] = self._product(used, dlogits, (axes, axes))
+        if "bias" in wanted:
+            found["bias"] = dlogits.sum(axes, self.real)
+        return found
+
+    def _counts(self, rows: Rows) -> jax.Array:
+        counts = (rows.weights != 0) & (rows.cotangent != 0)
+        if self.spec.loss.ignore_index is not None:
+            counts &= rows.labels != self.spec.loss.ignore_index
+        if rows.logsumexp_cotangent is None:
+            return counts
+        return counts | (rows.logsumexp_cotangent != 0)
+
+
+def _along_classes(vector: jax.Array, logits: jax.Array) -> jax.Array:
+    return jnp.expand_dims(vector, range(logits.ndim - 1))

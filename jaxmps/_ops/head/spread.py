@@ -1,0 +1,120 @@
+"""A head on an automatic mesh, where its rows, its classes or both may be split in any way.
+
+One loop would have to keep a gradient of the kernel for every way of splitting the rows, or sum it
+over the devices in every step. So there are two. The first takes some rows from every piece of the
+positions, and makes the results and the hidden states' gradient. The second takes some classes from
+every piece of those, and finishes their part of the kernel's gradient. That costs one more product.
+"""
+
+import dataclasses
+import math
+from collections.abc import Set
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ..._jax.pieces import Pieces
+from ..._jax.sharding import vary_together
+from ..._jax.shardy import keep_whole
+from ..._plan.geometry.head import spread_block_rows
+from ..._plan.geometry.setting import ceil_div
+from ..loss.spec import LossOutputs, SoftmaxSaved
+from .blocks import Blocks, Rows
+from .products import Products
+
+_Gradients = dict[str, jax.Array]
+_Saved = SoftmaxSaved[jax.Array]
+
+_MOST_FILLING = 1 / 16
+
+
+def _evened(rows: Rows, devices: int) -> Rows:
+    """Fills axes that nearly divide among the devices, as after `hidden[:, :-1]`, with no weight."""
+    positions = rows.hidden.shape[:-1]
+    filling = [(0, -n % devices if -n % devices <= n * _MOST_FILLING else 0) for n in positions]
+
+    def fill(array: jax.Array) -> jax.Array:
+        rest = array.shape[len(positions) :]
+        return jnp.pad(jnp.broadcast_to(array, positions + rest), filling + [(0, 0)] * len(rest))
+
+    return jax.tree.map(fill, rows)
+
+
+def _over_rows(
+    products: Products, rows: Rows, most_rows: int, wanted: Set[str]
+) -> tuple[LossOutputs[jax.Array], _Saved, _Gradients]:
+    target, positions = products.target, rows.hidden.shape[:-1]
+    pieces = Pieces(target, positions, tuple(map(target.piece_count, positions)))
+    blocks = Blocks.of_at_most(
+        max(1, most_rows // math.prod(pieces.counts)), pieces.piece_shape(positions)
+    )
+
+    def step(rows: Rows) -> tuple[LossOutputs[jax.Array], _Saved, _Gradients]:
+        logits = products.logits(rows)
+        outputs, saved = products.measure(logits, rows)
+        if "hidden" not in wanted:
+            return outputs, saved, {}
+        return (
+            outputs,
+            saved,
+            dict(hidden=products.by_hidden(products.by_logits(logits, rows, saved))),
+        )
+
+    cut, join = blocks.cut, blocks.join
+    for _ in positions:
+        cut, join = jax.vmap(cut, 0, 1), jax.vmap(join, 1, 0)
+    found = join(lax.map(step, cut(jax.tree.map(pieces.cut, rows))))
+    return jax.tree.map(pieces.join, found)
+
+
+def _over_classes(
+    products: Products, rows: Rows, saved: _Saved, most_logits: int, wanted: Set[str]
+) -> _Gradients:
+    total = products.classes.kernel.shape[-1]
+    count = products.target.piece_count(total)
+    each = total // count
+    steps = min(each, ceil_div(rows.labels.size * total, most_logits))
+    size = ceil_div(each, steps)
+    classes = jax.tree.map(lambda x: x.reshape(*x.shape[:-1], count, each), products.classes)
+
+    def step(index: jax.Array, sums: _Gradients) -> _Gradients:
+        # The last block overlaps the one before, and writes the same numbers there.
+        start = jnp.minimum(index * size, each - size)
+
+        def block(x: jax.Array) -> jax.Array:
+            return lax.collapse(lax.dynamic_slice_in_dim(x, start, size, -1), x.ndim - 2)
+
+        part = dataclasses.replace(products, classes=jax.tree.map(block, classes))
+        found = part.by_parameters(rows, part.by_logits(part.logits(rows), rows, saved), wanted)
+        return {
+            name: lax.dynamic_update_slice_in_dim(
+                x, found[name].reshape(*x.shape[:-1], size), start, -1
+            )
+            for name, x in sums.items()
+        }
+
+    zeros = {name: jnp.zeros_like(getattr(classes, name), products.real) for name in sorted(wanted)}
+    sums = lax.fori_loop(0, steps, step, vary_together((zeros, rows, classes))[0])
+    return {name: lax.collapse(x, x.ndim - 2) for name, x in sums.items()}
+
+
+def sweep_twice(
+    products: Products, rows: Rows, wanted: Set[str]
+) -> tuple[LossOutputs[jax.Array], _Gradients]:
+    target, classes = products.target, products.classes
+    # A kernel that is sharded along its other axis, as in FSDP, is gathered once, before the loops.
+    classes = classes._replace(kernel=keep_whole(classes.kernel, [0]))
+    products = dataclasses.replace(products, classes=classes)
+    positions = rows.hidden.shape[:-1]
+    rows = _evened(rows._replace(hidden=keep_whole(rows.hidden, [-1])), target.devices)
+
+    most = target.devices * spread_block_rows(
+        products.block_rows, rows.labels.size // target.devices
+    )
+    outputs, saved, gradients = _over_rows(products, rows, most, wanted)
+    outputs, gradients = jax.tree.map(lambda x: x[*map(slice, positions)], (outputs, gradients))
+    if of_classes := wanted - {"hidden"}:
+        most *= classes.kernel.shape[-1]
+        gradients |= _over_classes(products, rows, saved, most, of_classes)
+    return outputs, gradients

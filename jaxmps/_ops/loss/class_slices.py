@@ -1,0 +1,181 @@
+"""Softmax cross entropy on slices of the classes, for meshes that may split them.
+
+A slice is a device's shard on an explicit mesh, and one of `count` pieces on an automatic one. Each
+is a position of its own to the kernels. The forward pass merges the slices by a maximum and a sum;
+given their results, the backward pass needs no exchange.
+"""
+
+import dataclasses
+import math
+from collections.abc import Set
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ..._jax.pointwise import times
+from ..._jax.target import Target
+from . import positions, reference
+from .spec import SOFTMAX, LossInputs, LossOutputs, LossSpec, SoftmaxSaved, has_indices
+
+_Inputs = LossInputs[jax.Array]
+_Saved = SoftmaxSaved[jax.Array]
+
+# A slice has about this many numbers of its own for each position. Gathering fewer classes is less.
+_FEWEST_CLASSES = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Slices:
+    target: Target
+    whole: LossSpec
+    count: int  # on this device
+    size: int
+
+    @classmethod
+    def of(cls, target: Target, spec: LossSpec, shape: tuple[int, ...]) -> "Slices | None":
+        """None if the classes are sure to be whole, or too few to be worth keeping apart."""
+        classes = shape[spec.channel_axis]
+        count = most = target.piece_count(classes)
+        while count > 1 and (most % count or classes // count < _FEWEST_CLASSES):
+            count -= 1
+        is_sliced = spec.kind == SOFTMAX and (count > 1 or target.across)
+        return cls(target, spec, count, classes // count) if is_sliced else None
+
+    @property
+    def axis(self) -> int:
+        """Of the slices. The classes of each follow it."""
+        return self.whole.channel_axis
+
+    @property
+    def _classes(self) -> int:
+        return self.count * self.size * math.prod(map(lax.axis_size, self.target.across))
+
+    @property
+    def spec(self) -> LossSpec:
+        return dataclasses.replace(
+            self.whole,
+            channel_axis=self.axis + 1,
+            summed=False,
+            counts=None,
+            ignore_index=None,
+            all_classes=self.whole.all_classes or self._classes,
+        )
+
+    def _cut(self, array: jax.Array) -> jax.Array:
+        sizes = (1, 1) if array.shape[self.axis] == 1 else (self.count, self.size)
+        return array.reshape(*array.shape[: self.axis], *sizes, *array.shape[self.axis + 1 :])
+
+    def _repeated(self, per_position: jax.Array, inputs: _Inputs) -> jax.Array:
+        """The same for each slice."""
+        terms = self.whole.terms_shape(inputs.predictions.shape)
+        shape = (*terms[: self.axis], self.count, *terms[self.axis :])
+        return jnp.broadcast_to(
+            jnp.expand_dims(jnp.broadcast_to(per_position, terms), self.axis), shape
+        )
+
+    def _sliced(self, inputs: _Inputs) -> _Inputs:
+        """Without the positions' weights. An index of another slice becomes -1."""
+        sliced = jax.tree.map(self._cut, (inputs.predictions, inputs.class_weights))
+        if not has_indices(inputs):
+            return LossInputs(sliced[0], self._cut(inputs.labels), None, sliced[1])
+        labels = self._repeated(inputs.labels, inputs)
+        index = lax.broadcasted_iota("int32", labels.shape, self.axis)
+        if self.target.across:
+            index += lax.axis_index(self.target.across) * self.count
+        labels -= index * self.size
+        own = jnp.where((labels >= 0) & (labels < self.size), labels, -1)
+        return LossInputs(sliced[0], own, None, sliced[1])
+
+    def _sum(self, per_slice: jax.Array) -> jax.Array:
+        return self.target.total(per_slice.sum(self.axis))
+
+    def _invalid(self, inputs: _Inputs) -> jax.Array:
+        """As `reference.invalid_indices`, apart from ignored positions, which have no weight."""
+        if not has_indices(inputs) or self.whole.all_classes is not None:
+            return jnp.asarray(False)
+        invalid = (inputs.labels < 0) | (inputs.labels >= self._classes)
+        if inputs.class_weights is None:
+            return invalid
+        return invalid & (self._sum(inputs.class_weights != 0) != 0)
+
+    def _measure(self, sliced: _Inputs) -> tuple[jax.Array, _Saved]:
+        """Each slice's unweighted terms, and what it saves."""
+        spec = dataclasses.replace(self.spec, z_loss=0.0, returns_logsumexp=False)
+        if self.target.backend is None:
+            outputs, saved = reference.over_classes(spec, sliced)
+        elif has_indices(sliced) and spec.smoothing == 0 and sliced.class_weights is None:
+            # The kernels' fastest form serves, with the other slices' positions left out.
+            is_own, spec = sliced.labels >= 0, dataclasses.replace(spec, all_classes=None)
+            own = sliced._replace(weights=is_own)
+            outputs, saved = positions.forward(self.target, spec, own, True)
+            saved = saved and saved._replace(masses=is_own.astype(spec.real))
+        else:
+            outputs, saved = positions.forward(self.target, spec, sliced, True)
+        assert saved is not None
+        return outputs.value, saved
+
+    def forward(self, inputs: _Inputs) -> tuple[LossOutputs[jax.Array], _Saved]:
+        return self._merged(inputs, *self._measure(self._sliced(inputs)))
+
+    def backward(
+        self, inputs: _Inputs, saved: _Saved, cotangents: LossOutputs[jax.Array], wanted: Set[str]
+    ) -> dict[str, jax.Array]:
+        found = {}
+        if by_slices := wanted - {"weights"}:
+            if saved.masses is None:
+                saved = saved._replace(masses=jnp.ones_like(saved.maxima))
+            weights = reference.position_weights(self.whole, inputs)
+            per_position = weights, saved, cotangents
+            weights, saved, of_slices = jax.tree.map(
+                lambda x: self._repeated(x, inputs), per_position
+            )
+            sliced = self._sliced(inputs)._replace(weights=weights)
+            found = positions.backward(self.target, self.spec, sliced, saved, of_slices, by_slices)
+            found = {name: x.reshape(getattr(inputs, name).shape) for name, x in found.items()}
+        if "class_weights" in found and found["class_weights"].shape[self.axis] == 1:
+            found["class_weights"] = self.target.total(found["class_weights"])
+        if "weights" in wanted and inputs.weights is not None:
+            # This gradient is seldom wanted, so the unweighted terms are computed again, not saved.
+            each = dataclasses.replace(self, whole=dataclasses.replace(self.whole, summed=False))
+            terms = times(cotangents.value, each.forward(inputs._replace(weights=None))[0].value)
+            by_weight = positions.summed_to(terms, inputs.weights.shape)
+            found["weights"] = by_weight.astype(inputs.weights.dtype)
+        return found
+
+    def _merged(
+        self, inputs: _Inputs, terms: jax.Array, parts: _Saved
+    ) -> tuple[LossOutputs[jax.Array], _Saved]:
+        """The whole's results, from each slice's unweighted terms and what it saved."""
+        spec, axis = self.whole, self.axis
+        assert parts.masses is not None
+        maxima = parts.maxima.max(axis)
+        if self.target.across:
+            maxima = lax.pmax(maxima, self.target.across)
+        gap = jnp.expand_dims(maxima, axis) - parts.maxima
+        scale, is_largest = jnp.exp(-gap), (gap == 0).astype(spec.real)
+        # Where a slice's classes are all ruled out, its logarithm is -inf, and its term undefined.
+        surprise = jnp.where(
+            parts.others == -1,
+            times(parts.masses, jnp.inf),
+            terms + times(parts.masses, gap - jnp.log1p(parts.others)),
+        )
+        # The largest class's 1 is kept out of the sum, which may be far smaller.
+        addends = [surprise, parts.masses, scale * parts.others + (scale - is_largest), is_largest]
+        sums = self._sum(jnp.stack(addends, -1))
+        surprise, masses, others, ties = jnp.moveaxis(sums, -1, 0)
+        others += ties - 1
+
+        weights, invalid = reference.position_weights(spec, inputs), self._invalid(inputs)
+        masses = jnp.where(invalid | jnp.isinf(masses), jnp.nan, masses)
+        terms = surprise + times(masses, jnp.log1p(others))
+        if spec.z_loss:
+            terms += reference.z_terms(spec, maxima + jnp.log1p(others))
+        counts = reference.counted(spec, inputs)
+        if spec.counts == "weights" and inputs.class_weights is not None:
+            counts = self.target.total(counts)
+        others = jnp.where(invalid & (weights != 0), jnp.nan, others)
+        return (
+            reference.conclude(spec, times(weights, terms), counts),
+            SoftmaxSaved(maxima, others, masses if spec.has_masses(inputs) else None),
+        )
