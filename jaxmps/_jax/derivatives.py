@@ -289,7 +289,7 @@ def _reference_jvp(
 
     results = _PRIMITIVES[type(call.stage)].bind(*primals, call=call, batch_rank=batch_rank)
     operands = list(primals), _without_zeros(tangents)
-    return results, call_with_auto_axes(derivative, operands, results)
+    return results, call_with_auto_axes(derivative, operands, results, recompute=True)
 
 
 def _sum_items(cotangent: jax.Array, operand: ShapedArray) -> jax.Array:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
@@ -62,7 +63,7 @@ def as_partition_spec(spec: Spec) -> PartitionSpec:
 def mesh_of(tree: object) -> AbstractMesh:
     """Arrays that came from the host are on an empty one."""
     meshes = (_sharding_of(array).mesh for array in jax.tree.leaves(tree))
-    return next((m for m in meshes if not m.empty), jax.sharding.get_abstract_mesh())  # type: ignore[misc]
+    return next((m.abstract_mesh for m in meshes if not m.empty), jax.sharding.get_abstract_mesh())
 
 
 def shard_count(mesh: AbstractMesh, names: Names) -> int:
@@ -96,10 +97,13 @@ def sharded_like(tree: _Tree, like: Typed) -> _Tree:
 
 def batched_like(tree: _Tree, like: Typed) -> _Tree:
     """vmap wants axis 0 of all its arrays to be sharded alike."""
-    mesh, batch = mesh_of((like, tree)), spec_of(like)[0]
-    return jax.tree.map(
-        lambda x: resharded(x, (batch, *without(spec_of(x)[1:], batch)), mesh), tree
-    )
+    mesh, spec = mesh_of((like, tree)), spec_of(like)
+
+    def batched(array: jax.Array) -> jax.Array:
+        rest = spec[1:] if array.ndim == like.ndim else without(spec_of(array)[1:], spec[0])
+        return resharded(array, (spec[0], *rest), mesh)
+
+    return jax.tree.map(batched, tree)
 
 
 def replicated(tree: _Tree) -> _Tree:
@@ -116,16 +120,29 @@ def reshaped(array: jax.Array, shape: Sequence[int], spec: Spec) -> jax.Array:
 
 
 def call_with_auto_axes(
-    function: Callable[[_Tree], list[jax.Array]], operands: _Tree, results: Sequence[Typed]
+    function: Callable[[_Tree], list[jax.Array]],
+    operands: _Tree,
+    results: Sequence[Typed],
+    recompute: bool = False,
 ) -> list[jax.Array]:
-    """`function(operands)`, sharded like `results`, with explicit axes left to the compiler inside.
+    """`function(operands)`, sharded like `results`, with explicit axes left to XLA inside.
 
-    JAX cannot take this through reverse mode inside a shard_map over only some axes.
+    Inside a shard_map over only some axes, JAX fails on a residual that was made in there. With
+    `recompute`, a backward pass keeps none.
     """
     mesh = mesh_of(operands)
     if not mesh.explicit_axes:
         return function(operands)
     shardings = [NamedSharding(mesh, as_partition_spec(spec_of(result))) for result in results]
-    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)(
-        operands
-    )
+    inner = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
+    return (jax.checkpoint(inner) if recompute else inner)(operands)
+
+
+def take(vector: jax.Array, indices: jax.Array) -> jax.Array:
+    """Sharded like the indices, which JAX does not infer. Those out of range are clipped."""
+
+    def gather(operands: tuple[jax.Array, jax.Array]) -> list[jax.Array]:
+        return [operands[0].at[operands[1]].get(mode="clip", wrap_negative_indices=False)]
+
+    has_gradient = jnp.issubdtype(vector.dtype, jnp.floating)
+    return call_with_auto_axes(gather, (vector, indices), [indices], recompute=has_gradient)[0]

@@ -26,7 +26,8 @@ def sharding_rule(
     shared = len(sizes)
 
     def factor(axis: int, size: int) -> str:
-        if axis < len(batch) and size == batch[axis] != 1:
+        # Also for a shared operand's fewer copies. If two operands stayed whole, all would.
+        if axis < len(batch) and batch[axis] != 1:
             return _factor_name(axis - batch[:axis].count(1))
         sizes.append(size)
         return _factor_name(len(sizes) - 1)

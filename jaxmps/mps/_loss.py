@@ -119,7 +119,6 @@ class _LossKernel(Value):
                     f"{name} must have the source's images, height, width and channels, "
                     f"{source.shape}; got {array.shape}"
                 )
-        labels, weights = sharded_like((labels, weights), source)
         channels = source.shape[-1]
         if self.kind == SOFTMAX and self.label_smoothing and self.number_of_classes == 1 < channels:
             warnings.warn(
@@ -136,6 +135,7 @@ class _LossKernel(Value):
 
     def _sums(self, source: jax.Array, labels: jax.Array, weights: jax.Array | None) -> jax.Array:
         """Each image's sum of weighted terms, without the scalar weight."""
+        labels, weights = sharded_like((labels, weights), source)
         smoothing, channels = self.label_smoothing, source.shape[-1]
         wide = jnp.promote_types(labels.dtype, jnp.float32)
         if self.kind == SOFTMAX and smoothing and self.number_of_classes != channels:
@@ -188,6 +188,7 @@ class _LossKernel(Value):
     def _loss_images(
         self, source: jax.Array, labels: jax.Array, weights: jax.Array | None
     ) -> jax.Array:
+        weights = sharded_like(weights, source)
         if self.reduction == "none":
             return self.weight * self._terms(source, labels, weights)
         return self._reduced(self._sums(source, labels, weights), source.shape, weights)
@@ -314,7 +315,7 @@ class LossGradient(_LossKernel):
         gradient = check.broadcasts(
             "gradient", check.floating("gradient", gradient), shape, "the loss's shape"
         )
-        return kernel._resolved()._pull_back(sharded_like(gradient, arrays[0]), *arrays)
+        return kernel._resolved()._pull_back(gradient, *arrays)
 
     def _following(self, state: object) -> "LossGradient":
         if not isinstance(state, LossGradientState):
@@ -334,12 +335,14 @@ class LossGradient(_LossKernel):
     def _pull_back(
         self, gradient: jax.Array, source: jax.Array, labels: jax.Array, weights: jax.Array | None
     ) -> jax.Array:
+        gradient, weights = sharded_like((gradient, weights), source)
+
         def total(source: jax.Array, labels: jax.Array) -> jax.Array:
             if self.reduction != "none" or self.kind != SOFTMAX:
                 return (gradient * self._loss_images(source, labels, weights)).sum()
             # As weights, so that this is a first derivative and runs the kernels.
             both = gradient.astype(jnp.result_type(gradient, jnp.float32))
             both = jnp.broadcast_to(both if weights is None else both * weights, source.shape)
-            return self.weight * self._sums(source, labels, sharded_like(both, source)).sum()
+            return self.weight * self._sums(source, labels, both).sum()
 
         return jax.grad(total, int(self.compute_label_gradients))(source, labels)

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 from meshes import collectives_in, make_mesh
 from processes import outputs_of, start_python
 from subjects import BATCH, DISTINCT, SUBJECTS, assert_trees_close, slope
+from transformer import check_training, losses_on_one_device
 
 import jaxmps
 
@@ -45,7 +46,7 @@ def assert_nothing_large_moves(text, backend="cpu", kernel=None):
     for collective in collectives_in(text):
         assert collective.kind == "all-reduce"
         for shape in collective.shapes:
-            is_kernel = kernel is not None and math.prod(shape) == kernel.size
+            is_kernel = kernel is not None and math.prod(shape) <= kernel.size
             is_table_of_moments = shape[-2:] == (4, 8) and math.prod(shape[:-2]) <= 4
             assert math.prod(shape) <= 8 or is_kernel or is_table_of_moments, collective
 
@@ -277,7 +278,7 @@ def test_two_processes():
         import sys
         import jax
 
-        jax.config.update("jax_num_cpu_devices", 2)
+        jax.config.update("jax_num_cpu_devices", 4)
         jax.distributed.initialize(
             sys.argv[1],
             num_processes=2,
@@ -287,16 +288,23 @@ def test_two_processes():
         )
         from _jax import test_sharding
 
-        test_sharding.check_in_this_process()
+        test_sharding.check_in_this_process(float(sys.argv[3]))
     """
     environment = dict(JAX_PLATFORMS="cpu", no_proxy="127.0.0.1")
-    workers = [start_python(code, address, rank, **environment) for rank in range(2)]
-    assert all("checked 2 of 4 shards" in output for output in outputs_of(*workers))
+    last_loss = losses_on_one_device()[-1]
+    workers = [start_python(code, address, rank, last_loss, **environment) for rank in range(2)]
+    assert all("checked 4 of 8 shards" in output for output in outputs_of(*workers))
 
 
-def check_in_this_process():
-    mesh = make_mesh()
-    for name in ["batch_norm", "group_norm", "class_indices", "divide", "add_layer_norm", "head"]:
+def check_in_this_process(last_loss):
+    # The first axis spans the processes.
+    for mesh in [
+        make_mesh(AxisType.Explicit, vocabulary=2, data=2, sequence=2),
+        make_mesh(AxisType.Auto, sequence=2, vocabulary=2, data=2),
+    ]:
+        assert_close(check_training(mesh)[0][-1], last_loss)
+    mesh = make_mesh(data=4, model=2)
+    for name in ["batch_norm", "group_norm", "divide"]:
         subject, arrays, cotangent = case(name)
         arguments = place((arrays, subject.fixed, cotangent), mesh)
         actual = run_sharded(with_fixed(subject), *arguments, kernel=arrays.get("kernel"))

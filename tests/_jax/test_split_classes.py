@@ -1,19 +1,19 @@
-"""Cross entropy and the head with `axis_name`, over which the classes are split."""
-
-import functools
-import re
+"""Cross entropy and the head with their classes split, by a mesh or by `axis_name`."""
 
 import jax
 import numpy as np
 import oracle
 import pytest
 from harness import assert_close, compile_for, custom_calls_in, normal, on, wide
-from jax.sharding import Mesh
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
+from meshes import collectives_in, make_mesh, put
 
 import jaxmps
 
+CLASSES = 32
 CLASSES_LAST = P(None, "classes")
+BY_NAME_OR_MESH = pytest.mark.parametrize("route", [True, AxisType.Explicit], ids=str)
 
 
 @pytest.fixture(params=["cpu", "simulator", "reference"])
@@ -22,89 +22,96 @@ def backend(request):
         yield name
 
 
-def passes(name, backend, arrays, fixed, specs, cotangents, shards=2, check_vma=True, **options):
-    function = functools.partial(getattr(jaxmps, name), **options, axis_name="classes")
-    mapped = jax.shard_map(
-        lambda given: jax.tree.leaves(function(**given, backend=backend)),
-        mesh=Mesh(jax.devices("cpu")[:shards], "classes"),
-        in_specs=({key: specs.get(key, P()) for key in arrays | fixed},),
-        out_specs=P(),
-        check_vma=check_vma,
-    )
+def passes(name, backend, route, arrays, fixed, specs, cotangents, shards=2, **options):
+    """`route` is a type of mesh, or shard_map's `check_vma`."""
+    is_mapped = isinstance(route, bool)
+    mesh = make_mesh(AxisType.Auto if is_mapped else route, classes=shards)
+    options |= dict(backend=backend, axis_name="classes" if is_mapped else None)
+
+    def function(given):
+        return jax.tree.leaves(getattr(jaxmps, name)(**given, **options))
+
+    if is_mapped:
+        in_specs = ({key: specs.get(key, P()) for key in arrays | fixed},)
+        function = jax.shard_map(
+            function, mesh=mesh, in_specs=in_specs, out_specs=P(), check_vma=route
+        )
 
     def both(arrays):
-        values, pullback = jax.vjp(lambda arrays: mapped(arrays | fixed), arrays)
+        values, pullback = jax.vjp(lambda arrays: function(arrays | fixed), arrays)
         return values, pullback(cotangents)[0]
 
+    arrays = {key: put(array, mesh, *specs.get(key, ())) for key, array in arrays.items()}
     compiled = compile_for(backend, both, arrays, quickly=True)
     assert bool(custom_calls_in(compiled.as_text())) == (backend != "reference")
-    assert not re.findall("all-gather|all-to-all", compiled.as_text())
+    # Class weights that were given whole get a whole gradient.
+    moved = [c for c in collectives_in(compiled.as_text()) if c.kind != "all-reduce"]
+    assert all(c.size == CLASSES for c in moved), moved
     return compiled(arrays)
 
 
 @pytest.mark.parametrize(
-    ("name", "form", "check_vma"),
+    ("name", "form", "route"),
     [
         ("cross_entropy", "indices", False),
         ("cross_entropy", "weighted", True),
+        ("cross_entropy", "weighted", AxisType.Explicit),
         ("cross_entropy", "dense", True),
+        ("cross_entropy", "dense", AxisType.Auto),
         ("linear_cross_entropy", "indices", True),
+        ("linear_cross_entropy", "indices", AxisType.Auto),
         ("linear_cross_entropy", "weighted", False),
+        ("linear_cross_entropy", "weighted", AxisType.Explicit),
     ],
+    ids=str,
 )
-def test_against_the_oracle(backend, rng, name, form, check_vma):
+def test_against_the_oracle(backend, rng, name, form, route):
     specs = dict(logits=CLASSES_LAST, kernel=CLASSES_LAST, bias=P("classes"))
-    shapes = dict(hidden=(6, 5), kernel=(5, 28), bias=(28,))
-    shapes = dict(logits=(6, 28)) if name == "cross_entropy" else shapes
+    shapes = dict(hidden=(6, 5), kernel=(5, CLASSES), bias=(CLASSES,))
+    shapes = dict(logits=(6, CLASSES)) if name == "cross_entropy" else shapes
     arrays = {key: normal(rng, shape) for key, shape in shapes.items()}
-    fixed = dict(labels=np.int32([0, 27, -100, 7, 14, 13]))
+    fixed = dict(labels=np.int32([0, 31, -100, 8, 16, 15]))
     options = dict(z_loss=0.05, soft_cap=3.0, ignore_index=-100)
     if form != "indices":
         arrays["weights"] = np.float32([1, 2, 1, 0, 0.5, 3])
-        arrays["class_weights"] = np.float32(rng.uniform(0.5, 2, 28) * (rng.random(28) < 0.8))
+        arrays["class_weights"] = np.float32(
+            rng.uniform(0.5, 2, CLASSES) * (rng.random(CLASSES) < 0.8)
+        )
         options |= dict(label_smoothing=0.1, reduction="sum_by_nonzero_weights")
     if form == "dense":
-        arrays["labels"], fixed = np.float32(rng.random((6, 28))), {}
+        arrays["labels"], fixed = np.float32(rng.random((6, CLASSES))), {}
         specs |= dict(labels=CLASSES_LAST, class_weights=P("classes"))
         options |= dict(ignore_index=None, reduction="none")
     *expected, gradients = getattr(oracle, name)(**wide(arrays), **fixed, **options)
     cotangents = [normal(rng, np.shape(value), mean=2) for value in expected]
-    values, found = passes(
-        name,
-        backend,
-        arrays,
-        fixed,
-        specs,
-        cotangents,
-        4,
-        check_vma,
-        return_logsumexp=True,
-        **options,
-    )
+    options |= dict(shards=4, return_logsumexp=True)
+    values, found = passes(name, backend, route, arrays, fixed, specs, cotangents, **options)
     jax.tree.map(assert_close, values, expected)
     for key, gradient in found.items():
         assert_close(gradient, gradients(*wide(cotangents))[key], key)
 
 
-def over_two_shards(backend, logits, labels, **options):
+def over_two_shards(backend, route, logits, labels, **options):
     arrays, fixed = dict(logits=np.float32(logits)), dict(labels=np.int32(labels))
     specs, ones = dict(logits=CLASSES_LAST), [np.ones(len(labels), np.float32)]
     (terms,), found = passes(
-        "cross_entropy", backend, arrays, fixed, specs, ones, reduction="none", **options
+        "cross_entropy", backend, route, arrays, fixed, specs, ones, reduction="none", **options
     )
     return np.asarray(terms), np.asarray(found["logits"])
 
 
-def test_smoothing_covers_every_shards_classes(backend):
-    terms, gradient = over_two_shards(backend, [[0, 1, 2, 300]], [0], label_smoothing=0.2)
+@BY_NAME_OR_MESH
+def test_smoothing_covers_every_shards_classes(backend, route):
+    terms, gradient = over_two_shards(backend, route, [[0, 1, 2, 300]], [0], label_smoothing=0.2)
     assert_close(terms, [284.85])
     assert_close(gradient, [[-0.85, -0.05, -0.05, 0.95]])
 
 
-def test_hard_rows(backend):
+@BY_NAME_OR_MESH
+def test_hard_rows(backend, route):
     """Confident, huge, with a shard of padding, and with an index that no shard has."""
     logits = [[20, -np.inf, 0, -np.inf], [1e8] * 4, [0, 0, -np.inf, -np.inf], [0] * 4]
-    terms, gradient = over_two_shards(backend, logits, [0, 3, 1, 4])
+    terms, gradient = over_two_shards(backend, route, logits, [0, 3, 1, 4])
     small = np.exp(-20)
     np.testing.assert_allclose(terms, [small, np.log(4), np.log(2), np.nan], rtol=1e-5)
     expected = [[-small, 0, small, 0], [0.25, 0.25, 0.25, -0.75], [0.5, -0.5, 0, 0], [np.nan] * 4]
@@ -114,5 +121,5 @@ def test_hard_rows(backend):
 def test_the_hidden_gradient_is_summed_over_shards(backend):
     arrays = dict(hidden=np.float32([[1]]), kernel=np.float32([[0, 1, 2, 3]]))
     fixed, specs = dict(labels=np.int32([0])), dict(kernel=CLASSES_LAST)
-    _, found = passes("linear_cross_entropy", backend, arrays, fixed, specs, [np.float32(1)])
+    _, found = passes("linear_cross_entropy", backend, True, arrays, fixed, specs, [np.float32(1)])
     assert_close(found["hidden"], [[2.492653]])

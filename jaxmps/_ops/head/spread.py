@@ -30,13 +30,14 @@ _MOST_FILLING = 1 / 16
 
 
 def _evened(rows: Rows, devices: int) -> Rows:
-    """Fills axes that nearly divide among the devices, as after `hidden[:, :-1]`, with no weight."""
+    """Adds rows of no weight where an axis nearly divides, as that of `hidden[:, :-1]` does."""
     positions = rows.hidden.shape[:-1]
     filling = [(0, -n % devices if -n % devices <= n * _MOST_FILLING else 0) for n in positions]
 
     def fill(array: jax.Array) -> jax.Array:
         rest = array.shape[len(positions) :]
-        return jnp.pad(jnp.broadcast_to(array, positions + rest), filling + [(0, 0)] * len(rest))
+        whole = jnp.broadcast_to(array, positions + rest)
+        return jnp.pad(whole, filling + [(0, 0)] * len(rest)) if positions else whole
 
     return jax.tree.map(fill, rows)
 

@@ -9,18 +9,17 @@ from jax import lax
 
 from ..._backends.choice import Request
 from ..._jax.derivatives import apply
+from ..._jax.sharding import take
 from .operation import ClassLoss
 from .spec import LossInputs, LossOutputs, LossSpec, has_indices
 
 
 def checked_indices(labels: jax.Array, classes: int, ignore_index: int | None) -> jax.Array:
-    """Shows checkify's index checks a gather by the extreme class indices. XLA folds it away."""
+    """Shows checkify's index checks a gather by the class indices. XLA folds it away."""
     if classes == 0:
         return labels
     used = labels if ignore_index is None else jnp.where(labels == ignore_index, 0, labels)
-    extremes = jnp.stack([used.min(initial=0), used.max(initial=0)])
-    found = jnp.zeros(classes, jnp.int32).at[extremes].get(mode="clip", wrap_negative_indices=False)
-    return labels + 0 * found[0]
+    return labels + 0 * take(jnp.zeros(classes, jnp.int32), used)
 
 
 def over_classes(

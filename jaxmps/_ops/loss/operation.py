@@ -124,6 +124,7 @@ class ClassLoss(_Loss[_Saved]):
 
     def forward(self, target: Target, inputs: _Inputs, save: bool) -> tuple[_Outputs, _Saved]:
         spec = self.spec
+        saved: _Saved
         if slices := Slices.of(target, spec, inputs.predictions.shape):
             outputs, saved = slices.forward(inputs)
         else:

@@ -18,7 +18,7 @@ _Saved = SoftmaxSaved[jax.Array] | None
 _Tree = TypeVar("_Tree")
 
 # A row of this many classes is enough work for one item.
-_LONG_ROW = 1024
+_LONG_ROW = 256
 
 
 def _piece_counts(target: Target, shape: tuple[int, ...], class_axis: int) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..._jax.pointwise import times
+from ..._jax.sharding import take
 from . import reference
 from .spec import LossInputs, LossOutputs, LossSpec, Targets, has_indices
 
@@ -26,7 +27,7 @@ def _masses(spec: LossSpec, own: LossInputs[jax.Array]) -> jax.Array:
     by_class = jnp.ones(classes, spec.real)
     if own.class_weights is not None:
         by_class = own.class_weights.reshape(classes).astype(spec.real)
-    at_label = jnp.where(own.labels >= 0, by_class[jnp.maximum(own.labels, 0)], 0)
+    at_label = jnp.where(own.labels >= 0, take(by_class, jnp.maximum(own.labels, 0)), 0)
     return (1 - spec.smoothing) * at_label + times(spec.smoothed_floor(classes), by_class.sum())
 
 

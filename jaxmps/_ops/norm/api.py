@@ -52,8 +52,7 @@ def _batch_norm(
     if inputs.per_example:
         spanned = Shards((*shards.axis_name, _EXAMPLES))
         one = functools.partial(named_axes.train, _of_one_example(spec), spanned, backend)
-        y, moments = _map_examples(one, inputs, axis_name=_EXAMPLES)
-        moments = Moments(*(statistic[0] for statistic in replicated(moments)))
+        y, moments = _map_examples(one, inputs, axis_name=_EXAMPLES, out_axes=(0, None))
     elif shards.axis_name:
         y, moments = named_axes.train(spec, shards, backend, inputs)
     else:

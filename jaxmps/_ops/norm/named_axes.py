@@ -16,10 +16,13 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from ..._backends.choice import Request
 from ..._jax.derivatives import apply, apply_and_save, tangent
+from ..._jax.pointwise import total
+from ..._jax.sharding import call_with_auto_axes
+from .exchange import merge_devices, merge_mapped
 from .operation import Measure, Normalize, NormalizeAndContribute
 from .reference import deviation_of
 from .spec import NormInputs, NormSpec, required
-from .statistics import Moments, merge_devices, merge_named
+from .statistics import Moments
 
 
 class Shards(NamedTuple):
@@ -30,19 +33,27 @@ class Shards(NamedTuple):
 
 
 def _measure(spec: NormSpec, shards: Shards, backend: Request, inputs: NormInputs) -> Moments:
-    mean, variance, count = apply(Measure(spec), NormInputs(x=inputs.x, mask=inputs.mask), backend)
+    moments = apply(Measure(spec), NormInputs(x=inputs.x, mask=inputs.mask), backend)
+    # Each device merges its part of vmap's axes first.
+    meshed = jax.sharding.get_abstract_mesh().manual_axes
+    for name in shards.axis_name:
+        if name not in meshed:
+            if shards.axis_index_groups:
+                raise NotImplementedError("axis_index_groups under vmap")
+            moments = merge_mapped(name, moments)
+    names = tuple(name for name in shards.axis_name if name in meshed)
+    mean, variance, count = merge_devices(moments, names, shards.axis_index_groups)
     # The statistics' tangents come from the same call as y's, so vmap and shard_map take them to be
     # mapped wherever gamma, beta or the residual is. JAX wants the values mapped alike, so they get
     # a dependence on those arguments, which XLA folds away.
     arguments = jax.tree.leaves((inputs.gamma, inputs.beta, inputs.residual))
-    anchor = sum(lax.stop_gradient(a).sum(dtype=spec.real) for a in arguments)
-    moments = Moments(jnp.where(True, mean, anchor), jnp.where(True, variance, anchor), count)
-    # Merging over vmap's axes takes no collective, so it comes first.
-    meshed = jax.sharding.get_abstract_mesh().manual_axes
-    if mapped := tuple(name for name in shards.axis_name if name not in meshed):
-        moments = merge_named(moments, mapped, shards.axis_index_groups)
-    names = tuple(name for name in shards.axis_name if name in meshed)
-    return merge_devices(moments, names, shards.axis_index_groups)
+    anchor = _psum(shards, total([lax.stop_gradient(a).sum(dtype=spec.real) for a in arguments]))
+    return Moments(jnp.where(True, mean, anchor), jnp.where(True, variance, anchor), count)
+
+
+def _psum(shards: Shards, share: jax.Array) -> jax.Array:
+    # JAX's psum over a vmap axis mistakes the explicit sharding of the other axes.
+    return call_with_auto_axes(lambda x: [lax.psum(x, **shards._asdict())], share, [share])[0]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
@@ -77,7 +88,7 @@ def _train_jvp(
     of_elements = varied("x", "residual")
     direct, *shares = tangent(NormalizeAndContribute(spec), inputs, gates, of_elements, backend)
     # One at a time, so that a tangent that nothing uses gets no cotangent, and no collective.
-    dmean, dvariance, ddeviation = (lax.psum(share, **shards._asdict()) for share in shares)
+    dmean, dvariance, ddeviation = (_psum(shards, required(share)) for share in shares)
     of_channels = varied("gamma", "beta") | dict(mean=dmean, deviation=ddeviation)
     dy = required(direct) + tangent(Normalize(spec), inputs, gates, of_channels, backend)
     return (y, moments), (dy, constant._replace(mean=dmean, variance=dvariance))

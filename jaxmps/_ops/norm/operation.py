@@ -15,9 +15,10 @@ from ..._jax.pieces import Pieces
 from ..._jax.sharding import names_in, shards_along, spec_of
 from ..._jax.target import Target, require_static
 from . import reference
+from .exchange import merge_devices, merge_pieces
 from .launches import PER_ELEMENT, NormCall
 from .spec import Gates, NormInputs, NormSpec, required
-from .statistics import Moments, merge_devices, merge_named, merge_pieces
+from .statistics import Moments, merge_named
 
 # The cotangents of a mean, a variance and a deviation, which are to be passed on to x.
 _Feedback = tuple[jax.Array | None, ...]

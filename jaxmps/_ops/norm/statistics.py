@@ -1,15 +1,11 @@
 """Per-channel moments, and how to merge those of several parts."""
 
-import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import export, lax
-
-_HALF_COUNT = 2**16
-_PIECES = "jaxmps_pieces"
 
 
 class Moments(NamedTuple):
@@ -46,15 +42,9 @@ def merge(
     return Moments(pivot + offset, finite_or_nan(variance), count)
 
 
-def merge_named(
-    part: Moments, axis_name: tuple[Hashable, ...], groups: Sequence[Sequence[int]] | None = None
-) -> Moments:
+def merge_named(part: Moments, axis_name: tuple[Hashable, ...]) -> Moments:
     """In four collectives, none of them larger than the moments."""
-    return merge(
-        part,
-        functools.partial(lax.psum, axis_name=axis_name, axis_index_groups=groups),
-        functools.partial(lax.pmax, axis_name=axis_name, axis_index_groups=groups),
-    )
+    return merge(part, lambda a: lax.psum(a, axis_name), lambda a: lax.pmax(a, axis_name))
 
 
 def merge_stacked(parts: Moments) -> Moments:
@@ -66,41 +56,3 @@ def merge_stacked(parts: Moments) -> Moments:
             lambda a: a.max(0, keepdims=True),
         )
     return Moments(*(part[0] for part in parts))
-
-
-def _exchanged(
-    part: Moments, index: jax.Array, shards: int, total: Callable[[jax.Array], jax.Array]
-) -> Moments:
-    """Every shard's moments, stacked, by one sum: each fills its own row of a table of zeros.
-
-    Sums of the moments themselves would need a common pivot first, or would lose digits.
-    """
-    halves = jnp.divmod(part.count, _HALF_COUNT)  # which a float holds exactly
-    row = jnp.stack([part.mean, part.variance, *(h.astype(part.mean.dtype) for h in halves)])
-    is_own = jnp.arange(shards, dtype=index.dtype) == index
-    table = total(jnp.where(jnp.expand_dims(is_own, range(1, 1 + row.ndim)), row[None], 0))
-    mean, variance, high, low = jnp.moveaxis(table, 1, 0)
-    dtype = part.count.dtype
-    return Moments(mean, variance, high.astype(dtype) * _HALF_COUNT + low.astype(dtype))
-
-
-def merge_devices(
-    part: Moments, axis_name: tuple[Hashable, ...], groups: Sequence[Sequence[int]] | None = None
-) -> Moments:
-    """Over axes of a shard_map, in one collective."""
-    if not axis_name:
-        return part
-    total = functools.partial(lax.psum, axis_name=axis_name, axis_index_groups=groups)
-    return merge_stacked(
-        _exchanged(part, lax.axis_index(axis_name), lax.axis_size(axis_name), total)
-    )
-
-
-def merge_pieces(parts: Moments) -> Moments:
-    """Along an axis 0 that XLA may have sharded, in one collective."""
-    count = parts.mean.shape[0]
-    if not isinstance(count, int) or count == 1:
-        return merge_stacked(parts)
-    total = functools.partial(lax.psum, axis_name=_PIECES)
-    exchange = functools.partial(_exchanged, shards=count, total=total)
-    return merge_stacked(jax.vmap(exchange, 0, None, _PIECES)(parts, jnp.arange(count)))
