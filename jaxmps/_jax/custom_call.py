@@ -48,8 +48,17 @@ class Site:
         block = (1,) * len(self.interleaved)
         if item[:1] == (math.prod(self.interleaved),):
             block, item = self.interleaved, item[1:]
-        # The partitioner passes over an operand that has only batch axes.
-        return jnp.moveaxis(array.reshape(batch + block + (item or (1,))), *self._block_axes)
+        woven = jnp.moveaxis(array.reshape(batch + block + item), *self._block_axes)
+        # The partitioner takes an operand that has only batch axes for a replicated one.
+        return woven if item else woven[..., None]
+
+    def _gather_blocks(self, array: jax.Array, item: tuple[int, ...]) -> jax.Array:
+        """Undoes `_interleave`. XLA cancels this transposition against that of `Pieces.join`."""
+        if not self.interleaved:
+            return array
+        if item in [(), (math.prod(self.interleaved),)]:
+            array = array[..., 0]
+        return jnp.moveaxis(array, *self._block_axes[::-1]).reshape(self.batch + item)
 
     def custom_call(
         self,
@@ -60,7 +69,7 @@ class Site:
         **attributes: str,
     ) -> list[jax.Array]:
         types = [jax.ShapeDtypeStruct(self.batch + r.shape, r.dtype) for r in results]
-        batch, (gathered, woven) = self.batch, self._block_axes
+        batch, woven = self.batch, self._block_axes[1]
         if self.interleaved:
             # XLA could split a block if an axis were sharded unevenly.
             operands = [keep_whole(self._interleave(x), woven) for x in operands]
@@ -76,10 +85,7 @@ class Site:
             tuple(attributes.items()),
         )
         found = _custom_call_p.bind(*operands, call=call)
-        return [
-            jnp.moveaxis(x, woven, gathered).reshape(self.batch + r.shape)
-            for x, r in zip(found, results, strict=True)
-        ]
+        return [self._gather_blocks(x, r.shape) for x, r in zip(found, results, strict=True)]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """What large models need: a transformer split three ways, its head, and few collectives."""
 
+import functools
+
 import jax
 import numpy as np
 import oracle
@@ -39,6 +41,19 @@ def test_split_logits_are_neither_gathered_nor_copied(kind, spec):
     labels = put(np.zeros((4, 16), np.int32), mesh, *spec[:2])
     compiled = jax.jit(jax.value_and_grad(jaxmps.cross_entropy)).lower(logits, labels).compile()
     assert temporary_bytes(compiled) < logits.nbytes / mesh.size / 20
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "layer_norm by example", "mean_squared_error"])
+def test_an_automatic_mesh_costs_data_parallel_rows_no_copy(name):
+    x = put(np.zeros((8, 64, 64, 128), np.float32), make_mesh(), "data")
+    other = {"layer_norm": x[0, 0, 0], "layer_norm by example": x[:, :1, :1]}.get(name, x)
+    function = jaxmps.layer_norm if "norm" in name else functools.partial(jaxmps.loss, kind=name)
+
+    def both(x, other):
+        value, pullback = jax.vjp(function, x, other)
+        return value, pullback(value)
+
+    assert temporary_bytes(jax.jit(both).lower(x, other).compile()) < x.nbytes / 4 / 10
 
 
 HEADS = {

@@ -21,8 +21,9 @@ from .spec import SOFTMAX, LossInputs, LossOutputs, LossSpec, SoftmaxSaved, has_
 _Inputs = LossInputs[jax.Array]
 _Saved = SoftmaxSaved[jax.Array]
 
-# A slice has about this many numbers of its own for each position. Gathering fewer classes is less.
-_FEWEST_CLASSES = 8
+# Shorter slices of large logits would slow down every program that leaves its classes whole.
+_FEWEST_CLASSES = 64
+_LARGE = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Slices:
         """None if the classes are sure to be whole, or too few to be worth keeping apart."""
         classes = shape[spec.channel_axis]
         count = most = target.piece_count(classes)
-        while count > 1 and (most % count or classes // count < _FEWEST_CLASSES):
+        size = math.prod(shape)
+        fewest = 1 if isinstance(size, int) and size <= _LARGE else _FEWEST_CLASSES
+        while count > 1 and (most % count or classes // count < fewest):
             count -= 1
         is_sliced = spec.kind == SOFTMAX and (count > 1 or target.across)
         return cls(target, spec, count, classes // count) if is_sliced else None
