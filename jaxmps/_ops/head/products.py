@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._jax.sharding import vary_together
 from ..._jax.target import Target
 from ..._plan.geometry.head import aligned_classes, block_rows
 from ..loss import reference as loss_reference
@@ -120,7 +121,7 @@ class Products:
         """In the arithmetic's type."""
         return lax.dot_general(left, right, (axes, ((), ())), self.spec.precision, self.real)
 
-    def by_hidden(self, dlogits: jax.Array) -> jax.Array:
+    def _by_hidden(self, dlogits: jax.Array) -> jax.Array:
         classes = range(dlogits.ndim - 1, dlogits.ndim)
         return self._product(dlogits, self.classes.kernel, (classes, range(1, 2)))
 
@@ -135,6 +136,21 @@ class Products:
         if "bias" in wanted:
             found["bias"] = dlogits.sum(axes, self.real)
         return found
+
+    def start(self, rows: Rows, wanted: Set[str]) -> tuple[dict[str, jax.Array], Rows]:
+        """The first sums of a loop over blocks of rows, and those blocks."""
+        names = sorted(wanted - {"hidden"})
+        zeros = {name: jnp.zeros_like(getattr(self.classes, name), self.real) for name in names}
+        return vary_together((zeros, rows, self.classes))[:2]
+
+    def accumulate(
+        self, sums: dict[str, jax.Array], rows: Rows, dlogits: jax.Array | None, wanted: Set[str]
+    ) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
+        """The sums with a block's part added, and the block's own gradients."""
+        if dlogits is None:
+            return sums, {}
+        own = dict(hidden=self._by_hidden(dlogits)) if "hidden" in wanted else {}
+        return jax.tree.map(jnp.add, sums, self.by_parameters(rows, dlogits, wanted)), own
 
     def _counts(self, rows: Rows) -> jax.Array:
         counts = (rows.weights != 0) & (rows.cotangent != 0)

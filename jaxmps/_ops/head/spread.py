@@ -44,29 +44,30 @@ def _evened(rows: Rows, devices: int) -> Rows:
 
 def _over_rows(
     products: Products, rows: Rows, most_rows: int, wanted: Set[str]
-) -> tuple[LossOutputs[jax.Array], _Saved, _Gradients]:
+) -> tuple[tuple[LossOutputs[jax.Array], _Gradients], _Saved, _Gradients]:
+    """Each position's results and what it saved, and the parameters' gradients."""
     target, positions = products.target, rows.hidden.shape[:-1]
     pieces = Pieces(target, positions, tuple(map(target.piece_count, positions)))
     blocks = Blocks.of_at_most(
         max(1, most_rows // math.prod(pieces.counts)), pieces.piece_shape(positions)
     )
 
-    def step(rows: Rows) -> tuple[LossOutputs[jax.Array], _Saved, _Gradients]:
+    def step(sums: _Gradients, rows: Rows) -> tuple[_Gradients, object]:
         logits = products.logits(rows)
         outputs, saved = products.measure(logits, rows)
-        if "hidden" not in wanted:
-            return outputs, saved, {}
-        return (
-            outputs,
-            saved,
-            dict(hidden=products.by_hidden(products.by_logits(logits, rows, saved))),
-        )
+        dlogits = products.by_logits(logits, rows, saved) if wanted else None
+        sums, own = products.accumulate(sums, rows, dlogits, wanted)
+        if "kernel" in sums:
+            sums["kernel"] = keep_whole(sums["kernel"], [0])
+        return sums, ((outputs, own), saved)
 
     cut, join = blocks.cut, blocks.join
     for _ in positions:
         cut, join = jax.vmap(cut, 0, 1), jax.vmap(join, 1, 0)
-    found = join(lax.map(step, cut(jax.tree.map(pieces.cut, rows))))
-    return jax.tree.map(pieces.join, found)
+    rows = cut(jax.tree.map(pieces.cut, rows))
+    sums, found = lax.scan(step, *products.start(rows, wanted))
+    per_position, saved = jax.tree.map(pieces.join, join(found))
+    return per_position, saved, sums
 
 
 def _over_classes(
@@ -100,7 +101,7 @@ def _over_classes(
     return {name: lax.collapse(x, x.ndim - 2) for name, x in sums.items()}
 
 
-def sweep_twice(
+def sweep_spread(
     products: Products, rows: Rows, wanted: Set[str]
 ) -> tuple[LossOutputs[jax.Array], _Gradients]:
     target, classes = products.target, products.classes
@@ -113,9 +114,9 @@ def sweep_twice(
     most = target.devices * spread_block_rows(
         products.block_rows, rows.labels.size // target.devices
     )
-    outputs, saved, gradients = _over_rows(products, rows, most, wanted)
-    outputs, gradients = jax.tree.map(lambda x: x[*map(slice, positions)], (outputs, gradients))
-    if of_classes := wanted - {"hidden"}:
-        most *= classes.kernel.shape[-1]
-        gradients |= _over_classes(products, rows, saved, most, of_classes)
-    return outputs, gradients
+    of_classes = wanted - {"hidden"} if target.is_on_cpu else frozenset()
+    per_position, saved, sums = _over_rows(products, rows, most, wanted - of_classes)
+    outputs, gradients = jax.tree.map(lambda x: x[*map(slice, positions)], per_position)
+    if of_classes:
+        sums = _over_classes(products, rows, saved, most * classes.kernel.shape[-1], of_classes)
+    return outputs, gradients | sums

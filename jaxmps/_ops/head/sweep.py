@@ -1,21 +1,19 @@
 """One pass over a head's blocks: XLA makes the logits, a kernel turns them into their gradient, and
 XLA multiplies that by the kernel and the hidden states."""
 
-import functools
 from collections.abc import Set
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..._jax.sharding import vary_together
 from ..._jax.target import Target, require_static
 from ..loss.spec import LossOutputs
 from ..norm.spec import required
 from .blocks import Blocks, Rows
 from .products import Classes, Products
 from .spec import HeadInputs, HeadSpec
-from .spread import sweep_twice
+from .spread import sweep_spread
 
 _Gradients = dict[str, jax.Array]
 
@@ -37,28 +35,18 @@ def _float16_unit(rows: Rows, classes: Classes) -> jax.Array:
     return jnp.ldexp(jnp.full_like(size, _FLOAT16_COTANGENT), -jnp.frexp(size)[1].clip(-100, 100))
 
 
-def _step(
-    products: Products, wanted: Set[str], sums: _Gradients, rows: Rows
-) -> tuple[_Gradients, tuple[LossOutputs[jax.Array], _Gradients]]:
-    outputs, dlogits = products.differentiate(products.logits(rows), rows)
-    if dlogits is None:
-        return sums, (outputs, {})
-    own = dict(hidden=products.by_hidden(dlogits)) if "hidden" in wanted else {}
-    return jax.tree.map(jnp.add, sums, products.by_parameters(rows, dlogits, wanted)), (
-        outputs,
-        own,
-    )
-
-
-def _sweep_once(
+def _sweep_whole(
     products: Products, rows: Rows, wanted: Set[str]
 ) -> tuple[LossOutputs[jax.Array], _Gradients]:
-    positions, classes = rows.hidden.shape[:-1], products.classes
-    blocks = Blocks.of_at_most(products.block_rows, positions)
-    names = sorted(wanted - {"hidden"})
-    zeros = {name: jnp.zeros_like(getattr(classes, name), products.real) for name in names}
-    zeros, _, rows = vary_together((zeros, classes, blocks.cut(rows)))
-    sums, per_row = lax.scan(functools.partial(_step, products, wanted), zeros, rows)
+    def step(
+        sums: _Gradients, rows: Rows
+    ) -> tuple[_Gradients, tuple[LossOutputs[jax.Array], _Gradients]]:
+        outputs, dlogits = products.differentiate(products.logits(rows), rows)
+        sums, own = products.accumulate(sums, rows, dlogits, wanted)
+        return sums, (outputs, own)
+
+    blocks = Blocks.of_at_most(products.block_rows, rows.hidden.shape[:-1])
+    sums, per_row = lax.scan(step, *products.start(blocks.cut(rows), wanted))
     outputs, gradients = blocks.join(per_row)
     return outputs, gradients | sums
 
@@ -76,7 +64,7 @@ def sweep(
         unit = _float16_unit(rows, products.classes)
         rows = Rows(*rows[:3], *jax.tree.map(lambda cotangent: cotangent * unit, rows[3:]))
     is_spread = target.devices > 1 and all(isinstance(n, int) for n in inputs.positions)
-    outputs, gradients = (sweep_twice if is_spread else _sweep_once)(products, rows, wanted)
+    outputs, gradients = (sweep_spread if is_spread else _sweep_whole)(products, rows, wanted)
     for name in wanted - {"hidden"}:
         own = gradients[name][..., : products.real_classes]
         gradients[name] = own.reshape(getattr(inputs, name).shape)
