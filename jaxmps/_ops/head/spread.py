@@ -1,9 +1,9 @@
 """A head on an automatic mesh, where its rows, its classes or both may be split in any way.
 
-One loop would have to keep a gradient of the kernel for every way of splitting the rows, or sum it
-over the devices in every step. So there are two. The first takes some rows from every piece of the
-positions, and makes the results and the hidden states' gradient. The second takes some classes from
-every piece of those, and finishes their part of the kernel's gradient. That costs one more product.
+Each block takes some rows from every piece of the positions, so that no block cuts across devices.
+For accelerators, XLA moves the sum of the parameters' gradients over the devices out of that loop.
+For CPUs it would make that sum in every step. So there a second loop takes the classes in blocks,
+and each block finishes its part of those gradients. That costs one more product.
 """
 
 import dataclasses

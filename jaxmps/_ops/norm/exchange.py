@@ -24,11 +24,12 @@ from ..._jax.vmap_axes import reduce_over
 from .statistics import Moments, merge_named, merge_stacked
 
 # A count travels as two floats, which hold its halves exactly.
-_HALF_COUNT = 2**16
+_HALF_BITS = 16
 
 
 def _own_table(part: Moments, index: jax.Array, rows: int) -> jax.Array:
-    halves = jnp.divmod(part.count, part.count.dtype.type(_HALF_COUNT))
+    # With jnp.divmod here, the partitioner of jaxlib 0.11.2 crashes on GPUs.
+    halves = part.count >> _HALF_BITS, part.count & (2**_HALF_BITS - 1)
     row = jnp.stack([part.mean, part.variance, *(h.astype(part.mean.dtype) for h in halves)])
     is_own = jnp.arange(rows, dtype=index.dtype) == index
     return jnp.where(jnp.expand_dims(is_own, range(1, 1 + row.ndim)), row[None], 0)
@@ -37,7 +38,7 @@ def _own_table(part: Moments, index: jax.Array, rows: int) -> jax.Array:
 def _merge_table(table: jax.Array, count_dtype: np.dtype) -> Moments:
     mean, variance, *halves = jnp.moveaxis(table, 1, 0)
     high, low = (half.astype(count_dtype) for half in halves)
-    return merge_stacked(Moments(mean, variance, high * _HALF_COUNT + low))
+    return merge_stacked(Moments(mean, variance, high << _HALF_BITS | low))
 
 
 def merge_devices(
