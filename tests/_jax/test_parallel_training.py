@@ -10,9 +10,12 @@ from harness import assert_close, custom_calls_in, normal, on, wide
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from meshes import KINDS, collectives_in, make_mesh, put, put_by_size
+from subjects import subjects_of_shape
 from transformer import Model, check_training, losses_on_one_device
 
 import jaxmps
+from jaxmps._jax import lowering
+from jaxmps._jax.target import Target
 
 
 @pytest.fixture(autouse=True)
@@ -86,11 +89,22 @@ def test_a_head_of_many_blocks_moves_its_kernel_once(rng, name, kind):
     found = collectives_in(compiled.as_text())
     moves = [(c.kind, c.shapes, c.is_in_loop) for c in found if c.kind != "all-reduce"]
     assert moves == [("all-gather", [(4, own_classes)], False)] * ("FSDP" in name)
-    # An automatic mesh takes the classes in blocks, and sums each block's part when it is done.
+    # An automatic mesh of CPUs takes the classes in blocks, and sums each block's part when it is done.
     is_auto = kind == AxisType.Auto
     part = (4, own_classes // 4) if is_auto else (4, own_classes)
     sums = {c.is_in_loop for c in found if c.kind == "all-reduce" and part in c.shapes}
     assert sums == {is_auto}, found
+
+
+def test_the_single_loop_that_accelerators_take_on_an_automatic_mesh(rng, monkeypatch):
+    monkeypatch.setattr(lowering, "Target", lambda *given, is_on_cpu: Target(*given))
+    subject = subjects_of_shape(4, 30, 16)["head"]
+    arrays = subject.arrays(rng)
+    cotangent = subject.cotangent(rng, arrays)
+    sharded = put_by_size(arrays, make_mesh(a=2, b=2), {30: "a", 16: "b"})
+    lowered = jax.jit(subject.value_and_gradients).lower(sharded, cotangent)
+    assert lowered.as_text().count("stablehlo.dot_general") == 3
+    subject.check(lowered.compile()(sharded, cotangent), arrays, cotangent)
 
 
 @pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy"])

@@ -1,0 +1,71 @@
+"""Chooses what runs a stage, once the platform and the devices are known."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+from jax.interpreters import mlir
+
+from .._backends.backend import Backend
+from .._backends.choice import choose_backend, lower_on_backend
+from .._backends.cpu import CPU
+from .cost import declare_cost
+from .primitive import Lowered, operand_types
+from .sharding import call_with_auto_axes, mesh_of, sharded_like
+from .stages import Forward, StageCall, Tangent
+from .target import Target
+
+
+def _automatic_devices(ctx: mlir.LoweringRuleContext) -> int:
+    """How many devices XLA may spread a call over; shard_map's own axes are already split."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape
+        return math.prod(sizes[name] for name in sizes if name not in context.manual_axes)
+    return context.num_devices
+
+
+def lower_stage(
+    ctx: mlir.LoweringRuleContext,
+    *operands: mlir.ir.Value,
+    call: StageCall,
+    batch_rank: int,
+    platform: str | None,
+) -> Lowered:
+    is_explicit = bool(mesh_of(operand_types(ctx)).explicit_axes)
+
+    def lower(function: Callable[..., object]) -> Lowered:
+        def run(*leaves: jax.Array) -> list[jax.Array]:
+            pairs = zip(jax.tree.leaves(function(*leaves)), ctx.avals_out, strict=True)
+            return [sharded_like(result, aval) for result, aval in pairs]
+
+        return mlir.lower_fun(run)(ctx, *operands)
+
+    def reference(*leaves: jax.Array) -> list[jax.Array]:
+        return call_with_auto_axes(
+            lambda leaves: jax.tree.leaves(call.reference(batch_rank, *leaves)),
+            leaves,
+            ctx.avals_out,
+        )
+
+    def lower_kernels(backend: Backend | None) -> Lowered:
+        target = Target(backend, _automatic_devices(ctx), is_on_cpu=platform == CPU.platform)
+        kernels = call.kernels_on_shards if is_explicit else call.kernels
+        return lower(functools.partial(kernels, target, batch_rank))
+
+    # A tangent runs as plain JAX, so it is no reason to start a GPU.
+    is_tangent = isinstance(call.stage, Tangent)
+    arrays = [] if is_tangent else [*operand_types(ctx), *ctx.avals_out]
+    backend = choose_backend(call.request, platform, arrays)
+    # With an empty array there is nothing to launch, and the results are constants.
+    is_empty = any(0 in aval.shape for aval in operand_types(ctx))
+    if is_tangent or is_empty or (backend is None and not call.stage.operation.IS_COMPOSITE):
+        return lower(reference)
+    if is_explicit and not call.fits_shards(batch_rank, operand_types(ctx)):
+        return lower(reference)
+    if backend is None:
+        return lower_kernels(None)
+    forward_flops, backward_flops = call.stage.operation.FLOPS
+    declare_cost(ctx, arrays, forward_flops if isinstance(call.stage, Forward) else backward_flops)
+    return lower_on_backend(call.stage.operation.FAMILY, backend, call.request, lower_kernels)
