@@ -89,7 +89,7 @@ def test_a_head_of_many_blocks_moves_its_kernel_once(rng, name, kind):
     found = collectives_in(compiled.as_text())
     moves = [(c.kind, c.shapes, c.is_in_loop) for c in found if c.kind != "all-reduce"]
     assert moves == [("all-gather", [(4, own_classes)], False)] * ("FSDP" in name)
-    # An automatic mesh of CPUs takes the classes in blocks, and sums each block's part when it is done.
+    # An automatic mesh of CPUs takes the classes in blocks, and sums each block's part at once.
     is_auto = kind == AxisType.Auto
     part = (4, own_classes // 4) if is_auto else (4, own_classes)
     sums = {c.is_in_loop for c in found if c.kind == "all-reduce" and part in c.shapes}

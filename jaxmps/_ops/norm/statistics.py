@@ -53,6 +53,6 @@ def merge_stacked(parts: Moments) -> Moments:
         parts = merge(
             parts,
             lambda a: a.sum(0, dtype=a.dtype, keepdims=True),
-            lambda a: a.max(0, keepdims=True),
+            lambda a: a.max(0, keepdims=True, initial=-jnp.inf),
         )
     return Moments(*(part[0] for part in parts))
