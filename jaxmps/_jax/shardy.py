@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import jax
+import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 
@@ -45,25 +46,25 @@ def sharding_rule(
 
 
 _keep_whole_p = new_primitive("jaxmps_keep_whole")
-_keep_whole_p.def_abstract_eval(lambda array, axes: [array])
+_keep_whole_p.def_abstract_eval(lambda array, whole: [array])
 
 
 def keep_whole(array: jax.Array, axes: Iterable[int]) -> jax.Array:
     """The array, not sharded along those axes. The others are left to XLA."""
     whole = frozenset(axis % array.ndim for axis in axes)
-    return _keep_whole_p.bind(array, axes=whole)[0] if is_in_use() else array
+    return _keep_whole_p.bind(array, whole=whole)[0] if is_in_use() else array
 
 
 def _batch(
-    operands: Sequence[jax.Array], dims: Sequence[int], axes: frozenset[int]
+    operands: Sequence[jax.Array], mapped: Sequence[int], whole: frozenset[int]
 ) -> list[jax.Array]:
-    return [keep_whole(jax.numpy.moveaxis(operands[0], dims[0], 0), (axis + 1 for axis in axes))]
+    return [keep_whole(jnp.moveaxis(operands[0], mapped[0], 0), (axis + 1 for axis in whole))]
 
 
-def _lower(ctx: mlir.LoweringRuleContext, array: mlir.ir.Value, axes: frozenset[int]) -> Lowered:
+def _lower(ctx: mlir.LoweringRuleContext, array: mlir.ir.Value, whole: frozenset[int]) -> Lowered:
     # An empty mesh stands for whichever the array's neighbours have.
     rank = operand_types(ctx)[0].ndim
-    dimensions = ", ".join("{}" if axis in axes else "{?}" for axis in range(rank))
+    dimensions = ", ".join("{}" if axis in whole else "{?}" for axis in range(rank))
     sharding = mlir.ir.Attribute.parse(f"#sdy.sharding<mesh<[]>, [{dimensions}]>")
     return mlir.ir.Operation.create(
         "sdy.sharding_constraint", [array.type], [array], dict(sharding=sharding)

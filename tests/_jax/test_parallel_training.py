@@ -1,5 +1,6 @@
 """What large models need: a transformer split three ways, its head, and few collectives."""
 
+import dataclasses
 import functools
 
 import jax
@@ -96,14 +97,22 @@ def test_a_head_of_many_blocks_moves_its_kernel_once(rng, name, kind):
     assert sums == {is_auto}, found
 
 
-def test_the_single_loop_that_accelerators_take_on_an_automatic_mesh(rng, monkeypatch):
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_a_split_head_as_a_gpu_runs_it(rng, monkeypatch, kind):
+    """In one loop of three products, whose classes are filled up."""
     monkeypatch.setattr(lowering, "Target", lambda *given, is_on_cpu: Target(*given))
-    subject = subjects_of_shape(4, 30, 16)["head"]
+    subject = subjects_of_shape(4, 30, 18)["head"]
+    subject = dataclasses.replace(
+        subject,
+        function=functools.partial(subject.function, label_smoothing=0.1, backend="simulator"),
+        oracle=functools.partial(subject.oracle, label_smoothing=0.1),
+    )
     arrays = subject.arrays(rng)
     cotangent = subject.cotangent(rng, arrays)
-    sharded = put_by_size(arrays, make_mesh(a=2, b=2), {30: "a", 16: "b"})
+    sharded = put_by_size(arrays, make_mesh(kind, a=2, b=2), {30: "a", 18: "b"})
     lowered = jax.jit(subject.value_and_gradients).lower(sharded, cotangent)
     assert lowered.as_text().count("stablehlo.dot_general") == 3
+    assert "tensor<3x64xf32>" in lowered.as_text()
     subject.check(lowered.compile()(sharded, cotangent), arrays, cotangent)
 
 

@@ -120,7 +120,7 @@ def test_the_reference_shards_too(name):
     check_under_jit(name, make_mesh(AxisType.Explicit), backend="reference")
 
 
-@pytest.mark.parametrize("name", ["batch_norm", "group_norm", "class_indices", "divide"])
+@pytest.mark.parametrize("name", ["batch_norm", "group_norm", "class_indices", "divide", "head"])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_vmap_over_a_sharded_axis(rng, name, kind):
     """An ensemble with a member on each device, whose first argument they share."""

@@ -54,7 +54,6 @@ def passes(name, backend, route, arrays, fixed, specs, cotangents, shards=2, **o
     ("name", "form", "route"),
     [
         ("cross_entropy", "indices", False),
-        ("cross_entropy", "weighted", True),
         ("cross_entropy", "weighted", AxisType.Explicit),
         ("cross_entropy", "dense", True),
         ("cross_entropy", "dense", AxisType.Auto),
@@ -89,6 +88,15 @@ def test_against_the_oracle(backend, rng, name, form, route):
     jax.tree.map(assert_close, values, expected)
     for key, gradient in found.items():
         assert_close(gradient, gradients(*wide(cotangents))[key], key)
+
+
+@pytest.mark.parametrize("route", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_long_rows_take_the_fastest_kernels(backend, rng, route):
+    logits, labels = normal(rng, (3, 1200), spread=3), np.int32([0, 599, 1199])
+    terms, gradient = over_two_shards(backend, route, logits, labels)
+    expected, _, gradients = oracle.cross_entropy(wide(logits), labels, reduction="none")
+    assert_close(terms, expected)
+    assert_close(gradient, gradients(np.ones(3))["logits"])
 
 
 def over_two_shards(backend, route, logits, labels, **options):

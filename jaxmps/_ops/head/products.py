@@ -27,7 +27,7 @@ class Classes(NamedTuple):
     kernel: jax.Array
     bias: jax.Array | None
     weights: jax.Array | None
-    indices: jax.Array  # among all shards' classes
+    indices: jax.Array  # among all shards' classes; negative in the filling
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Products:
     @classmethod
     def of(cls, target: Target, spec: HeadSpec, inputs: HeadInputs) -> "Products":
         count, dtype, filling = inputs.kernel.shape[-1], inputs.logits_dtype, 0
-        if target.backend and target.is_one_piece(()):
+        if target.backend:
             filling = aligned_classes(target.backend.device, count) - count
         weights = inputs.class_weights
         if weights is None and filling and spec.loss.smoothing:
@@ -54,7 +54,7 @@ class Products:
             jnp.pad(inputs.kernel.astype(dtype).reshape(-1, count), ((0, 0), (0, filling))),
             None if inputs.bias is None else filled(inputs.bias.astype(dtype)),
             None if weights is None else filled(weights),
-            first + jnp.arange(count + filling, dtype="int32"),
+            jnp.pad(first + jnp.arange(count, dtype="int32"), (0, filling), constant_values=-1),
         )
         return cls(target, spec, classes, count)
 
@@ -84,6 +84,10 @@ class Products:
     ) -> tuple[LossOutputs[jax.Array], SoftmaxSaved[jax.Array]]:
         """Each row's results, over the classes of all devices."""
         spec, inputs = self._loss(logits, rows)
+        logits, weights = jax.tree.map(
+            lambda x: x[..., : self.real_classes], (logits, inputs.class_weights)
+        )
+        inputs = inputs._replace(predictions=logits, class_weights=weights)
         if self.target.backend or self.target.across:
             outputs, saved = ClassLoss(spec).forward(self.target, inputs, True)
         else:
@@ -95,15 +99,16 @@ class Products:
         """The gradient of any of the classes. XLA writes it over the logits, in one pass."""
         spec, inputs = self._loss(logits, rows)
         shards = math.prod(map(lax.axis_size, self.target.across))
-        one_hot = rows.labels[..., None] == _along_classes(self.classes.indices, logits)
+        indices = _along_classes(self.classes.indices, logits)
         assert rows.cotangent is not None
-        return loss_reference.gradient_from_saved(
+        gradient = loss_reference.gradient_from_saved(
             dataclasses.replace(spec, all_classes=spec.all_classes or shards * self.real_classes),
             inputs,
-            one_hot,
+            rows.labels[..., None] == indices,
             saved,
             LossOutputs(rows.cotangent, logarithms=rows.logsumexp_cotangent),
         )
+        return jnp.where(indices >= 0, gradient, 0)
 
     def differentiate(
         self, logits: jax.Array, rows: Rows

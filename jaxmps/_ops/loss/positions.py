@@ -52,12 +52,12 @@ class _Positions:
         joined = len(self.shape) - len(self.pieces.piece_shape(self.shape))
         self.of_piece = dataclasses.replace(spec, channel_axis=spec.channel_axis - joined)
 
-    def ranked(self, tree: _Tree) -> _Tree:
-        def one(x: jax.Array) -> jax.Array:
-            is_terms = x.ndim == len(self.terms_shape) > 0
-            return jnp.expand_dims(x, self.spec.channel_axis) if is_terms else x
+    def ranked_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        axis, is_terms = self.spec.channel_axis, len(shape) == len(self.terms_shape) > 0
+        return (*shape[:axis], 1, *shape[axis:]) if is_terms else shape
 
-        return jax.tree.map(one, tree)
+    def ranked(self, tree: _Tree) -> _Tree:
+        return jax.tree.map(lambda x: x.reshape(self.ranked_shape(x.shape)), tree)
 
     def per_position(self, tree: _Tree) -> _Tree:
         """Undoes `ranked` in a piece."""
@@ -70,8 +70,7 @@ class _Positions:
         return ClassLossCall(target, self.of_piece, piece._replace(**squeezed))
 
     def join(self, stacked: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        ranked = jax.eval_shape(self.ranked, jax.ShapeDtypeStruct(shape, stacked.dtype))
-        return self.pieces.join(stacked, ranked.shape).reshape(shape)
+        return self.pieces.join(stacked, self.ranked_shape(shape)).reshape(shape)
 
 
 def forward(target: Target, spec: LossSpec, inputs: _Inputs, save: bool) -> tuple[_Outputs, _Saved]:
@@ -106,7 +105,7 @@ def backward(
     stacked = cut.pieces.map(run, (cut.inputs, *of_positions))
     found = {name: cut.join(x, getattr(cut.inputs, name).shape) for name, x in stacked.items()}
     if "weights" in found and inputs.weights is not None:
-        ranked_shape = jax.eval_shape(cut.ranked, inputs.weights).shape
+        ranked_shape = cut.ranked_shape(inputs.weights.shape)
         found["weights"] = summed_to(found["weights"], ranked_shape).reshape(inputs.weights.shape)
     return found
 

@@ -52,7 +52,7 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
             return inputs, tangents
         x = outputs.total
         terms = [
-            sharded_like(jnp.broadcast_to(t.astype(x.dtype), x.shape), x)
+            jnp.broadcast_arrays(sharded_like(t.astype(x.dtype), x), x)[0]
             for t in tangents[:2]
             if t is not None
         ]
