@@ -38,7 +38,7 @@ def lower_stage(
     def lower(function: Callable[..., object]) -> Lowered:
         def run(*leaves: jax.Array) -> list[jax.Array]:
             pairs = zip(jax.tree.leaves(function(*leaves)), ctx.avals_out, strict=True)
-            return [sharded_like(result, aval) for result, aval in pairs]
+            return [sharded_like(result.astype(aval.dtype), aval) for result, aval in pairs]
 
         return mlir.lower_fun(run)(ctx, *operands)
 

@@ -93,4 +93,7 @@ class Operation(abc.ABC, Generic[Inputs, Outputs, Saved]):
     def backward(
         self, target: Target, inputs: Inputs, saved: Saved, cotangents: Outputs, wanted: Set[str]
     ) -> Gradients:
-        """From kernels. A cotangent that is zero is None, though never all of them."""
+        """From kernels. A cotangent that is zero is None, though never all of them.
+
+        A gradient may be wider than its input. It is rounded after any sum over devices.
+        """

@@ -132,5 +132,4 @@ class Head(Operation[HeadInputs, _Outputs, ProductGradients]):
             found = sweep(target, self.spec, inputs, rows, by_products)[1] if by_products else {}
         # The weights' gradients are seldom wanted, and take a sweep of their own.
         found |= self._reference_gradients(inputs, cotangent, wanted - OF_PRODUCT)
-        found = {name: x.astype(getattr(inputs, name).dtype) for name, x in found.items()}
         return found | {name: complete(found[name]) for name in by_products if is_saved}
