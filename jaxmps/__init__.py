@@ -10,6 +10,7 @@ import typing
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from . import _old_modules
+from ._accelerate.api import accelerate, explain
 from ._backends.choice import backends
 from ._ops.activation import Activation as Activation
 from ._ops.arithmetic.api import add, divide, multiply, subtract
@@ -27,6 +28,7 @@ from ._version import __version__ as __version__
 # Activation and MetalKernel are public too, for annotations: nobody constructs them.
 __all__ = [
     "Moments",
+    "accelerate",
     "add",
     "add_layer_norm",
     "add_rms_norm",
@@ -35,6 +37,7 @@ __all__ = [
     "batch_norm_inference",
     "cross_entropy",
     "divide",
+    "explain",
     "group_norm",
     "instance_norm",
     "layer_norm",

@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
+import jax
+
 from . import metal_choice
 from .backend import ArrayTypes, Backend, CompileError
 from .cpu import CPU
@@ -47,6 +49,17 @@ def requested_backend(function: str, backend: str | None) -> Request:
         choices = ", ".join(map(repr, names))
         raise ValueError(f"jaxmps.{function}: {origin} must be one of {choices}; got {name!r}")
     return BACKENDS.get(name, REFERENCE)
+
+
+def expected_backend(request: Request) -> Backend | None:
+    """The one whose kernels will run on JAX's default device, for a choice that tracing must make."""
+    if request is not None:
+        return request if isinstance(request, Backend) else None
+    device = jax.default_device.value
+    if not isinstance(device, jax.Device):
+        device = jax.local_devices(backend=device)[0]
+    usable = (b for b in _DEFAULTS.values() if device in b.jax_devices() and not b.problem())
+    return next(usable, None)
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""`accelerate` and `explain`. docs/architecture.md says how the parts fit together."""

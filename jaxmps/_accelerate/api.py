@@ -1,0 +1,85 @@
+"""The public functions."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar, cast
+
+import jax
+
+from .._backends.choice import expected_backend
+from .._checks import Checker
+from .._plan.device import Device
+from .arguments import Packed, PureCall
+from .report import table
+from .search import Search
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+_Returned = Packed[tuple[object, object]]
+
+
+def _expected_device(check: Checker) -> Device | None:
+    backend = expected_backend(check.backend(None))
+    return backend and backend.device
+
+
+def _require_function(check: Checker, function: object) -> None:
+    if not callable(function):
+        raise check.type_error(f"function must be callable; got {type(function).__name__}")
+
+
+def _search(device: Device | None, call: Packed[PureCall]) -> tuple[Search, _Returned]:
+    """And the types of the results."""
+
+    def traced(call: Packed[PureCall]) -> _Returned:
+        return Packed.of(call.unpacked().run())
+
+    program, types = jax.make_jaxpr(traced, return_shape=True)(call)
+    return Search(program, device), types
+
+
+def _run(device: Device | None, call: Packed[PureCall]) -> _Returned:
+    search, types = _search(device, call)
+    results = search.replay().function()(*jax.tree.leaves(call))
+    return jax.tree.unflatten(jax.tree.structure(types), results)
+
+
+def accelerate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """The same function, with its norms and cross entropies replaced by jaxmps's where that pays.
+
+    Apply it inside `jax.grad`: `jax.jit(jax.grad(jaxmps.accelerate(loss)))`. Values, gradients,
+    the state of flax.nnx objects and random keys are the function's own, to rounding. `explain`
+    shows what is replaced.
+
+    Args:
+        function: It is traced as by `jax.jit`, except that arguments and results other than arrays,
+            such as flags and Python numbers, are passed as they are.
+    """
+    check = Checker("accelerate")
+    _require_function(check, function)
+    # A function of its own, so that the traces go when the result does.
+    compiled = jax.jit(functools.partial(_run), static_argnums=0, inline=True)
+
+    @functools.wraps(function, updated=())
+    def accelerated(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        pure, write_back = PureCall.of((function, args, kwargs))
+        call = Packed.of(pure)
+        run = compiled if call.can_be_remembered else _run
+        result, changes = run(_expected_device(check), call).unpacked()
+        write_back(changes)
+        return cast(_Result, result)
+
+    return accelerated
+
+
+def explain(function: Callable[..., object], /, *args: object, **kwargs: object) -> str:
+    """A table of what `accelerate` would replace in this call, what it would leave, and why.
+
+    Nothing is computed or changed, and arrays may be given as `jax.ShapeDtypeStruct`s. The table is
+    for people to read: its wording may change.
+    """
+    check = Checker("explain")
+    _require_function(check, function)
+    call = Packed.of(PureCall.of((function, args, kwargs))[0])
+    return table(_search(_expected_device(check), call)[0].findings)

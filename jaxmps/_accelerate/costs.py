@@ -1,0 +1,9 @@
+from .._plan.device import Device
+
+
+def why_slower(site, device):
+    return None
+
+
+def placed(site, device):
+    return site

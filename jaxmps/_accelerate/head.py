@@ -1,0 +1,199 @@
+"""A cross entropy with the product that makes its logits, and the mean that follows it."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._jax.graph import Node, Value
+from .._jax.markers import either, label
+from .._jax.replay import Arrays, bind, conformed
+from .._ops.head.api import linear_cross_entropy
+from .cross_entropy import CrossEntropy
+from .digits import Arrangement, Axes, Digit, counting, joined
+from .patterns import Match, matches
+from .sites import Operand, Site, described, is_view, nodes_between
+from .views import Access, is_cast, is_float
+
+Array = jax.Array
+
+
+def _logits(hidden: Array, kernel: Array, bias: Array, *, cap: Array) -> Array:
+    product = label("product", lax.dot_general(hidden, kernel, (((1,), (1,)), ((), ()))))
+    logits = either(product, label("sum", product + bias))
+    return either(logits, cap * jnp.tanh(logits / cap))
+
+
+def _is_linear(node: Node, value: Value) -> bool:
+    """In that operand, and 0 where it is 0."""
+    if node.op == "select_n":
+        return all(case is value or case.constant == 0 for case in node.inputs[1:])
+    if node.op in ("neg", "reduce_sum", "slice", "mul"):
+        return True
+    return value is node.inputs[0] and (node.op == "div" or is_view(node))
+
+
+def _mean_after(terms: Value) -> list[Node]:
+    """The linear steps from the terms to one number, or none. Any masked or nested mean is such."""
+    steps, value = [], terms
+    while (node := value.sole_user) and _is_linear(node, value) and is_float(node.outputs[0]):
+        others = [operand for operand in node.inputs if operand is not value]
+        # A derivative by the weights is slow, and a scalar factor might be learned.
+        if value.size == 1 and any(operand.constant is None for operand in others):
+            break
+        steps.append(node)
+        (value,) = node.outputs
+    return steps if value.size == 1 else []
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Head(Site):
+    loss: CrossEntropy
+    product: Node
+    hidden: Operand
+    kernel: Operand
+    bias: Operand | None
+    soft_cap: float | None
+    # Drops positions from the hidden states, where the program drops them from the logits.
+    window: tuple[slice, ...]
+    onto_terms: Arrangement
+    mean: Sequence[Node]
+
+    @property
+    def width(self) -> int:
+        return self.kernel.arrangement.shape[0]
+
+    @property
+    def title(self) -> str:
+        logits = described(
+            self.product.outputs[0], (*self.loss.terms.shape, self.loss.classes.size)
+        )
+        return f"product and cross entropy of {logits}"
+
+    @property
+    def replacement(self) -> str:
+        return "jaxmps.linear_cross_entropy"
+
+    def inputs(self) -> list[Value]:
+        operands = (self.hidden, self.kernel, self.bias, self.loss.labels_operand())
+        steps = {self.loss.root, *self.mean}
+        factors = [
+            value for node in self.mean for value in node.inputs if value.producer not in steps
+        ]
+        return [operand.value for operand in operands if operand] + factors
+
+    def _apply_mean(self, arrays: Arrays, terms: Array) -> Array:
+        """All in the terms' type, since half precision would spoil small weights."""
+        value = self.loss.terms
+        for node in self.mean:
+            if not is_cast(node):
+                given = (terms if v is value else arrays[v] for v in node.inputs)
+                pairs = zip(given, map(is_float, node.inputs), strict=True)
+                (terms,) = bind(node, [jnp.asarray(a, terms.dtype) if f else a for a, f in pairs])
+            (value,) = node.outputs
+        return terms
+
+    def run(self, arrays: Arrays) -> Sequence[Array]:
+        loss, dtype = self.loss, self.product.outputs[0].dtype
+        labels = loss.given_labels(arrays)
+        is_valid = loss.is_in_range(labels)
+        # A label out of range gives NaN, which the program's mean may or may not drop.
+        spoiled = jnp.where(is_valid | loss.is_one_hot, 0, jnp.nan)
+        real = jnp.dtype("float64" if dtype == "float64" else "float32")
+        spoiled = conformed(spoiled, loss.terms.type.update(dtype=real))
+        nan_or_zero, pull_back = jax.vjp(functools.partial(self._apply_mean, arrays), spoiled)
+        (weights,) = pull_back(jnp.full_like(nan_or_zero, loss.sign))
+        precision = self.product.params["precision"]
+        with jax.default_matmul_precision(_precision_name(precision)):
+            value = linear_cross_entropy(
+                self.onto_terms(self.hidden(arrays)[self.window]).astype(dtype),
+                self.kernel(arrays).astype(dtype),
+                labels,
+                bias=self.bias and self.bias(arrays),
+                weights=jnp.where(is_valid, weights, 0),
+                reduction="sum",
+                soft_cap=self.soft_cap,
+            )
+        return [value.reshape(nan_or_zero.shape) + nan_or_zero]
+
+
+def _precision_name(precision: object) -> str | None:
+    """Of two, the higher serves for both."""
+    if isinstance(precision, tuple):
+        return max(precision, key=lambda one: one.value).name.lower()
+    return getattr(precision, "name", None)
+
+
+def _before_slice(
+    logits: Access, classes: Digit
+) -> tuple[Access, Axes, Axes, tuple[slice, ...]] | None:
+    """For `logits[:, :-1]`: all the logits, their positions, those that remain, and the window."""
+    node, axes = logits.value.producer, logits.axes
+    if node is None or node.op != "slice" or axes is None or (classes,) not in axes:
+        return None
+    (whole,), place, params = node.inputs, axes.index((classes,)), node.params
+    if whole.shape[place] != classes.size:
+        return None
+    others = [axis for axis in range(len(axes)) if axis != place]
+    positions = counting([whole.shape[axis] for axis in others])
+    ends = params["start_indices"], params["limit_indices"], params["strides"] or [1] * len(axes)
+    window = tuple(slice(*(end[axis] for end in ends)) for axis in others)
+    digits = joined([*positions[:place], (classes,), *positions[place:]])
+    return Access(whole, digits), positions, tuple(axes[axis] for axis in others), window
+
+
+def _head(
+    loss: CrossEntropy, match: Match, positions: Axes, left: Axes, window: tuple[slice, ...]
+) -> Head | str | None:
+    hidden_use, kernel_use = match.all("hidden")[0], match.all("kernel")[0]
+    product = match.all("product")[0].chain[-1].value
+    assert hidden_use.reduction and product.producer
+    width = counting([hidden_use.reduction.count], hidden_use.reduction.counter)
+    classes, terms = ((loss.classes,),), counting(loss.terms.shape)
+    hidden = Operand.best_of(hidden_use.chain, positions + width)
+    kernel = Operand.best_of(kernel_use.chain, width + classes)
+    bias = Operand.best_of(match.all("bias")[0].chain, classes) if match.all("bias") else None
+    onto_terms = Arrangement.of(joined(left + width), terms + width)
+    if not hidden or not kernel or not onto_terms or (match.all("bias") and not bias):
+        return None
+    operands = [operand for operand in (hidden, kernel, bias) if operand]
+    if not all(operand.is_whole for operand in operands):
+        return None
+    cap = match.number("cap") if match.all("cap") else None
+    if cap is not None and not 1e-30 < cap < 1e30:
+        return None
+    sums = [use.chain[-1].value for use in match.all("sum")]
+    if any(value.dtype != product.dtype for value in (*product.producer.inputs, *sums)):
+        return "the logits are wider than the product's operands"
+    if not (mean := _mean_after(loss.terms)):
+        return "no mean or sum follows, or something else uses the terms"
+    ends = [use.chain for name in ("hidden", "kernel", "bias") for use in match.all(name)]
+    views = nodes_between(loss.terms, [*ends, loss.labels])
+    head = Head(
+        origin=loss.origin,
+        result=mean[-1].outputs[0],
+        nodes=views | {*mean},
+        loss=loss,
+        product=product.producer,
+        hidden=hidden,
+        kernel=kernel,
+        bias=bias,
+        soft_cap=cap,
+        window=window,
+        onto_terms=onto_terms,
+        mean=mean,
+    )
+    return "something else uses the logits" if head.obstacle() else head
+
+
+def head_around(loss: CrossEntropy) -> Head | str | None:
+    """None if no product makes the logits, and a reason if one does but must stay."""
+    logits, positions = loss.logits[-1], counting(loss.terms.shape)
+    logits, *geometry = _before_slice(logits, loss.classes) or (logits, positions, positions, ())
+    for match in matches(_logits, logits):
+        if found := _head(loss, match, *geometry):
+            return "the labels are dense" if loss.is_dense else found
+    return None

@@ -1,0 +1,49 @@
+"""Notices what looks like a norm or a cross entropy and is none that is known, for `explain`."""
+
+from .._jax.graph import Node
+from .norm_rules import statistics_behind
+from .terms import terms
+from .views import Access, source
+
+
+def _has_epsilon(root: Node) -> bool:
+    under = source(root.inputs[0]).producer
+    return bool(under and under.op == "add" and any(v.constant is not None for v in under.inputs))
+
+
+def _is_root(node: Node) -> bool:
+    return node.op in ("sqrt", "rsqrt") or (
+        node.op == "pow" and node.inputs[1].constant in (0.5, -0.5)
+    )
+
+
+def near_miss_at(node: Node) -> tuple[str, str] | None:
+    """What it resembles, and how it differs."""
+    if node.op != "log" and not _is_root(node):
+        return None
+    steps = statistics_behind(node.inputs[0])
+    sums = [step for step in steps if step.op == "reduce_sum"]
+    summed = {source(step.inputs[0]).op for step in sums}
+    if node.op == "log":
+        return ("log-sum-exp", "it is part of no known cross entropy") * ("exp" in summed) or None  # type: ignore[return-value]
+    # One number is more likely the length of a gradient.
+    if node.outputs[0].size == 1 or not summed & {
+        "square",
+        "mul",
+        "integer_pow",
+        "pow",
+        "select_n",
+    }:
+        return None
+    readings = (term for step in steps for term in terms(Access.whole(step.outputs[0])))
+    if "select_n" in summed:
+        difference = "it has a mask"
+    elif any(step.op == "stop_gradient" for step in steps):
+        difference = "it has a stop_gradient"
+    elif not any(term.op == "mean" for term in readings):
+        difference = "it sums, or divides by another number than the count"
+    elif not _has_epsilon(node):
+        difference = "it has no constant epsilon inside the root"
+    else:
+        difference = "its formula is none of those known"
+    return "something like a norm", difference

@@ -1,0 +1,145 @@
+"""A norm that was found, with all that it has taken in, and the call that replaces it."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+
+import jax
+
+from .._jax.graph import Value
+from .._jax.replay import Arrays
+from .._ops.activation import Activation
+from .._ops.norm import api as norms
+from .._ops.norm.statistics import Moments
+from .._ops.row_norm import api as row_norms
+from .digits import Digits, joined, size_of
+from .norm_forms import Form, channel_form, row_form
+from .sites import Operand, Site, described, moved
+from .views import Access, Chain
+
+_PARAMETERS = ("gamma", "beta", "mean", "variance")
+# A parameter is broadcast along its row. One that then nears x's size is no parameter.
+_SMALLEST_SHARE = 4
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Norm(Site):
+    """`activation(gamma * standardised(x + branch) + beta + residual)`."""
+
+    arrays: Mapping[str, Chain]  # by the names of the functions' arguments
+    kept: Digits  # those of the result's position along which the statistics vary
+    epsilon: float
+    is_centred: bool = True
+    axis_names: tuple[Hashable, ...] = ()
+    activation: Activation = None
+    # The values that hold the mean, variance or count, the total of x and the branch, or y again.
+    gives: Mapping[Access, str] = dataclasses.field(default_factory=dict)
+    backend: str | None = None
+    is_own: bool = False  # whether the program already calls jaxmps here
+    channels_last: bool = False  # whether to move them there
+
+    @property
+    def is_frozen(self) -> bool:
+        return "mean" in self.arrays
+
+    @property
+    def _needs_batch_norm(self) -> bool:
+        return self.is_frozen or bool(self.axis_names) or bool({*self.gives.values()} - {"y", "total"})
+
+    def _forms(self) -> list[Form | None]:
+        varying = [self.arrays[name][-1].digits for name in _PARAMETERS if name in self.arrays]
+        digits = [digit for digits in varying for digit in digits]
+        rows = row_form(self.result.shape, self.kept, digits)
+        channels = channel_form(self.result.shape, self.kept, digits, self.channels_last)
+        if self._needs_batch_norm:
+            return [channels if channels and channels.kind == "batch" else None]
+        if not self.is_centred or "branch" in self.arrays:
+            return [rows]
+        if rows and rows.is_natural:
+            return [rows]
+        return [channels, rows]
+
+    def _operands_in(self, form: Form) -> dict[str, Operand] | None:
+        found = {name: Operand.best_of(chain, form.axes) for name, chain in self.arrays.items()}
+        operands = {name: operand for name, operand in found.items() if operand}
+        if len(operands) < len(found) or (form.kind == "row" and "residual" in operands):
+            return None
+        whole = (operands[name] for name in ("x", "branch", "residual") if name in operands)
+        if not all(operand.is_whole for operand in whole):
+            return None
+        parameters = [operands[name] for name in _PARAMETERS if name in operands]
+        spanned = {i for i, axis in enumerate(form.axes) if any(p.spans(axis) for p in parameters)}
+        size = size_of(joined(form.axes[i] for i in spanned | {*form.feature_axes}))
+        is_small = spanned <= {*form.feature_axes} or size * _SMALLEST_SHARE <= self.result.size
+        is_typed = all(Operand.of(access, form.axes) for access in self._outputs)
+        return operands if is_small and is_typed and spanned <= {*form.parameter_axes} else None
+
+    @functools.cached_property
+    def _fit(self) -> tuple[Form, dict[str, Operand]] | None:
+        fits = ((form, self._operands_in(form)) for form in self._forms() if form)
+        return next(((form, operands) for form, operands in fits if operands), None)
+
+    @property
+    def form(self) -> Form:
+        assert self._fit
+        return self._fit[0]
+
+    @property
+    def operands(self) -> dict[str, Operand]:
+        assert self._fit
+        return self._fit[1]
+
+    @property
+    def by_products(self) -> Sequence[Value]:
+        return [access.value for access in self.gives]
+
+    @property
+    def _outputs(self) -> list[Access]:
+        return [Access.whole(self.result), *self.gives]
+
+    def inputs(self) -> list[Value]:
+        return [operand.value for operand in self.operands.values()]
+
+    def obstacle(self) -> str | None:
+        if not self._fit and self.gives:
+            return "something else uses a value within it"
+        return super().obstacle() if self._fit else "no kernel has its axes"
+
+    @property
+    def function(self) -> str:
+        if self.form.kind == "row":
+            return (
+                "add_" * ("branch" in self.arrays)
+                + ("layer" if self.is_centred else "rms")
+                + "_norm"
+            )
+        return f"{self.form.kind}_norm" + "_inference" * self.is_frozen
+
+    @property
+    def title(self) -> str:
+        kind = self.function.removeprefix("add_") if self._fit else "norm"
+        name = kind.replace("_inference", ", frozen,").replace("_", " ").replace("rms", "RMS")
+        return f"{name} of {described(self.arrays['x'][-1].value, self.result.shape)}"
+
+    @property
+    def replacement(self) -> str:
+        activation = self.activation[0] if isinstance(self.activation, tuple) else self.activation
+        taken = ["residual"] * ("residual" in self.arrays) + [str(activation)] * bool(activation)
+        return " + ".join([f"jaxmps.{self.function}", *taken])
+
+    def run(self, arrays: Arrays) -> Sequence[jax.Array]:
+        form = self.form
+        given = {name: operand(arrays) for name, operand in self.operands.items()}
+        options = dict(epsilon=self.epsilon, activation=self.activation, dtype=self.result.dtype)
+        options |= dict(gamma=None, beta=None, backend=self.backend) | given | form.options
+        if self.axis_names:
+            options["axis_name"] = self.axis_names
+        results = getattr(row_norms if form.kind == "row" else norms, self.function)(**options)
+        y, more = results if isinstance(results, tuple) else (results, None)
+        named = dict(y=y) | (more._asdict() if isinstance(more, Moments) else dict(total=more))
+        made = [named[name] for name in ("y", *self.gives.values())]
+        channels = [form.axes[axis] for axis in form.feature_axes]
+        return [
+            moved(array, form.axes if array.ndim == len(form.axes) else channels, access)
+            for array, access in zip(made, self._outputs, strict=True)
+        ]

@@ -1,0 +1,125 @@
+"""Reads jaxmps's own norms back from a program, so that they too can take in their neighbours."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+
+
+from .._jax.graph import Graph, Node, Value
+from .._jax.stages import Forward
+from .._ops.norm.operation import Normalize, NormalizeBatch, NormalizeImage
+from .._ops.norm.statistics import Moments
+from .._ops.row_norm.operation import RowNorm
+from .digits import Digit, Digits, counting, joined
+from .norm_site import Norm
+from .views import Access, Chain, chain
+
+_NEUTRAL = {"gamma": 1, "beta": 0}
+_ARGUMENTS = ("x", "branch", "gamma", "beta", "residual", "mask", "mean", "variance")
+
+
+def _of_primitive(node: Node) -> Norm | None:
+    call, batch = node.params["call"], range(node.params["batch_rank"])
+    operation = call.stage.operation
+    kinds = (Normalize, NormalizeBatch, NormalizeImage, RowNorm)
+    if not isinstance(call.stage, Forward) or call.stage.save or not isinstance(operation, kinds):
+        return None
+    (inputs,), spec, (y, *more) = (
+        call.arguments.unflatten(node.inputs),
+        operation.spec,
+        node.outputs,
+    )
+    whole, axes = Access.whole(y), counting(y.shape)
+    channel_axis = len(batch) + getattr(spec, "channel_axis", 0)
+
+    arrays: dict[str, Chain] = {}
+    for name in _ARGUMENTS:
+        value = getattr(inputs, name, None)
+        if value is not None and (name not in _NEUTRAL or value.constant != _NEUTRAL[name]):
+            is_vector = len(value.shape) < len(y.shape)
+            access = whole.of_operand(value, [*batch, channel_axis] if is_vector else None)
+            assert access
+            arrays[name] = chain(access, exact=True)
+
+    gives: dict[Access, str] = {}
+    if isinstance(operation, RowNorm):
+        kept = joined(axes[:-1])
+        gives = {Access.whole(total): "total" for total in more}
+        if gives:
+            arrays |= {name: arrays[name][:1] for name in ("x", "branch")}
+    elif isinstance(operation, Normalize):
+        kept = axes[channel_axis]
+    else:
+        kept = joined([*axes[: len(batch)], _groups(axes[channel_axis], operation.spec.group_size)])
+        gives = _moments(more, kept)
+    return Norm(
+        origin=node,
+        result=y,
+        nodes=frozenset([node]),
+        arrays=arrays,
+        kept=kept,
+        epsilon=spec.epsilon,
+        is_centred=getattr(spec, "centred", True),
+        activation={"identity": None, "leaky_relu": ("leaky_relu", spec.leak)}.get(
+            spec.activation, spec.activation
+        ),
+        gives=gives,
+        backend=call.request and call.request.name,
+        is_own=True,
+    )
+
+
+def _groups(channels: Digits, group_size: int) -> Digits:
+    groups = (Digit(0, d.unit * group_size, d.size // group_size) for d in channels)
+    return tuple(digit for digit in groups if digit.size != 1)
+
+
+def _moments(values: Sequence[Value], kept: Digits) -> dict[Access, str]:
+    pairs = zip(values, Moments._fields, strict=False)
+    return {Access(value, kept): name for value, name in pairs if value.users or value.is_result}
+
+
+def _named_axes(node: Node) -> list[Hashable] | None:
+    """Those over which it is a collective. None if only over some of the devices."""
+    if node.params.get("axis_index_groups"):
+        return None
+    if node.op == "jaxmps_reduce_over":
+        return [node.params["axis_name"]]
+    is_collective = node.op in ("psum", "psum_invariant")
+    return (
+        [name for name in node.params["axes"] if not isinstance(name, int)] if is_collective else []
+    )
+
+
+def _over_named_axes(graph: Graph, normalize: Norm, call: Node) -> Norm | None:
+    """`named_axes.train` measures, merges and then normalises, as one call."""
+    nodes = [node for node in graph.nodes if call in node.calls]
+    names = [*map(_named_axes, nodes)]
+    mean = normalize.arrays["mean"][0]
+    if (
+        None in names
+        or mean.digits != normalize.kept
+        or normalize.origin.params["call"].stage.operation.spec.group_size != 1
+    ):
+        return None
+    arrays = {n: c for n, c in normalize.arrays.items() if n not in ("mean", "variance")}
+    ends = {access.value for found in arrays.values() for access in found}
+    views = {user for user in nodes if {*user.outputs} <= ends}
+    gives = _moments(call.outputs[1:], normalize.kept)
+    if any(access.value.size != mean.value.size for access in gives):
+        return None
+    return dataclasses.replace(
+        normalize,
+        nodes=frozenset(node for node in nodes if node.position <= normalize.origin.position)
+        - views,
+        arrays=arrays,
+        gives=gives,
+        axis_names=tuple(dict.fromkeys(name for some in names for name in some or ())),
+    )
+
+
+def own_norm_at(graph: Graph, node: Node) -> Norm | None:
+    if node.op != "jaxmps_forward" or not (site := _of_primitive(node)):
+        return None
+    if node.calls and node.calls[-1].op == "custom_jvp_call":
+        return _over_named_axes(graph, site, node.calls[-1])
+    return site

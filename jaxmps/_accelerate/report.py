@@ -1,0 +1,44 @@
+"""The table that `explain` returns."""
+
+import collections
+from collections.abc import Sequence
+from pathlib import Path
+
+from .._jax.graph import Node, body_of_call, source_of
+from .search import Finding
+
+_LIBRARIES = {"jax", "jaxlib", "jaxtyping", "flax", "equinox", "optax", "jaxmps"}
+_HEADINGS = ("source line", "found", "times", "outcome")
+
+
+def _is_users(file: Path) -> bool:
+    packages = [folder.name for folder in file.parents if (folder / "__init__.py").exists()]
+    is_python = file.name in ("contextlib.py", "functools.py") or file.name.startswith("<frozen")
+    return not is_python and not (packages and packages[-1] in _LIBRARIES)
+
+
+def _source_line(path: Sequence[Node]) -> str:
+    """The innermost line outside the libraries."""
+    for outer, node in zip([None, *path][-2::-1], path[::-1], strict=True):
+        # JAX traces a library's jitted function once, for whichever line called it first.
+        if outer and outer.op == "jit" and not _is_users(source_of(body_of_call(outer))[1]):
+            continue
+        traceback = node.equation.source_info.traceback
+        for frame in traceback.frames if traceback else ():
+            if _is_users(file := Path(frame.file_name)):
+                return f"{file.name}:{frame.line_num}"
+    return "?"
+
+
+def table(findings: Sequence[Finding]) -> str:
+    if not findings:
+        return "jaxmps.accelerate finds no norm and no cross entropy in this function."
+    counts = collections.Counter(
+        (_source_line(f.path), f.title, f.outcome if f.is_replaced else f"stays: {f.outcome}")
+        for f in findings
+    )
+    rows = [_HEADINGS, *((line, title, str(n), end) for (line, title, end), n in counts.items())]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    replaced = sum(finding.is_replaced for finding in findings)
+    return "\n".join([*lines, f"{replaced} of {len(findings)} sites replaced."])

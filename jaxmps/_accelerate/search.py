@@ -1,0 +1,110 @@
+"""Goes through a program and the programs within it, and decides what to replace."""
+
+import dataclasses
+from typing import NamedTuple
+
+from .._jax.graph import Graph, Node, Program, body_of_call
+from .._jax.replay import Replay, Step, bodies_of, with_bodies
+from .._plan.device import Device
+from . import costs
+from .cross_entropy import CrossEntropy, cross_entropy_at
+from .head import Head, head_around
+from .near_misses import near_miss_at
+from .norm_rules import grown, norm_at
+from .norm_site import Norm
+from .own_norms import own_norm_at
+from .sites import Site
+
+
+class Finding(NamedTuple):
+    path: tuple[Node, ...]  # from the outermost loop or call to the operation itself
+    title: str
+    outcome: str  # what it became, or why it stayed
+    is_replaced: bool
+
+
+def _has_symbolic_size(graph: Graph) -> bool:
+    values = (value for node in graph.nodes for value in (*node.inputs, *node.outputs))
+    return not all(isinstance(n, int) for v in values for n in getattr(v.type, "shape", ()))
+
+
+class Search:
+    """`device` is None where there are no kernels. With a `veto`, sites are only listed."""
+
+    def __init__(self, program: Program, device: Device | None, veto: str | None = None) -> None:
+        self._graph, self._device = Graph(program), device
+        self._veto = veto or (None if device else "no kernels run on this device")
+        self._steps: list[Step] = []
+        self._replaced: set[Node] = set()
+        self._seen: set[Node] = set()
+        self.findings: list[Finding] = []
+        if _has_symbolic_size(self._graph):
+            self._note(self._graph.nodes[0], "everything here", "some sizes are symbolic")
+            return
+        for node in self._graph.nodes:
+            if node not in self._seen:
+                self._visit(node)
+        for node in self._graph.nodes:
+            if node not in self._seen and (found := near_miss_at(node)):
+                self._note(node, *found)
+        self.findings.sort(key=lambda f: next(n.position for n in f.path if n.position >= 0))
+
+    def replay(self) -> Replay:
+        return Replay(self._graph, self._steps, self._replaced)
+
+    def _note(self, node: Node, title: str, outcome: str, is_replaced: bool = False) -> None:
+        self.findings.append(Finding((*node.calls, node), title, outcome, is_replaced))
+
+    def _visit(self, node: Node) -> None:
+        if node.op in ("custom_jvp_call", "custom_vjp_call"):
+            veto = f"it is inside a {node.op.removesuffix('_call')}"
+            self._enter(node, [Search(body_of_call(node), self._device, veto)])
+        elif bodies := bodies_of(node):
+            is_derived = node.params.get("differentiated")
+            veto = self._veto or ("it is part of a derivative" if is_derived else None)
+            self._enter(node, [Search(body, self._device, veto) for body in bodies])
+        elif not node.outputs or not getattr(node.outputs[0].type, "size", 0):
+            return
+        elif norm := own_norm_at(self._graph, node) or norm_at(node):
+            self._consider_norm(norm)
+        elif loss := cross_entropy_at(node):
+            self._consider_loss(loss)
+
+    def _enter(self, node: Node, bodies: "list[Search]") -> None:
+        found = [finding for body in bodies for finding in body.findings]
+        self.findings += [f._replace(path=(*node.calls, node, *f.path)) for f in found]
+        if any(finding.is_replaced for finding in found):
+            self._steps.append(with_bodies(node, [body.replay() for body in bodies]))
+            self._replaced.add(node)
+
+    def _why_not(self, site: Site) -> str | None:
+        if self._veto or not self._device:
+            return self._veto
+        if not self._replaced.isdisjoint(site.nodes):
+            return "it shares its work with another site"
+        return site.obstacle() or costs.why_slower(site, self._device)
+
+    def _settle(self, site: Site, reason: str | None, remark: str = "") -> None:
+        self._seen |= site.nodes
+        self._note(site.origin, site.title, reason or site.replacement + remark, not reason)
+        if not reason:
+            self._steps.append(site.step())
+            self._replaced |= site.nodes
+
+    def _consider_norm(self, found: Norm) -> None:
+        site = found if found.obstacle() else grown(found, self._replaced)
+        if site.is_own and site.replacement == found.replacement:
+            self._settle(found, "it is jaxmps's already, with nothing more to take in")
+            return
+        site = costs.placed(site, self._device) if self._device else site
+        reason = self._why_not(site)
+        self._settle(dataclasses.replace(site, nodes=found.nodes) if reason else site, reason)
+
+    def _consider_loss(self, loss: CrossEntropy) -> None:
+        head = None if loss.obstacle() else head_around(loss)
+        reason = self._why_not(head) if isinstance(head, Head) else head
+        if isinstance(head, Head) and not reason:
+            self._settle(head, None)
+        else:
+            remark = f", without the product: {reason}" if reason else ""
+            self._settle(loss, self._why_not(loss), remark)

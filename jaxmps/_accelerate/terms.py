@@ -1,0 +1,200 @@
+"""Reads a value of a program as arithmetic, alike for the several ways of writing the same."""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+from jax import lax
+
+from .._jax.constants import Number, rounded
+from .._jax.graph import Node, Value
+from .digits import Digit, Digits, counting, joined
+from .views import Access, chain
+
+ELEMENTWISE = {
+    *("abs", "add", "convert_element_type", "div", "eq", "erf", "erfc", "exp", "ge", "integer_pow"),
+    *("is_finite", "log", "logistic", "max", "mul", "ne", "neg", "pow", "relu", "relu6", "rsqrt"),
+    *("select_n", "sqrt", "square", "stop_gradient", "sub", "tanh"),
+}
+COMMUTATIVE = {"add", "dot", "eq", "max", "ne"}
+SUMS = {"reduce_sum", "psum", "psum_invariant"}
+_POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2}
+# A digit with this counter is the fixed number `unit`.
+_FIXED = -1
+
+_counters = itertools.count(1)
+
+Factor = tuple[Access, float]  # with its exponent
+
+
+class Reduction(NamedTuple):
+    counter: int
+    count: int  # type: ignore[assignment]  # of its terms, on this device
+    names: frozenset[Hashable] = frozenset()  # of the mapped axes that it also spans
+
+
+class Term(NamedTuple):
+    op: str
+    operands: Sequence[Access]
+    reduction: Reduction | None = None
+
+
+def holds(value: Value, number: Number) -> bool:
+    """Whether it is that constant, as nearly as its type allows."""
+    return value.constant is not None and value.constant == rounded(number, value.dtype)
+
+
+def _axis_size(node: Node, name: Hashable) -> int:
+    mesh: jax.sharding.AbstractMesh = node.inputs[0].type.sharding.mesh  # type: ignore[assignment]
+    return mesh.shape[name] if name in mesh.manual_axes else lax.axis_size(name)
+
+
+def _reduced(access: Access, so_far: Reduction) -> tuple[Access, Reduction] | None:
+    """The operand of a sum or maximum, whose axes continue the reduction's counter."""
+    node, kept = access.value.producer, access.axes
+    if not node or kept is None or len(node.inputs) != 1 or node.params.get("axis_index_groups"):
+        return None
+    shape, given = node.inputs[0].shape, node.params["axes"]
+    names = {name for name in given if node.op != "reduce_sum" and not isinstance(name, int)}
+    names = names if node.op in SUMS else set()
+    places = sorted(int(axis) for axis in given if axis not in names)
+    sizes, axes = [shape[place] for place in places], [*kept]
+    for place, axis in zip(places, counting(sizes, so_far.counter, so_far.count), strict=True):
+        axes.insert(place, axis)
+    if names & so_far.names or 0 in sizes:
+        return None
+    reduction = Reduction(so_far.counter, so_far.count * math.prod(sizes), so_far.names | names)
+    return Access(node.inputs[0], joined(axes)), reduction
+
+
+def _divided_sum(access: Access, so_far: Reduction) -> tuple[Access, Reduction] | None:
+    """The operand of a sum that is divided by the number of its terms."""
+    node = access.value.producer
+    if node is None or node.op not in ("div", "mul"):
+        return None
+    for total, scale in itertools.permutations(node.inputs):
+        if scale.constant is None or (node.op == "div" and scale is node.inputs[0]):
+            continue
+        if (above := access.of_operand(total)) is None:
+            continue
+        summed = chain(above)[-1]
+        if summed.value.op in SUMS and (found := _reduced(summed, so_far)):
+            assert summed.value.producer
+            sizes = (_axis_size(summed.value.producer, n) for n in found[1].names - so_far.names)
+            count = found[1].count // so_far.count * math.prod(sizes)
+            return found if holds(scale, count if node.op == "div" else 1 / count) else None
+    return None
+
+
+def _entry(access: Access) -> Access | None:
+    """For a slice that takes one entry of one axis: its operand, with that digit fixed."""
+    node, axes = access.value.producer, access.axes
+    if node is None or node.op != "slice" or axes is None or node.params["strides"]:
+        return None
+    whole, part = node.inputs[0].shape, access.value.shape
+    places = [place for place, size in enumerate(whole) if size != part[place]]
+    if len(places) != 1 or part[place := places[0]] != 1:
+        return None
+    fixed = (Digit(_FIXED, node.params["start_indices"][place], whole[place]),)
+    return Access(node.inputs[0], joined([*axes[:place], fixed, *axes[place + 1 :]]))
+
+
+def _unstacked(access: Access) -> Access | None:
+    node, axes = access.value.producer, access.axes
+    if node is None or node.op != "stack" or axes is None:
+        return None
+    others = [*axes]
+    picked: Digits = others.pop(node.params["axis"])
+    if [digit.counter for digit in picked] != [_FIXED]:
+        return None
+    return Access(node.inputs[picked[0].unit], joined(others))
+
+
+def _means(access: Access) -> Iterator[Term]:
+    """A mean of means is also one mean. flax stacks two to average them over devices at once."""
+    reduction = Reduction(next(_counters), 1)
+    access = _entry(access) or access
+    while found := _divided_sum(chain(access)[-1], reduction):
+        access, reduction = found
+        access = _unstacked(chain(access)[-1]) or access
+        if all(digit.counter != _FIXED for digit in access.digits):
+            yield Term("mean", [access], reduction)
+
+
+def _dot(access: Access, node: Node) -> Iterator[Term]:
+    contracted, (batch, _) = node.params["dimension_numbers"]
+    if batch or (axes := access.axes) is None or not node.inputs[0].size:
+        return
+    sizes = [node.inputs[0].shape[place] for place in contracted[0]]
+    reduction, free, operands = Reduction(next(_counters), math.prod(sizes)), iter(axes), []
+    for operand, places in zip(node.inputs, contracted, strict=True):
+        summed = dict(zip(places, counting(sizes, reduction.counter), strict=True))
+        own = [summed[i] if i in summed else next(free) for i in range(len(operand.shape))]
+        operands.append(Access(operand, joined(own)))
+    yield Term("dot", operands, reduction)
+
+
+def _pick(access: Access, node: Node) -> Iterator[Term]:
+    """A gather of one entry along one axis, which gives NaN for an index out of range."""
+    (table, indices), numbers, axes = node.inputs, node.params["dimension_numbers"], access.axes
+    fill = node.params["fill_value"]
+    if node.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP or fill == fill or axes is None:
+        return
+    if len(numbers.start_index_map) != 1 or not table.size:
+        return
+    (along,) = numbers.start_index_map
+    reduction = Reduction(next(_counters), table.shape[along])
+    of_indices = [axis for place, axis in enumerate(axes) if place not in numbers.offset_dims]
+    offsets = (axes[place] for place in numbers.offset_dims)
+    batch = dict(
+        zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
+    )
+    own = []
+    for place, size in enumerate(table.shape):
+        if place in batch:
+            own.append(of_indices[batch[place]])
+        elif place == along and place in numbers.collapsed_slice_dims:
+            own += counting([size], reduction.counter)
+        elif place == along or node.params["slice_sizes"][place] != size:
+            return
+        elif place not in numbers.collapsed_slice_dims:
+            own.append(next(offsets))
+    yield Term("pick", [Access(table, joined(own)), Access(indices, joined(of_indices))], reduction)
+
+
+def terms(access: Access) -> Iterator[Term]:
+    """Every reading of a value that is no view, the most particular first."""
+    if (node := access.value.producer) is None:
+        return
+    yield from _means(access)
+    if node.op in ("reduce_sum", "reduce_max"):
+        if found := _reduced(access, Reduction(next(_counters), 1)):
+            yield Term(node.op, [found[0]], found[1])
+    elif node.op == "dot_general":
+        yield from _dot(access, node)
+    elif node.op == "gather":
+        yield from _pick(access, node)
+    elif node.op in ELEMENTWISE:
+        operands = [found for value in node.inputs if (found := access.of_operand(value))]
+        if len(operands) == len(node.inputs):
+            yield Term(node.op, operands)
+
+
+def factors(access: Access) -> list[Factor]:
+    """Of one product, quotient or power. Squares and cubes are written out."""
+    node = access.value.producer
+    if node is None or node.op not in ("mul", "div", "pow", "integer_pow", *_POWERS):
+        return []
+    operands = [found for value in node.inputs if (found := access.of_operand(value))]
+    if len(operands) != len(node.inputs):
+        return []
+    if node.op in ("mul", "div"):
+        return [(operands[0], 1), (operands[1], 1 if node.op == "mul" else -1)]
+    power = (
+        node.inputs[1].constant if node.op == "pow" else node.params.get("y", _POWERS.get(node.op))
+    )
+    if power is None:
+        return []
+    return [(operands[0], 1)] * int(power) if power in (2, 3) else [(operands[0], power)]

@@ -1,0 +1,108 @@
+"""Looks through the operations that only move, copy or cast elements."""
+
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from .._jax.graph import Node, Value
+from .digits import Axes, Digits, by_axis, counting, joined
+
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_RESHAPES = ("reshape", "squeeze", "copy", "pvary")
+# The number that leaves the other operand as it is, and the places where it may stand.
+_NEUTRAL = {"mul": (1, (0, 1)), "sub": (0, (1,))}
+
+
+class Access(NamedTuple):
+    """A value, and which of its elements a formula reads."""
+
+    value: Value
+    digits: Digits
+
+    @classmethod
+    def whole(cls, value: Value) -> "Access":
+        return cls(value, joined(counting(value.shape)))
+
+    @property
+    def axes(self) -> Axes | None:
+        return by_axis(self.digits, self.value.shape)
+
+    def of_operand(self, operand: Value, places: Sequence[int] | None = None) -> "Access | None":
+        """The operand's axes are this value's at `places`, by default its first, or have size 1."""
+        if operand.size == 1:
+            return Access(operand, ())
+        if places is None and operand.shape == self.value.shape:
+            return Access(operand, self.digits)
+        if (axes := self.axes) is None:
+            return None
+        pairs = zip(places or range(len(operand.shape)), operand.shape, strict=True)
+        return Access(operand, joined(axes[place] for place, size in pairs if size != 1))
+
+
+# Accesses to the same elements, each one step nearer to where they were computed.
+Chain = tuple[Access, ...]
+
+
+def is_float(value: Value) -> bool:
+    return str(getattr(value.type, "dtype", None)) in _FLOATS
+
+
+def is_cast(node: Node) -> bool:
+    return node.op == "convert_element_type" and all(map(is_float, node.inputs + node.outputs))
+
+
+def rounds(node: Node) -> bool:
+    before, after = node.inputs[0].dtype, node.outputs[0].dtype
+    return is_cast(node) and before != after and before.itemsize >= after.itemsize
+
+
+def _passed_on(node: Node) -> Value | None:
+    """The operand that an elementwise operation gives back as it is."""
+    numbers = [value.constant for value in node.inputs]
+    if node.op in _NEUTRAL:
+        neutral, places = _NEUTRAL[node.op]
+        return next((node.inputs[1 - i] for i in places if numbers[i] == neutral), None)
+    if node.op == "select_n" and isinstance(numbers[0], bool) and numbers.count(None) == 1:
+        return node.inputs[1 + numbers[0]]
+    return node.inputs[0] if is_cast(node) else None
+
+
+def _takes_all(node: Node) -> bool:
+    """As does `take(x, 0, axis)` on an axis of size 1."""
+    if node.op != "gather":
+        return False
+    operand, indices = node.inputs
+    return indices.constant == 0 and indices.size == 1 and operand.size == node.outputs[0].size
+
+
+def beneath(access: Access) -> Access | None:
+    """None unless the value is a view of another."""
+    if (node := access.value.producer) is None or access.value.constant is not None:
+        return None
+    if (node.op in _RESHAPES and not _reorders(node)) or _takes_all(node):
+        return Access(node.inputs[0], access.digits)
+    if node.op == "broadcast_in_dim":
+        return access.of_operand(node.inputs[0], node.params["broadcast_dimensions"])
+    if node.op == "transpose":
+        order = [*node.params["permutation"]]
+        return access.of_operand(node.inputs[0], [order.index(i) for i in range(len(order))])
+    operand = _passed_on(node)
+    return operand and access.of_operand(operand)
+
+
+def _reorders(node: Node) -> bool:
+    return node.op == "reshape" and node.params["dimensions"] is not None
+
+
+def chain(access: Access, stops: Container[Value] = (), exact: bool = False) -> Chain:
+    """With `exact`, it ends at a cast that rounds: the values on its two sides differ."""
+    steps = [access]
+    while access.value not in stops and (deeper := beneath(access)):
+        if exact and access.value.producer and rounds(access.value.producer):
+            break
+        steps.append(access := deeper)
+    return tuple(steps)
+
+
+def source(value: Value) -> Value:
+    """The value of which this one is a view."""
+    return chain(Access.whole(value))[-1].value

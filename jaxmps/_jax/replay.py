@@ -1,0 +1,180 @@
+"""Runs a graph as JAX operations again, with some of its nodes replaced."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+
+import jax
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend import source_info_util
+
+from .graph import Graph, Node, Program, Value, body_of_call, source_of
+from .sharding import sharded_like
+
+Arrays = dict[Value, jax.Array]
+
+# The parameters that hold the programs of each operation that can be entered.
+_BODIES = {
+    "closed_call": ["call_jaxpr"],
+    "cond": ["branches"],
+    "jit": ["jaxpr"],
+    "remat2": ["jaxpr"],
+    "scan": ["jaxpr"],
+    "shard_map": ["jaxpr"],
+    "while": ["cond_jaxpr", "body_jaxpr"],
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step:
+    """Runs in the place, and under the names, of `node`."""
+
+    node: Node
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    run: Callable[[Arrays], Sequence[jax.Array]]
+
+
+def bodies_of(node: Node) -> list[Program]:
+    """The programs of a loop, branch or the like, which `with_bodies` can replace."""
+    programs = [node.params[name] for name in _BODIES.get(node.op, ())]
+    return [*programs[0]] if node.op == "cond" else programs
+
+
+def bind(node: Node, operands: Sequence[jax.Array], **changes: object) -> list[jax.Array]:
+    primitive = node.equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params({**node.params, **changes}))
+    return results if primitive.multiple_results else [results]
+
+
+def conformed(array: jax.Array, like: ShapedArray) -> jax.Array:
+    """With that dtype and sharding, and varying over the same axes of a `shard_map`."""
+    array = sharded_like(array.astype(like.dtype), like)
+    missing = like.manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
+    return lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
+
+
+def _unchanged(node: Node) -> Step:
+    return Step(node, node.inputs, node.outputs, lambda a: bind(node, [a[v] for v in node.inputs]))
+
+
+def with_bodies(node: Node, bodies: Sequence["Replay"]) -> Step:
+    params = node.params
+
+    def run(arrays: Arrays) -> Sequence[jax.Array]:
+        operands = [arrays[value] for value in node.inputs]
+        # Only their own functions give these two the setting in which their bodies are traced.
+        if node.op == "shard_map":
+            options = {
+                name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")
+            }
+            names = params["newly_manual_axes"]
+            return jax.shard_map(bodies[0].function(), axis_names=names, **options)(*operands)
+        if node.op == "remat2":
+            options = {name: params[name] for name in ("prevent_cse", "policy")}
+            return jax.checkpoint(bodies[0].function(), **options)(*operands)
+        traced = tuple(
+            jax.make_jaxpr(body.function())(*(value.type for value in body.graph.inputs))
+            for body in bodies
+        )
+        programs = [traced] if node.op == "cond" else traced
+        return bind(node, operands, **dict(zip(_BODIES[node.op], programs, strict=True)))
+
+    return Step(node, node.inputs, node.outputs, run)
+
+
+@contextlib.contextmanager
+def _setting_of(node: Node) -> Iterator[None]:
+    """Its names, source line, mesh and metadata."""
+    source = node.equation.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    with (
+        source_info_util.user_context(source.traceback, name_stack=names),
+        node.equation.ctx.manager,
+    ):
+        yield
+
+
+class Replay:
+    """`steps` stand for their nodes, and `replaced` has every node whose work they take over.
+
+    A step may also give values from before its place. Their users then wait for it.
+    """
+
+    def __init__(self, graph: Graph, steps: Sequence[Step], replaced: Set[Node]) -> None:
+        self.graph = graph
+        self._changed_calls = {call for node in replaced for call in node.calls}
+        self._readers: Mapping[Value, set[Step]] = collections.defaultdict(set)
+        self._steps = self._needed({step.node: step for step in steps})
+
+    def _needed(self, replacements: Mapping[Node, Step]) -> list[Step]:
+        """In an order in which they can run."""
+        makers = {value: step for step in replacements.values() for value in step.outputs}
+        at_node = dict(replacements)
+        pending = [n for n in self.graph.nodes if n.has_effects]
+        needed: dict[Node, Step] = {}
+
+        def maker_of(value: Value) -> list[Node]:
+            node = makers[value].node if value in makers else value.producer
+            return [node] if node else []
+
+        pending += [node for value in self.graph.results for node in maker_of(value)]
+        while pending:
+            if (node := pending.pop()) not in needed:
+                needed[node] = step = at_node.get(node) or _unchanged(node)
+                for value in step.inputs:
+                    self._readers[value].add(step)
+                    pending += maker_of(value)
+
+        ordered: dict[Node, Step] = {}
+        waiting: list[Node] = []
+        for node in sorted(needed, key=lambda node: node.position):
+            candidates, waiting = ([node, *waiting], []) if node in at_node else ([node], waiting)
+            for next_node in candidates:
+                step = needed[next_node]
+                if all(maker in ordered for value in step.inputs for maker in maker_of(value)):
+                    ordered[next_node] = step
+                else:
+                    waiting.append(next_node)
+        assert not waiting, "replacements depend on one another"
+        return [*ordered.values()]
+
+    def function(self) -> Callable[..., tuple[jax.Array, ...]]:
+        def accelerated(*operands: jax.Array) -> tuple[jax.Array, ...]:
+            arrays = {**self.graph.known, **dict(zip(self.graph.inputs, operands, strict=True))}
+            self._run(self._steps, arrays, 0)  # type: ignore[arg-type]
+            return tuple(arrays[value] for value in self.graph.results)  # type: ignore[misc]
+
+        return accelerated
+
+    def _run(self, steps: Sequence[Step], arrays: Arrays, depth: int) -> None:
+        for calls, group in itertools.groupby(steps, lambda s: s.node.calls[depth : depth + 1]):
+            if calls:
+                with _setting_of(calls[0]):
+                    self._run_call(calls[0], [*group], arrays, depth)
+                continue
+            for step in group:
+                with _setting_of(step.node):
+                    arrays.update(zip(step.outputs, step.run(arrays), strict=True))
+
+    def _run_call(self, call: Node, steps: Sequence[Step], arrays: Arrays, depth: int) -> None:
+        """Closes an opened call again: as it was, or else as a new `jit` of the same name."""
+        own = {*steps}
+        made = (value for step in steps for value in step.outputs)
+        wanted = [v for v in made if v.is_result or not self._readers[v] <= own]
+        is_intact = call not in self._changed_calls and {*wanted} <= {*call.outputs}
+        if is_intact and all(value in arrays for value in call.inputs):
+            results = dict(zip(call.outputs, _unchanged(call).run(arrays), strict=True))
+            arrays.update({value: results[value] for value in wanted})
+            return
+
+        def body() -> list[jax.Array]:
+            inside = {v: arrays[v] for step in steps for v in step.inputs if v in arrays}
+            self._run(steps, inside, depth + 1)
+            return [inside[value] for value in wanted]
+
+        body.__name__ = call.params.get("name") or source_of(body_of_call(call))[0]
+        arrays.update(zip(wanted, jax.jit(body)(), strict=True))
