@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from .steps import Model
 from .suites import SUITES
 from .timing import copy_rate, jax_runner, median_milliseconds, on_gpu
 from .workloads import Workload, forward_and_backward
@@ -40,12 +41,18 @@ def _compared(label: str, steps: dict[str, tuple[Any, tuple[Any, ...]]]) -> Row:
     return {"workload": label, **median_milliseconds(runners), **memory}
 
 
-def _transformer_rows(only: str) -> Iterator[Row]:
-    from .transformers import configurations, training_step
+def _models(suite: str, only: str) -> list[Model]:
+    from .models import image_models
+    from .transformers import language_models
 
-    for name, ours, theirs in configurations(on_gpu()):
-        if only in name:
-            yield _compared(name, dict(jaxmps=training_step(ours), XLA=training_step(theirs)))
+    images = image_models(on_gpu()) if suite != "transformers" else []
+    languages = language_models(on_gpu()) if suite != "steps" else []
+    return [model for model in images + languages if only in model.label]
+
+
+def _compile_row(model: Model) -> Row:
+    ours, theirs = (1e3 * model.seconds_to_compile(accelerated) for accelerated in (True, False))
+    return {"workload": model.label, "jaxmps": ours, "XLA": theirs}
 
 
 def _head_rows() -> Iterator[Row]:
@@ -54,16 +61,6 @@ def _head_rows() -> Iterator[Row]:
     for sizes, dtype in head_sizes(on_gpu()):
         steps = {name: head_step(*sizes, dtype, name == "jaxmps") for name in ("jaxmps", "XLA")}
         yield _compared(Workload("head", sizes, dtype).label, steps)
-
-
-def _step_rows() -> Iterator[Row]:
-    from .models import model_sizes, training_step
-
-    for model, shape, dtype in model_sizes(on_gpu()):
-        steps = {
-            name: training_step(model, shape, dtype, name == "jaxmps") for name in ("jaxmps", "XLA")
-        }
-        yield _compared(Workload(model.__name__, shape, dtype).label, steps)
 
 
 def _first_call_rows() -> Iterator[Row]:
@@ -79,14 +76,14 @@ def _first_call_rows() -> Iterator[Row]:
         yield row
 
 
-SUITE_NAMES = ("first-call", *SUITES, "steps", "transformers", "head")
+SUITE_NAMES = ("first-call", *SUITES, "steps", "transformers", "head", "compile")
 
 
 def rows_of(suite: str, with_torch: bool, only: str) -> Iterator[Row]:
-    if suite == "steps":
-        return _step_rows()
-    if suite == "transformers":
-        return _transformer_rows(only)
+    if suite in ("steps", "transformers"):
+        return (_compared(model.label, model.steps()) for model in _models(suite, only))
+    if suite == "compile":
+        return map(_compile_row, _models(suite, only))
     if suite == "head":
         return _head_rows()
     if suite == "first-call":

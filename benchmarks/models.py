@@ -1,7 +1,6 @@
 """Whole training steps: the same networks with flax's layers and with jaxmps's fused ones."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -12,6 +11,9 @@ import optax
 
 import jaxmps
 from jaxmps import linen
+
+from .steps import Model, Objective
+from .workloads import Workload
 
 
 class ResNet50(nn.Module):
@@ -72,10 +74,19 @@ class UNet(nn.Module):
         return nn.Dense(21, dtype=self.dtype)(x)
 
 
-def model_sizes(gpu: bool) -> list[tuple[type, tuple[int, ...], str]]:
-    if gpu:
-        return [(ResNet50, (128, 224, 224, 3), "bfloat16"), (UNet, (16, 256, 256, 3), "bfloat16")]
-    return [(ResNet50, (8, 96, 96, 3), "float32"), (UNet, (2, 64, 64, 3), "float32")]
+def image_models(gpu: bool) -> list[Model]:
+    dtype = "bfloat16" if gpu else "float32"
+    shapes = {
+        ResNet50: (128, 224, 224, 3) if gpu else (8, 96, 96, 3),
+        UNet: (16, 256, 256, 3) if gpu else (2, 64, 64, 3),
+    }
+    return [
+        Model(
+            Workload(network.__name__, shape, dtype).label,
+            functools.partial(image_objective, network, shape, dtype),
+        )
+        for network, shape in shapes.items()
+    ]
 
 
 def random_variables(shapes: Any) -> Any:
@@ -91,11 +102,9 @@ def random_variables(shapes: Any) -> Any:
     return jax.tree.map_with_path(draw, shapes)
 
 
-def training_step(
-    model_class: type, shape: tuple[int, ...], dtype: str, fused: bool
-) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """The compiled loss, running statistics and gradients, with its arguments."""
-    model, key = model_class(fused, dtype), jax.random.key(0)
+def image_objective(network: type, shape: tuple[int, ...], dtype: str, fused: bool) -> Objective:
+    """The loss, with the running statistics."""
+    model, key = network(fused, dtype), jax.random.key(0)
     images = jax.random.normal(key, shape, dtype)
     logits, shapes = jax.eval_shape(model.init_with_output, key, images)
     labels = jax.random.randint(key, logits.shape[:-1], 0, logits.shape[-1])
@@ -111,5 +120,4 @@ def training_step(
         terms = optax.softmax_cross_entropy_with_integer_labels(logits.astype("float32"), labels)
         return terms.mean(), updated
 
-    args = (variables.pop("params"), variables, images, labels)
-    return jax.jit(jax.value_and_grad(loss, has_aux=True)).lower(*args).compile(), args
+    return Objective(loss, (variables.pop("params"), variables, images, labels), has_aux=True)

@@ -13,6 +13,8 @@ def with_ratios(row: Row) -> Row:
     ratios = {}
     if "XLA" in row:
         ratios["vs XLA"] = row["XLA"] / row["jaxmps"]
+    if "by hand" in row:
+        ratios["vs by hand"] = row["by hand"] / row["jaxmps"]
     if "PyTorch" in row:
         ratios["vs best peer"] = min(row[peer] for peer in _PEERS if peer in row) / row["jaxmps"]
     if "floor" in row:

@@ -13,10 +13,9 @@ import optax
 import jaxmps
 
 from .models import random_variables
+from .steps import Model, Objective, Step
 
 _HEAD_WIDTH = 64
-
-Step = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 def _head_loss(fused: bool, hidden: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
@@ -88,29 +87,23 @@ class Transformer(nn.Module):
         return _head_loss(self.fused, norm()(x, branch)[0], kernel, labels)
 
 
-def configurations(gpu: bool) -> list[tuple[str, Transformer, Transformer]]:
-    """A name, our model, and the one that it is compared with."""
+def language_models(gpu: bool) -> list[Model]:
     if gpu:
         gpt2 = Transformer(False, 12, 768, 50257, (16, 1024), "bfloat16")
         llama = Transformer(True, 8, 1024, 151936, (16, 1024), "bfloat16")
     else:
         gpt2 = Transformer(False, 4, 256, 50257, (8, 256), "float32")
         llama = Transformer(True, 4, 256, 32000, (8, 256), "float32")
-    fused = functools.partial(dataclasses.replace, fused=True)
-    return [
-        ("GPT-2", fused(gpt2), gpt2),
-        ("GPT-2, flax's padded to 50304", fused(gpt2), dataclasses.replace(gpt2, classes=50304)),
-        ("Llama-like", fused(llama), llama),
-    ]
+    padded = dataclasses.replace(gpt2, classes=50304)
+    models = {"GPT-2": gpt2, "GPT-2, padded to 50304 classes": padded, "Llama-like": llama}
+    return [Model(name, functools.partial(language_objective, m)) for name, m in models.items()]
 
 
-@functools.lru_cache(maxsize=2)
-def training_step(model: Transformer) -> Step:
-    """The compiled loss and gradients, with the arguments."""
+def language_objective(model: Transformer, fused: bool) -> Objective:
+    model = dataclasses.replace(model, fused=fused)
     tokens, labels = jax.random.randint(jax.random.key(0), (2, *model.tokens), 0, model.classes)
     variables = random_variables(jax.eval_shape(model.init, jax.random.key(0), tokens, labels))
-    args = variables, tokens, labels
-    return jax.jit(jax.value_and_grad(model.apply)).lower(*args).compile(), args
+    return Objective(model.apply, (variables, tokens, labels))
 
 
 def head_sizes(gpu: bool) -> list[tuple[tuple[int, int, int], str]]:

@@ -1,11 +1,14 @@
 """The benchmarks must compare like with like. Nothing here is timed."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 
 from benchmarks.report import print_table
-from benchmarks.transformers import Transformer, training_step
+from benchmarks.steps import Model
+from benchmarks.transformers import Transformer, language_objective
 from benchmarks.workloads import OTHER_LOSSES, ROW_NORMS, Workload, forward_and_backward
 
 OPERATIONS = ["batch norm", "instance norm", "group norm", "cross entropy", "divide", *OTHER_LOSSES]
@@ -25,11 +28,13 @@ def test_jaxmps_and_xla_compute_the_same(native_backend, operation):
 
 @pytest.mark.parametrize("is_llama", [False, True])
 def test_the_transformers_compute_the_same(native_backend, is_llama):
+    transformer = Transformer(is_llama, 1, 64, 21, (2, 8), "float32")
     with jax.default_matmul_precision("highest"):
-        models = (Transformer(is_llama, 1, 64, 21, (2, 8), "float32", f) for f in (True, False))
-        ours, theirs = (jax.tree.leaves(step(*args)) for step, args in map(training_step, models))
-    for mine, other in zip(ours, theirs, strict=True):
-        np.testing.assert_allclose(mine, other, atol=1e-5)
+        steps = Model("", functools.partial(language_objective, transformer)).steps()
+    *ours, theirs = (jax.tree.leaves(step(*args)) for step, args in steps.values())
+    for results in ours:
+        for mine, other in zip(results, theirs, strict=True):
+            np.testing.assert_allclose(mine, other, atol=1e-5)
 
 
 def test_the_table_has_ratios_and_their_geometric_mean(capsys):
