@@ -1,9 +1,131 @@
+"""Whether a replacement pays. The limits were measured between products, with gradients.
+
+docs/accelerate.md lists them. XLA fuses elementwise neighbours into its own norms, and nothing into
+a custom call, so a site's surroundings count as much as its size.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from .._jax.graph import Node, Value
 from .._plan.device import Device
+from .cross_entropy import CrossEntropy
+from .head import Head
+from .norm_site import Norm
+from .sites import Site, is_view
+from .terms import ELEMENTWISE
+from .views import Access, chain
 
 
-def why_slower(site, device):
+class Limits(NamedTuple):
+    elements: int  # of x or of the logits
+    row_widths: range
+    pixels: int  # of an image that is normalised by itself
+    loss_rows: int
+    head_logits: int = 2**22
+    head_classes: int = 2**11
+    head_classes_per_width: int = 4
+
+
+CPU_LIMITS = Limits(elements=2**14, row_widths=range(16, 2**62), pixels=1, loss_rows=1)
+GPU_LIMITS = Limits(elements=2**18, row_widths=range(16, 2**14 + 1), pixels=256, loss_rows=16)
+
+# A GPU's kernel for such rows leaves most of its threads idle, unless they load whole packs.
+_AWKWARD_CLASSES, _PACK = range(129, 512), 8
+_PRODUCTS = ("conv_general_dilated", "dot_general")
+_HORIZON = 32
+
+
+def _nearest_product(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> str | None:
+    nodes = [*start]
+    for node in nodes:
+        if node.op in _PRODUCTS:
+            return node.op
+        if len(nodes) < _HORIZON:
+            nodes += (other for other in step(node) if other not in nodes)
     return None
 
 
-def placed(site, device):
-    return site
+def _products_around(norm: Norm) -> set[str | None]:
+    def producers(values: Iterable[Value]) -> list[Node]:
+        return [v.producer for v in values if v.producer and v.size * 2 >= norm.result.size]
+
+    before = _nearest_product(producers([norm.arrays["x"][-1].value]), lambda n: producers(n.inputs))
+    after = _nearest_product(norm.result.users, lambda n: (u for v in n.outputs for u in v.users))
+    return {before, after} - {None}
+
+
+def placed(norm: Norm) -> Norm:
+    """XLA runs convolutions with the channels last, so beside one, moving them there is free."""
+    if norm.is_own or "conv_general_dilated" not in _products_around(norm):
+        return norm
+    moved = dataclasses.replace(norm, channels_last=True)
+    return norm if moved.obstacle() else moved
+
+
+def _users(value: Value) -> list[Node]:
+    """Of it and of its views."""
+    return [n for user in value.users for n in (_users(user.outputs[0]) if is_view(user) else [user])]
+
+
+def _has_step_before(norm: Norm) -> bool:
+    """One whose result XLA would never store. Products take in a sum themselves."""
+    x = chain(Access.whole(norm.arrays["x"][-1].value))[-1].value
+    is_step = x.op in ELEMENTWISE - {"add", "sub"}
+    return is_step and not x.is_result and norm.nodes.issuperset(_users(x))
+
+
+def _has_step_after(norm: Norm) -> bool:
+    """A sum that follows the bare norm is a skip connection, which another norm takes in."""
+    steps = ELEMENTWISE if norm.activation else ELEMENTWISE - {"add"}
+    users = _users(norm.result)
+    return bool(users) and not norm.result.is_result and all(user.op in steps for user in users)
+
+
+def _of_norm(norm: Norm, device: Device, limits: Limits) -> str | None:
+    form, x = norm.form, norm.operands["x"].arrangement
+    features = math.prod(x.shape[axis] for axis in form.feature_axes)
+    if form.kind == "row" and features not in limits.row_widths:
+        return "XLA is as fast on rows of this length"
+    if form.kind in ("instance", "group") and norm.result.size < x.shape[0] * features * limits.pixels:
+        return "XLA is as fast on images this small"
+    if x.transposes and not _products_around(norm):
+        return "its input would have to be transposed"
+    if not device.is_cpu and _has_step_before(norm):
+        return "XLA fuses it with the step before"
+    if not device.is_cpu and form.kind != "row" and _has_step_after(norm):
+        return "XLA fuses it with the step after"
+    return None
+
+
+def _of_loss(loss: CrossEntropy, device: Device, limits: Limits) -> str | None:
+    classes = loss.classes.size
+    if loss.terms.size < limits.loss_rows:
+        return "XLA is as fast on so few rows"
+    if not device.is_cpu and classes in _AWKWARD_CLASSES and classes % _PACK:
+        return "XLA is faster with this number of classes"
+    return None
+
+
+def _of_head(head: Head, limits: Limits) -> str | None:
+    classes = head.loss.classes.size
+    if classes < max(limits.head_classes, limits.head_classes_per_width * head.width):
+        return "there are too few classes to gain"
+    return "the logits are small" if math.prod(head.loss.shape) < limits.head_logits else None
+
+
+def why_slower(site: Site, device: Device) -> str | None:
+    """None if the replacement pays."""
+    limits = CPU_LIMITS if device.is_cpu else GPU_LIMITS
+    too_small = "it is too small to gain"
+    match site:
+        case Norm(is_own=False):
+            return too_small if site.result.size < limits.elements else _of_norm(site, device, limits)
+        case CrossEntropy():
+            is_small = math.prod(site.shape) < limits.elements
+            return too_small if is_small else _of_loss(site, device, limits)
+        case Head():
+            return _of_head(site, limits)
+    return None

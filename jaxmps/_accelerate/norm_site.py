@@ -44,7 +44,9 @@ class Norm(Site):
 
     @property
     def _needs_batch_norm(self) -> bool:
-        return self.is_frozen or bool(self.axis_names) or bool({*self.gives.values()} - {"y", "total"})
+        return (
+            self.is_frozen or bool(self.axis_names) or bool({*self.gives.values()} - {"y", "total"})
+        )
 
     def _forms(self) -> list[Form | None]:
         varying = [self.arrays[name][-1].digits for name in _PARAMETERS if name in self.arrays]

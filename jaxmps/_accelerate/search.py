@@ -96,7 +96,7 @@ class Search:
         if site.is_own and site.replacement == found.replacement:
             self._settle(found, "it is jaxmps's already, with nothing more to take in")
             return
-        site = costs.placed(site, self._device) if self._device else site
+        site = costs.placed(site)
         reason = self._why_not(site)
         self._settle(dataclasses.replace(site, nodes=found.nodes) if reason else site, reason)
 
