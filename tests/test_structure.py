@@ -22,7 +22,7 @@ LAYERS = [
     {"_jax"},
     {"_checks"},
     {"_ops", "_user_kernels"},
-    {"_selftest", "_layers", "_old_modules"},
+    {"_selftest", "_layers", "_accelerate", "_old_modules"},
     {"mps", "linen", "nnx", "equinox"},
     {"__init__", "__main__"},
 ]

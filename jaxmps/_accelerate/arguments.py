@@ -72,7 +72,7 @@ class _Place:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PureCall:
-    """flax.nnx's objects change in place, so their state goes in apart, and its changes come back."""
+    """flax.nnx's objects change in place, so their state goes in apart and its changes return."""
 
     call: Call
     split: object = None  # as `nnx.split` gives it

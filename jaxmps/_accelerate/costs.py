@@ -52,7 +52,9 @@ def _products_around(norm: Norm) -> set[str | None]:
     def producers(values: Iterable[Value]) -> list[Node]:
         return [v.producer for v in values if v.producer and v.size * 2 >= norm.result.size]
 
-    before = _nearest_product(producers([norm.arrays["x"][-1].value]), lambda n: producers(n.inputs))
+    before = _nearest_product(
+        producers([norm.arrays["x"][-1].value]), lambda n: producers(n.inputs)
+    )
     after = _nearest_product(norm.result.users, lambda n: (u for v in n.outputs for u in v.users))
     return {before, after} - {None}
 
@@ -67,7 +69,9 @@ def placed(norm: Norm) -> Norm:
 
 def _users(value: Value) -> list[Node]:
     """Of it and of its views."""
-    return [n for user in value.users for n in (_users(user.outputs[0]) if is_view(user) else [user])]
+    return [
+        n for user in value.users for n in (_users(user.outputs[0]) if is_view(user) else [user])
+    ]
 
 
 def _has_step_before(norm: Norm) -> bool:
@@ -89,7 +93,10 @@ def _of_norm(norm: Norm, device: Device, limits: Limits) -> str | None:
     features = math.prod(x.shape[axis] for axis in form.feature_axes)
     if form.kind == "row" and features not in limits.row_widths:
         return "XLA is as fast on rows of this length"
-    if form.kind in ("instance", "group") and norm.result.size < x.shape[0] * features * limits.pixels:
+    if (
+        form.kind in ("instance", "group")
+        and norm.result.size < x.shape[0] * features * limits.pixels
+    ):
         return "XLA is as fast on images this small"
     if x.transposes and not _products_around(norm):
         return "its input would have to be transposed"
@@ -122,7 +129,9 @@ def why_slower(site: Site, device: Device) -> str | None:
     too_small = "it is too small to gain"
     match site:
         case Norm(is_own=False):
-            return too_small if site.result.size < limits.elements else _of_norm(site, device, limits)
+            return (
+                too_small if site.result.size < limits.elements else _of_norm(site, device, limits)
+            )
         case CrossEntropy():
             is_small = math.prod(site.shape) < limits.elements
             return too_small if is_small else _of_loss(site, device, limits)

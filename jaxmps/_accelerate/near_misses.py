@@ -5,6 +5,8 @@ from .norm_rules import statistics_behind
 from .terms import terms
 from .views import Access, source
 
+_SQUARES = ("square", "mul", "integer_pow", "pow")
+
 
 def _has_epsilon(root: Node) -> bool:
     under = source(root.inputs[0]).producer
@@ -25,15 +27,9 @@ def near_miss_at(node: Node) -> tuple[str, str] | None:
     sums = [step for step in steps if step.op == "reduce_sum"]
     summed = {source(step.inputs[0]).op for step in sums}
     if node.op == "log":
-        return ("log-sum-exp", "it is part of no known cross entropy") * ("exp" in summed) or None  # type: ignore[return-value]
+        return ("log-sum-exp", "it is part of no known cross entropy") if "exp" in summed else None
     # One number is more likely the length of a gradient.
-    if node.outputs[0].size == 1 or not summed & {
-        "square",
-        "mul",
-        "integer_pow",
-        "pow",
-        "select_n",
-    }:
+    if node.outputs[0].size == 1 or summed.isdisjoint({*_SQUARES, "select_n"}):
         return None
     readings = (term for step in steps for term in terms(Access.whole(step.outputs[0])))
     if "select_n" in summed:

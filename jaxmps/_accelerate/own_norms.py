@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Hashable, Sequence
 
-
 from .._jax.graph import Graph, Node, Value
 from .._jax.stages import Forward
 from .._ops.norm.operation import Normalize, NormalizeBatch, NormalizeImage

@@ -69,7 +69,8 @@ def _parsed(pattern: Pattern) -> _Part:
             return _Part("number" if names[value] in numbers else "array", name=names[value])
         if value.constant is not None:
             return _Part("constant", number=value.constant)
-        assert (node := value.producer)
+        node = value.producer
+        assert node
         if node.op in ("either", "label", "iota"):
             operands = [parse(Access.whole(operand)) for operand in node.inputs]
             return _Part(node.op, operands, node.params.get("name", node.op))

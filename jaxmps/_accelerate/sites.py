@@ -161,10 +161,10 @@ class Site(abc.ABC):
         largest, seen = max((value.size for value in self.by_products), default=0), set()
         while pending:
             node = pending.pop()
-            if node in self.nodes or node.has_effects and node.position < self.root.position:
+            if node in self.nodes or (node.has_effects and node.position < self.root.position):
                 return False
             if node.position < self.root.position and node not in seen:
-                # Anything more could be part of another site, and the two might wait for each other.
+                # Anything more could be part of another site, and each might wait for the other.
                 is_light = node.op in _LIGHT or is_view(node)
                 if not is_light or node.outputs[0].size > min(largest, self.result.size - 1):
                     return False

@@ -52,7 +52,7 @@ def requested_backend(function: str, backend: str | None) -> Request:
 
 
 def expected_backend(request: Request) -> Backend | None:
-    """The one whose kernels will run on JAX's default device, for a choice that tracing must make."""
+    """The one whose kernels will run on JAX's default device, for choices made while tracing."""
     if request is not None:
         return request if isinstance(request, Backend) else None
     device = jax.default_device.value

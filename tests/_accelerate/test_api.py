@@ -1,0 +1,179 @@
+"""What `accelerate` and `explain` take and give."""
+
+import dataclasses
+import gc
+import inspect
+import weakref
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from accelerated import outcomes
+from flax import nnx
+from frameworks import assert_trees_close
+from harness import custom_calls_in, normal, run
+
+import jaxmps
+
+
+def rms(x, epsilon=1e-2):
+    """Its docstring."""
+    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon)
+
+
+def energy(x):
+    return jnp.sin(rms(x)).sum()
+
+
+@pytest.fixture
+def x(rng):
+    return normal(rng, (3, 4), "float64")
+
+
+TRANSFORMATIONS = {
+    "vmap": lambda f: lambda x: jax.vmap(f)(jnp.stack([x, x * x])),
+    "jvp": lambda f: lambda x: jax.jvp(f, (x,), (x * x,)),
+    "hessian": jax.hessian,
+    "checkpoint": lambda f: jax.grad(jax.checkpoint(f)),
+    "accelerate": lambda f: jax.grad(f if f is energy else jaxmps.accelerate(f)),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_the_result_can_be_transformed(exact_backend, x, name):
+    transform = TRANSFORMATIONS[name]
+    actual = run(transform(jaxmps.accelerate(energy)), x, backend=exact_backend)
+    assert_trees_close(actual, jax.tree.map(np.asarray, jax.jit(transform(energy))(x)))
+
+
+def test_it_may_close_over_what_is_differentiated(exact_backend, x):
+    actual = run(
+        jax.grad(lambda x: jaxmps.accelerate(lambda: energy(x))()), x, backend=exact_backend
+    )
+    assert_trees_close(actual, jax.grad(energy)(x))
+
+
+def test_it_looks_like_the_function():
+    fast = jaxmps.accelerate(rms)
+    assert (fast.__name__, fast.__doc__) == ("rms", "Its docstring.")
+    assert inspect.signature(fast) == inspect.signature(rms)
+
+
+def test_other_things_than_arrays_pass_through(exact_backend, x):
+    def function(x, repeats, *, train, name):
+        y = rms(x, 0.5) if train else x
+        return {"y": jnp.tile(y, (repeats, 1)), "name": name.upper(), "nothing": None, "n": repeats}
+
+    fast = jaxmps.accelerate(function)
+    for train in (True, False):
+        actual, expected = (f(x, 2, train=train, name="a") for f in (fast, function))
+        assert_trees_close(actual.pop("y"), expected.pop("y"))
+        assert actual == expected
+    assert outcomes(function, x, 2, train=True, name="a") == {"rms_norm": 1}
+
+
+def test_a_repeated_call_is_not_traced_again(exact_backend, x):
+    traced = []
+    fast = jaxmps.accelerate(lambda x, factor: traced.append(factor) or rms(x) * factor)
+    for factor in (1, 1, 1.0, True, 1):
+        fast(x, factor)
+    assert [*map(type, traced)] == [int, float, bool]
+
+
+@pytest.mark.parametrize("is_callable", [False, True])
+def test_an_object_that_has_changed_is_read_again(exact_backend, x, is_callable):
+    @dataclasses.dataclass(eq=False)
+    class Settings:
+        epsilon: float
+        if is_callable:
+            __call__ = print
+
+    settings, fast = Settings(1.0), jaxmps.accelerate(lambda x, s: rms(x, s.epsilon))
+    for settings.epsilon in (1.0, 2.0):
+        assert_trees_close(fast(x, settings), rms(x, settings.epsilon))
+
+
+def test_it_keeps_nothing_alive(exact_backend, x):
+    def function(x):
+        return rms(x)
+
+    jaxmps.accelerate(function)(x)
+    reference = weakref.ref(function)
+    del function
+    gc.collect()
+    assert reference() is None
+
+
+def test_an_equinox_module_is_a_function(exact_backend, x):
+    module = eqx.nn.Sequential([eqx.nn.LayerNorm(4), eqx.nn.Lambda(jax.nn.silu)])
+    assert outcomes(module, x[0]) == {"layer_norm + silu": 1}
+    assert_trees_close(jaxmps.accelerate(module)(x[0]), module(x[0]))
+
+
+class Recording(nnx.Module):
+    def __init__(self):
+        self.norm = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+        self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(1))
+
+    def __call__(self, x):
+        self.sow(nnx.Intermediate, "input", x)
+        return self.dropout(self.norm(x))
+
+
+def state_of(model):
+    return nnx.state(model, nnx.Not(nnx.RngKey))
+
+
+@pytest.mark.parametrize("given_as", ["function", "method", "argument", "closure"])
+def test_an_nnx_module_changes_as_it_would(exact_backend, x, given_as):
+    ours, theirs = Recording(), Recording()
+    function, *args = {
+        "function": [ours],
+        "method": [ours.__call__],
+        "argument": [lambda models, x: models["a"](x), {"a": ours, "again": ours}],
+        "closure": [lambda x: ours(x)],
+    }[given_as]
+    fast = jaxmps.accelerate(function)
+    if given_as == "closure":
+        with pytest.raises(Exception, match="different trace level"):
+            fast(x)
+        assert_trees_close(state_of(ours), state_of(theirs))
+        return
+    assert outcomes(function, *args, x) == {"batch_norm": 1}
+    for mode in ("train", "train", "eval"):
+        for model in (ours, theirs):
+            getattr(model, mode)()
+        assert_trees_close(fast(*args, x), theirs(jnp.asarray(x)))
+    assert_trees_close(state_of(ours), state_of(theirs))
+
+
+def test_the_reference_backend_leaves_everything(exact_backend, x, monkeypatch):
+    monkeypatch.setenv("JAXMPS_BACKEND", "reference")
+    assert outcomes(rms, x) == {"stays: no kernels run on this device": 1}
+    assert not custom_calls_in(jax.jit(jaxmps.accelerate(rms)).lower(x).compile().as_text())
+
+
+def test_explain_gives_each_site_with_its_line(exact_backend):
+    def function(x):
+        for _ in range(2):
+            x = eqx.nn.RMSNorm(4)(x)
+        return x / jnp.sqrt((x * x).sum() * jnp.ones(4))
+
+    first = inspect.getsourcelines(function)[1]
+    rows = jaxmps.explain(function, jax.ShapeDtypeStruct((4,), "float64")).splitlines()
+    assert [" ".join(row.split()) for row in rows] == [
+        "source line found times outcome",
+        f"test_api.py:{first + 2} RMS norm of float64[4] 2 jaxmps.rms_norm",
+        f"test_api.py:{first + 3} something like a norm 1 stays: it sums, or divides by another"
+        " number than the count",
+        "2 of 3 sites replaced.",
+    ]
+    assert "finds no norm" in jaxmps.explain(jnp.sin, 1.0)
+
+
+@pytest.mark.parametrize("entry", [jaxmps.accelerate, jaxmps.explain])
+def test_only_functions_are_taken(entry):
+    with pytest.raises(TypeError, match=f"{entry.__name__}: function must be callable; got dict"):
+        entry({})
