@@ -9,7 +9,7 @@ import jax
 from .._backends.choice import expected_backend
 from .._checks import Checker
 from .._plan.device import Device
-from .arguments import Packed, PureCall
+from .arguments import Function, Packed, PureCall, with_state
 from .report import table
 from .search import Search
 
@@ -21,7 +21,7 @@ _Returned = Packed[tuple[object, object]]
 
 def _expected_device(check: Checker) -> Device | None:
     backend = expected_backend(check.backend(None))
-    return backend and backend.device
+    return backend.device if backend else None
 
 
 def _require_function(check: Checker, function: object) -> None:
@@ -29,18 +29,20 @@ def _require_function(check: Checker, function: object) -> None:
         raise check.type_error(f"function must be callable; got {type(function).__name__}")
 
 
-def _search(device: Device | None, call: Packed[PureCall]) -> tuple[Search, _Returned]:
+def _search(
+    function: Function, device: Device | None, call: Packed[PureCall]
+) -> tuple[Search, _Returned]:
     """And the types of the results."""
 
     def traced(call: Packed[PureCall]) -> _Returned:
-        return Packed.of(call.unpacked().run())
+        return Packed.of(call.unpacked().run(function))
 
     program, types = jax.make_jaxpr(traced, return_shape=True)(call)
     return Search(program, device), types
 
 
-def _run(device: Device | None, call: Packed[PureCall]) -> _Returned:
-    search, types = _search(device, call)
+def _run(function: Function, device: Device | None, call: Packed[PureCall]) -> _Returned:
+    search, types = _search(function, device, call)
     results = search.replay().function()(*jax.tree.leaves(call))
     return jax.tree.unflatten(jax.tree.structure(types), results)
 
@@ -58,14 +60,14 @@ def accelerate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
     """
     check = Checker("accelerate")
     _require_function(check, function)
-    # A function of its own, so that the traces go when the result does.
-    compiled = jax.jit(functools.partial(_run), static_argnums=0, inline=True)
+    uncached = functools.partial(_run, function)
+    compiled = jax.jit(uncached, static_argnums=0, inline=True)
 
     @functools.wraps(function, updated=())
     def accelerated(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        pure, write_back = PureCall.of((function, args, kwargs))
+        pure, write_back = PureCall.of((with_state(function), args, kwargs))
         call = Packed.of(pure)
-        run = compiled if call.can_be_remembered else _run
+        run = compiled if call.can_be_remembered else uncached
         result, changes = run(_expected_device(check), call).unpacked()
         write_back(changes)
         return cast(_Result, result)
@@ -81,5 +83,5 @@ def explain(function: Callable[..., object], /, *args: object, **kwargs: object)
     """
     check = Checker("explain")
     _require_function(check, function)
-    call = Packed.of(PureCall.of((function, args, kwargs))[0])
-    return table(_search(_expected_device(check), call)[0].findings)
+    call = Packed.of(PureCall.of((with_state(function), args, kwargs))[0])
+    return table(_search(function, _expected_device(check), call)[0].findings)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import inspect
 import numbers
 import sys
 from collections.abc import Callable, Sequence
@@ -24,7 +25,8 @@ def _cannot_change(leaf: object) -> bool:
     """Functions count, as they do for `jit`."""
     if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
         fields = (getattr(leaf, field.name) for field in dataclasses.fields(leaf))
-        return bool(type(leaf).__hash__) and all(map(_cannot_change, fields))
+        is_hashed_by_value = type(leaf).__hash__ not in (None, object.__hash__)
+        return is_hashed_by_value and all(map(_cannot_change, fields))
     if isinstance(leaf, tuple):
         return all(map(_cannot_change, leaf))
     kinds = (type(None), numbers.Number, np.generic, str, bytes, np.dtype, enum.Enum)
@@ -58,7 +60,19 @@ class Packed(Generic[_Tree]):
         return all(_cannot_change(other[1]) for other in self.others if other)
 
 
-Call = tuple[Callable[..., object], Sequence[object], dict[str, object]]
+Function = Callable[..., object]
+Call = tuple[Function | None, Sequence[object], dict[str, object]]
+
+
+def with_state(function: Function) -> Function | None:
+    """As a pytree, if it is a module or a module's method.
+
+    Others are no arguments: JAX's caches would keep them, and what they close over, alive.
+    """
+    if inspect.ismethod(function) and isinstance(function.__self__, _stateful_kinds()):
+        return jax.tree_util.Partial(function.__func__, function.__self__)
+    is_leaf = jax.tree_util.all_leaves([function])
+    return None if is_leaf and not isinstance(function, _stateful_kinds()) else function
 
 
 @jax.tree_util.register_static
@@ -75,13 +89,12 @@ class PureCall:
     """flax.nnx's objects change in place, so their state goes in apart and its changes return."""
 
     call: Call
-    split: object = None  # as `nnx.split` gives it
+    split: tuple[object, ...] = ()  # as `nnx.split` gives it
 
     @classmethod
     def of(cls, call: Call) -> tuple["PureCall", Callable[[object], None]]:
         """And the function that writes the changes to the caller's objects."""
-        nnx, objects = _nnx(), []
-        kinds = (nnx.Pytree, nnx.Variable) if nnx else ()
+        nnx, kinds, objects = _nnx(), _stateful_kinds(), []
 
         def replace(leaf: object) -> object:
             if not isinstance(leaf, kinds):
@@ -94,12 +107,16 @@ class PureCall:
             return cls(call), lambda changes: None
         return cls(rest, nnx.split(objects)), lambda changes: nnx.update(objects, changes)
 
-    def run(self) -> tuple[object, object]:
-        """The function's result, and the changes."""
+    def run(self, function: Function) -> tuple[object, object]:
+        """The result and the changes. `function` serves if the call has none."""
+
+        def result_of(call: Call) -> object:
+            own, args, kwargs = call
+            return (function if own is None else own)(*args, **kwargs)
+
         nnx = _nnx()
-        if not nnx or self.split is None:
-            function, args, kwargs = self.call
-            return function(*args, **kwargs), None
+        if not nnx or not self.split:
+            return result_of(self.call), None
         objects = nnx.merge(*self.split, copy=True)
 
         def contents() -> dict[object, tuple[object, list[object]]]:
@@ -109,13 +126,11 @@ class PureCall:
         def is_place(node: object) -> bool:
             return isinstance(node, _Place)
 
+        def restore(leaf: object) -> object:
+            return objects[leaf.number] if isinstance(leaf, _Place) else leaf
+
         before = contents()
-        function, args, kwargs = jax.tree.map(
-            lambda leaf: objects[leaf.number] if is_place(leaf) else leaf,
-            self.call,
-            is_leaf=is_place,
-        )
-        result = function(*args, **kwargs)
+        result = result_of(jax.tree.map(restore, self.call, is_leaf=is_place))
         changes = {
             path: variable
             for path, (variable, leaves) in contents().items()
@@ -127,3 +142,8 @@ class PureCall:
 def _nnx() -> ModuleType | None:
     """A program that has such objects has imported it."""
     return sys.modules.get("flax.nnx")
+
+
+def _stateful_kinds() -> tuple[type, ...]:
+    nnx = _nnx()
+    return (nnx.Pytree, nnx.Variable) if nnx else ()

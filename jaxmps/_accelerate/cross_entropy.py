@@ -113,9 +113,8 @@ class CrossEntropy(Site):
         return jnp.broadcast_to(operand(arrays), self.shape if self.is_dense else self.terms.shape)
 
     def is_in_range(self, indices: Array) -> Array:
-        return (indices >= 0) & (
-            indices <= min(self.classes.size - 1, jnp.iinfo(indices.dtype).max)
-        )
+        last = min(self.classes.size - 1, jnp.iinfo(indices.dtype).max)
+        return (indices >= 0) & (indices <= last)
 
     def run(self, arrays: Arrays) -> Sequence[Array]:
         logits, labels = self.logits_operand(), self.given_labels(arrays)

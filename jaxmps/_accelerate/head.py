@@ -112,7 +112,7 @@ class Head(Site):
                 self.onto_terms(self.hidden(arrays)[self.window]).astype(dtype),
                 self.kernel(arrays).astype(dtype),
                 labels,
-                bias=self.bias and self.bias(arrays),
+                bias=self.bias(arrays) if self.bias else None,
                 weights=jnp.where(is_valid, weights, 0),
                 reduction="sum",
                 soft_cap=self.soft_cap,
@@ -192,8 +192,9 @@ def _head(
 def head_around(loss: CrossEntropy) -> Head | str | None:
     """None if no product makes the logits, and a reason if one does but must stay."""
     logits, positions = loss.logits[-1], counting(loss.terms.shape)
-    logits, *geometry = _before_slice(logits, loss.classes) or (logits, positions, positions, ())
+    unsliced = logits, positions, positions, ()
+    logits, positions, left, window = _before_slice(logits, loss.classes) or unsliced
     for match in matches(_logits, logits):
-        if found := _head(loss, match, *geometry):
+        if found := _head(loss, match, positions, left, window):
             return "the labels are dense" if loss.is_dense else found
     return None

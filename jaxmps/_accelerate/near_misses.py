@@ -1,6 +1,6 @@
 """Notices what looks like a norm or a cross entropy and is none that is known, for `explain`."""
 
-from .._jax.graph import Node
+from .._jax.graph import Node, Value
 from .norm_rules import statistics_behind
 from .terms import terms
 from .views import Access, source
@@ -19,17 +19,23 @@ def _is_root(node: Node) -> bool:
     )
 
 
+def _makers(value: Value) -> list[str | None]:
+    """The operation that makes it, and if that is a mask, those under the mask."""
+    node = source(value).producer
+    masked = node.inputs[1:] if node and node.op == "select_n" else []
+    return [source(value).op, *(source(case).op for case in masked)]
+
+
 def near_miss_at(node: Node) -> tuple[str, str] | None:
     """What it resembles, and how it differs."""
     if node.op != "log" and not _is_root(node):
         return None
     steps = statistics_behind(node.inputs[0])
-    sums = [step for step in steps if step.op == "reduce_sum"]
-    summed = {source(step.inputs[0]).op for step in sums}
+    summed = {op for step in steps if step.op == "reduce_sum" for op in _makers(step.inputs[0])}
     if node.op == "log":
         return ("log-sum-exp", "it is part of no known cross entropy") if "exp" in summed else None
     # One number is more likely the length of a gradient.
-    if node.outputs[0].size == 1 or summed.isdisjoint({*_SQUARES, "select_n"}):
+    if node.outputs[0].size == 1 or summed.isdisjoint(_SQUARES):
         return None
     readings = (term for step in steps for term in terms(Access.whole(step.outputs[0])))
     if "select_n" in summed:

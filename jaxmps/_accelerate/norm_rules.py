@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,6 @@ from jax import lax
 
 from .._jax.graph import Node, Value
 from .._jax.markers import either, label
-from .._ops.activation import Activation
 from .digits import size_of
 from .norm_site import Norm
 from .patterns import Match, Pattern, matches
@@ -57,6 +56,7 @@ def _blended(x: Array, flag: Array, running: Array, *, new: Array, old: Array) -
 
 
 def _activation(function: Pattern) -> Pattern:
+    """Without its options, which a pattern would take for operands."""
     return lambda y: function(y)
 
 
@@ -77,30 +77,20 @@ _OPERANDS: dict[str, Pattern] = {
 }
 # The longest of those formulas has fewer operations.
 _HORIZON = 16
+_OF_STATISTICS = {*ELEMENTWISE, *SUMS, "slice", "stack"}
 
 
 def statistics_behind(value: Value) -> list[Node]:
     """The operations by which a value comes from a sum of many elements, or none if it does not."""
-    pending, seen = [value], {}
+    pending = [value]
+    seen: dict[Node, None] = {}
     while pending and len(seen) < 4 * _HORIZON:
         node = pending.pop().producer
-        if node and node not in seen and node.op in _OF_STATISTICS:
+        if node and node not in seen and (node.op in _OF_STATISTICS or is_view(node)):
             seen[node] = None
             if node.op != "reduce_sum":
                 pending += node.inputs
     return [*seen] if any(node.op == "reduce_sum" for node in seen) else []
-
-
-_OF_STATISTICS = {
-    *ELEMENTWISE,
-    *SUMS,
-    "broadcast_in_dim",
-    "pvary",
-    "reshape",
-    "slice",
-    "squeeze",
-    "stack",
-}
 
 
 def _arrays(match: Match, *names: str) -> dict[str, Chain]:
@@ -164,14 +154,14 @@ def norm_at(node: Node) -> Norm | None:
     """The norm whose standardisation ends in this node."""
     if node.op not in ("mul", "div") or not is_float(node.outputs[0]) or is_view(node):
         return None
-    rules = {
+    rules: dict[Pattern, Callable[[Node, Match], Norm | None]] = {
         _centred: functools.partial(_measuring, is_centred=True),
         _root_mean_square: functools.partial(_measuring, is_centred=False),
         _frozen: _with_given_statistics,
     }
     for pattern, rule in rules.items():
-        for match in matches(pattern, Access.whole(node.outputs[0])):  # type: ignore[arg-type]
-            if 0 <= match.number("epsilon") < float("inf") and (site := rule(node, match)):  # type: ignore[operator]
+        for match in matches(pattern, Access.whole(node.outputs[0])):
+            if 0 <= match.number("epsilon") < float("inf") and (site := rule(node, match)):
                 return site
     return None
 
@@ -188,11 +178,11 @@ def _following(value: Value) -> list[Node]:
     return sorted(found, key=lambda node: node.position)
 
 
-def _taking(site: Norm, result: Value, operand: dict[str, Chain], **changes: Activation) -> Norm:
+def _taking(site: Norm, result: Value, operand: dict[str, Chain]) -> Norm:
     ends = [(Access.whole(site.result),), *operand.values()]
     nodes = site.nodes | nodes_between(result, ends)
     arrays = {**site.arrays, **operand}
-    return dataclasses.replace(site, result=result, nodes=nodes, arrays=arrays, **changes)  # type: ignore[arg-type]
+    return dataclasses.replace(site, result=result, nodes=nodes, arrays=arrays)
 
 
 def _applied_to(site: Norm, pattern: Pattern, node: Node) -> Iterator[Match]:
@@ -211,19 +201,16 @@ def _steps_after(site: Norm) -> Iterator[Norm]:
         if result.size != site.result.size or not is_float(result):
             continue
         if is_view(node):
-            is_own_result = chain(Access.whole(result), {site.result})[-1] == Access.whole(
-                site.result
-            )
-            undoes_groups = (
-                node.op == "reshape" and result.shape == site.arrays["x"][-1].value.shape
-            )
+            origin, x = chain(Access.whole(result), {site.result})[-1], site.arrays["x"][-1].value
+            is_own_result = origin == Access.whole(site.result)
+            undoes_groups = node.op == "reshape" and result.shape == x.shape
             if is_own_result and (undoes_groups or (is_cast(node) and rounds(node))):
                 yield _taking(site, result, {})
         elif not site.activation:
             for name, pattern in _ACTIVATIONS.items():
                 for match in _applied_to(site, pattern, node):
                     activation = (name, match.number("slope")) if match.all("slope") else name
-                    yield _taking(site, result, {}, activation=activation)
+                    yield dataclasses.replace(_taking(site, result, {}), activation=activation)
             for name, pattern in [*_OPERANDS.items()][last + 1 :]:
                 for match in _applied_to(site, pattern, node):
                     operand = match.all(name)[0].chain

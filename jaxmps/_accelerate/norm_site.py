@@ -110,11 +110,8 @@ class Norm(Site):
     @property
     def function(self) -> str:
         if self.form.kind == "row":
-            return (
-                "add_" * ("branch" in self.arrays)
-                + ("layer" if self.is_centred else "rms")
-                + "_norm"
-            )
+            name = "layer_norm" if self.is_centred else "rms_norm"
+            return f"add_{name}" if "branch" in self.arrays else name
         return f"{self.form.kind}_norm" + "_inference" * self.is_frozen
 
     @property
@@ -132,8 +129,9 @@ class Norm(Site):
     def run(self, arrays: Arrays) -> Sequence[jax.Array]:
         form = self.form
         given = {name: operand(arrays) for name, operand in self.operands.items()}
-        options = dict(epsilon=self.epsilon, activation=self.activation, dtype=self.result.dtype)
-        options |= dict(gamma=None, beta=None, backend=self.backend) | given | form.options
+        options: dict[str, object] = {"gamma": None, "beta": None, **given, **form.options}
+        options.update(epsilon=self.epsilon, activation=self.activation)
+        options.update(dtype=self.result.dtype, backend=self.backend)
         if self.axis_names:
             options["axis_name"] = self.axis_names
         results = getattr(row_norms if form.kind == "row" else norms, self.function)(**options)

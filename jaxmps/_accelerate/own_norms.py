@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 
 from .._jax.graph import Graph, Node, Value
 from .._jax.stages import Forward
+from .._ops.activation import Activation
 from .._ops.norm.operation import Normalize, NormalizeBatch, NormalizeImage
 from .._ops.norm.statistics import Moments
 from .._ops.row_norm.operation import RowNorm
@@ -22,11 +23,8 @@ def _of_primitive(node: Node) -> Norm | None:
     kinds = (Normalize, NormalizeBatch, NormalizeImage, RowNorm)
     if not isinstance(call.stage, Forward) or call.stage.save or not isinstance(operation, kinds):
         return None
-    (inputs,), spec, (y, *more) = (
-        call.arguments.unflatten(node.inputs),
-        operation.spec,
-        node.outputs,
-    )
+    (inputs,), (y, *more) = call.arguments.unflatten(node.inputs), node.outputs
+    spec = operation.spec
     whole, axes = Access.whole(y), counting(y.shape)
     channel_axis = len(batch) + getattr(spec, "channel_axis", 0)
 
@@ -50,6 +48,7 @@ def _of_primitive(node: Node) -> Norm | None:
     else:
         kept = joined([*axes[: len(batch)], _groups(axes[channel_axis], operation.spec.group_size)])
         gives = _moments(more, kept)
+    activations: dict[str, Activation] = {"identity": None, "leaky_relu": ("leaky_relu", spec.leak)}
     return Norm(
         origin=node,
         result=y,
@@ -58,9 +57,7 @@ def _of_primitive(node: Node) -> Norm | None:
         kept=kept,
         epsilon=spec.epsilon,
         is_centred=getattr(spec, "centred", True),
-        activation={"identity": None, "leaky_relu": ("leaky_relu", spec.leak)}.get(
-            spec.activation, spec.activation
-        ),
+        activation=activations.get(spec.activation, spec.activation),
         gives=gives,
         backend=call.request and call.request.name,
         is_own=True,
@@ -83,10 +80,8 @@ def _named_axes(node: Node) -> list[Hashable] | None:
         return None
     if node.op == "jaxmps_reduce_over":
         return [node.params["axis_name"]]
-    is_collective = node.op in ("psum", "psum_invariant")
-    return (
-        [name for name in node.params["axes"] if not isinstance(name, int)] if is_collective else []
-    )
+    axes = node.params["axes"] if node.op in ("psum", "psum_invariant") else ()
+    return [name for name in axes if not isinstance(name, int)]
 
 
 def _over_named_axes(graph: Graph, normalize: Norm, call: Node) -> Norm | None:
@@ -94,11 +89,8 @@ def _over_named_axes(graph: Graph, normalize: Norm, call: Node) -> Norm | None:
     nodes = [node for node in graph.nodes if call in node.calls]
     names = [*map(_named_axes, nodes)]
     mean = normalize.arrays["mean"][0]
-    if (
-        None in names
-        or mean.digits != normalize.kept
-        or normalize.origin.params["call"].stage.operation.spec.group_size != 1
-    ):
+    has_groups = normalize.origin.params["call"].stage.operation.spec.group_size != 1
+    if None in names or mean.digits != normalize.kept or has_groups:
         return None
     arrays = {n: c for n, c in normalize.arrays.items() if n not in ("mean", "variance")}
     ends = {access.value for found in arrays.values() for access in found}
@@ -106,10 +98,10 @@ def _over_named_axes(graph: Graph, normalize: Norm, call: Node) -> Norm | None:
     gives = _moments(call.outputs[1:], normalize.kept)
     if any(access.value.size != mean.value.size for access in gives):
         return None
+    so_far = frozenset(node for node in nodes if node.position <= normalize.origin.position)
     return dataclasses.replace(
         normalize,
-        nodes=frozenset(node for node in nodes if node.position <= normalize.origin.position)
-        - views,
+        nodes=so_far - views,
         arrays=arrays,
         gives=gives,
         axis_names=tuple(dict.fromkeys(name for some in names for name in some or ())),

@@ -24,7 +24,7 @@ def _source_line(path: Sequence[Node]) -> str:
         if outer and outer.op == "jit" and not _is_users(source_of(body_of_call(outer))[1]):
             continue
         traceback = node.equation.source_info.traceback
-        for frame in traceback.frames if traceback else ():
+        for frame in traceback.frames if traceback else []:
             if _is_users(file := Path(frame.file_name)):
                 return f"{file.name}:{frame.line_num}"
     return "?"

@@ -37,6 +37,7 @@ class Search:
         self._steps: list[Step] = []
         self._replaced: set[Node] = set()
         self._seen: set[Node] = set()
+        self._origins: set[Node] = set()
         self.findings: list[Finding] = []
         if _has_symbolic_size(self._graph):
             self._note(self._graph.nodes[0], "everything here", "some sizes are symbolic")
@@ -57,7 +58,7 @@ class Search:
 
     def _visit(self, node: Node) -> None:
         if node.op in ("custom_jvp_call", "custom_vjp_call"):
-            veto = f"it is inside a {node.op.removesuffix('_call')}"
+            veto: str | None = f"it is inside a {node.op.removesuffix('_call')}"
             self._enter(node, [Search(body_of_call(node), self._device, veto)])
         elif bodies := bodies_of(node):
             is_derived = node.params.get("differentiated")
@@ -86,12 +87,15 @@ class Search:
 
     def _settle(self, site: Site, reason: str | None, remark: str = "") -> None:
         self._seen |= site.nodes
+        self._origins.add(site.origin)
         self._note(site.origin, site.title, reason or site.replacement + remark, not reason)
         if not reason:
             self._steps.append(site.step())
             self._replaced |= site.nodes
 
     def _consider_norm(self, found: Norm) -> None:
+        if not self._origins.isdisjoint(found.nodes):
+            return  # the same norm again, with a gamma that it did not take in
         site = found if found.obstacle() else grown(found, self._replaced)
         if site.is_own and site.replacement == found.replacement:
             self._settle(found, "it is jaxmps's already, with nothing more to take in")

@@ -14,7 +14,7 @@ from .terms import ELEMENTWISE
 from .views import Access, Chain, beneath
 
 # What running averages are made of.
-_LIGHT = ELEMENTWISE | {"and", "gt", "reduce_or"}
+_LIGHT = ELEMENTWISE | {"and", "gt", "reduce_or", "scatter"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -47,7 +47,7 @@ def holds(value: Value, number: Number) -> bool:
 
 
 def _axis_size(node: Node, name: Hashable) -> int:
-    mesh: jax.sharding.AbstractMesh = node.inputs[0].type.sharding.mesh  # type: ignore[assignment]
+    mesh: jax.sharding.AbstractMesh = node.inputs[0].type.sharding.mesh
     return mesh.shape[name] if name in mesh.manual_axes else lax.axis_size(name)
 
 
@@ -177,7 +177,7 @@ def terms(access: Access) -> Iterator[Term]:
     elif node.op == "gather":
         yield from _pick(access, node)
     elif node.op in ELEMENTWISE:
-        operands = [found for value in node.inputs if (found := access.of_operand(value))]
+        operands = [*filter(None, map(access.of_operand, node.inputs))]
         if len(operands) == len(node.inputs):
             yield Term(node.op, operands)
 
@@ -187,7 +187,7 @@ def factors(access: Access) -> list[Factor]:
     node = access.value.producer
     if node is None or node.op not in ("mul", "div", "pow", "integer_pow", *_POWERS):
         return []
-    operands = [found for value in node.inputs if (found := access.of_operand(value))]
+    operands = [*filter(None, map(access.of_operand, node.inputs))]
     if len(operands) != len(node.inputs):
         return []
     if node.op in ("mul", "div"):

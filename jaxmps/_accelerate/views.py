@@ -7,7 +7,7 @@ from .._jax.graph import Node, Value
 from .digits import Axes, Digits, by_axis, counting, joined
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
-_RESHAPES = ("reshape", "squeeze", "copy", "pvary")
+_RESHAPES = ("reshape", "squeeze", "copy", "pvary", "reshard")
 # The number that leaves the other operand as it is, and the places where it may stand.
 _NEUTRAL = {"mul": (1, (0, 1)), "sub": (0, (1,))}
 
@@ -86,7 +86,7 @@ def beneath(access: Access) -> Access | None:
         order = [*node.params["permutation"]]
         return access.of_operand(node.inputs[0], [order.index(i) for i in range(len(order))])
     operand = _passed_on(node)
-    return operand and access.of_operand(operand)
+    return access.of_operand(operand) if operand else None
 
 
 def _reorders(node: Node) -> bool:
@@ -94,10 +94,11 @@ def _reorders(node: Node) -> bool:
 
 
 def chain(access: Access, stops: Container[Value] = (), exact: bool = False) -> Chain:
-    """With `exact`, it ends at a cast that rounds: the values on its two sides differ."""
+    """With `exact`, it ends where the values on the two sides differ: in rounding or sharding."""
     steps = [access]
     while access.value not in stops and (deeper := beneath(access)):
-        if exact and access.value.producer and rounds(access.value.producer):
+        node = access.value.producer
+        if exact and node and (rounds(node) or node.op == "reshard"):
             break
         steps.append(access := deeper)
     return tuple(steps)

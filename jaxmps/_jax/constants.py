@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ _RULES: dict[str, Callable[..., object]] = {
 }
 
 
-def _is_real(dtype: object) -> bool:
+def _is_real(dtype: object) -> TypeGuard[np.dtype]:
     kinds = (jnp.floating, jnp.integer, jnp.bool_)
     return isinstance(dtype, np.dtype) and any(jnp.issubdtype(dtype, kind) for kind in kinds)
 
@@ -38,7 +39,7 @@ def constant_of(array: object) -> Number | None:
     return rounded(array, aval.dtype) if _is_real(aval.dtype) else None
 
 
-def folded(primitive: str, operands: Sequence[Number | None], dtype: np.dtype) -> Number | None:
+def folded(primitive: str, operands: Sequence[Number | None], dtype: object) -> Number | None:
     if primitive not in _RULES or None in operands or not _is_real(dtype):
         return None
     with np.errstate(all="ignore"):

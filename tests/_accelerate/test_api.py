@@ -115,10 +115,11 @@ def test_an_equinox_module_is_a_function(exact_backend, x):
 class Recording(nnx.Module):
     def __init__(self):
         self.norm = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+        nnx.update(self, jax.tree.map(jnp.float64, nnx.state(self)))
         self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(1))
 
     def __call__(self, x):
-        self.sow(nnx.Intermediate, "input", x)
+        self.input = nnx.Intermediate(x)
         return self.dropout(self.norm(x))
 
 

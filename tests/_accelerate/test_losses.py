@@ -1,13 +1,14 @@
 """Cross entropies, and the products before them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from accelerated import assert_becomes, with_gradients
-from frameworks import types_of
-from harness import normal, run, wide
+from accelerated import assert_becomes, assert_rounds_like, outcomes
+from harness import normal, run
 
 import jaxmps
 
@@ -146,14 +147,11 @@ def test_a_head_keeps_its_precision(exact_backend, head_arrays, labels):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_a_head_keeps_its_result_type(exact_backend, head_arrays, labels, dtype):
-    def function(hidden, kernel):
-        logits = hidden.astype("bfloat16") @ kernel.astype("bfloat16")
-        return by_indices(logits.astype(dtype), labels).mean()
+    def function(hidden, kernel, dtype=dtype):
+        return by_indices((hidden @ kernel).astype(dtype), labels).mean()
 
-    args = [array.astype("float32") for array in head_arrays[:2]]
-    theirs = jax.jit(with_gradients(function, args))(*args)
-    ours = run(with_gradients(jaxmps.accelerate(function), args), *args, backend=exact_backend)
-    assert types_of(ours) == types_of(theirs)
-    for actual, expected in zip(*(jax.tree.leaves(wide(r)) for r in (ours, theirs)), strict=True):
-        # Eight roundings to bfloat16, as the original makes on the way to a gradient.
-        np.testing.assert_allclose(actual, expected, rtol=0, atol=np.abs(expected).max() / 32)
+    args = [array.astype(jnp.bfloat16) for array in head_arrays[:2]]
+    assert outcomes(function, *args) == {HEAD: 1}
+    oracle = functools.partial(function, dtype="float64")
+    # Of the logits, their gradient, the cotangent's factor and the result.
+    assert_rounds_like(function, oracle, *args, backend=exact_backend, roundings=4)

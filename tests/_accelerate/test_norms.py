@@ -6,12 +6,11 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
-from accelerated import assert_becomes, outcomes, with_gradients
+from accelerated import assert_becomes, assert_rounds_like, outcomes
 from flax import nnx
-from frameworks import randomized, types_of
-from harness import normal, run, wide
+from frameworks import randomized
+from harness import normal, wide
 from jax import lax
 
 import jaxmps
@@ -169,7 +168,7 @@ FORMULAS = {
     ],
     "batch_norm_inference + relu": [
         lambda x, g, o: jax.nn.relu(
-            jaxmps.batch_norm_inference(x, mean=g.ravel(), variance=g.ravel() ** 2)
+            jaxmps.batch_norm_inference(x, g, None, mean=g.ravel(), variance=g.ravel() ** 2)
         )
     ],
     "add_layer_norm": [lambda x, g, o: jaxmps.layer_norm(x + o, g.ravel(), gamma_offset=1.0)],
@@ -228,10 +227,5 @@ def promoted(x, gamma):
 def test_half_precision_keeps_its_types_and_loses_no_digits(exact_backend, arrays, function, dtype):
     args = arrays[0].astype(jnp.dtype(dtype)), arrays[1].astype("float32")
     assert [*outcomes(function, *args)] in (["rms_norm"], ["layer_norm"])
-    theirs = jax.jit(with_gradients(function, args))(*args)
-    ours = run(with_gradients(jaxmps.accelerate(function), args), *args, backend=exact_backend)
-    assert types_of(ours) == types_of(theirs)
-    for actual, expected in zip(*(jax.tree.leaves(wide(r)) for r in (ours, theirs)), strict=True):
-        # The original rounds up to four times on the way.
-        bound = 4 * float(jnp.finfo(dtype).eps) / 2 * np.abs(expected).max()
-        np.testing.assert_allclose(actual, expected, rtol=0, atol=bound)
+    # Of gamma, of the gradient that comes in, and of the result.
+    assert_rounds_like(function, function, *args, backend=exact_backend, roundings=3)

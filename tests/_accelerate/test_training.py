@@ -9,13 +9,13 @@ import optax
 import pytest
 from accelerated import outcomes
 from flax import nnx
-from frameworks import STEPS, assert_trees_close, batches
+from frameworks import STEPS, assert_trees_close
 from harness import run
 
 import jaxmps
 
 WIDTH, CLASSES, TOKENS = 8, 11, (3, 6)
-OPTIMIZER = optax.sgd(0.1, momentum=0.9)
+OPTIMIZER = optax.sgd(0.05, momentum=0.9)
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 
 CONVOLUTIONAL = {"batch_norm + relu": 1, "batch_norm + residual + relu": 1, "group_norm + silu": 1}
@@ -25,7 +25,9 @@ HEAD = {"linear_cross_entropy": 1}
 
 @pytest.fixture
 def images(rng):
-    return batches(rng, (6, 4, 4, 2), 3)
+    labels = rng.integers(3, size=(STEPS, 6))
+    colours = np.array([[2, 0], [0, 2], [-2, -2]])
+    return rng.normal(colours[labels][:, :, None, None], size=(STEPS, 6, 4, 4, 2)), labels
 
 
 @pytest.fixture

@@ -5,9 +5,10 @@ import re
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from frameworks import assert_trees_close
-from harness import normal, run
+from frameworks import assert_trees_close, types_of
+from harness import run, wide
 
 import jaxmps
 
@@ -36,6 +37,10 @@ def with_gradients(function, args):
     rng, (leaves, structure) = np.random.default_rng(1), jax.tree.flatten(args)
     is_float = [jax.dtypes.issubdtype(jax.typeof(leaf).dtype, np.floating) for leaf in leaves]
 
+    def cotangent(y):
+        """Sharded as y, and exact in every type."""
+        return (rng.integers(-64, 65, y.shape) / 32).astype(y.dtype) + jnp.zeros_like(y)
+
     def both(*args):
         leaves = jax.tree.leaves(args)
 
@@ -45,8 +50,7 @@ def with_gradients(function, args):
 
         floats = [leaf if f else None for leaf, f in zip(leaves, is_float, strict=True)]
         results, pullback = jax.vjp(of_floats, floats)
-        cotangents = jax.tree.map(lambda y: normal(rng, y.shape, y.dtype) + 0 * y, results)
-        return results, pullback(cotangents)
+        return results, pullback(jax.tree.map(cotangent, results))
 
     return both
 
@@ -61,6 +65,17 @@ def assert_unchanged(function, *args, backend, calls=2):
 def assert_becomes(expected, function, *args, backend):
     """`expected` is one outcome, or how often each occurs."""
     expected = {expected: 1} if isinstance(expected, str) else expected
-    assert outcomes(function, *args) == expected
+    assert outcomes(function, *args) == expected, jaxmps.explain(function, *args)
     is_replaced = any(not outcome.startswith("stays") for outcome in expected)
     assert_unchanged(function, *args, backend=backend, calls=int(is_replaced))
+
+
+def assert_rounds_like(function, oracle, *args, backend, roundings):
+    """The types are the function's, and the values the float64 oracle's but for some roundings."""
+    ours = run(with_gradients(jaxmps.accelerate(function), args), *args, backend=backend, calls=1)
+    assert types_of(ours) == types_of(jax.eval_shape(with_gradients(function, args), *args))
+    exact = jax.jit(with_gradients(oracle, args))(*wide(args))
+    epsilon = max(float(jnp.finfo(arg.dtype).eps) for arg in args)
+    for actual, expected in zip(jax.tree.leaves(wide(ours)), jax.tree.leaves(exact), strict=True):
+        bound = roundings * epsilon / 2 * np.abs(expected).max()
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=bound)

@@ -129,13 +129,15 @@ def _maximum_jvp(
 def _measure(axis: int, y: jax.Array, a: jax.Array, invalid: jax.Array) -> tuple[jax.Array, _Saved]:
     """The exponentials, and what is saved. `a` is the labels times the class weights."""
     maximum = _maximum(axis, y)
-    exponentials, largest = pointwise(jnp.exp, y - maximum), y == maximum
-    ties = largest.sum(axis, keepdims=True) - 1
-    others = (exponentials - largest.astype(y.dtype)).sum(axis, keepdims=True)
+    exponentials, classes = pointwise(jnp.exp, y - maximum), y.shape[axis]
+    # XLA may compute y anew for each use, with other rounding, so only one use may compare it.
+    places = lax.broadcasted_iota("int32", y.shape, axis % y.ndim)
+    top = jnp.where(y == maximum, places, classes).min(axis, keepdims=True, initial=classes)
+    others = (exponentials - (places == top).astype(y.dtype)).sum(axis, keepdims=True)
     mass, invalid = a.sum(axis, keepdims=True), jnp.expand_dims(invalid, axis)
     return exponentials, SoftmaxSaved(
         maximum,
-        jnp.where(invalid, jnp.nan, others + ties.astype(y.dtype)),
+        jnp.where(invalid, jnp.nan, others - (top == classes).astype(y.dtype)),
         jnp.where(invalid | jnp.isinf(mass), jnp.nan, mass),
     )
 
