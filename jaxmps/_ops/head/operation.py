@@ -122,8 +122,10 @@ class Head(Operation[HeadInputs, _Outputs, ProductGradients]):
             cotangent = jnp.zeros(inputs.positions[: self.spec.kept_axes], self.spec.loss.real)
         by_products = wanted & OF_PRODUCT
         is_saved = cotangents.logarithms is None and by_products <= self.spec.anticipated
+        # A set's order differs between processes, which must all make the same program.
+        names = sorted(by_products)
         if is_saved:
-            found = {name: times(cotangent, getattr(saved, name)) for name in by_products}
+            found = {name: times(cotangent, getattr(saved, name)) for name in names}
         else:
             rows = rows_of(self.spec, inputs)._replace(
                 cotangent=jnp.expand_dims(cotangent, range(self.spec.kept_axes, rank)),
@@ -132,4 +134,4 @@ class Head(Operation[HeadInputs, _Outputs, ProductGradients]):
             found = sweep(target, self.spec, inputs, rows, by_products)[1] if by_products else {}
         # The weights' gradients are seldom wanted, and take a sweep of their own.
         found |= self._reference_gradients(inputs, cotangent, wanted - OF_PRODUCT)
-        return found | {name: complete(found[name]) for name in by_products if is_saved}
+        return found | {name: complete(found[name]) for name in names if is_saved}

@@ -65,7 +65,7 @@ def sweep(
         rows = Rows(*rows[:3], *jax.tree.map(lambda cotangent: cotangent * unit, rows[3:]))
     is_spread = target.devices > 1 and all(isinstance(n, int) for n in inputs.positions)
     outputs, gradients = (sweep_spread if is_spread else _sweep_whole)(products, rows, wanted)
-    for name in wanted - {"hidden"}:
+    for name in sorted(wanted - {"hidden"}):
         own = gradients[name][..., : products.real_classes]
         gradients[name] = own.reshape(getattr(inputs, name).shape)
     if unit is not None:
