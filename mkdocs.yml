@@ -7,6 +7,7 @@ exclude_docs: "*.py"
 nav:
   - Home: index.md
   - Guide:
+      - accelerate.md
       - tour.md
       - norms.md
       - row-norms.md

@@ -52,6 +52,17 @@ def test_gradient_check_catches_a_gradient_that_is_slightly_wrong(load):
         example.main()
 
 
+def test_a_model_is_accelerated_unedited(load, capsys):
+    load("accelerate_model").main(["--layers=1", "--vocabulary=8192"])
+    output = capsys.readouterr().out
+    assert re.search(r"accelerate_model.py:\d+ .* jaxmps.linear_cross_entropy", output)
+    assert "4 of 4 sites replaced" in output
+    before, after = map(float, re.findall(r"loss (\S+),", output))
+    assert after == pytest.approx(before, rel=1e-4)
+    before, after = map(int, re.findall(r"(\d+) MiB", output))
+    assert after < before
+
+
 class Unfused(nn.BatchNorm):
     """flax's layer, with the residual and the activation as separate steps."""
 

@@ -55,7 +55,8 @@ def joined(axes: Iterable[Digits]) -> Digits:
 
 def by_axis(digits: Digits, shape: Sequence[int]) -> Axes | None:
     """None if an axis ends where no digit can be cut."""
-    rest, axes = [*digits], []
+    rest = [*digits]
+    axes: list[Digits] = []
     for size in reversed(shape):
         axis: list[Digit] = []
         while (missing := size // size_of(axis)) > 1:

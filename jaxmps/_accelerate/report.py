@@ -23,8 +23,9 @@ def _source_line(path: Sequence[Node]) -> str:
         # JAX traces a library's jitted function once, for whichever line called it first.
         if outer and outer.op == "jit" and not _is_users(source_of(body_of_call(outer))[1]):
             continue
-        traceback = node.equation.source_info.traceback
-        for frame in traceback.frames if traceback else []:
+        if not (traceback := node.equation.source_info.traceback):
+            continue
+        for frame in traceback.frames:
             if _is_users(file := Path(frame.file_name)):
                 return f"{file.name}:{frame.line_num}"
     return "?"

@@ -27,11 +27,6 @@ def outcomes(function, *args, **kwargs):
     return dict(counts)
 
 
-def replacements(function, *args):
-    found = outcomes(function, *args)
-    return {outcome: n for outcome, n in found.items() if not outcome.startswith("stays")}
-
-
 def with_gradients(function, args):
     """Gives the results and, for random cotangents, the gradients of all float arguments."""
     rng, (leaves, structure) = np.random.default_rng(1), jax.tree.flatten(args)
