@@ -146,7 +146,7 @@ class Site(abc.ABC):
         for value in (value for node in self.nodes for value in node.outputs):
             if value is not self.result and value not in given and self.is_needed_outside(value):
                 return "something else uses a value within it"
-        if not self._can_wait(given):
+        if given.intersection(self.inputs()) or not self._can_wait(given):
             return "a value within it is needed before its result"
         varying = [value.type.manual_axis_type.varying for value in self.inputs()]
         if self.by_products and frozenset().union(*varying) != varying[0]:
