@@ -35,7 +35,9 @@ def measure(name, loss, params, tokens):
     value, _ = step(params, tokens)
     seconds = timeit.repeat(lambda: jax.block_until_ready(step(params, tokens)), number=1)
     mebibytes = step.memory_analysis().temp_size_in_bytes / 2**20
-    print(f"{name}: loss {value:.5f}, {1e3 * statistics.median(seconds):.1f} ms, {mebibytes:.0f} MiB")
+    print(
+        f"{name}: loss {value:.5f}, {1e3 * statistics.median(seconds):.1f} ms, {mebibytes:.0f} MiB"
+    )
 
 
 def main(argv=None):

@@ -41,7 +41,7 @@ def _search(
     return Search(program, device), types
 
 
-def _run(function: Function, device: Device | None, call: Packed[PureCall]) -> _Returned:
+def _accelerated(function: Function, device: Device | None, call: Packed[PureCall]) -> _Returned:
     search, types = _search(function, device, call)
     results = search.replay().function()(*jax.tree.leaves(call))
     return jax.tree.unflatten(jax.tree.structure(types), results)
@@ -60,7 +60,7 @@ def accelerate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
     """
     check = Checker("accelerate")
     _require_function(check, function)
-    uncached = functools.partial(_run, function)
+    uncached = functools.partial(_accelerated, function)
     compiled = jax.jit(uncached, static_argnums=0, inline=True)
 
     @functools.wraps(function, updated=())

@@ -123,6 +123,14 @@ def _of_head(head: Head, limits: Limits) -> str | None:
     return "the logits are small" if math.prod(head.loss.shape) < limits.head_logits else None
 
 
+def needs_gradient(site: Site, device: Device) -> bool:
+    """Whether it pays only with its backward pass, as most norms do."""
+    # An outer `vmap` must see the sums over its named axis.
+    if not isinstance(site, Norm) or site.is_own or site.axis_names:
+        return False
+    return not (device.is_cpu and site.form.kind in ("instance", "group"))
+
+
 def why_slower(site: Site, device: Device) -> str | None:
     """None if the replacement pays."""
     limits = CPU_LIMITS if device.is_cpu else GPU_LIMITS

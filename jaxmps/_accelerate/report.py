@@ -42,4 +42,6 @@ def table(findings: Sequence[Finding]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     replaced = sum(finding.is_replaced for finding in findings)
-    return "\n".join([*lines, f"{replaced} of {len(findings)} sites replaced."])
+    trained = sum(finding.needs_gradient for finding in findings)
+    condition = f", {trained} of them only if differentiated" if trained else ""
+    return "\n".join([*lines, f"{replaced} of {len(findings)} sites replaced{condition}."])

@@ -4,7 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 from .._jax.graph import Graph, Node, Program, body_of_call
-from .._jax.replay import Replay, Step, bodies_of, with_bodies
+from .._jax.replay import Replay, Step, bodies_of, if_differentiated, with_bodies
 from .._plan.device import Device
 from . import costs
 from .cross_entropy import CrossEntropy, cross_entropy_at
@@ -20,7 +20,8 @@ class Finding(NamedTuple):
     path: tuple[Node, ...]  # from the outermost loop or call to the operation itself
     title: str
     outcome: str  # what it became, or why it stayed
-    is_replaced: bool
+    is_replaced: bool = False
+    needs_gradient: bool = False  # whether it is replaced only if it is differentiated
 
 
 def _has_symbolic_size(graph: Graph) -> bool:
@@ -53,8 +54,8 @@ class Search:
     def replay(self) -> Replay:
         return Replay(self._graph, self._steps, self._replaced)
 
-    def _note(self, node: Node, title: str, outcome: str, is_replaced: bool = False) -> None:
-        self.findings.append(Finding((*node.calls, node), title, outcome, is_replaced))
+    def _note(self, node: Node, title: str, outcome: str, **flags: bool) -> None:
+        self.findings.append(Finding((*node.calls, node), title, outcome, **flags))
 
     def _visit(self, node: Node) -> None:
         if node.op in ("custom_jvp_call", "custom_vjp_call"):
@@ -88,10 +89,17 @@ class Search:
     def _settle(self, site: Site, reason: str | None, remark: str = "") -> None:
         self._seen |= site.nodes
         self._origins.add(site.origin)
-        self._note(site.origin, site.title, reason or site.replacement + remark, not reason)
-        if not reason:
-            self._steps.append(site.step())
-            self._replaced |= site.nodes
+        if reason:
+            self._note(site.origin, site.title, reason)
+            return
+        assert self._device
+        step, needs_gradient = site.step(), costs.needs_gradient(site, self._device)
+        self._steps.append(if_differentiated(step, site.nodes) if needs_gradient else step)
+        self._replaced |= site.nodes
+        outcome = site.replacement + remark
+        self._note(
+            site.origin, site.title, outcome, is_replaced=True, needs_gradient=needs_gradient
+        )
 
     def _consider_norm(self, found: Norm) -> None:
         if not self._origins.isdisjoint(found.nodes):

@@ -11,6 +11,7 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.extend import source_info_util
 
+from .choice_by_use import choice_by_use
 from .graph import Graph, Node, Program, Value, body_of_call, source_of
 from .sharding import sharded_like
 
@@ -59,6 +60,29 @@ def conformed(array: jax.Array, like: ShapedArray) -> jax.Array:
 
 def _unchanged(node: Node) -> Step:
     return Step(node, node.inputs, node.outputs, lambda a: bind(node, [a[v] for v in node.inputs]))
+
+
+def if_differentiated(step: Step, nodes: Set[Node]) -> Step:
+    """Runs the step if any of its inputs is differentiated, and else the nodes that it replaces."""
+    ordered = sorted(nodes, key=lambda node: node.position)
+    theirs = (value for node in ordered for value in node.inputs if value.producer not in nodes)
+    inputs = [*dict.fromkeys([*step.inputs, *theirs])]
+
+    def original(*operands: jax.Array) -> list[jax.Array]:
+        arrays = dict(zip(inputs, operands, strict=True))
+        for node in ordered:
+            with node.equation.ctx.manager:
+                arrays.update(zip(node.outputs, _unchanged(node).run(arrays), strict=True))
+        return [arrays[value] for value in step.outputs]
+
+    def replacement(*operands: jax.Array) -> Sequence[jax.Array]:
+        return step.run(dict(zip(inputs, operands, strict=True)))
+
+    def run(arrays: Arrays) -> list[jax.Array]:
+        operands = (arrays[value] for value in inputs)
+        return choice_by_use(*operands, plain=original, differentiated=replacement)
+
+    return Step(step.node, inputs, step.outputs, run)
 
 
 def with_bodies(node: Node, bodies: Sequence["Replay"]) -> Step:

@@ -33,7 +33,10 @@ def x(rng):
 
 
 TRANSFORMATIONS = {
-    "vmap": lambda f: lambda x: jax.vmap(f)(jnp.stack([x, x * x])),
+    "vmap": lambda f: lambda x: jax.vmap(jax.grad(f))(jnp.stack([x, x * x])),
+    "vmap first": lambda f: jax.grad(
+        lambda x: jax.jit(jax.vmap(f, 1))(jnp.stack([x, x * x, -x], 1)) @ x[:, 0]
+    ),
     "jvp": lambda f: lambda x: jax.jvp(f, (x,), (x * x,)),
     "hessian": jax.hessian,
     "checkpoint": lambda f: jax.grad(jax.checkpoint(f)),
@@ -46,6 +49,18 @@ def test_the_result_can_be_transformed(exact_backend, x, name):
     transform = TRANSFORMATIONS[name]
     actual = run(transform(jaxmps.accelerate(energy)), x, backend=exact_backend)
     assert_trees_close(actual, jax.tree.map(np.asarray, jax.jit(transform(energy))(x)))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_norm_that_is_not_differentiated_is_left_to_xla(exact_backend, x, axis):
+    def function(x, teacher):
+        return (rms(x) * jnp.sin(rms(teacher))).sum()
+
+    fast, args = jaxmps.accelerate(function), [jnp.stack([y, y * y, -y], axis) for y in (x, x + 1)]
+    for transform, calls in [(lambda f: f, 0), (jax.grad, 2), (lambda f: jax.grad(f, (0, 1)), 4)]:
+        ours, theirs = (jax.jit(jax.vmap(transform(f), axis)) for f in (fast, function))
+        assert len(custom_calls_in(ours.lower(*args).compile().as_text())) == calls
+        assert_trees_close(ours(*args), theirs(*args))
 
 
 def test_it_may_close_over_what_is_differentiated(exact_backend, x):
@@ -169,7 +184,7 @@ def test_explain_gives_each_site_with_its_line(exact_backend):
         f"test_api.py:{first + 2} RMS norm of float64[4] 2 jaxmps.rms_norm",
         f"test_api.py:{first + 3} something like a norm 1 stays: it sums, or divides by another"
         " number than the count",
-        "2 of 3 sites replaced.",
+        "2 of 3 sites replaced, 2 of them only if differentiated.",
     ]
     assert "finds no norm" in jaxmps.explain(jnp.sin, 1.0)
 

@@ -1,6 +1,7 @@
 """Sites inside loops, branches, checkpoints and maps, and on meshes."""
 
 import functools
+import re
 
 import flax.linen as nn
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from accelerated import assert_becomes, at_any_size, outcomes
+from accelerated import assert_becomes, at_any_size, outcomes, with_gradients
 from harness import custom_calls_in, normal, on
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name, print_saved_residuals
@@ -71,11 +72,17 @@ def test_programs_within_programs(exact_backend, arrays, name):
 
 def test_a_while_loop(exact_backend, arrays):
     def function(x, gamma):
-        return lax.while_loop(lambda x: rms(x, gamma).max() > x.max() / 9, lambda x: 2 * x, x)
+        def is_small(x):
+            return rms(x, gamma).max() > x.max() / 9
 
-    compiled = jax.jit(jaxmps.accelerate(function)).lower(*arrays).compile()
+        return lax.while_loop(is_small, lambda x: 2 * x + rms(x, gamma), x)
+
+    def with_tangent(function):
+        return jax.jit(lambda *args: jax.jvp(function, args, args))
+
+    compiled = with_tangent(jaxmps.accelerate(function)).lower(*arrays).compile()
     assert custom_calls_in(compiled.as_text())
-    np.testing.assert_array_equal(compiled(*arrays), function(*arrays))
+    np.testing.assert_allclose(compiled(*arrays), with_tangent(function)(*arrays), rtol=1e-12)
 
 
 def test_a_gradient_that_was_taken_first_is_unchanged(exact_backend, arrays):
@@ -92,9 +99,9 @@ def test_names_are_kept(exact_backend, arrays):
             return rms(x, gamma)
 
     function = jaxmps.accelerate(jax.named_scope("outer")(lambda *args: jnp.sin(block(*args))))
-    text = jax.jit(function).lower(*arrays).compile().as_text()
-    (call,) = (line for line in text.splitlines() if "custom_call_target" in line)
-    assert "outer/jit(block)/inner" in call
+    text = jax.jit(with_gradients(function, arrays)).lower(*arrays).compile().as_text()
+    calls = [line for line in text.splitlines() if "custom_call_target" in line]
+    assert len(calls) == 2 and all(re.search(r"outer\)*/jit\(block\)/inner", c) for c in calls)
 
 
 def test_a_checkpoints_policy_is_kept(exact_backend, arrays, capsys):

@@ -108,6 +108,10 @@ def test_equinox_in_inference(exact_backend, rng, arrays, mode):
         assert_becomes("batch_norm_inference", frozen, arrays[0], backend=exact_backend)
 
 
+def whole(x):
+    return jax.nn.standardize(x, range(x.ndim), epsilon=1e-2)
+
+
 FORMULAS = {
     "rms_norm": [
         lambda x, g, _: rms(x, 1 + g),
@@ -122,6 +126,8 @@ FORMULAS = {
         lambda x, g, _: jax.nn.standardize(x, epsilon=1e-2),
     ],
     "add_rms_norm": [lambda x, g, o: rms(x + o, g), lambda x, g, o: (rms(t := o + x, g), t)],
+    # The sum is also the norm's beta, so it must exist first.
+    "layer_norm + relu": [lambda x, g, o: jax.nn.relu(whole(t := x + o) + t)],
     "add_layer_norm + gelu": [lambda x, g, o: jax.nn.gelu(layer(x + o, g))],
     "batch_norm + residual": [lambda x, g, o: o + batch(x, g)],
     "batch_norm + residual + relu": [lambda x, g, o: jax.nn.relu(batch(x, g) + x)],

@@ -51,10 +51,14 @@ def with_gradients(function, args):
 
 
 def assert_unchanged(function, *args, backend, calls=2):
-    """In values and gradients. `calls` is the least number of custom calls."""
-    expected = jax.jit(with_gradients(function, args))(*args)
-    both = with_gradients(jaxmps.accelerate(function), args)
-    assert_trees_close(run(both, *args, backend=backend, calls=calls), expected)
+    """With gradients and without. `calls` is the least number of custom calls."""
+    expected, fast = jax.jit(with_gradients(function, args))(*args), jaxmps.accelerate(function)
+
+    def both_ways(*args):
+        return with_gradients(fast, args)(*args), fast(*args)
+
+    actual = run(both_ways, *args, backend=backend, calls=calls)
+    assert_trees_close(actual, (expected, expected[0]))
 
 
 def assert_becomes(expected, function, *args, backend):
