@@ -20,18 +20,42 @@ from .views import Access, chain
 
 
 class Limits(NamedTuple):
-    elements: int  # of x or of the logits
+    """The least sizes that pay."""
+
+    row_elements: int  # of the x of a layer or RMS norm
+    dense_elements: int  # of a batch norm's between dense layers
+    image_elements: int  # of any other norm's
     row_widths: range
     pixels: int  # of an image that is normalised by itself
+    logits: int
+    logits_of_few_classes: int
     loss_rows: int
-    head_logits: int = 2**22
-    head_classes: int = 2**11
-    head_classes_per_width: int = 4
 
 
-CPU_LIMITS = Limits(elements=2**14, row_widths=range(16, 2**62), pixels=1, loss_rows=1)
-GPU_LIMITS = Limits(elements=2**18, row_widths=range(16, 2**14 + 1), pixels=256, loss_rows=16)
+CPU_LIMITS = Limits(
+    row_elements=2**17,
+    dense_elements=2**17,
+    image_elements=2**15,
+    row_widths=range(16, 2**62),
+    pixels=1,
+    logits=2**22,
+    logits_of_few_classes=2**14,
+    loss_rows=1,
+)
+GPU_LIMITS = Limits(
+    row_elements=2**18,
+    dense_elements=2**20,
+    image_elements=2**20,
+    row_widths=range(16, 2**14 + 1),
+    pixels=512,
+    logits=2**18,
+    logits_of_few_classes=2**18,
+    loss_rows=16,
+)
 
+_FEW_CLASSES = 32
+_HEAD_LOGITS, _HEAD_CLASSES, _HEAD_CLASSES_PER_WIDTH = 2**22, 2**12, 4
+_TOO_SMALL = "it is too small to gain"
 # A GPU's kernel for such rows leaves most of its threads idle, unless they load whole packs.
 _AWKWARD_CLASSES, _PACK = range(129, 512), 8
 _PRODUCTS = ("conv_general_dilated", "dot_general")
@@ -91,6 +115,9 @@ def _has_step_after(norm: Norm) -> bool:
 def _of_norm(norm: Norm, device: Device, limits: Limits) -> str | None:
     form, x = norm.form, norm.operands["x"].arrangement
     features = math.prod(x.shape[axis] for axis in form.feature_axes)
+    least = limits.image_elements if len(x.shape) > 2 else limits.dense_elements
+    if norm.result.size < (limits.row_elements if form.kind == "row" else least):
+        return _TOO_SMALL
     if form.kind == "row" and features not in limits.row_widths:
         return "XLA is as fast on rows of this length"
     if (
@@ -109,6 +136,9 @@ def _of_norm(norm: Norm, device: Device, limits: Limits) -> str | None:
 
 def _of_loss(loss: CrossEntropy, device: Device, limits: Limits) -> str | None:
     classes = loss.classes.size
+    least = limits.logits_of_few_classes if classes <= _FEW_CLASSES else limits.logits
+    if math.prod(loss.shape) < least:
+        return _TOO_SMALL
     if loss.terms.size < limits.loss_rows:
         return "XLA is as fast on so few rows"
     if not device.is_cpu and classes in _AWKWARD_CLASSES and classes % _PACK:
@@ -116,11 +146,11 @@ def _of_loss(loss: CrossEntropy, device: Device, limits: Limits) -> str | None:
     return None
 
 
-def _of_head(head: Head, limits: Limits) -> str | None:
+def _of_head(head: Head) -> str | None:
     classes = head.loss.classes.size
-    if classes < max(limits.head_classes, limits.head_classes_per_width * head.width):
+    if classes < max(_HEAD_CLASSES, _HEAD_CLASSES_PER_WIDTH * head.width):
         return "there are too few classes to gain"
-    return "the logits are small" if math.prod(head.loss.shape) < limits.head_logits else None
+    return "the logits are small" if math.prod(head.loss.shape) < _HEAD_LOGITS else None
 
 
 def needs_gradient(site: Site, device: Device) -> bool:
@@ -134,15 +164,11 @@ def needs_gradient(site: Site, device: Device) -> bool:
 def why_slower(site: Site, device: Device) -> str | None:
     """None if the replacement pays."""
     limits = CPU_LIMITS if device.is_cpu else GPU_LIMITS
-    too_small = "it is too small to gain"
     match site:
         case Norm(is_own=False):
-            return (
-                too_small if site.result.size < limits.elements else _of_norm(site, device, limits)
-            )
+            return _of_norm(site, device, limits)
         case CrossEntropy():
-            is_small = math.prod(site.shape) < limits.elements
-            return too_small if is_small else _of_loss(site, device, limits)
+            return _of_loss(site, device, limits)
         case Head():
-            return _of_head(site, limits)
+            return _of_head(site)
     return None

@@ -1,0 +1,123 @@
+"""Which sites pay on which device. Only shapes are traced."""
+
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from accelerated import outcomes
+from jax import lax
+
+from benchmarks.models import ResNet50, UNet
+from benchmarks.transformers import Transformer
+from jaxmps._plan.device import CPU, NVIDIA_GPU
+
+SMALL = "stays: it is too small to gain"
+FEW_CLASSES = "cross_entropy, without the product: there are too few classes to gain"
+
+
+def outcomes_on(device, function, *args):
+    with mock.patch("jaxmps._accelerate.api._expected_device", lambda check: device):
+        return outcomes(function, *args)
+
+
+def over(*axes):
+    return lambda x: jax.nn.standardize(x, axes)
+
+
+def loss(logits):
+    labels = jnp.zeros(logits.shape[:-1], int)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+def head(classes):
+    return lambda x: loss(x @ jnp.ones((x.shape[-1], classes)))
+
+
+def after_a_convolution(x):
+    return over(0, 2, 3)(lax.conv(x, jnp.ones((64, 64, 1, 1)), (1, 1), "SAME"))
+
+
+# The function and its input's shape; then the outcome on a GPU, and on a CPU.
+CASES = {
+    "rows": (over(1), (1024, 256), "layer_norm", "layer_norm"),
+    "fewer rows": (over(1), (512, 256), SMALL, "layer_norm"),
+    "few rows": (over(1), (256, 256), SMALL, SMALL),
+    "short rows": (over(1), (2**17, 8), *["stays: XLA is as fast on rows of this length"] * 2),
+    "long rows": (
+        over(1),
+        (64, 2**15),
+        "stays: XLA is as fast on rows of this length",
+        "layer_norm",
+    ),
+    "dense": (over(0), (256, 256), SMALL, SMALL),
+    "few images": (over(0, 1, 2), (8, 8, 8, 64), SMALL, "batch_norm"),
+    "channels first": (after_a_convolution, (16, 64, 32, 32), "batch_norm", "batch_norm"),
+    "small images": (
+        over(1, 2),
+        (64, 16, 16, 64),
+        "stays: XLA is as fast on images this small",
+        "instance_norm",
+    ),
+    "a step before": (
+        lambda x: over(1)(jnp.tanh(x)),
+        (1024, 256),
+        "stays: XLA fuses it with the step before",
+        "layer_norm",
+    ),
+    "a step after": (
+        lambda x: jnp.tanh(over(0)(x)),
+        (4096, 256),
+        "stays: XLA fuses it with the step after",
+        "batch_norm",
+    ),
+    "21 classes": (loss, (1024, 21), SMALL, "cross_entropy"),
+    "1000 classes": (loss, (1024, 1000), "cross_entropy", SMALL),
+    "130 classes": (
+        loss,
+        (2**16, 130),
+        "stays: XLA is faster with this number of classes",
+        "cross_entropy",
+    ),
+    "long logits": (loss, (4, 2**20), "stays: XLA is as fast on so few rows", "cross_entropy"),
+    "a head": (head(4096), (1024, 64), *["linear_cross_entropy"] * 2),
+    "a classifier": (head(1000), (8192, 64), FEW_CLASSES, FEW_CLASSES),
+    "a wide head": (head(4096), (1024, 2048), FEW_CLASSES, FEW_CLASSES),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_choice_follows_the_device(name):
+    function, shape, *expected = CASES[name]
+    x = jax.ShapeDtypeStruct(shape, "float32")
+    found = [outcomes_on(device, function, x) for device in (NVIDIA_GPU, CPU)]
+    assert found == [{outcome: 1} for outcome in expected]
+
+
+@pytest.mark.parametrize(
+    ("network", "shape", "expected"),
+    [
+        (
+            ResNet50,
+            (128, 224, 224, 3),
+            {"batch_norm + relu": 33, "batch_norm + residual + relu": 16, "batch_norm": 4},
+        ),
+        (UNet, (16, 256, 256, 3), {"group_norm + silu": 14}),
+    ],
+)
+def test_the_benchmarks_networks_on_a_gpu(network, shape, expected):
+    def apply(x):
+        return network(False, "bfloat16").init_with_output(jax.random.key(0), x)
+
+    assert outcomes_on(NVIDIA_GPU, apply, jax.ShapeDtypeStruct(shape, "bfloat16")) == expected
+
+
+@pytest.mark.parametrize("norm", ["layer_norm", "rms_norm"])
+def test_the_benchmarks_language_models_on_a_gpu(norm):
+    model = Transformer(norm == "rms_norm", 2, 768, 50257, (16, 1024), "float32")
+    tokens = jax.ShapeDtypeStruct(model.tokens, "int32")
+    variables = jax.eval_shape(model.init, jax.random.key(0), tokens, tokens)
+    found = outcomes_on(NVIDIA_GPU, model.apply, variables, tokens, tokens)
+    # GPT-2's first norm follows the sum of two embeddings, one of which is broadcast.
+    assert found == {norm: 1, f"add_{norm}": 4, "linear_cross_entropy": 1}
