@@ -38,9 +38,13 @@ class CallSite(Protocol):
         operands: Sequence[jax.Array],
         results: Sequence[Buffer],
         aliases: Mapping[int, int],
+        whole_buffers: bool,
         **attributes: str,
     ) -> list[jax.Array]:
-        """One call for all items. `aliases` maps operands' numbers to results'."""
+        """One call for all items. `aliases` maps operands' numbers to results'.
+
+        With `whole_buffers`, XLA may not pass a pointer into a larger array in place of a slice.
+        """
 
 
 @dataclasses.dataclass(frozen=True)

@@ -86,6 +86,8 @@ class Cuda(GpuBackend):
     platform = "cuda"
     ffi_platform = "CUDA"
     language = Language.CUDA
+    # XLA's dynamic slice fusion would pass slices at any offset, and wide loads need alignment.
+    needs_whole_buffers = True
 
     def register(self) -> None:
         super().register()

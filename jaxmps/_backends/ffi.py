@@ -17,6 +17,7 @@ from .backend import Backend, CallSite
 
 class FfiBackend(Backend):
     ffi_platform: ClassVar[str] = "cpu"  # the platform as XLA's FFI spells it
+    needs_whole_buffers: ClassVar[bool] = False
 
     @property
     def target(self) -> str:
@@ -31,7 +32,9 @@ class FfiBackend(Backend):
         text = encode(plan) + (text_records(plan, self.language) if site.is_exported else "")
         inputs = [buffer.name for buffer in plan.inputs]
         aliases = {inputs.index(b.aliases): i for i, b in enumerate(plan.results) if b.aliases}
-        return site.custom_call(self.target, operands, plan.results, aliases, plan=text)
+        return site.custom_call(
+            self.target, operands, plan.results, aliases, self.needs_whole_buffers, plan=text
+        )
 
 
 class GpuBackend(FfiBackend):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 
@@ -66,6 +67,7 @@ class Site:
         operands: Sequence[jax.Array],
         results: Sequence[Buffer],
         aliases: Mapping[int, int],
+        whole_buffers: bool,
         **attributes: str,
     ) -> list[jax.Array]:
         types = [jax.ShapeDtypeStruct(self.batch + r.shape, r.dtype) for r in results]
@@ -84,7 +86,9 @@ class Site:
             tuple(aliases.items()),
             tuple(attributes.items()),
         )
-        found = _custom_call_p.bind(*operands, call=call)
+        # One barrier for each array: XLA can see through a barrier on a tuple.
+        apart = lax.optimization_barrier if whole_buffers else lambda array: array
+        found = map(apart, _custom_call_p.bind(*map(apart, operands), call=call))
         return [self._gather_blocks(x, r.shape) for x, r in zip(found, results, strict=True)]
 
 

@@ -54,7 +54,9 @@ def assert_trains_alike(objective, params, state, data, sites, backend):
         )
 
     expected = jax.jit(training(objective))(params, state)
-    actual = run(training(jaxmps.accelerate(objective)), params, state, backend=backend, calls=7)
+    # On a GPU, XLA sums an embedding's gradient in any order.
+    fast = training(jaxmps.accelerate(objective))
+    actual = run(fast, params, state, backend=backend, calls=7, repeats=False)
     assert_trees_close(actual, expected)
     losses = actual[1]
     assert losses.shape == (STEPS,) and losses[-3:].mean() < 0.8 * losses[:3].mean()

@@ -77,8 +77,11 @@ def compile_for(backend, function, *args, quickly=False):
     return jax.jit(function).lower(*args).compile(options)
 
 
-def run(function, *args, backend, calls=1, quickly=False):
-    """The results under jit, after checking that the backend's custom calls are in the program."""
+def run(function, *args, backend, calls=1, quickly=False, repeats=True):
+    """The results under jit, after checking that the backend's custom calls are in the program.
+
+    `repeats` says whether the rest of the program gives the same bits each time, as ours must.
+    """
     try:
         compiled = compile_for(backend, function, *args, quickly=quickly)
     except ValueError as error:
@@ -92,7 +95,7 @@ def run(function, *args, backend, calls=1, quickly=False):
     else:
         assert set(targets) <= {f"jaxmps_{backend}"} and len(targets) >= calls, targets
     results = jax.tree.map(np.asarray, compiled(*args))
-    again = jax.tree.map(np.asarray, compiled(*args))
+    again = jax.tree.map(np.asarray, compiled(*args)) if repeats else results
     for first, second in zip(jax.tree.leaves(results), jax.tree.leaves(again), strict=True):
         assert first.tobytes() == second.tobytes(), "a repeat gave other bits"
     return results
