@@ -1,4 +1,4 @@
-"""Whether a replacement pays. The limits were measured between products, with gradients.
+"""Whether a replacement pays. The limits come from timing small networks, with gradients.
 
 docs/accelerate.md lists them. XLA fuses elementwise neighbours into its own norms, and nothing into
 a custom call, so a site's surroundings count as much as its size.
@@ -16,7 +16,7 @@ from .head import Head
 from .norm_site import Norm
 from .sites import Site, is_view
 from .terms import ELEMENTWISE
-from .views import Access, chain
+from .views import source
 
 
 class Limits(NamedTuple):
@@ -100,7 +100,7 @@ def _users(value: Value) -> list[Node]:
 
 def _has_step_before(norm: Norm) -> bool:
     """One whose result XLA would never store. Products take in a sum themselves."""
-    x = chain(Access.whole(norm.arrays["x"][-1].value))[-1].value
+    x = source(norm.arrays["x"][-1].value)
     is_step = x.op in ELEMENTWISE - {"add", "sub"}
     return is_step and not x.is_result and norm.nodes.issuperset(_users(x))
 
