@@ -74,18 +74,50 @@ class UNet(nn.Module):
         return nn.Dense(21, dtype=self.dtype)(x)
 
 
+class Denoiser(nn.Module):
+    """Residual blocks of a diffusion model, with a time embedding for each image and channel."""
+
+    fused: bool
+    dtype: Any
+    widths: tuple[int, ...] = (128, 128, 256, 256)
+
+    def layer(self, x: jax.Array, width: int) -> jax.Array:
+        if self.fused:
+            x = linen.GroupNorm(32, activation="silu", dtype=self.dtype)(x)
+        else:
+            x = nn.silu(nn.GroupNorm(32, dtype=self.dtype)(x))
+        return nn.Conv(width, (3, 3), dtype=self.dtype)(x)
+
+    @nn.compact
+    def __call__(self, x: jax.Array, time: jax.Array) -> jax.Array:
+        x = nn.Conv(self.widths[0], (3, 3), dtype=self.dtype)(x)
+        for width in self.widths:
+            if width != x.shape[-1]:
+                x = nn.Conv(width, (3, 3), 2, dtype=self.dtype)(x)
+            y = self.layer(x, width) + nn.Dense(width, dtype=self.dtype)(time)[:, None, None]
+            x += self.layer(y, width)
+        return nn.Conv(3, (3, 3), dtype=self.dtype)(x)
+
+
 def image_models(gpu: bool) -> list[Model]:
     dtype = "bfloat16" if gpu else "float32"
     shapes = {
         ResNet50: (128, 224, 224, 3) if gpu else (8, 96, 96, 3),
         UNet: (16, 256, 256, 3) if gpu else (2, 64, 64, 3),
     }
+    noisy = (32, 128, 128, 3) if gpu else (2, 32, 32, 3)
     return [
+        *(
+            Model(
+                Workload(network.__name__, shape, dtype).label,
+                functools.partial(image_objective, network, shape, dtype),
+            )
+            for network, shape in shapes.items()
+        ),
         Model(
-            Workload(network.__name__, shape, dtype).label,
-            functools.partial(image_objective, network, shape, dtype),
-        )
-        for network, shape in shapes.items()
+            Workload("Denoiser", noisy, dtype).label,
+            functools.partial(denoising_objective, noisy, dtype),
+        ),
     ]
 
 
@@ -121,3 +153,16 @@ def image_objective(network: type, shape: tuple[int, ...], dtype: str, fused: bo
         return terms.mean(), updated
 
     return Objective(loss, (variables.pop("params"), variables, images, labels), has_aux=True)
+
+
+def denoising_objective(shape: tuple[int, ...], dtype: str, fused: bool) -> Objective:
+    model, keys = Denoiser(fused, dtype), jax.random.split(jax.random.key(0), 3)
+    images = jax.random.normal(keys[0], shape, dtype)
+    time = jax.random.normal(keys[1], (len(images), 256), dtype)
+    result, shapes = jax.eval_shape(model.init_with_output, keys[2], images, time)
+    noise = jax.random.normal(keys[2], result.shape)
+
+    def loss(variables: Any, images: jax.Array, time: jax.Array, noise: jax.Array) -> jax.Array:
+        return optax.squared_error(jnp.asarray(model.apply(variables, images, time)), noise).mean()
+
+    return Objective(loss, (random_variables(shapes), images, time, noise))

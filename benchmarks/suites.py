@@ -1,5 +1,8 @@
 """Which workloads are timed."""
 
+import dataclasses
+import math
+
 from .workloads import OTHER_LOSSES, Workload
 
 
@@ -84,7 +87,29 @@ def shapes(gpu: bool) -> list[Workload]:
     return [Workload(name, shape, dtype, axis) for name, shape, axis in rows]
 
 
+def cliffs(gpu: bool) -> list[Workload]:
+    """The kinds of shape that suit kernels worst."""
+    elements, dtype = (1 << 26, "bfloat16") if gpu else (1 << 22, "float32")
+
+    def filled(operation: str, *sizes: int) -> Workload:
+        return Workload(operation, (elements // math.prod(sizes), *sizes), dtype)
+
+    return [
+        *(filled("cross entropy", n) for n in (130, 257, 513, 50257, 1 << 21)),
+        filled("instance norm", 8, 8, 32),
+        filled("group norm", 15, 15, 32),
+        filled("group norm", 15, 15, 1280),
+        filled("group norm", 2, 2, 512),
+        dataclasses.replace(filled("group norm", 512), groups=1),
+        filled("batch norm", 512),
+        dataclasses.replace(filled("huber", 1), is_mapped=True),
+        dataclasses.replace(filled("cross entropy", 10), is_mapped=True),
+        dataclasses.replace(filled("multiply", 2), secondary_shape=(elements // 2, 1)),
+    ]
+
+
 SUITES = {
+    "cliffs": cliffs,
     "layers": layers,
     "row-norms": row_norms,
     "row-shapes": row_shapes,

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from .timing import Runner, on_gpu
-from .workloads import GROUPS, ROW_NORMS, Workload
+from .workloads import ROW_NORMS, Workload
 
 
 def _forward(workload: Workload) -> tuple[Callable[..., Any], list[Any], Any]:
@@ -52,7 +52,7 @@ def _forward(workload: Workload) -> tuple[Callable[..., Any], list[Any], Any]:
     function = {
         "batch norm": lambda x, g, b: functional.batch_norm(x, None, None, g, b, training=True),
         "instance norm": lambda x, g, b: functional.instance_norm(x, weight=g, bias=b),
-        "group norm": lambda x, g, b: functional.group_norm(x, GROUPS, g, b),
+        "group norm": lambda x, g, b: functional.group_norm(x, workload.groups, g, b),
     }[workload.operation]
     return function, [x, gamma, beta], data()
 

@@ -12,12 +12,12 @@ import optax
 
 import jaxmps
 
-GROUPS = 32
-
-# Passes over x that the work needs. An image's second read can come from cache.
-_PASSES = {"batch norm": 8, "instance norm": 5, "group norm": 5, "cross entropy": 3}
+# Passes over x that the work needs. A second read can come from the chip, but a whole batch seldom
+# fits there.
+IMAGE_NORMS = {"batch norm": 8, "frozen batch norm": 5, "instance norm": 5, "group norm": 5}
 ROW_NORMS = {"layer norm": 5, "RMS norm": 5, "sum, then RMS norm": 8}
-_PASSES |= ROW_NORMS
+PASSES = IMAGE_NORMS | ROW_NORMS | {"cross entropy": 3}
+ARITHMETIC = ("add", "subtract", "multiply", "divide")
 
 _PLAIN_LOSSES: dict[str, Callable[..., jax.Array]] = {
     "mean_absolute_error": lambda y, t: jnp.abs(y - t),
@@ -40,61 +40,82 @@ class Workload:
     dtype: str = "float32"
     channel_axis: int = -1
     secondary_shape: tuple[int, ...] | None = None  # for arithmetic
+    groups: int = 32  # for group norm
+    is_mapped: bool = False  # by `vmap` over axis 0; not for norms
 
     @property
     def label(self) -> str:
-        shapes = (
-            [self.shape] if self.secondary_shape is None else [self.shape, self.secondary_shape]
-        )
-        layout = {-1: " NHWC", 1: " NCHW"}[self.channel_axis] if len(self.shape) == 4 else ""
+        shapes = filter(None, [self.shape, self.secondary_shape])
+        has_layout = len(self.shape) == 4 and self.operation in PASSES
+        layout = {-1: " NHWC", 1: " NCHW"}[self.channel_axis] if has_layout else ""
         sizes = ", ".join("×".join(map(str, shape)) for shape in shapes)  # noqa: RUF001
-        return f"{self.operation}{layout * (self.operation in _PASSES)} {sizes} {self.dtype}"
+        groups = f" in {self.groups}" * (self.operation == "group norm" and self.groups != 32)
+        return f"{'vmap of ' * self.is_mapped}{self.operation}{layout} {sizes}{groups} {self.dtype}"
 
     @property
     def floor_bytes(self) -> int | None:
-        passes = _PASSES.get(self.operation)
+        passes = PASSES.get(self.operation)
         return passes and passes * math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+    @property
+    def real(self) -> str:
+        return "float64" if self.dtype == "float64" else "float32"
 
     def arrays(self) -> tuple[tuple[Any, ...], tuple[Any, ...], Any]:
         """The arguments to differentiate, the other ones, and the cotangent."""
-        keys = iter(jax.random.split(jax.random.key(0), 5))
+        keys = iter(jax.random.split(jax.random.key(0), 6))
 
         def normal(shape: Any, dtype: Any = self.dtype) -> jax.Array:
             return jax.random.normal(next(keys), shape, dtype)
 
-        def uniform(shape: Any) -> jax.Array:
-            return jax.random.uniform(next(keys), shape, self.dtype, 0.1, 0.9)
+        def uniform(shape: Any, dtype: Any = self.dtype) -> jax.Array:
+            return jax.random.uniform(next(keys), shape, dtype, 0.1, 0.9)
 
         channels = self.shape[self.channel_axis]
-        if self.operation in ROW_NORMS:
-            count = 2 if self.operation == "layer norm" else 1
-            varied = normal(self.shape), *(normal((channels,), "float32") for _ in range(count))
-            if self.operation != "sum, then RMS norm":
-                return varied, (), normal(self.shape)
-            # The branch's gradient is x's. Returned twice, it would cost a needless copy.
-            return varied, (normal(self.shape),), (normal(self.shape), normal(self.shape))
         if self.operation.endswith("norm"):
-            parameters = normal((channels,), "float32"), normal((channels,), "float32")
-            return (normal(self.shape), *parameters), (), normal(self.shape)
+            count = 1 if "RMS" in self.operation else 2
+            varied = normal(self.shape), *(normal((channels,), self.real) for _ in range(count))
+            if self.operation == "sum, then RMS norm":
+                # The branch's gradient is x's. Returned twice, it would cost a needless copy.
+                return varied, (normal(self.shape),), (normal(self.shape), normal(self.shape))
+            count = 2 if self.operation == "frozen batch norm" else 0
+            statistics = tuple(uniform((channels,), self.real) for _ in range(count))
+            return varied, statistics, normal(self.shape)
+        one = jnp.ones(self.shape[: self.is_mapped], self.real)
         if self.operation == "cross entropy":
             positions = tuple(
                 n for i, n in enumerate(self.shape) if i != self.channel_axis % len(self.shape)
             )
-            labels = jax.random.randint(next(keys), positions, 0, channels)
-            return (normal(self.shape),), (labels,), jnp.float32(1)
+            labels = jax.random.randint(next(keys), positions, 0, channels, "int32")
+            return (normal(self.shape),), (labels,), one
         if self.operation in OTHER_LOSSES:
-            return (uniform(self.shape),), (uniform(self.shape),), jnp.float32(1)
+            return (uniform(self.shape),), (uniform(self.shape),), one
         return (uniform(self.shape), uniform(self.secondary_shape)), (), normal(self.shape)
 
-    def with_jaxmps(self, *args: Any) -> Any:
+    def _mapped(self, function: Callable[..., Any], *args: jax.Array) -> Any:
+        if not self.is_mapped:
+            return function(*args)
+        axes = [0 if len(x) == self.shape[0] else None for x in args]
+        given = (x[0] if axis is None else x for x, axis in zip(args, axes, strict=True))
+        return jax.vmap(function, axes)(*given)
+
+    def with_jaxmps(self, *args: jax.Array) -> Any:
+        return self._mapped(self._in_jaxmps, *args)
+
+    def with_xla(self, *args: jax.Array) -> Any:
+        return self._mapped(self._in_xla, *args)
+
+    def _in_jaxmps(self, *args: Any) -> Any:
         axis = self.channel_axis
         match self.operation:
             case "batch norm":
                 return jaxmps.batch_norm(*args, channel_axis=axis)[0]
+            case "frozen batch norm":
+                return jaxmps.batch_norm_inference(*args, channel_axis=axis)
             case "instance norm":
                 return jaxmps.instance_norm(*args, channel_axis=axis)
             case "group norm":
-                return jaxmps.group_norm(*args, num_groups=GROUPS, channel_axis=axis)
+                return jaxmps.group_norm(*args, num_groups=self.groups, channel_axis=axis)
             case "layer norm":
                 return jaxmps.layer_norm(*args)
             case "RMS norm":
@@ -108,15 +129,21 @@ class Workload:
                 return jaxmps.loss(*args, kind=kind)
         return getattr(jaxmps, self.operation)(*args)
 
-    def with_xla(self, x: jax.Array, *args: Any) -> Any:
-        axis = self.channel_axis
+    def _in_xla(self, x: jax.Array, *args: Any) -> Any:
+        axis, shape = self.channel_axis, x.shape
         match self.operation:
-            case "batch norm":
-                layer: Any = nn.BatchNorm(use_running_average=False, axis=axis, dtype=x.dtype)
+            case "batch norm" | "frozen batch norm":
+                is_frozen = self.operation != "batch norm"
+                layer: Any = nn.BatchNorm(use_running_average=is_frozen, axis=axis, dtype=x.dtype)
             case "instance norm":
                 layer = nn.InstanceNorm(feature_axes=axis, epsilon=1e-5, dtype=x.dtype)
+            case "group norm" if axis == 1:
+                # flax's own layer takes only channels last.
+                x = x.reshape(len(x), self.groups, shape[1] // self.groups, -1)
+                args = tuple(parameter.reshape(x.shape[1:3]) for parameter in args)
+                layer = nn.LayerNorm(1e-5, x.dtype, reduction_axes=(2, 3), feature_axes=(1, 2))
             case "group norm":
-                layer = nn.GroupNorm(GROUPS, epsilon=1e-5, dtype=x.dtype)
+                layer = nn.GroupNorm(self.groups, epsilon=1e-5, dtype=x.dtype)
             case "layer norm":
                 layer = nn.LayerNorm(epsilon=1e-5, dtype=x.dtype)
             case "RMS norm":
@@ -126,16 +153,19 @@ class Workload:
                 return norm.with_xla(total, args[0]), total
             case "cross entropy":
                 loss = optax.softmax_cross_entropy_with_integer_labels
-                return loss(x.astype("float32"), *args, axis=axis).mean()
+                return loss(x.astype(self.real), *args, axis=axis).mean()
             case kind if kind in OTHER_LOSSES:
-                return _PLAIN_LOSSES[kind](x.astype("float32"), args[0].astype("float32")).mean()
+                return _PLAIN_LOSSES[kind](x.astype(self.real), args[0].astype(self.real)).mean()
             case name:
                 return getattr(jnp, name)(x, *args)
-        variables = {"params": dict(zip(("scale", "bias"), args, strict=False))}
-        return layer.apply(variables, x, mutable=["batch_stats"])[0]
+        variables = {
+            "params": dict(zip(("scale", "bias"), args, strict=False)),
+            "batch_stats": dict(zip(("mean", "var"), args[2:], strict=False)),
+        }
+        return layer.apply(variables, x, mutable=["batch_stats"])[0].reshape(shape)
 
 
-def forward_and_backward(function: Callable[..., jax.Array]) -> Callable[..., Any]:
+def forward_and_backward(function: Callable[..., jax.Array]) -> jax.stages.Wrapped:
     @jax.jit
     def both(varied: Any, fixed: Any, cotangent: jax.Array) -> Any:
         y, pullback = jax.vjp(lambda *args: function(*args, *fixed), *varied)

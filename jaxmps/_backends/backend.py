@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, Self
 
 import jax
 
@@ -63,6 +63,10 @@ class Backend(abc.ABC):
             return jax.local_devices(backend=self.platform)
         except RuntimeError:
             return []
+
+    def tailored(self) -> Self:
+        """The same with this machine's own `Device`, for a program that will run nowhere else."""
+        return self
 
     def problem(self, arrays: ArrayTypes = ()) -> str | None:
         """Why it cannot run a call with these operands and results, even on its own platform."""

@@ -5,18 +5,18 @@ import functools
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 import jax
 
 from .._msl.languages import Language
 from .._msl.variants import Variant
-from .._plan.device import NVIDIA_GPU
+from .._plan.device import ANY_NVIDIA_GPU, nvidia_gpu
+from .._plan.geometry.setting import SIMD_WIDTH
 from .._plan.plan import Launch, Plan
 from .._runtime.native import extension
 from .backend import ArrayTypes, CallSite
 from .ffi import GpuBackend
-
-_SIMD_WIDTH = 32
 
 
 def nvrtc_candidates() -> list[str]:
@@ -66,7 +66,7 @@ def _adapted(launch: Launch, plan: Plan) -> Launch:
     grid = launch.grid
     if launch.user_kernel:
         # native/compat/user/cuda.h counts on whole SIMD groups.
-        grid = dataclasses.replace(grid, threads=grid.threads + -grid.threads % _SIMD_WIDTH)
+        grid = dataclasses.replace(grid, threads=grid.threads + -grid.threads % SIMD_WIDTH)
     else:
         shared = sum(1 << launch.sharable.index(name) for name in plan.shared_parameters(launch))
         bound = {name for _, name in launch.reads + launch.writes}
@@ -93,6 +93,13 @@ class Cuda(GpuBackend):
         super().register()
         extension.set_nvrtc_candidates(nvrtc_candidates())
 
+    def tailored(self) -> Self:
+        if not (devices := self.jax_devices()):
+            return self
+        multiprocessors = min(device.core_count for device in devices)
+        memory = min(device.shared_memory_per_block_optin for device in devices)
+        return dataclasses.replace(self, device=nvidia_gpu(multiprocessors, memory))
+
     def problem(self, arrays: ArrayTypes = ()) -> str | None:
         return nvrtc_problem()
 
@@ -101,4 +108,4 @@ class Cuda(GpuBackend):
         return super().emit(Plan(plan.buffers, launches), operands, site)
 
 
-CUDA = Cuda(NVIDIA_GPU)
+CUDA = Cuda(ANY_NVIDIA_GPU)

@@ -66,6 +66,8 @@ def lower_stage(
         return lower(reference)
     if backend is None:
         return lower_kernels(None)
+    if not ctx.module_context.lowering_parameters.for_export:
+        backend = backend.tailored()
     forward_flops, backward_flops = call.stage.operation.FLOPS
     declare_cost(ctx, arrays, forward_flops if isinstance(call.stage, Forward) else backward_flops)
     return lower_on_backend(call.stage.operation.FAMILY, backend, call.request, lower_kernels)

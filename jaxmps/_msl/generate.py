@@ -33,4 +33,5 @@ if __name__ == "__main__":
     sources = read_sources(Path(kernels))
     if found := dict.fromkeys(problem for source in sources for problem in problems(source)):
         sys.exit("\n".join(found))
+    sources = [source for source in sources if processor == "gpu" or not source.is_for_gpus]
     print(*write_library(sources, VARIANTS[processor], Path(output)), sep=";")

@@ -96,6 +96,11 @@ class Source:
     def __repr__(self) -> str:
         return self.id
 
+    @property
+    def is_for_gpus(self) -> bool:
+        """Whether no CPU's plan uses it, so that it need not be built for one."""
+        return "#define GPU_ONLY" in self.text
+
     def place_of(self, position: int) -> tuple[str, int]:
         """The file and line that a position in the text came from."""
         last = list(re.finditer(r'#line (\d+) "([^"]*)"\n', self.text[:position]))[-1]

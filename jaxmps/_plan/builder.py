@@ -81,7 +81,8 @@ class PlanBuilder:
         # Metal wants a multiple of 16 bytes.
         memory = -(-threadgroup_reals * self.setting.real.itemsize // 16) * 16
         memory = 0 if device.is_cpu else memory
-        if grid.threads > device.max_threads or memory > device.threadgroup_bytes:
+        most = device.tile_bytes if "tiling" in params else device.threadgroup_bytes
+        if grid.threads > device.max_threads or memory > most:
             raise ValueError(
                 f"{kernel} asks for {grid.threads} threads and {memory} bytes, beyond {device}"
             )

@@ -11,8 +11,9 @@ from .._backends.choice import Request, usable_backends
 from .._jax.call import Call
 from .._jax.opaque import OpaqueCall
 from .._jax.target import Target
+from .._plan.fill import add_fill
 from .definition import Definition
-from .launches import Size, add_fill, add_launch
+from .launches import Size, add_launch
 from .loader import compile_error, load
 
 

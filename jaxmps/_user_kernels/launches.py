@@ -1,23 +1,16 @@
-"""Adds a user's kernel, and the filling of its outputs, to a plan."""
+"""Adds a user's kernel to a plan."""
 
 import math
 from collections.abc import Mapping, Sequence
 
 from .._msl.params import Value
 from .._plan.builder import PlanBuilder
-from .._plan.geometry.user_kernels import fill_grid, user_grid
+from .._plan.geometry.user_kernels import user_grid
 from .._plan.plan import Buffer, UserKernel
 from .definition import Definition
 from .source import VARIANT, source_of
 
 Size = tuple[int, ...]
-
-
-def add_fill(plan: PlanBuilder, buffer: Buffer, value: bytes) -> None:
-    if buffer.size != 0:
-        grid, params = fill_grid(plan.setting, buffer)
-        pattern = int.from_bytes(value * (8 // len(value)), "little")
-        plan.launch("fill", grid, {**params, "pattern": pattern}, {"buffer": buffer})
 
 
 def _metadata(name: str, shape: Sequence[int]) -> dict[str, Value]:

@@ -81,6 +81,62 @@ inline void store_and_retire(void* to, const void* from) {
                : "memory");
 }
 
+#if __CUDA_ARCH__ >= 800
+// From device to threadgroup memory, through no register: 8 bytes, or a multiple of 16.
+#define JAXMPS_BACKGROUND_COPIES
+inline void start_copy(void* to, const void* from, uint bytes) {
+  const uint place = uint(__cvta_generic_to_shared(to));
+  if (bytes == 8)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" : : "r"(place), "l"(from) : "memory");
+  for (uint i = 0; i + 16 <= bytes; i += 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                 :
+                 : "r"(place + i), "l"((const uchar*)from + i)
+                 : "memory");
+  }
+}
+
+inline void await_copies() { asm volatile("cp.async.wait_all;" : : : "memory"); }
+#endif
+
+#if __CUDA_ARCH__ >= 700
+// Accesses that other threadgroups of the launch see. Each eight bytes move as one.
+#define JAXMPS_COHERENT_ACCESS
+template <typename T>
+inline T load_coherently(const T* from) {
+  ulong words[sizeof(T) / 8];
+  if (sizeof(T) == 8)
+    asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(words[0]) : "l"(from) : "memory");
+  for (uint i = 0; i + 1 < sizeof(T) / 8; i += 2) {
+    asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];"
+                 : "=l"(words[i]), "=l"(words[i + 1])
+                 : "l"((const ulong*)from + i)
+                 : "memory");
+  }
+  T value;
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
+template <typename T>
+inline void store_coherently(T* to, T value) {
+  ulong words[sizeof(T) / 8];
+  memcpy(words, &value, sizeof(T));
+  if (sizeof(T) == 8)
+    asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" : : "l"(to), "l"(words[0]) : "memory");
+  for (uint i = 0; i + 1 < sizeof(T) / 8; i += 2) {
+    asm volatile("st.relaxed.gpu.global.v2.b64 [%0], {%1, %2};"
+                 :
+                 : "l"((ulong*)to + i), "l"(words[i]), "l"(words[i + 1])
+                 : "memory");
+  }
+}
+#endif
+
+// An atomic maximum in threadgroup memory.
+#define JAXMPS_RAISES
+inline void raise_to(uint* word, uint value) { atomicMax(word, value); }
+
 }  // namespace compat
 
 #include "cuda_launch.h"

@@ -105,4 +105,12 @@ JAXMPS_INLINE double divide(double a, double b) { return a / b; }
 
 using metal::uint3;
 
+namespace compat {
+
+// An atomic maximum in threadgroup memory. A threadgroup's threads take turns on one core.
+#define JAXMPS_RAISES
+JAXMPS_INLINE void raise_to(uint* word, uint value) { *word = *word < value ? value : *word; }
+
+}  // namespace compat
+
 #include "host_packs.h"

@@ -10,10 +10,12 @@ import numpy as np
 from ..._jax.call import Call
 from ..._jax.target import Target
 from ..._msl.params import Fields
+from ..._msl.variants import Layout
 from ..._plan.builder import dtype_option
 from ..._plan.geometry import broadcast
 from ..._plan.geometry.choice import pack_size_for
 from ..._plan.geometry.classes import ClassGeometry, Regime
+from ..._plan.geometry.setting import REDUCED_REALS
 from ..._plan.geometry.walk import Extent, Walk
 from ..._plan.plan import Buffer
 from ..elementwise import launch_sum
@@ -42,6 +44,8 @@ class ClassLossCall(Call):
             element_bytes=inputs.predictions.dtype.itemsize,
             pack_size=pack_size_for([self.given.predictions, self.given.labels]),
             in_place=in_place_classes is not None,
+            may_be_ragged=spec.kind != COSINE and in_place_classes is None,
+            may_overhang=target.items == 1 and inputs.class_weights is None,
         )
         self.real_classes = in_place_classes or self.geometry.classes
 
@@ -50,6 +54,7 @@ class ClassLossCall(Call):
         is_dense = given.labels.dtype != np.int32
         class_spread, by_class = broadcast.describe(given.class_weights, self.shape, walk.variant)
         spread, by_position = broadcast.describe(weights, self.terms_shape, walk.variant)
+        is_aligned = walk.variant.layout is Layout.ALIGNED
         adds_softmax = spec.z_loss != 0 or flags.get("has_logsumexp_cotangent", False)
         is_plain = spec.soft_cap is None and not adds_softmax
         one_hot = spec.smoothing == 0 and not is_dense and given.class_weights is None
@@ -66,6 +71,8 @@ class ClassLossCall(Call):
             staged=geometry.regime is Regime.STAGED,
             padded=geometry.is_padded,
             end_to_end=geometry.regime is Regime.END_TO_END,
+            ragged=geometry.is_ragged and is_aligned,
+            overhangs=geometry.overhangs and is_aligned,
             y_dtype=dtype_option(given.predictions),
             label_dtype=dtype_option(given.labels if is_dense else None),
             class_weight_dtype=dtype_option(given.class_weights),
@@ -83,6 +90,7 @@ class ClassLossCall(Call):
             inner=geometry.inner,
             classes=geometry.classes,
             real_classes=self.real_classes,
+            slices=geometry.slices,
             ignores=spec.ignore_index is not None,
             ignore_index=spec.ignore_index or 0,
             smoothing=spec.smoothing,
@@ -95,11 +103,11 @@ class ClassLossCall(Call):
     def _launch(
         self, kernel: str, walk: Walk, flags: Fields, reduces: bool, **buffers: Buffer | None
     ) -> None:
-        given = self.given
+        given, is_merging = self.given, flags.get("phase") == "merge_slices"
         buffers |= dict(y=given.predictions, labels=given.labels, class_weights=given.class_weights)
         self.launch(
             kernel,
-            dataclasses.replace(walk.grid, cost=math.prod(self.shape)),
+            walk.grid if is_merging else dataclasses.replace(walk.grid, cost=math.prod(self.shape)),
             self._params(walk, buffers.get("weights"), flags),
             buffers,
             self.geometry.threadgroup_reals(walk, reduces),
@@ -112,8 +120,16 @@ class ClassLossCall(Call):
         return "loss_rows" if self.geometry.regime is Regime.ROWS else "loss_positions"
 
     def launch_forward(self, flags: Fields, **buffers: Buffer | None) -> None:
-        flags = dict(flags, chained=self.geometry.is_chained)
-        self._launch(self._kernel, self.geometry.forward_walk(), flags, True, **buffers)
+        geometry = self.geometry
+        walk, measuring = geometry.forward_walk(), dict(chained=geometry.is_chained)
+        if geometry.slices == 1:
+            return self._launch(self._kernel, walk, {**flags, **measuring}, True, **buffers)
+        slices = self.scratch("slices", (geometry.positions, geometry.slices, REDUCED_REALS))
+        self._launch(
+            self._kernel, walk, dict(measuring, phase="measure_slices"), True, slices=slices
+        )
+        merging = dict(flags, phase="merge_slices")
+        self._launch(self._kernel, geometry.merging_walk(), merging, True, slices=slices, **buffers)
 
     def forward(self, save: bool) -> tuple[LossOutputs[Buffer], SoftmaxSaved[Buffer] | None]:
         spec, saved = self.spec, None
@@ -127,7 +143,7 @@ class ClassLossCall(Call):
             terms = self.output("terms", self.terms_shape)
             self.launch_forward(flags, terms=terms, **buffers)
             return LossOutputs(terms), saved
-        partials_shape = (1, self.geometry.forward_walk().grid.threadgroups, 1, 1)
+        partials_shape = (1, self.geometry.concluding_walk().grid.threadgroups, 1, 1)
         sums, counts = (self.scratch(name, partials_shape) for name in ("sums", "counts"))
         self.launch_forward(flags, terms=sums, counts=counts, **buffers)
         total = self.output("sum", ())
@@ -156,6 +172,8 @@ class ClassLossCall(Call):
         if wanted == {"weights"}:
             return out
 
+        if wanted & {"labels", "class_weights"}:
+            self.geometry = dataclasses.replace(self.geometry, may_be_ragged=False)
         per_element = None
         if "class_weights" in wanted:
             per_element = self.scratch("dclass_weights", self.shape)

@@ -9,10 +9,12 @@ from ..._jax.call import Call
 from ..._jax.target import Target
 from ..._msl.params import Fields, Value
 from ..._plan.builder import dtype_option
+from ..._plan.fill import add_fill
 from ..._plan.geometry import broadcast
 from ..._plan.geometry.choice import choose_walk, pack_size_for, whole_plane_walk
 from ..._plan.geometry.partials import gather
 from ..._plan.geometry.setting import REDUCED_REALS
+from ..._plan.geometry.tiles import Load, Tiling, choose_tiling
 from ..._plan.geometry.walk import Extent, Purpose, Walk
 from ..._plan.plan import Buffer
 from .spec import NormInputs, NormSpec
@@ -23,6 +25,7 @@ PER_CHANNEL = ("gamma", "beta", "mean", "variance")
 PER_ELEMENT = ("x", "residual")
 # What the kernels sum for each channel.
 _CHANNEL_GRADIENTS = ("gamma", "beta", "mean", "deviation")
+_ONE_LAUNCH = {Tiling: "norm_tiles", Walk: "norm_plane"}
 
 # By the kernels' names for them, or for gradients by the name of the input.
 Buffers = dict[str, Buffer]
@@ -53,25 +56,39 @@ class NormCall(Call):
     def _walk(self, purpose: Purpose) -> Walk:
         return choose_walk(self.setting, self.extent, self._pack_size, purpose)
 
-    def whole_planes(self) -> Walk | None:
-        """The walk in which one team sees all of a statistic, if that is a good way to do it."""
-        if self.spec.group_size != 1:
-            return None
-        return whole_plane_walk(self.setting, self.extent, self._pack_size)
+    def _in_one_launch(self, per_image: bool, *held: str) -> Tiling | Walk | None:
+        """The way to sum and write in one launch, if that beats separate ones.
+
+        Either threadgroups hold the named arrays in tiles, or one team sees all of a statistic.
+        """
+        setting, size = self.setting, self.spec.group_size
+        if "mask" not in self.known:
+            load = Load(tuple(self.known[name].dtype.itemsize for name in held), size)
+            if tiling := choose_tiling(setting, self.extent, self._pack_size, load):
+                return tiling
+        if per_image and size == 1:
+            return whole_plane_walk(setting, self.extent, self._pack_size)
+        return None
 
     def _per_channel(self, name: str, dtype: np.dtype | None = None) -> Buffer:
         return self.output(name, [self.extent.planes], dtype)
 
     def _launch_walk(
-        self, kernel: str, walk: Walk, uses: Mapping[str, Buffer], reduced: int, **flags: bool
+        self, kernel: str, way: Walk | Tiling, uses: Buffers, reduced: int, **flags: bool
     ) -> None:
-        """`reduced` is how many numbers the threads exchange for each column or team."""
+        """`reduced` is how many numbers a walk's threads exchange for each column or team."""
+        if isinstance(way, Tiling):
+            walk, memory, tiling = way.walk, way.threadgroup_reals, dict(tiling=way.params)
+            flags["meets"], uses = way.members > 1, uses | self._blank_boards(way)
+        else:
+            walk, memory, tiling = way, reduced and way.threadgroup_reals(reduced), {}
         x, result = self.known["x"], uses.get("y") or uses.get("dy")
         spread, mask = broadcast.describe(uses.get("mask"), x.shape, walk.variant)
+        is_direct = not walk.planar and self.extent.inner == walk.folds == 1
         # Only what a launch uses enters its options, so that more launches share a compilation.
         options: Fields = dict(
             planar=walk.planar,
-            direct=not walk.planar and self.extent.inner == walk.folds == 1 and "gamma" in uses,
+            direct=is_direct and "gamma" in uses and not tiling,
             x_dtype=dtype_option(x),
             y_dtype=dtype_option(result),
             residual_dtype=dtype_option(self.known.get("residual") if result else None),
@@ -87,8 +104,16 @@ class NormCall(Call):
             mask=mask,
             epsilon=self.spec.epsilon,
             leak=self.spec.leak,
+            **tiling,
         )
-        self.launch(kernel, walk.grid, params, uses, reduced and walk.threadgroup_reals(reduced))
+        self.launch(kernel, way.grid, params, uses, memory)
+
+    def _blank_boards(self, tiling: Tiling) -> Buffers:
+        if tiling.members == 1:
+            return {}
+        boards = self.scratch("boards", tiling.board_shape)
+        add_fill(self, boards, b"\xff")
+        return {"boards": boards}
 
     def _launch_finish(
         self,
@@ -141,9 +166,13 @@ class NormCall(Call):
         uses = self._select(*PER_ELEMENT, *PER_CHANNEL, "y", "gates")
         self._launch_walk("norm_apply", self._walk(Purpose.MAP), uses, reduced=0)
 
-    def measure_and_apply(self, walk: Walk) -> None:
-        self._add_statistics()
-        self._launch_walk("norm_plane", walk, self.known, reduced=4)
+    def measure_and_apply(self, per_image: bool) -> None:
+        if way := self._in_one_launch(per_image, "x"):
+            self._add_statistics()
+            self._launch_walk(_ONE_LAUNCH[type(way)], way, self.known, reduced=4)
+        else:
+            self.measure()
+            self.apply()
 
     def element_gradients(self, wanted: Set[str]) -> Buffers:
         """Outputs for the wanted gradients that have x's shape."""
@@ -151,17 +180,17 @@ class NormCall(Call):
         return {name: self.output(f"d{name}", b.shape, b.dtype) for name, b in arrays.items()}
 
     def _launch_backward(
-        self, kernel: str, walk: Walk, out: Buffers, through_statistics: bool, more: Buffers
+        self, kernel: str, way: Walk | Tiling, out: Buffers, through_statistics: bool, more: Buffers
     ) -> None:
         uses = self._select(*NormInputs._fields, "dy", "gates") | more
         uses |= {f"d{name}": buffer for name, buffer in out.items()}
-        if kernel == "norm_backward":
+        if kernel != "norm_plane_backward":
             uses.pop("count", None)
         if "gates" in uses or self.spec.activation == "identity":
             uses.pop("residual", None)
         self._launch_walk(
             kernel,
-            walk,
+            way,
             uses,
             reduced=int("plain_sums" in uses or "dgamma" in uses),
             sums="plain_sums" in uses,
@@ -207,11 +236,15 @@ class NormCall(Call):
         walk = self._walk(Purpose.MAP)
         self._launch_backward("norm_backward", walk, out, bool(feedback), feedback)
 
-    def gradients_through_statistics(self, wanted: Set[str]) -> Buffers:
+    def gradients_through_statistics(self, wanted: Set[str], per_image: bool) -> Buffers:
         """For statistics that are x's own: one pass that sums, and for x one that writes."""
         out = self.element_gradients(wanted)
         if "x" not in wanted:
             return self.channel_gradients(out)
+        if way := self._in_one_launch(per_image, "x", "dy"):
+            out |= {name: self._per_channel(f"d{name}") for name in ("gamma", "beta")}
+            self._launch_backward(f"{_ONE_LAUNCH[type(way)]}_backward", way, out, True, {})
+            return out
         if self.spec.group_size == 1:
             sums = self.channel_gradients({}, feeds_back=True)
             self.known |= dict(offsets=sums["mean"], roots=sums["deviation"])
@@ -220,9 +253,3 @@ class NormCall(Call):
             self.known |= self._pool(sums)
         self.propagate(out)
         return out | dict(gamma=sums["gamma"], beta=sums["beta"])
-
-    def plane_gradients(self, walk: Walk, wanted: Set[str]) -> Buffers:
-        out = self.element_gradients(wanted)
-        out |= {name: self._per_channel(f"d{name}") for name in ("gamma", "beta")}
-        self._launch_backward("norm_plane_backward", walk, out, True, {})
-        return out

@@ -250,9 +250,8 @@ class NormalizeBatch(_BatchOperation[tuple[jax.Array, Moments], _MomentsAndGates
     ) -> tuple[tuple[jax.Array, Moments], _MomentsAndGates]:
         if target.is_one_piece(inputs.x.shape):
             call = NormCall(target, self.spec, inputs)
-            call.measure()
             call.add_result(save)
-            call.apply()
+            call.measure_and_apply(per_image=False)
             y, moments, gates = call.run_forward()
         else:
             moments, _ = Measure(self.spec).forward(target, inputs, save)
@@ -278,7 +277,7 @@ class NormalizeBatch(_BatchOperation[tuple[jax.Array, Moments], _MomentsAndGates
             return self._gradients(target, inputs, wanted, dy, gates)
         if target.is_one_piece(inputs.x.shape) and by_mean is None and by_variance is None:
             call = NormCall(target, self.spec, inputs, dy=dy, gates=gates)
-            return call.run(call.gradients_through_statistics(wanted))
+            return call.run(call.gradients_through_statistics(wanted, per_image=False))
 
         # The statistics' gradients must be summed over shards, or added to, between the passes.
         sums = self._gradients(target, inputs, {"mean"}, dy, gates)
@@ -317,11 +316,7 @@ class NormalizeImage(_Norm[jax.Array, _MomentsAndGates]):
             return y, (moments, gates)
         call = NormCall(target, self.spec, inputs)
         call.add_result(save)
-        if walk := call.whole_planes():
-            call.measure_and_apply(walk)
-        else:
-            call.measure()
-            call.apply()
+        call.measure_and_apply(per_image=True)
         y, moments, gates = call.run_forward()
         return y, (moments, gates)
 
@@ -338,9 +333,7 @@ class NormalizeImage(_Norm[jax.Array, _MomentsAndGates]):
             return NormalizeBatch(self.spec).backward(target, inputs, saved, of_both, wanted)
         moments, gates = saved
         call = NormCall(target, self.spec, inputs.with_moments(moments), dy=cotangents, gates=gates)
-        if walk := call.whole_planes():
-            return call.run(call.plane_gradients(walk, wanted))
-        return call.run(call.gradients_through_statistics(wanted))
+        return call.run(call.gradients_through_statistics(wanted, per_image=True))
 
 
 def _signed_root(value: jax.Array) -> jax.Array:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import enum
+import math
 
+from ..._msl.variants import Layout
 from . import cpu
 from .choice import choose_walk
-from .setting import REDUCED_REALS, Setting, ceil_div, power_of_two_below
+from .setting import REDUCED_REALS, Setting, ceil_div, power_of_two_above, power_of_two_below
 from .walk import Extent, Purpose, Walk
 
 # Up to this many adjacent classes, one thread takes a whole row.
@@ -24,6 +26,11 @@ _POSITIONS_FOR_FULL_PACKS = 1 << 18
 _PART_STEPS = 64
 # Sizes for a team that works in place, each with the packs that a row must have for it.
 _IN_PLACE_TEAMS = {1024: 12288, 512: 2048}
+# A GPU's team for a short row is small enough for each thread to have this many steps.
+_ROW_STEPS = {Purpose.ROWS: 8, Purpose.MAP: 8}
+_SMALLEST_TEAM = {Purpose.ROWS: 4, Purpose.MAP: 4}
+# Fewer steps would not repay a slice.
+_SLICE_STEPS = 8
 
 
 class Regime(enum.Enum):
@@ -42,6 +49,9 @@ class ClassGeometry:
     element_bytes: int  # of the predictions
     pack_size: int
     in_place: bool = False  # one launch makes both passes, over rows of any length
+    # What the kernels allow for these operands: `ragged` and `overhangs` in class_loss.h.
+    may_be_ragged: bool = False
+    may_overhang: bool = False
 
     @property
     def positions(self) -> int:
@@ -64,7 +74,7 @@ class ClassGeometry:
     def is_chained(self) -> bool:
         """Whether a thread has so many steps along a row that it must sum them in parts."""
         if self.regime is Regime.ROWS:
-            return self.forward_walk().steps > 2 * _PART_STEPS
+            return self.forward_walk().slice_steps > 2 * _PART_STEPS
         return self.regime is Regime.POSITIONS and self.classes > 2 * _PART_STEPS
 
     @property
@@ -92,8 +102,63 @@ class ClassGeometry:
         return dataclasses.replace(walk, across=min(walk.across, rows))
 
     def _row_walk(self, purpose: Purpose) -> Walk:
-        extent = Extent(1, self.outer, self.classes)
-        return choose_walk(self.setting, extent, self.pack_size, purpose)
+        length, pack_size = self.classes, self.pack_size
+        if self.is_ragged:
+            pack_size = self._ragged_pack_size
+            shift = pack_size - math.gcd(length, pack_size)
+            length = ceil_div(length + shift, pack_size) * pack_size
+        walk = choose_walk(self.setting, Extent(1, self.outer, length), pack_size, purpose)
+        if walk.variant.layout is not Layout.ALIGNED or self.in_place:
+            return walk
+        steps = walk.across * walk.steps // _ROW_STEPS[purpose]
+        across = max(_SMALLEST_TEAM[purpose], power_of_two_above(steps))
+        down = self.setting.threads // across
+        fills = self.outer * self.setting.items >= down * self.setting.device.resident_threadgroups
+        if across >= walk.across or not fills:
+            return walk
+        walk = dataclasses.replace(
+            walk, across=across, down=min(down, power_of_two_above(self.outer))
+        )
+        return walk.sliced(walk.steps)
+
+    @property
+    def _ragged_pack_size(self) -> int:
+        pack_size = self.setting.variant(self.pack_size).pack_size
+        fits = self.may_overhang or self.outer * self.classes % pack_size == 0
+        return pack_size if fits else 4
+
+    @property
+    def overhangs(self) -> bool:
+        return self.is_ragged and self.outer * self.classes % self._ragged_pack_size != 0
+
+    @property
+    def is_ragged(self) -> bool:
+        if self.setting.device.is_cpu or self.regime is not Regime.ROWS or not self.may_be_ragged:
+            return False
+        size = self._ragged_pack_size
+        fits = self.may_overhang or self.outer * self.classes % size == 0
+        return fits and self.classes % size != 0 and self.classes > size
+
+    def _forward_row_walk(self) -> Walk:
+        """Rows that are too few to fill the device are cut into slices."""
+        walk, device = self._row_walk(Purpose.ROWS), self.setting.device
+        wanted = cpu.THREADGROUPS if device.is_cpu else device.resident_threadgroups
+        fewest = cpu.SLICE_STEPS if device.is_cpu else _SLICE_STEPS
+        slices = min(wanted // (walk.tiles * self.setting.items), walk.steps // fewest)
+        return walk.sliced(ceil_div(walk.steps, slices)) if slices > 1 else walk
+
+    @property
+    def slices(self) -> int:
+        """Of a row, in the forward pass."""
+        return self.forward_walk().slices if self.regime is Regime.ROWS else 1
+
+    def merging_walk(self) -> Walk:
+        """Over the results of each row's slices."""
+        return choose_walk(self.setting, Extent(1, self.outer, self.slices), 1, Purpose.ROWS)
+
+    def concluding_walk(self) -> Walk:
+        """That of the launch that makes the terms."""
+        return self.merging_walk() if self.slices > 1 else self.forward_walk()
 
     def _in_place_walk(self) -> Walk:
         """Large teams mean few rows in flight, so more of each is in cache for its second read."""
@@ -110,7 +175,7 @@ class ClassGeometry:
     def forward_walk(self) -> Walk:
         if self.in_place:
             return self._in_place_walk()
-        return self._row_walk(Purpose.ROWS) if self.regime is Regime.ROWS else self._position_walk()
+        return self._forward_row_walk() if self.regime is Regime.ROWS else self._position_walk()
 
     def backward_walk(self) -> Walk:
         if self.regime is Regime.ROWS:

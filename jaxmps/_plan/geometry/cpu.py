@@ -15,7 +15,7 @@ _ROW_PACK = 1024
 # float32 elements in a cache line, and in the widest vector.
 _LINE = 16
 # Steps that repay a threadgroup's set-up.
-_SLICE_STEPS = 128
+SLICE_STEPS = 128
 # A reduction is cut into about this many threadgroups, to share among the cores.
 THREADGROUPS = 16
 # Joining rows must leave at least this many, since it multiplies the set-up.
@@ -54,6 +54,6 @@ def choose(setting: Setting, extent: Extent, purpose: Purpose, by_columns: bool)
     walk = _columns(setting, extent) if by_columns else _planar(setting, extent, purpose)
     all_steps = walk.unsliced_threadgroups * walk.steps * setting.items
     steps = {Purpose.ROWS: walk.steps, Purpose.PLANES: walk.steps, Purpose.POSITIONS: 1}.get(
-        purpose, min(MAX_CHAIN, max(_SLICE_STEPS, all_steps // THREADGROUPS))
+        purpose, min(MAX_CHAIN, max(SLICE_STEPS, all_steps // THREADGROUPS))
     )
     return dataclasses.replace(walk.sliced(steps), streams=streams(setting, math.prod(extent)))

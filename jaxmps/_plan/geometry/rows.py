@@ -11,13 +11,12 @@ from ..._msl.translate import MAX_THREADS
 from ..._msl.variants import Layout, Variant
 from ..plan import Grid
 from . import cpu, gpu
-from .setting import Setting, ceil_div
+from .setting import SIMD_WIDTH, Setting, ceil_div
 from .walk import MAX_CHAIN
 
 # MOST_PACKS in row_norm.h.
 _MOST_PACKS = 4
 _MOST_FLOAT32_PACKS_ON_CPU = 8
-_SIMD_WIDTH = 32
 # A larger team would leave a thread too few registers for its packs.
 _LARGEST_TEAM = 512
 # What `sum_over_team` needs for each thread.
@@ -54,8 +53,6 @@ _TUNING = {
     Work.SUMMING_BACKWARD: _BACKWARD,
 }
 _STEPS = 4
-# Of the threadgroups that `Device.resident_threadgroups` counts.
-_USUAL_PER_MULTIPROCESSOR = 4
 
 
 class Rows(NamedTuple):
@@ -66,7 +63,7 @@ class Rows(NamedTuple):
 
 def _lanes(threads: int) -> int:
     """Threads take up whole SIMD groups."""
-    return ceil_div(threads, _SIMD_WIDTH) * _SIMD_WIDTH
+    return ceil_div(threads, SIMD_WIDTH) * SIMD_WIDTH
 
 
 class Teams(NamedTuple):
@@ -207,7 +204,7 @@ def _gpu_teams(setting: Setting, rows: Rows, pack_size: int, tuning: _Tuning) ->
         elements = abs(math.log2(teams.packs * variant.pack_size / best_elements))
         threads = abs(math.log2(teams.threads / tuning.threads))
         # Narrow loads are adjacent only across a team.
-        is_scattered = variant.layout is Layout.STRIDED and teams.size < _SIMD_WIDTH // 2
+        is_scattered = variant.layout is Layout.STRIDED and teams.size < SIMD_WIDTH // 2
         scattering = is_scattered * teams.packs
         return teams.resident_threads / useful + elements / 8 + threads / 16 + scattering
 
@@ -226,7 +223,7 @@ def _on_gpu(setting: Setting, rows: Rows, pack_size: int, work: Work) -> RowWalk
     is_backward = work in (Work.BACKWARD, Work.SUMMING_BACKWARD)
     teams = _gpu_teams(setting, rows, pack_size, _TUNING[work])
     columns = ceil_div(rows.length, teams.width) * rows.period * setting.items
-    multiprocessors = max(1, setting.device.resident_threadgroups // _USUAL_PER_MULTIPROCESSOR)
+    multiprocessors = setting.device.multiprocessors
     at_once = max(1, multiprocessors * teams.per_multiprocessor * teams.together // columns)
     steps = ceil_div(rows.count // rows.period, at_once)
     if work is Work.SUMMING_BACKWARD:

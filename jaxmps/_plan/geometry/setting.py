@@ -12,6 +12,7 @@ from ..device import Device
 TYPICAL_BATCH = 32
 # The most numbers that a thread brings to a reduction over its team.
 REDUCED_REALS = 5
+SIMD_WIDTH = 32
 
 
 def ceil_div(a: int, b: int) -> int:

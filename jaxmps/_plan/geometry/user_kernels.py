@@ -1,27 +1,14 @@
-"""Grids for a user's kernel, and for filling its outputs."""
+"""The grid of a user's kernel."""
 
 import math
 from collections.abc import Sequence
 
-from ..._msl.params import Fields
-from ..._msl.variants import Layout, Variant
-from ..plan import Buffer, Grid
-from .setting import Setting, ceil_div
+from ..._msl.variants import Variant
+from ..plan import Grid
+from .setting import ceil_div
 
 # What one thread of an unknown kernel is taken to cost, in elements visited.
 _COST_PER_THREAD = 16
-# Words of eight bytes that each thread fills.
-_FILL_WORDS_ON_CPU = 8192
-_FILL_WORDS_ON_GPU = 4
-
-
-def fill_grid(setting: Setting, buffer: Buffer) -> tuple[Grid, Fields]:
-    """See native/kernels/lib/fill.metal."""
-    threads = setting.threads
-    words = _FILL_WORDS_ON_CPU if setting.device.is_cpu else _FILL_WORDS_ON_GPU
-    threadgroups = ceil_div(buffer.nbytes, 8 * threads * words)
-    grid = Grid(setting.variant(8, Layout.ALIGNED), threadgroups, threads, buffer.size)
-    return grid, {"bytes": buffer.nbytes, "threads": threads, "words": words}
 
 
 def user_grid(

@@ -8,10 +8,11 @@ struct FillParams {
   uint words;     // of eight bytes, for each thread
 };
 
-// The buffer must be aligned to eight bytes, so a call has one item.
+// Each item must be aligned to eight bytes.
 kernel void fill(constant FillParams& p [[buffer(0)]], device uchar* buffer [[buffer(1)]],
                  uint3 threadgroup_position [[threadgroup_position_in_grid]],
                  uint thread_index [[thread_index_in_threadgroup]]) {
+  buffer += threadgroup_position.y * p.bytes;
   const ulong start = ulong(threadgroup_position.x) * p.threads * p.words;
   const ulong limit = min(start + p.threads * p.words, p.bytes / 8);
   for (ulong word = start + thread_index; word < limit; word += p.threads) {

@@ -139,7 +139,8 @@ INLINE void store_wide(Sink to, Span span, Wide<T, N> block) {
   *(device Wide<T, N>*)first = block;
 }
 
-INLINE void load(thread Pack& pack, Source from, Span span) {
+template <typename From>
+INLINE void load(thread Pack& pack, From from, Span span) {
   if (from.dtype == kFloat) {
     const Wide<float, PACK_SIZE> block = load_wide<float, PACK_SIZE>(from, span);
     EACH_ELEMENT (i, span) pack.element[i] = block.part[i];

@@ -58,25 +58,16 @@ struct Place {
 // Most walks have one tile or one line, and a division costs a GPU twenty instructions.
 INLINE uint small_quotient(uint a, uint b) { return b == 1 ? a : a / b; }
 
-INLINE Place place_of(constant Walk& walk, bool planar, uint3 threadgroup_position,
-                      uint3 threadgroups, uint thread_index) {
-  uint number = threadgroup_position.x;
+INLINE Place place_in(constant Walk& walk, bool planar, uint item, uint block, uint slice,
+                      uint tile, uint thread_index) {
   Place at;
-  at.item = threadgroup_position.y;
-  if (walk.reversed != 0) {
-    // The pass before swept all items at once, so take the end of every item first.
-    const ulong rank = ulong(threadgroups.x) * threadgroups.y - 1 -
-                       (ulong(threadgroup_position.y) * threadgroups.x + threadgroup_position.x);
-    number = uint(threadgroups.y == 1 ? rank : quotient(rank, threadgroups.y));
-    at.item = uint(rank - ulong(number) * threadgroups.y);
-  }
+  at.item = item;
+  at.block = block;
+  at.slice = slice;
+  at.tile = tile;
   at.planar = planar;
   at.backwards = false;
   at.ahead = walk.ahead;
-  const uint rest = small_quotient(number, walk.tiles);
-  at.tile = number - rest * walk.tiles;
-  at.block = walk.blocks == 1 ? 0 : rest / walk.slices;
-  at.slice = rest - at.block * walk.slices;
   at.y = LAYOUT == SOLO || walk.down == 1 ? 0 : thread_index / walk.across;
   at.x = LAYOUT == SOLO ? 0 : thread_index - at.y * walk.across;
   at.plane = at.tile * walk.down + at.y;
@@ -110,6 +101,22 @@ INLINE Place place_of(constant Walk& walk, bool planar, uint3 threadgroup_positi
   return at;
 }
 
+INLINE Place place_of(constant Walk& walk, bool planar, uint3 threadgroup_position,
+                      uint3 threadgroups, uint thread_index) {
+  uint number = threadgroup_position.x, item = threadgroup_position.y;
+  if (walk.reversed != 0) {
+    // The pass before swept all items at once, so take the end of every item first.
+    const ulong rank = ulong(threadgroups.x) * threadgroups.y - 1 -
+                       (ulong(threadgroup_position.y) * threadgroups.x + threadgroup_position.x);
+    number = uint(threadgroups.y == 1 ? rank : quotient(rank, threadgroups.y));
+    item = uint(rank - ulong(number) * threadgroups.y);
+  }
+  const uint rest = small_quotient(number, walk.tiles);
+  const uint block = walk.blocks == 1 ? 0 : rest / walk.slices;
+  return place_in(walk, planar, item, block, rest - block * walk.slices, number - rest * walk.tiles,
+                  thread_index);
+}
+
 // The elements of this thread's k-th step; empty beyond its last.
 INLINE Span span_at(constant Walk& walk, thread const Place& at, uint k) {
   const uint step = at.backwards ? at.steps - 1 - k : k;
@@ -120,6 +127,9 @@ INLINE Span span_at(constant Walk& walk, thread const Place& at, uint k) {
   span.streams = walk.streams != 0;
   return span;
 }
+
+// `span` is that of step `k`. tile.h has the same for an array that the threadgroup holds.
+INLINE void load_step(thread Pack& pack, Source from, Span span, uint) { load(pack, from, span); }
 
 // For a second pass over the same elements. A GPU starts where the first ended, which is likeliest
 // to be in cache. A CPU has them all there, and meanwhile fetches the next plane.

@@ -22,6 +22,9 @@
 #include "short_rows.h"
 #endif
 
+// A few long rows are each cut into slices, whose results a second launch merges.
+enum Phase : uint { kWholeRows, kMeasureSlices, kMergeSlices };
+
 // A position is one term: a row of classes. In the row kernels a team takes one position, and a
 // pack holds some of its classes. In the position kernels a pack holds one class of several
 // positions, and the thread steps through the classes.
@@ -38,6 +41,9 @@ struct LossOptions {
   uint has_z_loss;
   uint sliced;       // these are only some of the classes, so an index may lie beyond them
   uint has_filling;  // row kernels: the last classes only align the rows
+  uint ragged;       // row kernels: see `row_place`
+  uint overhangs;    // if ragged: the last pack reaches beyond the array
+  uint phase;        // loss_rows
   uint y_dtype;
   uint label_dtype;  // kAbsent for class indices
   uint class_weight_dtype;
@@ -75,6 +81,7 @@ struct LossParams {
   ulong inner;
   uint classes;
   uint real_classes;  // without the filling
+  uint slices;        // of each row, unless the phase is kWholeRows
   uint ignores;
   int ignore_index;
   real smoothing;
@@ -147,6 +154,38 @@ INLINE void load_weights(thread Pack& weights, constant LossParams& p, LossOptio
   }
 }
 
+// Rows of any length can have wide loads. If they are ragged, a row's packs start at the boundary
+// before it, and so its first and last hold elements of its neighbours, which are then hidden. The
+// walk is over rows that are long enough for that.
+INLINE Place row_place(constant LossParams& p, LossOptions o, uint3 threadgroup_position,
+                       uint3 threadgroups, uint thread_index) {
+  Place at = place_of(p.walk, true, threadgroup_position, threadgroups, thread_index);
+  if (LAYOUT != ALIGNED || o.ragged == 0 || at.steps == 0) return at;
+  const ulong start = ulong(at.plane) * p.classes;
+  at.first = start / PACK_SIZE * PACK_SIZE + at.span.offset;
+  if (at.first + (at.steps - 1) * p.walk.step_pitch >= start + p.classes) --at.steps;
+  return at;
+}
+
+INLINE bool overhangs(Span span, constant LossParams& p, LossOptions o) {
+  return LAYOUT == ALIGNED && o.overhangs != 0 && span.offset + PACK_SIZE > p.positions * p.classes;
+}
+
+// A load that stays within the array, and `finish_load` for the one pack that it gets wrong. In one
+// step, the branch would make each load wait for the one before.
+INLINE void start_load(thread Pack& pack, Source from, Span span, constant LossParams& p,
+                       LossOptions o) {
+  if (overhangs(span, p, o)) span.offset = 0;
+  load(pack, from, span);
+}
+
+INLINE void finish_load(thread Pack& pack, Source from, Span span, constant LossParams& p,
+                        LossOptions o) {
+  if (!overhangs(span, p, o)) return;
+  EACH_ELEMENT (i, span)
+    pack.element[i] = read(from, min(span.offset + i, p.positions * p.classes - 1));
+}
+
 struct Targets {
   Pack label;  // smoothed
   Pack class_weight;
@@ -156,7 +195,10 @@ struct Targets {
 // For class indices, the caller has put the one-hot values in `targets.label`.
 INLINE void load_targets(thread Targets& targets, constant LossParams& p, LossOptions o,
                          LossInputs in, Span span) {
-  if (o.label_dtype != kAbsent) load(targets.label, in.labels, span);
+  if (o.label_dtype != kAbsent) {
+    start_load(targets.label, in.labels, span, p, o);
+    finish_load(targets.label, in.labels, span, p, o);
+  }
   if (o.cosine != 0) return;
   const real kept = 1 - p.smoothing;
   EACH_ELEMENT (i, span) {
@@ -170,7 +212,7 @@ INLINE void load_targets(thread Targets& targets, constant LossParams& p, LossOp
   }
 }
 
-// Row kernels: the class of a span's first element.
+// Row kernels: the class of a span's first element. Before a ragged row's start, it wraps around.
 INLINE uint first_class(constant LossParams& p, thread const Place& at, Span span) {
   return uint(span.offset - ulong(at.plane) * p.classes);
 }
@@ -180,13 +222,29 @@ INLINE real is_class(uint first, uint i, Span span, int index) {
   return first + (LAYOUT == STRIDED ? i * span.stride : i) == uint(index) ? 1 : 0;
 }
 
-// Row kernels: rules out the classes that are only filling.
-INLINE void hide_filling(thread Pack& y, Span span, uint first, constant LossParams& p,
-                         LossOptions o) {
-  if (o.has_filling == 0 || first + span.count * span.stride <= p.real_classes) return;
+// Row kernels: whether a span has filling, or another row's elements.
+INLINE bool has_strays(Span span, uint first, constant LossParams& p, LossOptions o) {
+  const bool is_within = first < p.real_classes && first + span.count * span.stride <= p.real_classes;
+  return (o.has_filling | o.ragged) != 0 && !is_within;
+}
+
+INLINE void hide_strays(thread Pack& pack, real value, Span span, uint first,
+                        constant LossParams& p, LossOptions o) {
+  if (!has_strays(span, first, p, o)) return;
   EACH_ELEMENT (i, span) {
     const uint c = first + (LAYOUT == STRIDED ? i * span.stride : i);
-    y.element[i] = c < p.real_classes ? y.element[i] : real(-INFINITY);
+    pack.element[i] = c < p.real_classes ? pack.element[i] : value;
+  }
+}
+
+// Leaves other rows' elements alone.
+INLINE void store_in_row(Sink to, Span span, uint first, thread const Pack& pack,
+                         constant LossParams& p, LossOptions o) {
+  if (LAYOUT != ALIGNED || o.ragged == 0 || !has_strays(span, first, p, o))
+    return store(to, span, pack);
+  to.data += span.offset * bytes_of(to.dtype);
+  EACH_ELEMENT (i, span) {
+    if (first + i < p.classes) write(to, i, pack.element[i]);
   }
 }
 

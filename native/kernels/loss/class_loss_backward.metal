@@ -94,7 +94,7 @@ kernel void loss_rows_backward(
     uint3 threadgroups [[threadgroups_per_grid]],
     uint thread_index [[thread_index_in_threadgroup]]) {
   const LossOptions o = OPTIONS(p);
-  const Place at = place_of(p.walk, true, threadgroup_position, threadgroups, thread_index);
+  const Place at = row_place(p, o, threadgroup_position, threadgroups, thread_index);
   if (at.steps == 0) return;
   const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
   const ulong before = at.item * p.positions * p.classes;

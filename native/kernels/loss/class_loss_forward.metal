@@ -31,16 +31,21 @@ kernel void loss_rows(constant LossParams& p [[buffer(0)]], device const uchar* 
                       device const uchar* weights [[buffer(4)]], device real* terms [[buffer(5)]],
                       device real* counts [[buffer(6)]], device real* maxima [[buffer(7)]],
                       device real* others [[buffer(8)]], device real* masses [[buffer(9)]],
-                      threadgroup real* memory [[threadgroup(0)]],
+                      device Running* slices [[buffer(10)]], threadgroup real* memory [[threadgroup(0)]],
                       uint3 threadgroup_position [[threadgroup_position_in_grid]],
                       uint3 threadgroups [[threadgroups_per_grid]],
                       uint thread_index [[thread_index_in_threadgroup]]) {
   const LossOptions o = OPTIONS(p);
-  const Place at = place_of(p.walk, true, threadgroup_position, threadgroups, thread_index);
+  const Place at = row_place(p, o, threadgroup_position, threadgroups, thread_index);
   const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
   const uint row = at.plane;
   const int label = at.steps != 0 ? index_at(in, o, row) : 0;
-  const Running r = measure_row(at, label, p, o, in, memory);
+  slices += at.item * p.positions * p.slices;
+  const Running r = measure_row(at, label, p, o, in, slices, memory);
+  if (o.phase == kMeasureSlices) {
+    if (is_team_leader(p.walk, at)) slices[ulong(row) * p.slices + at.slice] = r;
+    return;
+  }
 
   Sums own = {0, 0};
   if (is_team_leader(p.walk, at)) {

@@ -21,7 +21,7 @@ kernel void loss_rows_in_place(
   const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
   const uint row = at.plane;
   const int label = at.steps != 0 ? index_at(in, o, row) : 0;
-  const Running r = measure_row(at, label, p, o, in, memory);
+  const Running r = measure_row(at, label, p, o, in, nullptr, memory);
   if (at.steps == 0) return;
 
   const real weight = weight_at(p, o, in, row);

@@ -135,14 +135,15 @@ INLINE void differentiate_row(thread const Place& at, int label, thread const Sa
     const Span span = span_at(p.walk, at, turn.index);
     thread Pack& pack = ys[turn.slot];
     if (turn.loads) {
-      if (needs_y(o)) load(pack, in.y, span);
+      if (needs_y(o)) start_load(pack, in.y, span, p, o);
       continue;
     }
     if (span.count == 0) continue;
     const uint first = first_class(p, at, span);
+    finish_load(pack, in.y, span, p, o);
     Pack slopes;
     if (o.capped != 0) apply_cap(pack, slopes, span, p.cap);
-    hide_filling(pack, span, first, p, o);
+    if (o.has_filling != 0) hide_strays(pack, -INFINITY, span, first, p, o);
     if (o.one_hot != 0 && uint(label) - first >= span.count * span.stride) {
       // Most packs of a long row do not hold the label.
       real scale = saved.scale.element[0];
@@ -162,6 +163,6 @@ INLINE void differentiate_row(thread const Place& at, int label, thread const Sa
       differentiate(pack, targets, saved, span, out, p, o, in);
     }
     if (o.capped != 0) through_cap(pack, slopes, span);
-    if (o.y_gradient != 0) store(dy, span, pack);
+    if (o.y_gradient != 0) store_in_row(dy, span, first, pack, p, o);
   }
 }

@@ -61,8 +61,9 @@ INLINE void add_exponentials(thread Running& r, thread Pack& y, Span span, real 
 
 INLINE void observe_row(thread Running& r, thread Pack& y, Span span, uint first, int index,
                         constant LossParams& p, LossOptions o, LossInputs in) {
+  finish_load(y, in.y, span, p, o);
   if (o.capped != 0) apply_cap(y, span, p.cap);
-  hide_filling(y, span, first, p, o);
+  hide_strays(y, -INFINITY, span, first, p, o);
   const real before = r.maximum;
   if (o.cosine == 0) r.maximum = max_elements(y, span, before);
   if (o.one_hot == 0) {
@@ -77,6 +78,7 @@ INLINE void observe_row(thread Running& r, thread Pack& y, Span span, uint first
       r.distance += sum_elements(a, span);
       return;
     }
+    hide_strays(a, 0, span, first, p, o);
     r.distance += times(r.mass, r.maximum - before);
     r.mass += sum_elements(a, span);
     EACH_ELEMENT (i, span) a.element[i] = times(a.element[i], r.maximum - y.element[i]);
@@ -84,26 +86,23 @@ INLINE void observe_row(thread Running& r, thread Pack& y, Span span, uint first
     if (o.class_weight_dtype != kAbsent) {
       EACH_ELEMENT (i, span)
         a.element[i] = targets.class_weight.element[i] != 0 ? real(1) : real(0);
+      hide_strays(a, 0, span, first, p, o);
       r.weighted += sum_elements(a, span);
     }
   }
   add_exponentials(r, y, span, before, in.y);
 }
 
-// Every thread must call this, and gets its team's row. Only the leader's `distance` is right.
-INLINE Running measure_row(thread const Place& at, int label, constant LossParams& p, LossOptions o,
-                           LossInputs in, threadgroup real* memory) {
-  const uint depth = DEPTH(4), row = at.plane;
-  const bool picks = o.one_hot != 0 && is_team_leader(p.walk, at) && uint(label) < p.classes;
-  const real picked = picks ? read(in.y, ulong(row) * p.classes + label) : real(0);
-
+INLINE Running observe_steps(thread const Place& at, int label, constant LossParams& p,
+                             LossOptions o, LossInputs in) {
+  const uint depth = DEPTH(4);
   Running r = no_classes(p.largest_real);
   RunningChain earlier = chain_of(r);
   Pack ys[depth];
   LOAD_AHEAD (turn, 0, at.steps, 1, depth) {
     const Span span = span_at(p.walk, at, turn.index);
     if (turn.loads) {
-      load(ys[turn.slot], in.y, span);
+      start_load(ys[turn.slot], in.y, span, p, o);
       continue;
     }
     if (span.count == 0) continue;
@@ -113,9 +112,30 @@ INLINE Running measure_row(thread const Place& at, int label, constant LossParam
     }
     observe_row(r, ys[turn.slot], span, first_class(p, at, span), label, p, o, in);
   }
-  if (o.chained != 0) r = value_of(extended(earlier, r));
-  r = reduce(r, team_of(p.walk, at), memory);
-  if (o.one_hot == 0) return r;
+  return o.chained != 0 ? value_of(extended(earlier, r)) : r;
+}
+
+// The walk is over an item's slices.
+INLINE Running merge_slices(thread const Place& at, device const Running* slices,
+                            constant LossParams& p) {
+  Running r = no_classes(p.largest_real);
+  for (uint k = 0; k < at.steps; ++k) {
+    const Span span = span_at(p.walk, at, k);
+    EACH_ELEMENT (i, span) r = combine(r, slices[span.offset + i * span.stride]);
+  }
+  return r;
+}
+
+// Every thread must call this, and gets its team's row. Only the leader's `distance` is right.
+INLINE Running measure_row(thread const Place& at, int label, constant LossParams& p, LossOptions o,
+                           LossInputs in, device const Running* slices, threadgroup real* memory) {
+  const bool is_last = o.one_hot != 0 && o.phase != kMeasureSlices;
+  const bool picks = is_last && is_team_leader(p.walk, at) && uint(label) < p.classes;
+  const real picked = picks ? read(in.y, ulong(at.plane) * p.classes + label) : real(0);
+  const Running own =
+      o.phase == kMergeSlices ? merge_slices(at, slices, p) : observe_steps(at, label, p, o, in);
+  const Running r = reduce(own, team_of(p.walk, at), memory);
+  if (!is_last) return r;
   const real at_label = o.capped != 0 ? capped(picked, p.cap).value : picked;
   return Running{r.maximum, r.others, 1, r.maximum - at_label, 0};
 }

@@ -8,6 +8,7 @@
 #include "../lib/activation.h"
 #include "../lib/broadcast.h"
 #include "../lib/partials.h"
+#include "../lib/tiling.h"
 #include "../lib/walk.h"
 
 struct NormOptions {
@@ -24,6 +25,7 @@ struct NormOptions {
   uint x_gradient;          // backward: write it
   uint residual_gradient;   // backward: write it
   uint through_statistics;  // backward: the statistics depend on x
+  uint meets;               // tiles: a statistic has parts in several threadgroups
 };
 
 struct NormShared {
@@ -44,6 +46,7 @@ struct NormShared {
 struct NormParams {
   NormOptions options;
   Walk walk;
+  Tiling tiling;
   Broadcast mask;
   real epsilon;
   real leak;

@@ -1,139 +1,5 @@
-// The backward pass of batch, instance and group norm. With g the cotangent after the activation,
-// and u = (x - mean) / deviation:
-//   dbeta = sum(g)              dgamma = sum(g * u)
-//   dmean = -scale * dbeta      ddeviation = -scale * dgamma
-//   dx = scale * g + (dmean + ddeviation * u) / count
-// Each of these has the size of g or of dx. The variance's gradient does not, and could underflow.
-#include "norm.h"
-
-struct BackwardArrays {
-  NormInputs in;
-  Source dy;
-  device const uchar* gates;
-  Sink dx;
-  Sink dresidual;
-};
-
-INLINE BackwardArrays arrays_of(constant NormParams& p, NormOptions o, uint item, NormInputs in,
-                                device const uchar* dy, device const uchar* gates, device uchar* dx,
-                                device uchar* dresidual) {
-  const ulong first = item * p.walk.size;
-  return BackwardArrays{in, source(dy, o.y_dtype, ITEM_IN(p, dy, item) * p.walk.size),
-                        gates + ITEM_IN(p, gates, item) * p.walk.size / 8,
-                        sink(dx, o.x_dtype, first), sink(dresidual, o.residual_dtype, first)};
-}
-
-// What reaches x through the statistics: offset + root * |root| * (x - mean). The slope itself,
-// ddeviation / (deviation * count), could underflow, and its two factors would cost more registers.
-struct Feedback {
-  real offset;
-  real root;
-};
-
-struct FeedbackPacks {
-  Pack offset;
-  Pack root;
-};
-
-INLINE real signed_root(real value) {
-  const real root = value * rsqrt(fabs(value));
-  return (value != 0) & isfinite(value) ? root : value;
-}
-
-INLINE Feedback feedback_of(real dmean, real ddeviation, real reciprocal, uint count) {
-  const real inverse = fast::divide(real(1), real(max(count, 1u)));
-  return Feedback{dmean * inverse, signed_root(ddeviation * inverse) * signed_root(reciprocal)};
-}
-
-struct PackSums {
-  Pack plain;
-  Pack standard;
-};
-
-// One pass over this thread's elements, which sums, or writes gradients, or both.
-INLINE void propagate(thread PackSums& sums, constant NormParams& p, NormOptions o,
-                      thread const BackwardArrays& arrays, thread const Affine& affine,
-                      thread const FeedbackPacks& feedback, thread const Place& at) {
-  const uint depth = DEPTH(2);
-  const bool has_dy = o.y_dtype != kAbsent;
-  const bool masked = o.mask_dtype != kAbsent;
-  const bool recompute = o.activation != kIdentity && o.gated == 0;
-  const bool has_residual = recompute && o.residual_dtype != kAbsent;
-  if (o.sums != 0)
-    EACH_ELEMENT (i, at.span) sums.plain.element[i] = sums.standard.element[i] = 0;
-
-  Pack xs[depth], gs[depth], residuals[depth];
-  LOAD_AHEAD (turn, 0, at.steps, 1, depth) {
-    const Span span = span_at(p.walk, at, turn.index);
-    thread Pack& x = xs[turn.slot];
-    thread Pack& g = gs[turn.slot];
-    thread Pack& residual = residuals[turn.slot];
-    if (turn.loads) {
-      load(x, arrays.in.x, span);
-      if (has_dy) load(g, arrays.dy, span);
-      if (has_residual) load(residual, arrays.in.residual, span);
-      if (o.gated != 0) through_gates(g, arrays.gates, span, o.activation, p.leak);
-      continue;
-    }
-    if (span.count == 0) continue;
-    if (!has_dy) fill(g, span, 0);
-
-    if (recompute) {
-      Pack z;
-      preactivate(z, x, affine, residual, has_residual, span);
-      through_activation(g, z, span, o.activation, p.leak);
-    }
-
-#define GAP(i) (x.element[i] - affine.mean.element[i])
-#define STANDARD(i) (GAP(i) * affine.reciprocal.element[i])
-    // A CPU would read a plane's numbers from their packs again for each vector.
-    const bool by_scalars = LAYOUT == SOLO && at.planar && !masked;
-    if (o.sums != 0 && by_scalars) {
-      const real mean = affine.mean.element[0], reciprocal = affine.reciprocal.element[0];
-      EACH_ELEMENT (i, span) {
-        sums.plain.element[i] += g.element[i];
-        sums.standard.element[i] =
-            fma(g.element[i], (x.element[i] - mean) * reciprocal, sums.standard.element[i]);
-      }
-    } else if (o.sums != 0 && masked) {
-      // Padding may hold NaN, so with a mask a cotangent of 0 wins over anything.
-      EACH_ELEMENT (i, span) {
-        sums.plain.element[i] += g.element[i];
-        sums.standard.element[i] += times(g.element[i], STANDARD(i));
-      }
-    } else if (o.sums != 0) {
-      EACH_ELEMENT (i, span) {
-        sums.plain.element[i] += g.element[i];
-        sums.standard.element[i] = fma(g.element[i], STANDARD(i), sums.standard.element[i]);
-      }
-    }
-    if (o.residual_gradient != 0) store(arrays.dresidual, span, g);
-    if (o.x_gradient == 0) continue;
-
-    // The product is not fused into the sum, so that a statistic of one element gives exactly 0.
-#define DIRECT(i) (affine.scale.element[i] * g.element[i])
-#define INDIRECT(i) \
-  fma(GAP(i) * fabs(feedback.root.element[i]), feedback.root.element[i], feedback.offset.element[i])
-    if (masked) {
-      EACH_ELEMENT (i, span) g.element[i] = times(g.element[i], affine.scale.element[i]);
-      if (o.through_statistics != 0) {
-        Pack kept;
-        load(kept, arrays.in.mask, o.mask_spread, p.mask, span);
-        EACH_ELEMENT (i, span) g.element[i] += times(kept.element[i], INDIRECT(i));
-      }
-    } else if (o.through_statistics != 0 && by_scalars) {
-      const real mean = affine.mean.element[0], scale = affine.scale.element[0];
-      const real offset = feedback.offset.element[0], root = feedback.root.element[0];
-      EACH_ELEMENT (i, span)
-        g.element[i] = scale * g.element[i] + fma((x.element[i] - mean) * fabs(root), root, offset);
-    } else if (o.through_statistics != 0) {
-      EACH_ELEMENT (i, span) g.element[i] = DIRECT(i) + INDIRECT(i);
-    } else {
-      EACH_ELEMENT (i, span) g.element[i] = DIRECT(i);
-    }
-    store(arrays.dx, span, g);
-  }
-}
+// The backward pass of batch, instance and group norm: sum, finish, write.
+#include "propagate.h"
 
 kernel void norm_backward(
     constant NormParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],
@@ -173,7 +39,7 @@ kernel void norm_backward(
   }
 
   PackSums sums;
-  propagate(sums, p, o, arrays, affine, feedback, at);
+  propagate(sums, p, o, in.x, arrays.dy, arrays, affine, feedback, at);
   if (o.sums == 0) return;
   store_partial_sums(plain_sums, sums.plain, p.walk, at, memory);
   store_partial_sums(standard_sums, sums.standard, p.walk, at, memory);
@@ -272,7 +138,7 @@ kernel void norm_plane_backward(
   NormOptions pass = o;
   pass.sums = 1;
   pass.x_gradient = pass.residual_gradient = 0;
-  propagate(pack_sums, p, pass, arrays, affine, feedback, at);
+  propagate(pack_sums, p, pass, in.x, arrays.dy, arrays, affine, feedback, at);
   const Sums own = {sum_elements(pack_sums.plain, at.span),
                     sum_elements(pack_sums.standard, at.span)};
   const Sums sums = reduce(own, team_of(p.walk, at), memory);
@@ -294,5 +160,5 @@ kernel void norm_plane_backward(
   pass = o;
   pass.sums = 0;
   start_second_pass(p.walk, at);
-  propagate(pack_sums, p, pass, arrays, affine, feedback, at);
+  propagate(pack_sums, p, pass, in.x, arrays.dy, arrays, affine, feedback, at);
 }

@@ -1,6 +1,6 @@
 // The forward pass of batch, instance and group norm: measure, finish, apply.
 #include "../lib/moments.h"
-#include "norm.h"
+#include "apply.h"
 #include "remeasure.h"
 
 // This thread's moments in a planar walk, a pack at a time, relative to its first element.
@@ -104,28 +104,6 @@ INLINE void measure_columns(thread ColumnMoments& m, constant NormParams& p, Nor
   if (masked) return;
   const real one_fewer = max(rows - 1, real(0));
   EACH_ELEMENT (i, at.span) m.count.element[i] = i < last_row_count ? rows : one_fewer;
-}
-
-INLINE void apply(constant NormParams& p, NormOptions o, NormInputs in, thread const Affine& affine,
-                  device uchar* y, device uchar* gates, thread const Place& at) {
-  const uint depth = DEPTH(2);
-  const Sink out = sink(y, o.y_dtype, at.item * p.walk.size);
-  const bool has_residual = o.residual_dtype != kAbsent;
-  Pack xs[depth], residuals[depth];
-  LOAD_AHEAD (turn, 0, at.steps, 1, depth) {
-    const Span span = span_at(p.walk, at, turn.index);
-    if (turn.loads) {
-      load(xs[turn.slot], in.x, span);
-      if (has_residual) load(residuals[turn.slot], in.residual, span);
-      continue;
-    }
-    Pack z;
-    preactivate(z, xs[turn.slot], affine, residuals[turn.slot], has_residual, span);
-    if (span.count == 0) continue;
-    if (o.gated != 0) store_gates(gates + at.item * p.walk.size / 8, z, span, o.activation);
-    activate(z, span, o.activation, p.leak);
-    store(out, span, z);
-  }
 }
 
 // `memory` has one matrix for each field of Moments, with a row for each row of threads. This
@@ -268,7 +246,8 @@ kernel void norm_apply(constant NormParams& p [[buffer(0)]], device const uchar*
   find_channels(channels, p.walk, o, at);
   load_affine(affine, channel_arrays(p, at.item, mean, variance, gamma, beta), p.epsilon, channels,
               o, at);
-  apply(p, o, inputs_of(p, o, at.item, x, residual, x), affine, y, gates, at);
+  const NormInputs in = inputs_of(p, o, at.item, x, residual, x);
+  apply(p, o, in.x, in.residual, affine, y, gates, at);
 }
 
 // Measures and applies in one launch, for a plane small enough for one team. The second read of x
@@ -311,5 +290,5 @@ kernel void norm_plane(constant NormParams& p [[buffer(0)]], device const uchar*
   fill_scale(affine, at.span, given.gamma[at.plane], found, p.epsilon);
   fill(affine.beta, at.span, given.beta[at.plane]);
   start_second_pass(p.walk, at);
-  apply(p, o, in, affine, y, gates, at);
+  apply(p, o, in.x, in.residual, affine, y, gates, at);
 }

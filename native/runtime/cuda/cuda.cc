@@ -21,6 +21,10 @@ using Function = struct OpaqueFunction*;
 
 constexpr int kComputeCapabilityMajor = 75;
 constexpr int kComputeCapabilityMinor = 76;
+// A kernel gets more threadgroup memory than this only if it asks beforehand.
+constexpr uint32_t kUsualThreadgroupBytes = 48 << 10;
+constexpr int kDeviceMaxThreadgroupBytes = 97;
+constexpr int kFunctionMaxThreadgroupBytes = 8;
 constexpr uint64_t kMaxGridY = 65535;
 constexpr uintptr_t kWideLoadBytes = 16;
 
@@ -58,6 +62,7 @@ struct Driver : SharedLibrary {
   JAXMPS_IMPORT(DeviceGetAttribute, int*, int, int);
   JAXMPS_IMPORT(ModuleLoadData, Module*, const void*);
   JAXMPS_IMPORT(ModuleGetFunction, Function*, Module, const char*);
+  JAXMPS_IMPORT(FuncSetAttribute, Function, int, int);
   JAXMPS_IMPORT(DriverGetVersion, int*);
   JAXMPS_IMPORT(LaunchKernelEx, const LaunchConfig*, Function, void**, void**);
 #undef JAXMPS_IMPORT
@@ -87,12 +92,23 @@ struct CurrentContext {
   Context context = nullptr;
 };
 
-int current_architecture() {
-  int device = 0, major = 0, minor = 0;
+int device_attribute(int attribute) {
+  int device = 0, value = 0;
   check(driver().CtxGetDevice(&device), "finding the device");
-  check(driver().DeviceGetAttribute(&major, kComputeCapabilityMajor, device), "reading the device");
-  check(driver().DeviceGetAttribute(&minor, kComputeCapabilityMinor, device), "reading the device");
-  return 10 * major + minor;
+  check(driver().DeviceGetAttribute(&value, attribute, device), "reading the device");
+  return value;
+}
+
+int current_architecture() {
+  return 10 * device_attribute(kComputeCapabilityMajor) + device_attribute(kComputeCapabilityMinor);
+}
+
+// All that the device has, since other launches of the function may need more than this one.
+void allow_threadgroup_memory(Function function, const Launch& launch) {
+  if (launch.threadgroup_bytes <= kUsualThreadgroupBytes) return;
+  check(driver().FuncSetAttribute(function, kFunctionMaxThreadgroupBytes,
+                                  device_attribute(kDeviceMaxThreadgroupBytes)),
+        "asking for threadgroup memory");
 }
 
 bool supports_early_start() {
@@ -140,6 +156,7 @@ class KernelCache {
       if (!function) function = load(cubin.get(), std::string(plan.launches[index].kernel));
       found[index] = function;
     }
+    for (size_t i = 0; i < found.size(); ++i) allow_threadgroup_memory(found[i], plan.launches[i]);
     return found;
   }
 

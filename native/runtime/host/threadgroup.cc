@@ -186,7 +186,8 @@ void* ThreadgroupRunner::variable(const char* name, size_t bytes) {
     if (variable.id == name) return variable.memory.data();
   }
   variable_bytes_ += bytes;
-  if (variable_bytes_ > kMaxThreadgroupBytes) {
+  // A built-in kernel's memory has no name, and its plan has kept to the device's limit.
+  if (name && variable_bytes_ > kMaxThreadgroupBytes) {
     throw Failure(std::string(launch_.kernel) + " asks for " + std::to_string(variable_bytes_) +
                   " bytes of threadgroup memory, and the limit is 32 KiB");
   }

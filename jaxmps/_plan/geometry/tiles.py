@@ -1,0 +1,269 @@
+"""Tiles that a GPU holds while it goes over them twice. See native/kernels/lib/tile.h."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..._msl.params import Fields
+from ..._msl.variants import Layout
+from ..device import RESERVED_BYTES, TILE_THREADS, TILES_PER_MULTIPROCESSOR
+from ..plan import Grid
+from . import gpu
+from .setting import SIMD_WIDTH, Setting, ceil_div, power_of_two_above, power_of_two_below
+from .walk import MAX_CHAIN, Extent, Walk
+
+# The arrays of `Cells` in norm_tiles.metal.
+_CELL_ARRAYS = 6
+_MOST_STEPS = 64
+_MOST_PARTS = 16
+_SECTOR_BYTES = 32
+# A thread loads this many entries at once.
+_ENTRIES_PER_THREAD = 4
+
+
+class Load(NamedTuple):
+    """What a pass holds."""
+
+    element_bytes: tuple[int, ...]  # of x, and in the backward pass of dy
+    group_size: int
+
+    @property
+    def is_forward(self) -> bool:
+        return len(self.element_bytes) == 1
+
+    @property
+    def entry_reals(self) -> int:
+        """In `Moments`, or in `Sums`."""
+        return 4 if self.is_forward else 2
+
+
+def _quads(reals: int) -> int:
+    """Wide accesses need that alignment."""
+    return ceil_div(reals, 4) * 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    setting: Setting
+    walk: Walk
+    load: Load
+
+    @property
+    def tile_cells(self) -> int:
+        return self.walk.down if self.walk.planar else self.walk.tile_size
+
+    @property
+    def all_cells(self) -> int:
+        return self.walk.extent.planes if self.walk.planar else self.walk.row
+
+    @property
+    def channel_cells(self) -> int:
+        return 1 if self.walk.planar else self.walk.extent.inner
+
+    @property
+    def party_cells(self) -> int:
+        """The fewest whole tiles that are also whole statistics."""
+        whole = math.lcm(self.tile_cells, self.channel_cells * self.load.group_size)
+        divides = whole == self.tile_cells or self.all_cells % whole == 0
+        return min(whole, self.all_cells) if divides and self.walk.folds == 1 else self.all_cells
+
+    @property
+    def party_tiles(self) -> int:
+        return ceil_div(self.party_cells, self.tile_cells)
+
+    @property
+    def parties(self) -> int:
+        return ceil_div(self.all_cells, self.party_cells)
+
+    @property
+    def members(self) -> int:
+        return self.party_tiles * self.walk.slices
+
+    @property
+    def party_channels(self) -> int:
+        return self.party_cells // (self.walk.folds * self.channel_cells)
+
+    @property
+    def board_shape(self) -> tuple[int, int, int, int]:
+        return self.parties, self.walk.slices, self.party_cells, self.load.entry_reals
+
+    @property
+    def _lanes(self) -> int:
+        walk = self.walk
+        if walk.planar:
+            return min(_MOST_PARTS, power_of_two_below(math.isqrt(walk.across) * 2), walk.across)
+        return walk.across * max(1, min(_MOST_PARTS, walk.down // walk.pack_elements))
+
+    def _roster(self, rows: int, outputs: int, run: int) -> dict[str, int]:
+        teams = min(outputs, self.walk.threads)
+        wanted = power_of_two_above(ceil_div(rows * run, _ENTRIES_PER_THREAD))
+        size = min(wanted, power_of_two_below(self.walk.threads // teams))
+        return dict(rows=rows, columns=outputs * run, run=run, teams=teams, team_size=size)
+
+    @functools.cached_property
+    def rosters(self) -> dict[str, dict[str, int]]:
+        rows, size = self.walk.slices * self.walk.folds, self.load.group_size
+        groups = self.party_channels // size
+        return dict(
+            channels=self._roster(rows, self.party_channels, self.channel_cells),
+            statistics=self._roster(rows, groups, self.channel_cells * size),
+            groups=self._roster(1, groups, size),
+        )
+
+    @functools.cached_property
+    def _regions(self) -> dict[str, int]:
+        """The sizes in threadgroup memory, in order."""
+        walk, load = self.walk, self.load
+        elements = walk.threads * walk.slice_steps * walk.pack_elements
+        held = [ceil_div(elements * n, self.setting.real.itemsize) for n in load.element_bytes]
+        rows = walk.down if walk.planar else walk.pack_elements
+        matrix = walk.threads * (1 if walk.planar else rows) + rows * self._lanes
+        groups = self.party_channels // load.group_size
+        pools = not load.is_forward and load.group_size > 1
+        sizes = dict(
+            first_held=held[0],
+            second_held=sum(held[1:]),
+            cells=_CELL_ARRAYS * _quads(self.tile_cells),
+            board=self.tile_cells * load.entry_reals * (self.members == 1),
+            found=2 * (groups + pools * self.party_channels),
+            verdict=1,
+            work=max(matrix, walk.threads * load.entry_reals),
+        )
+        return {name: _quads(size) for name, size in sizes.items()}
+
+    @property
+    def threadgroup_reals(self) -> int:
+        return sum(self._regions.values())
+
+    @property
+    def grid(self) -> Grid:
+        resident = TILES_PER_MULTIPROCESSOR * TILE_THREADS
+        return dataclasses.replace(self.walk.grid, resident_threads=resident)
+
+    @property
+    def params(self) -> Fields:
+        starts = itertools.accumulate(self._regions.values())
+        memory = dict(zip([*self._regions][1:], starts, strict=False))
+        extent = self.walk.extent
+        return dict(
+            self.rosters,
+            memory=dict(memory, cell_pitch=_quads(self.tile_cells)),
+            tile_cells=self.tile_cells,
+            parties=self.parties,
+            party_cells=self.party_cells,
+            party_tiles=self.party_tiles,
+            all_cells=self.all_cells,
+            channel_cells=self.channel_cells,
+            group_size=self.load.group_size,
+            count=extent.outer * extent.inner * self.load.group_size,
+            lanes=self._lanes,
+        )
+
+    @property
+    def simd_groups(self) -> int:
+        return ceil_div(self.walk.threads, SIMD_WIDTH)
+
+    @property
+    def per_multiprocessor(self) -> int:
+        """Threadgroups that run there at once."""
+        memory = TILES_PER_MULTIPROCESSOR * (self.setting.device.tile_bytes + RESERVED_BYTES)
+        own = self.threadgroup_reals * self.setting.real.itemsize + RESERVED_BYTES
+        simd_groups = TILES_PER_MULTIPROCESSOR * TILE_THREADS // SIMD_WIDTH
+        return min(memory // own, simd_groups // self.simd_groups)
+
+    @property
+    def resident(self) -> int:
+        return self.per_multiprocessor * self.setting.device.multiprocessors
+
+    @property
+    def chain(self) -> int:
+        """The most entries that one thread merges."""
+        used = ["statistics"] if self.load.is_forward else ["channels", "groups"]
+        rosters = (self.rosters[name] for name in used)
+        return max(ceil_div(r["rows"] * r["run"], r["team_size"]) for r in rosters)
+
+    @property
+    def is_possible(self) -> bool:
+        device = self.setting.device
+        return (
+            self.threadgroup_reals * self.setting.real.itemsize <= device.tile_bytes
+            and (self.members == 1 or (device.can_wait and 2 * self.members <= self.resident))
+            and self.chain <= MAX_CHAIN
+        )
+
+
+def _column_walks(setting: Setting, extent: Extent, pack_size: int, load: Load) -> Iterator[Walk]:
+    row = extent.planes * extent.inner
+    variant = gpu.variant_for(setting, pack_size, extent.outer * row)
+    size = variant.pack_size
+    if variant.layout is Layout.STRIDED:
+        return
+    folds = size // math.gcd(row, size)
+    packs = folds * row // size
+    fewest = min(packs, ceil_div(_SECTOR_BYTES, size * min(load.element_bytes)))
+    widths = {n for n in range(fewest, 65) if packs % n == 0}
+    widths |= {n for n in (4, 8, 16, 32) if n <= packs}
+    for across, threads in itertools.product(sorted(widths), (32, 64, 128, TILE_THREADS)):
+        if down := min(threads // across, ceil_div(extent.outer, folds)):
+            yield Walk(extent, variant, False, across, down, size, folds)
+
+
+def _planar_walks(setting: Setting, extent: Extent, pack_size: int, load: Load) -> Iterator[Walk]:
+    variant = gpu.variant_for(setting, pack_size, extent.inner)
+    packs = ceil_div(extent.inner, variant.pack_size)
+    fewest = 4 if variant.layout is Layout.ALIGNED else 16
+    for threads in (64, 128, TILE_THREADS):
+        downs = {1, 2, 4, 8, 16, 32, 64, *(n for n in range(3, 33) if load.group_size % n == 0)}
+        for down in sorted(n for n in downs if n <= min(extent.planes, threads // fewest)):
+            most = threads // down
+            across = ceil_div(packs, ceil_div(packs, most))
+            walk = Walk(extent, variant, True, across, down, variant.pack_size)
+            if extent.outer > 1:
+                yield walk
+            if extent.outer == 1 or packs > most:
+                whole = power_of_two_below(min(most, power_of_two_above(packs)))
+                yield dataclasses.replace(walk, across=whole, along_runs=True)
+
+
+def tilings(setting: Setting, extent: Extent, pack_size: int, load: Load) -> Iterator[Tiling]:
+    """All that are worth weighing."""
+    walks = [*_planar_walks(setting, extent, pack_size, load)] if extent.inner > 1 else []
+    if extent.inner == 1 or (extent.outer > 1 and extent.inner < 1024):
+        walks += _column_walks(setting, extent, pack_size, load)
+    for walk in dict.fromkeys(walks):
+        step_bytes = walk.threads * walk.pack_elements * sum(load.element_bytes)
+        most = min(_MOST_STEPS, walk.steps, setting.device.tile_bytes // step_bytes)
+        limits = {n for n in (2, 4, 6, 8, 10, 12, 14, 16, 24, 32) if n < most} | {most} - {0}
+        for sliced in dict.fromkeys(map(walk.sliced, sorted(limits))):
+            if (tiling := Tiling(setting, sliced, load)).is_possible:
+                yield tiling
+
+
+def cost(tiling: Tiling) -> float:
+    walk = tiling.walk
+    elements = math.prod(walk.extent) / walk.grid.threadgroups
+    moved = elements * (sum(tiling.load.element_bytes) + tiling.load.element_bytes[0])
+    exchanged = (tiling.members > 1) * math.prod(tiling.board_shape[1:]) * 4
+    width = walk.tile_size * tiling.load.element_bytes[0]
+    threadgroups = walk.grid.threadgroups * tiling.setting.items
+    return (
+        1
+        + 30 * tiling.simd_groups * 32 / moved
+        + 0.4 * exchanged / moved
+        + 0.5 * tiling.members / tiling.resident
+        + (walk.tiles > 1) * (4 / width + (width % 32 != 0) * 16 / width)
+        + 0.3 * max(0, 16 / (tiling.per_multiprocessor * tiling.simd_groups) - 1)
+        + 0.3 * max(0, 1 - threadgroups / tiling.resident)
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_tiling(setting: Setting, extent: Extent, pack_size: int, load: Load) -> Tiling | None:
+    """None if separate launches are better."""
+    if not setting.device.tile_bytes:
+        return None
+    best = min(tilings(setting, extent, pack_size, load), key=cost, default=None)
+    return best if best and cost(best) < 2.5 else None

@@ -1,0 +1,159 @@
+// Threadgroups of one launch exchange partial results on a board in device memory, which the launch
+// before has made blank. Each word says by itself whether it has come, so no fence is needed.
+//
+// Nothing here can hang, however few threadgroups run at once: waiting is limited. A threadgroup
+// whose patience ends works out the missing results itself, to the same bits, and posts them.
+#pragma once
+
+#include "storage.h"
+#include "team.h"
+#include "tiling.h"
+
+// How often a thread looks again. That is about 0.1 ms, and a partner is due within a tenth of it.
+#define PATIENCE 256
+
+// Has a real's size, and with all bits set it is blank.
+template <uint Bytes>
+struct WordOfSize {
+  typedef uint Type;
+};
+
+template <>
+struct WordOfSize<8> {
+  typedef ulong Type;
+};
+
+typedef WordOfSize<sizeof(real)>::Type Word;
+
+// A struct of `real`s, as it stands on a board.
+template <typename T>
+using Entry = Wide<Word, sizeof(T) / sizeof(real)>;
+
+// For a party of one, the board is in threadgroup memory, and a barrier follows the posting.
+template <typename T>
+struct Board {
+  device Entry<T>* shared;
+  threadgroup Entry<T>* own;
+  bool is_shared;
+};
+
+template <typename T>
+INLINE void post(Board<T> board, uint index, T value) {
+  Entry<T> entry;
+  UNROLL
+  for (uint i = 0; i < sizeof(T) / sizeof(real); ++i) {
+    // Some NaN could look blank.
+    const real number = ((thread const real*)&value)[i];
+    entry.part[i] = as_type<Word>(number == number ? number : real(NAN));
+  }
+  if (!board.is_shared) {
+    board.own[index] = entry;
+    return;
+  }
+#ifdef JAXMPS_COHERENT_ACCESS
+  compat::store_coherently(board.shared + index, entry);
+#else
+  for (uint i = 0; i < sizeof(T) / sizeof(real); ++i)
+    ((volatile device Word*)(board.shared + index))[i] = entry.part[i];
+#endif
+}
+
+template <typename T>
+INLINE Entry<T> look(Board<T> board, uint index) {
+  if (!board.is_shared) return board.own[index];
+#ifdef JAXMPS_COHERENT_ACCESS
+  return compat::load_coherently(board.shared + index);
+#else
+  Entry<T> entry;
+  for (uint i = 0; i < sizeof(T) / sizeof(real); ++i)
+    entry.part[i] = ((volatile device const Word*)(board.shared + index))[i];
+  return entry;
+#endif
+}
+
+template <typename T>
+INLINE bool is_blank(Entry<T> entry) {
+  Word largest = 0;
+  UNROLL
+  for (uint i = 0; i < sizeof(T) / sizeof(real); ++i) largest = max(largest, entry.part[i]);
+  return largest == ~Word(0);
+}
+
+template <typename T>
+INLINE T value_in(Entry<T> entry) {
+  T value;
+  UNROLL
+  for (uint i = 0; i < sizeof(T) / sizeof(real); ++i)
+    ((thread real*)&value)[i] = as_type<real>(entry.part[i]);
+  return value;
+}
+
+// Threads beyond the last team are members beyond its size: they only keep up with the barriers.
+INLINE Team team_of(constant Roster& roster, uint thread_index) {
+  return Team{thread_index, thread_index / roster.teams, roster.team_size, roster.teams};
+}
+
+// Every thread makes every round of this loop, so its `output` may lie beyond the last.
+#define EACH_TURN_OF_TEAM(output, outputs, roster, team)                          \
+  KEEP_ROLLED                                                                     \
+  for (uint done_ = 0, output = (team).thread_index - (team).member * (team).stride; \
+       done_ < (outputs); done_ += (roster).teams, output += (roster).teams)
+
+struct Waiting {
+  uint patience;
+  uint missing;  // 1 more than an entry that did not come, or else 0
+};
+
+// An output's entries, merged in a fixed order. It has the barriers of `reduce`.
+template <typename T>
+INLINE T collect(Board<T> board, constant Roster& roster, uint output, uint outputs, Team team,
+                 thread Waiting& waiting, threadgroup real* memory) {
+  const uint depth = 4;
+  const uint count = output < outputs && team.member < team.size ? roster.rows * roster.run : 0;
+  T total = {};
+  KEEP_ROLLED
+  for (uint first = team.member; first < count; first += depth * team.size) {
+    uint indices[depth];
+    Entry<T> entries[depth];
+    UNROLL
+    for (uint d = 0; d < depth; ++d) {
+      const uint k = min(first + d * team.size, count - 1);
+      const uint row = roster.run == 1 ? k : k / roster.run;
+      indices[d] = row * roster.columns + (output - row) * roster.run + k;
+      entries[d] = look(board, indices[d]);
+    }
+    while (board.is_shared) {
+      uint missing = 0;
+      UNROLL
+      for (uint d = 0; d < depth; ++d) missing = is_blank<T>(entries[d]) ? indices[d] + 1 : missing;
+      if (missing == 0) break;
+      if (waiting.patience == 0) {
+        waiting.missing = missing;
+        break;
+      }
+      --waiting.patience;
+      UNROLL
+      for (uint d = 0; d < depth; ++d) {
+        if (is_blank<T>(entries[d])) entries[d] = look(board, indices[d]);
+      }
+    }
+    UNROLL
+    for (uint d = 0; d < depth; ++d) {
+      if (first + d * team.size < count) total = combine(total, value_in<T>(entries[d]));
+    }
+  }
+  return reduce(total, team, memory);
+}
+
+// The largest `missing` in the threadgroup, after a barrier. `verdict` must have been set to 0
+// before an earlier one.
+INLINE uint missing_anywhere(Waiting waiting, threadgroup uint* verdict) {
+#ifdef JAXMPS_RAISES
+  if (waiting.missing != 0) compat::raise_to(verdict, waiting.missing);
+#else
+  metal::atomic_fetch_max_explicit((threadgroup metal::atomic_uint*)verdict, waiting.missing,
+                                   metal::memory_order_relaxed);
+#endif
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  return *verdict;
+}

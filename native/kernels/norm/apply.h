@@ -1,0 +1,28 @@
+// Writes a norm's result at a thread's steps.
+#pragma once
+
+#include "norm.h"
+
+template <typename From>
+INLINE void apply(constant NormParams& p, NormOptions o, From x, Source residual,
+                  thread const Affine& affine, device uchar* y, device uchar* gates,
+                  thread const Place& at) {
+  const uint depth = DEPTH(2);
+  const Sink out = sink(y, o.y_dtype, at.item * p.walk.size);
+  const bool has_residual = o.residual_dtype != kAbsent;
+  Pack xs[depth], residuals[depth];
+  LOAD_AHEAD (turn, 0, at.steps, 1, depth) {
+    const Span span = span_at(p.walk, at, turn.index);
+    if (turn.loads) {
+      load_step(xs[turn.slot], x, span, turn.index);
+      if (has_residual) load(residuals[turn.slot], residual, span);
+      continue;
+    }
+    Pack z;
+    preactivate(z, xs[turn.slot], affine, residuals[turn.slot], has_residual, span);
+    if (span.count == 0) continue;
+    if (o.gated != 0) store_gates(gates + at.item * p.walk.size / 8, z, span, o.activation);
+    activate(z, span, o.activation, p.leak);
+    store(out, span, z);
+  }
+}

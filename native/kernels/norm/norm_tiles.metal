@@ -1,0 +1,291 @@
+// Each pass of a norm in one launch that reads its arrays once. A threadgroup holds a tile, sums
+// it, meets the others that have a part in its statistics, and writes from what it holds.
+#define GPU_ONLY
+
+#include "../lib/tile.h"
+#include "apply.h"
+#include "propagate.h"
+#include "remeasure.h"
+
+// Arrays with a number for each cell of the tile.
+struct Cells {
+  threadgroup real* mean;
+  threadgroup real* reciprocal;
+  threadgroup real* scale;
+  threadgroup real* beta;
+  threadgroup real* first;  // two sums; in the backward pass, they make way for the Feedback
+  threadgroup real* second;
+};
+
+INLINE Cells cells_in(threadgroup real* memory, constant TileMemory& places) {
+  threadgroup real* first = memory + places.cells;
+  const uint n = places.cell_pitch;
+  return Cells{first, first + n, first + 2 * n, first + 3 * n, first + 4 * n, first + 5 * n};
+}
+
+INLINE void load_affine(thread Affine& affine, Cells cells, thread const Place& at) {
+  load_cells(affine.mean, cells.mean, at);
+  load_cells(affine.reciprocal, cells.reciprocal, at);
+  load_cells(affine.scale, cells.scale, at);
+  load_cells(affine.beta, cells.beta, at);
+}
+
+INLINE uint channel_of(constant NormParams& p, thread const Tile& tile, uint c) {
+  const uint number = small_quotient(tile.first_cell + c, p.tiling.channel_cells);
+  return number < p.walk.planes ? number : number % p.walk.planes;
+}
+
+// The channels of a party, which are whole groups.
+struct Band {
+  uint first;
+  uint channels;
+  uint groups;
+};
+
+INLINE Band band_of(constant NormParams& p, Member member) {
+  const uint most = small_quotient(p.tiling.channels.columns, p.tiling.channel_cells);
+  const uint channels = min(most, p.walk.planes - member.party * most);
+  return Band{member.party * most, channels, small_quotient(channels, p.tiling.group_size)};
+}
+
+template <typename T>
+INLINE Board<T> board_of(constant NormParams& p, NormOptions o, Member member, device uchar* boards,
+                         threadgroup real* memory) {
+  const ulong party = ulong(member.item) * p.tiling.parties + member.party;
+  return Board<T>{(device Entry<T>*)boards + party * p.walk.slices * p.tiling.party_cells,
+                  (threadgroup Entry<T>*)(memory + p.tiling.memory.board), o.meets != 0};
+}
+
+// Ends a round of holding, posting and collecting, with a barrier. It is the last if no entry was
+// missing and the tile was this member's own. If not, `standing_for` says whose tile comes next.
+INLINE bool is_settled(thread Member& standing_for, Member own, thread Waiting& waiting,
+                       constant NormParams& p, NormOptions o, threadgroup uint* verdict) {
+  if (o.meets == 0) {
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    return true;
+  }
+  const uint missing = missing_anywhere(waiting, verdict);
+  if (missing == 0 && standing_for.number == own.number) return true;
+  standing_for.number = missing == 0 ? own.number : author_of(p.tiling, missing - 1);
+  waiting = Waiting{0, 0};
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  return false;
+}
+
+// Posts each cell's moments. A first pass finds a centre, and a second the distances from it.
+INLINE void measure_tile(Board<Moments> board, Held x, Cells cells, constant NormParams& p,
+                         thread const Tile& tile, threadgroup real* work) {
+  thread const Place& at = tile.at;
+  // A cell has fewer elements than this, so their sum cannot overflow.
+  const real most = 131072;
+  Pack values, centre, gaps, squares;
+  fill(centre, at.span, 0);
+  for (uint k = 0; k < at.steps; ++k) {
+    const Span span = span_at(p.walk, at, k);
+    load_step(values, x, span, k);
+    EACH_ELEMENT (i, span) centre.element[i] = fma(values.element[i], 1 / most, centre.element[i]);
+  }
+  sum_cells(cells.mean, centre, p.tiling, p.walk, tile, work);
+  EACH_CELL (c, tile, p.walk)
+    cells.mean[c] *= fast::divide(most, real(max(count_in_cell(p.walk, tile, c), 1u)));
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  load_cells(centre, cells.mean, at);
+  EACH_ELEMENT (i, at.span) gaps.element[i] = squares.element[i] = 0;
+  for (uint k = 0; k < at.steps; ++k) {
+    const Span span = span_at(p.walk, at, k);
+    load_step(values, x, span, k);
+    EACH_ELEMENT (i, span) {
+      const real gap = values.element[i] - centre.element[i];
+      gaps.element[i] += gap;
+      squares.element[i] = fma(gap, gap, squares.element[i]);
+    }
+  }
+  sum_cells(cells.first, gaps, p.tiling, p.walk, tile, work);
+  sum_cells(cells.second, squares, p.tiling, p.walk, tile, work);
+  EACH_CELL (c, tile, p.walk) {
+    const real count = real(count_in_cell(p.walk, tile, c));
+    const real offset = cells.first[c] / max(count, real(1));
+    const real centred = cells.second[c] - cells.first[c] * offset;
+    post(board, tile.first_entry + c,
+         Moments{count, cells.mean[c], offset, isfinite(centred) ? fabs(centred) : real(NAN)});
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+kernel void norm_tiles(constant NormParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],
+                       device const uchar* residual [[buffer(2)]],
+                       device const real* gamma [[buffer(3)]],
+                       device const real* beta [[buffer(4)]], device real* mean [[buffer(5)]],
+                       device real* variance [[buffer(6)]], device uint* count [[buffer(7)]],
+                       device uchar* y [[buffer(8)]], device uchar* gates [[buffer(9)]],
+                       device uchar* boards [[buffer(10)]],
+                       threadgroup real* memory [[threadgroup(0)]],
+                       uint3 threadgroup_position [[threadgroup_position_in_grid]],
+                       uint3 threadgroups [[threadgroups_per_grid]],
+                       uint thread_index [[thread_index_in_threadgroup]]) {
+  const NormOptions o = OPTIONS(p);
+  constant Tiling& tiling = p.tiling;
+  const Member own = member_of(tiling, p.walk, threadgroup_position, threadgroups);
+  const NormInputs in = inputs_of(p, o, own.item, x, residual, x);
+  const ChannelArrays given = channel_arrays(p, own.item, mean, variance, gamma, beta);
+  const Held held = {(threadgroup uchar*)memory, o.x_dtype, thread_index,
+                     p.walk.across * p.walk.down};
+  const Cells cells = cells_in(memory, tiling.memory);
+  const Board<Moments> board = board_of<Moments>(p, o, own, boards, memory);
+  const Band band = band_of(p, own);
+  threadgroup Sums* found = (threadgroup Sums*)(memory + tiling.memory.found);
+  threadgroup uint* verdict = (threadgroup uint*)(memory + tiling.memory.verdict);
+  threadgroup real* work = memory + tiling.memory.work;
+
+  Member member = own;
+  Waiting waiting = {PATIENCE, 0};
+  Tile tile;
+  do {
+    tile = tile_of(tiling, p.walk, o.planar != 0, member, thread_index);
+    hold(held, in.x, p.walk, tile.at);
+    if (thread_index == 0) *verdict = 0;
+    EACH_CELL (c, tile, p.walk) {
+      cells.scale[c] = given.gamma[channel_of(p, tile, c)];
+      cells.beta[c] = given.beta[channel_of(p, tile, c)];
+    }
+    await_held();
+    if (o.residual_dtype != kAbsent)
+      prefetch_tile(in.residual.data, 8 * bytes_of(o.residual_dtype), p.walk, tile.at);
+    measure_tile(board, held, cells, p, tile, work);
+
+    const Team team = team_of(tiling.statistics, thread_index);
+    EACH_TURN_OF_TEAM (group, band.groups, tiling.statistics, team) {
+      const Moments total =
+          collect(board, tiling.statistics, group, band.groups, team, waiting, work);
+      const ulong run = tiling.group_size * p.walk.inner;
+      const Statistic statistic = {in.x, in.mask, band.first * p.walk.inner + group * run,
+                                   run,  p.walk.planes * p.walk.inner, p.walk.size};
+      const real checked = checked_variance(total, statistic, p.mask, team, work);
+      if (team.member == 0 && group < band.groups) found[group] = Sums{mean_of(total), checked};
+    }
+  } while (!is_settled(member, own, waiting, p, o, verdict));
+
+  EACH_CELL (c, tile, p.walk) {
+    const uint channel = channel_of(p, tile, c);
+    const Sums statistic = found[small_quotient(channel - band.first, tiling.group_size)];
+    cells.mean[c] = statistic.first;
+    cells.scale[c] *= rsqrt(statistic.second + p.epsilon);
+    if (tile.at.slice != 0 || tile.first_cell + c != channel * tiling.channel_cells) continue;
+    const ulong output = ulong(own.item) * p.walk.planes + channel;
+    mean[output] = statistic.first;
+    variance[output] = statistic.second;
+    count[output] = tiling.count;
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  Affine affine;
+  load_affine(affine, cells, tile.at);
+  apply(p, o, held, in.residual, affine, y, gates, tile.at);
+}
+
+kernel void norm_tiles_backward(
+    constant NormParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],
+    device const uchar* residual [[buffer(2)]], device const uchar* dy [[buffer(3)]],
+    device const uchar* gates [[buffer(4)]], device const real* mean [[buffer(5)]],
+    device const real* variance [[buffer(6)]], device const real* gamma [[buffer(7)]],
+    device const real* beta [[buffer(8)]], device real* dgamma [[buffer(9)]],
+    device real* dbeta [[buffer(10)]], device uchar* dx [[buffer(11)]],
+    device uchar* dresidual [[buffer(12)]], device uchar* boards [[buffer(13)]],
+    threadgroup real* memory [[threadgroup(0)]],
+    uint3 threadgroup_position [[threadgroup_position_in_grid]],
+    uint3 threadgroups [[threadgroups_per_grid]],
+    uint thread_index [[thread_index_in_threadgroup]]) {
+  const NormOptions o = OPTIONS(p);
+  constant Tiling& tiling = p.tiling;
+  const Member own = member_of(tiling, p.walk, threadgroup_position, threadgroups);
+  const NormInputs in = inputs_of(p, o, own.item, x, residual, x);
+  const BackwardArrays arrays = arrays_of(p, o, own.item, in, dy, gates, dx, dresidual);
+  const ChannelArrays given = channel_arrays(p, own.item, mean, variance, gamma, beta);
+  const uint threads = p.walk.across * p.walk.down;
+  const Held held_x = {(threadgroup uchar*)memory, o.x_dtype, thread_index, threads};
+  const Held held_dy = {(threadgroup uchar*)(memory + tiling.memory.second_held), o.y_dtype,
+                        thread_index, threads};
+  const Cells cells = cells_in(memory, tiling.memory);
+  const Board<Sums> board = board_of<Sums>(p, o, own, boards, memory);
+  const Band band = band_of(p, own);
+  // The gradients of the mean and the deviation, from each channel and then from each group.
+  const Board<Sums> found = {board.shared,
+                             (threadgroup Entry<Sums>*)(memory + tiling.memory.found), false};
+  threadgroup uint* verdict = (threadgroup uint*)(memory + tiling.memory.verdict);
+  threadgroup real* work = memory + tiling.memory.work;
+
+  Member member = own;
+  Waiting waiting = {PATIENCE, 0};
+  Tile tile;
+  Affine affine;
+  FeedbackPacks feedback;
+  PackSums sums;
+  NormOptions pass = o;
+  pass.sums = 1;
+  pass.x_gradient = pass.residual_gradient = 0;
+  do {
+    tile = tile_of(tiling, p.walk, o.planar != 0, member, thread_index);
+    hold(held_x, in.x, p.walk, tile.at);
+    hold(held_dy, arrays.dy, p.walk, tile.at);
+    if (o.gated != 0) {
+      prefetch_tile(arrays.gates, 1, p.walk, tile.at);
+    } else if (o.activation != kIdentity && o.residual_dtype != kAbsent) {
+      prefetch_tile(in.residual.data, 8 * bytes_of(o.residual_dtype), p.walk, tile.at);
+    }
+    if (thread_index == 0) *verdict = 0;
+    EACH_CELL (c, tile, p.walk) {
+      const uint channel = channel_of(p, tile, c);
+      const real reciprocal = rsqrt(given.variance[channel] + p.epsilon);
+      cells.mean[c] = given.mean[channel];
+      cells.reciprocal[c] = reciprocal;
+      cells.scale[c] = given.gamma[channel] * reciprocal;
+      cells.beta[c] = given.beta[channel];
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    load_affine(affine, cells, tile.at);
+    await_held();
+    propagate(sums, p, pass, held_x, held_dy, arrays, affine, feedback, tile.at);
+    sum_cells(cells.first, sums.plain, tiling, p.walk, tile, work);
+    sum_cells(cells.second, sums.standard, tiling, p.walk, tile, work);
+    EACH_CELL (c, tile, p.walk)
+      post(board, tile.first_entry + c, Sums{cells.first[c], cells.second[c]});
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+
+    const Team team = team_of(tiling.channels, thread_index);
+    EACH_TURN_OF_TEAM (number, band.channels, tiling.channels, team) {
+      const uint channel = band.first + min(number, band.channels - 1);
+      const real scale = given.gamma[channel] * rsqrt(given.variance[channel] + p.epsilon);
+      const Sums total = collect(board, tiling.channels, number, band.channels, team, waiting, work);
+      if (team.member != 0 || number >= band.channels) continue;
+      post(found, number, Sums{-(scale * total.first), -(scale * total.second)});
+      if (own.number != 0) continue;
+      dbeta[ulong(own.item) * p.walk.planes + channel] = total.first;
+      dgamma[ulong(own.item) * p.walk.planes + channel] = total.second;
+    }
+  } while (!is_settled(member, own, waiting, p, o, verdict));
+
+  uint first_group = 0;
+  if (tiling.group_size != 1) {
+    first_group = band.channels;
+    const Team team = team_of(tiling.groups, thread_index);
+    EACH_TURN_OF_TEAM (group, band.groups, tiling.groups, team) {
+      const Sums total = collect(found, tiling.groups, group, band.groups, team, waiting, work);
+      if (team.member == 0 && group < band.groups) post(found, first_group + group, total);
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+  }
+  EACH_CELL (c, tile, p.walk) {
+    const uint group = small_quotient(channel_of(p, tile, c) - band.first, tiling.group_size);
+    const Sums total = value_in<Sums>(look(found, first_group + group));
+    const Feedback fed = feedback_of(total.first, total.second, cells.reciprocal[c], tiling.count);
+    cells.first[c] = fed.offset;
+    cells.second[c] = fed.root;
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  load_affine(affine, cells, tile.at);
+  load_cells(feedback.offset, cells.first, tile.at);
+  load_cells(feedback.root, cells.second, tile.at);
+  pass = o;
+  pass.sums = 0;
+  propagate(sums, p, pass, held_x, held_dy, arrays, affine, feedback, tile.at);
+}
