@@ -4,19 +4,25 @@ import dataclasses
 import functools
 import importlib.util
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
 import jax
 
 from .._msl.languages import Language
+from .._msl.params import encode_params
 from .._msl.variants import Variant
 from .._plan.device import ANY_NVIDIA_GPU, nvidia_gpu
 from .._plan.geometry.setting import SIMD_WIDTH
 from .._plan.plan import Launch, Plan
+from .._runtime.encoding import encode
 from .._runtime.native import extension
 from .backend import ArrayTypes, CallSite
 from .ffi import GpuBackend
+
+# NVRTC works here while XLA compiles the rest of the program.
+_COMPILING = ThreadPoolExecutor(thread_name_prefix="jaxmps")
 
 
 def nvrtc_candidates() -> list[str]:
@@ -34,6 +40,10 @@ def nvrtc_candidates() -> list[str]:
     return sorted(candidates, key=lambda path: Path(path).name not in matching)
 
 
+def _architecture(device: jax.Device) -> int:
+    return int(device.compute_capability.replace(".", ""))
+
+
 @functools.cache
 def nvrtc_problem() -> str | None:
     try:
@@ -41,7 +51,7 @@ def nvrtc_problem() -> str | None:
     except RuntimeError as error:
         return str(error)
     for device in CUDA.jax_devices():
-        if int(device.compute_capability.replace(".", "")) not in supported:
+        if _architecture(device) not in supported:
             return (
                 f"the installed NVRTC cannot compile for compute capability "
                 f"{device.compute_capability} ({device.device_kind})"
@@ -54,12 +64,15 @@ class _Specialised(Variant):
     shared: int  # a bit for each of the launch's sharable parameters
     overlaps: bool  # whether a result may have the memory of an input
     resident_threads: int
+    params: bytes  # if they are compiled in
 
     @property
     def macros(self) -> dict[str, str]:
         overlap = {"BUFFERS_OVERLAP": "1"} if self.overlaps else {}
         resident = {"RESIDENT_THREADS": str(self.resident_threads)} if self.resident_threads else {}
-        return super().macros | {"FIXED_SHARED": str(self.shared)} | overlap | resident
+        words = ",".join(f"{word}u" for word in memoryview(self.params).cast("I"))
+        params = {"FIXED_PARAMS": words} if words else {}
+        return super().macros | {"FIXED_SHARED": str(self.shared)} | overlap | resident | params
 
 
 def _adapted(launch: Launch, plan: Plan) -> Launch:
@@ -71,11 +84,14 @@ def _adapted(launch: Launch, plan: Plan) -> Launch:
         shared = sum(1 << launch.sharable.index(name) for name in plan.shared_parameters(launch))
         bound = {name for _, name in launch.reads + launch.writes}
         overlaps = any({buffer.name, buffer.aliases} <= bound for buffer in plan.results)
+        struct = launch.source.kernels[launch.kernel].params_type
+        params, _ = encode_params(launch.source, struct, grid.variant.real, launch.params)
         variant = _Specialised(
             **vars(grid.variant),
             shared=shared,
             overlaps=overlaps,
             resident_threads=grid.resident_threads,
+            params=params if grid.fixes_sizes else b"",
         )
         grid = dataclasses.replace(grid, variant=variant)
     return dataclasses.replace(launch, grid=grid)
@@ -104,8 +120,11 @@ class Cuda(GpuBackend):
         return nvrtc_problem()
 
     def emit(self, plan: Plan, operands: Sequence[jax.Array], site: CallSite) -> list[jax.Array]:
-        launches = tuple(_adapted(launch, plan) for launch in plan.launches)
-        return super().emit(Plan(plan.buffers, launches), operands, site)
+        plan = Plan(plan.buffers, tuple(_adapted(launch, plan) for launch in plan.launches))
+        if not site.is_exported and not any(launch.user_kernel for launch in plan.launches):
+            for architecture in set(map(_architecture, self.jax_devices())):
+                _COMPILING.submit(extension.precompile_cuda, encode(plan), architecture)
+        return super().emit(plan, operands, site)
 
 
 CUDA = Cuda(ANY_NVIDIA_GPU)

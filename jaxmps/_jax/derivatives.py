@@ -21,7 +21,7 @@ from jax.interpreters import ad
 from .._backends.choice import Request
 from .lowering import lower_stage
 from .operation import Inputs, Operation, Outputs, Saved
-from .partition import batch_spec
+from .partition import batch_spec, item_types
 from .primitive import batch_shape, batched_primitive, lower_by_platform, result_type, watched
 from .sharding import call_with_auto_axes, sharded_like, spec_of, vary_together
 from .stages import Backward, Forward, Stage, StageCall, Tangent, only_where, overlay, structure_of
@@ -177,14 +177,16 @@ def _transpose_forward(
     return jax.vjp(function, zeros)[1](given)[0]
 
 
-def _absorb(is_mapped: Sequence[bool], call: StageCall) -> dict[str, Hashable] | None:
+def _absorb(
+    operands: Sequence[jax.Array], is_mapped: Sequence[bool], call: StageCall
+) -> dict[str, Hashable] | None:
     """Only the forward stage can: under vmap, the backward stage owes each index its gradients."""
     if not isinstance(call.stage, Forward):
         return None
     (flags,) = call.arguments.unflatten(is_mapped)
-    mapped = {name for name, flag in flags._asdict().items() if flag}
+    (item,) = call.arguments.unflatten(item_types(operands, 1))
     unmapped = {name for name, flag in flags._asdict().items() if flag is False}
-    if (operation := call.stage.operation.absorbing(mapped, unmapped)) is None:
+    if (operation := call.stage.operation.absorbing(item, unmapped)) is None:
         return None
     return dict(call=dataclasses.replace(call, stage=Forward(operation, call.stage.save)))
 

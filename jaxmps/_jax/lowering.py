@@ -66,6 +66,9 @@ def lower_stage(
         return lower(reference)
     if backend is None:
         return lower_kernels(None)
+    is_free = call.request is None
+    if is_free and not call.suits_kernels(backend.device, batch_rank, operand_types(ctx)):
+        return lower(reference)
     if not ctx.module_context.lowering_parameters.for_export:
         backend = backend.tailored()
     forward_flops, backward_flops = call.stage.operation.FLOPS

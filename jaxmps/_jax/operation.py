@@ -7,6 +7,7 @@ from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 import jax
 import jax.numpy as jnp
 
+from .._plan.geometry.setting import Setting
 from .partition import Partition
 from .target import Target
 
@@ -39,10 +40,11 @@ class Operation(abc.ABC, Generic[Inputs, Outputs, Saved]):
         """Up to a constant, in the named inputs together. `jax.linear_transpose` needs that."""
         return False
 
-    def absorbing(self, mapped: Set[str], unmapped: Set[str]) -> Self | None:
+    def absorbing(self, item: Inputs, unmapped: Set[str]) -> Self | None:
         """The operation that takes the axis of a `vmap` as one more leading axis of every input.
 
         That has size 1 where the input is not mapped. With None, each index becomes an item.
+        `item` has the types of one index's inputs.
         """
         return None
 
@@ -64,6 +66,10 @@ class Operation(abc.ABC, Generic[Inputs, Outputs, Saved]):
             for name, x in given.items()
             if not jnp.isfinite(x).all()
         ]
+
+    def suits_kernels(self, setting: Setting, inputs: Inputs) -> bool:
+        """If not, the reference is clearly faster on these shapes, and runs unless told not to."""
+        return True
 
     def fits_shards(self, inputs: Inputs, wanted: Set[str]) -> bool:
         """Whether the kernels can work on such shards. If not, XLA partitions the reference."""

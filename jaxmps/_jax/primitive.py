@@ -110,8 +110,8 @@ def batched_primitive(
     """A primitive whose operands and results all start with `batch_rank` axes of separate items.
 
     vmap adds one such axis, so a mapped call is still one call. An operand that is not mapped has
-    size 1 there, and is not copied. `absorb(is_mapped, **params)` may instead give parameters with
-    which the call takes that axis as its own.
+    size 1 there, and is not copied. `absorb(operands, is_mapped, **params)` may instead give
+    parameters with which the call takes that axis as its own.
     """
     primitive = new_primitive(name, describe)
 
@@ -125,7 +125,9 @@ def batched_primitive(
             jnp.expand_dims(operand, 0) if axis is None else jnp.moveaxis(operand, axis, 0)
             for operand, axis in zip(operands, axes, strict=True)
         ]
-        if batch_rank == 0 and (own := absorb([axis is not None for axis in axes], **params)):
+        if batch_rank == 0 and (
+            own := absorb(moved, [axis is not None for axis in axes], **params)
+        ):
             return primitive.bind(*moved, batch_rank=0, **own)
         return primitive.bind(*moved, batch_rank=batch_rank + 1, **params)
 

@@ -5,13 +5,17 @@ In every pytree here, a zero tangent or cotangent is None.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._backends.choice import Request
+from .._plan.device import Device
+from .._plan.geometry.setting import Setting
 from .operation import Inputs, Operation, Outputs, Saved
 from .partition import batch_spec, item_types, on_shards, split_as
 from .primitive import Shaped, batch_shape, map_items
@@ -169,6 +173,13 @@ class StageCall:
         assert not isinstance(self.stage, Tangent)
         inputs, *_ = self.arguments.unflatten(item_types(operands, batch_rank))
         return self.stage.operation.fits_shards(inputs, self.stage.wanted_names(inputs))
+
+    def suits_kernels(self, device: Device, batch_rank: int, operands: Sequence[Shaped]) -> bool:
+        if not all(isinstance(size, int) for operand in operands for size in operand.shape):
+            return True
+        inputs, *_ = self.arguments.unflatten(item_types(operands, batch_rank))
+        setting = Setting(device, np.dtype("float32"), math.prod(batch_shape(operands, batch_rank)))
+        return self.stage.operation.suits_kernels(setting, inputs)
 
     def results(self, batch_rank: int, operands: Sequence[Shaped]) -> object:
         """The shapes, dtypes and shardings of one item's results."""

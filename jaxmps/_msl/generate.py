@@ -14,10 +14,10 @@ def write_library(
     sources: Sequence[Source], variants: Sequence[Variant], directory: Path
 ) -> list[Path]:
     tables = [f"kernels_{v.real}_{v.pack_size}_{v.layout.lower()}" for v in variants]
-    texts = {
-        table: f"{host_macros(str(variant))}#include <metal_stdlib>\n{host_table(sources, table)}"
-        for table, variant in zip(tables, variants, strict=True)
-    }
+    texts = {}
+    for table, variant in zip(tables, variants, strict=True):
+        kernels = host_table([source for source in sources if source.has(variant)], table)
+        texts[table] = f"{host_macros(str(variant))}#include <metal_stdlib>\n{kernels}"
     texts["tables"] = f'#include "host_abi.h"\n{host_index(tables)}'
     directory.mkdir(parents=True, exist_ok=True)
     paths = [directory / f"{name}.cc" for name in texts]
@@ -33,5 +33,4 @@ if __name__ == "__main__":
     sources = read_sources(Path(kernels))
     if found := dict.fromkeys(problem for source in sources for problem in problems(source)):
         sys.exit("\n".join(found))
-    sources = [source for source in sources if processor == "gpu" or not source.is_for_gpus]
     print(*write_library(sources, VARIANTS[processor], Path(output)), sep=";")

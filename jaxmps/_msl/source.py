@@ -7,6 +7,8 @@ import os
 import re
 from pathlib import Path
 
+from .variants import Layout, Variant
+
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _LOCAL_INCLUDE = re.compile(r'#include "([^"]+)"')
 _KERNEL = re.compile(r"^kernel void (\w+)\((.*?)\) \{$.*?^\}$", re.DOTALL | re.MULTILINE)
@@ -96,10 +98,9 @@ class Source:
     def __repr__(self) -> str:
         return self.id
 
-    @property
-    def is_for_gpus(self) -> bool:
-        """Whether no CPU's plan uses it, so that it need not be built for one."""
-        return "#define GPU_ONLY" in self.text
+    def has(self, variant: Variant) -> bool:
+        """Whether it can be compiled in that form."""
+        return variant.layout is Layout.ALIGNED or "#define ALIGNED_ONLY" not in self.text
 
     def place_of(self, position: int) -> tuple[str, int]:
         """The file and line that a position in the text came from."""

@@ -66,6 +66,8 @@ def _cuda_entry(kernel: Kernel) -> str:
     def argument(p: Parameter) -> str:
         if p.attribute == "threadgroup":
             return f"({p.type})jaxmps_memory"
+        if p.is_params:
+            return f"compat::parameters({p.name})"
         return p.name if p.attribute == "buffer" else _CUDA_POSITIONS[p.attribute]
 
     # The namespace lets the entry point have the kernel's own name, which profilers show.

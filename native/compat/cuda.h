@@ -66,6 +66,22 @@ inline uint bfloat_pair(float low, float high) {
 }
 #endif
 
+// The parameter struct, as constants if the launch has them compiled in.
+#ifdef FIXED_PARAMS
+template <typename T>
+inline T parameters(const T&) {
+  struct Words {
+    uint word[sizeof(T) / 4];
+  };
+  return metal::as_type<T>(Words{{FIXED_PARAMS}});
+}
+#else
+template <typename T>
+inline const T& parameters(const T& given) {
+  return given;
+}
+#endif
+
 // Into the L2 cache. Unlike an early load, this holds no register.
 #define JAXMPS_PREFETCHES
 inline void prefetch(const void* data) { asm volatile("prefetch.global.L2 [%0];" : : "l"(data)); }
@@ -82,14 +98,15 @@ inline void store_and_retire(void* to, const void* from) {
 }
 
 #if __CUDA_ARCH__ >= 800
-// From device to threadgroup memory, through no register: 8 bytes, or a multiple of 16.
+// From device to threadgroup memory, through no register: 8 bytes, or a multiple of 16. The rest of
+// the line comes to the L2 cache too, where the threadgroup that needs it soon finds it.
 #define JAXMPS_BACKGROUND_COPIES
 inline void start_copy(void* to, const void* from, uint bytes) {
   const uint place = uint(__cvta_generic_to_shared(to));
   if (bytes == 8)
     asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" : : "r"(place), "l"(from) : "memory");
   for (uint i = 0; i + 16 <= bytes; i += 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;"
                  :
                  : "r"(place + i), "l"((const uchar*)from + i)
                  : "memory");

@@ -130,7 +130,18 @@ JAXMPS_INLINE float exp_nonpositive(float x) {
          metal::as_type<float>(metal::as_type<uint>(shifted) << 23);
 }
 
-JAXMPS_INLINE double exp_nonpositive(double x) { return metal::exp(x); }
+// The same way, with Taylor's series, whose next term is below 2e-16.
+JAXMPS_INLINE double exp_nonpositive(double x) {
+  using metal::fma;
+  x = x < -709.0 ? -709.0 : x;
+  const double rounder = 0x1.8p52 + 1023;
+  const double shifted = fma(x, 1.4426950408889634, rounder), n = shifted - rounder;
+  const double r = fma(n, -0x1.a39ef35793c76p-33, fma(n, -0x1.62e42feep-1, x));
+  double factorial = 479001600, series = 1 / factorial;
+#pragma GCC unroll 12
+  for (int k = 12; k > 0; --k) series = fma(series, r, 1 / (factorial /= k));
+  return series * metal::as_type<double>(metal::as_type<ulong>(shifted) << 52);
+}
 
 constexpr uint kLineBytes = 64;
 typedef uint Word __attribute__((aligned(1)));

@@ -108,6 +108,7 @@ NB_MODULE(_native, m) {
   m.def("nvrtc_architectures", nvrtc_architectures);
   m.def("compile_cubin", compile_cubin_to_bytes);
   const nb::call_guard<nb::gil_scoped_release> without_gil{};
+  m.def("precompile_cuda", precompile_cuda, without_gil);
   m.def("open_metal_gpu", open_metal_gpu, without_gil);
   m.def("prepare_metal", prepare_metal, without_gil);
   m.def("substitute_metal_frameworks", mtl::substitute_frameworks, without_gil);

@@ -2,13 +2,18 @@
 
 import dataclasses
 from collections.abc import Set
+from typing import Self
 
 import jax
+import jax.numpy as jnp
 
 from ..._jax.operation import Gradients, Operation
 from ..._jax.partition import Partition, Split
 from ..._jax.sharding import names_in, spec_of, without
 from ..._jax.target import Target
+from ..._plan.geometry import limits
+from ..._plan.geometry.setting import Setting
+from ..elementwise import suits_formula
 from . import launches, reference
 from .spec import ArithmeticInputs, ArithmeticSpec
 
@@ -26,6 +31,13 @@ class Arithmetic(Operation[ArithmeticInputs, jax.Array, None]):
 
     def is_linear_in(self, names: Set[str]) -> bool:
         return all(names.isdisjoint(launches.inputs_read(self.spec, name)) for name in names)
+
+    def absorbing(self, item: ArithmeticInputs, unmapped: Set[str]) -> Self | None:
+        is_small = limits.is_small_item(jnp.broadcast_shapes(*(x.shape for x in item)))
+        return self if is_small and item.primary.ndim == item.secondary.ndim else None
+
+    def suits_kernels(self, setting: Setting, inputs: ArithmeticInputs) -> bool:
+        return suits_formula(setting, inputs)
 
     def partition(self, inputs: ArithmeticInputs) -> Partition:
         first, second = map(spec_of, inputs)

@@ -45,8 +45,9 @@ class Head(Operation[HeadInputs, _Outputs, ProductGradients]):
     def _with(self, spec: HeadSpec) -> Self:
         return dataclasses.replace(self, spec=spec)
 
-    def absorbing(self, mapped: Set[str], unmapped: Set[str]) -> Self | None:
+    def absorbing(self, item: HeadInputs, unmapped: Set[str]) -> Self | None:
         """So that examples under vmap share one gradient of the kernel."""
+        mapped = {name for name, x in item._asdict().items() if x is not None} - unmapped
         if self.spec.anticipated or "hidden" in unmapped or mapped - {*Rows._fields}:
             return None
         return self._with(dataclasses.replace(self.spec, kept_axes=self.spec.kept_axes + 1))

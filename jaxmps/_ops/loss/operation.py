@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Set
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,9 @@ from ..._jax.operation import Gradients, Operation, Saved
 from ..._jax.partition import Partition, Split
 from ..._jax.sharding import names_in, spec_of, without
 from ..._jax.target import Target
-from ..elementwise import Formula, Operands, Result, evaluate
+from ..._plan.geometry import limits
+from ..._plan.geometry.setting import Setting
+from ..elementwise import Formula, Operands, Result, evaluate, suits_formula
 from . import positions, reference
 from .class_slices import Slices
 from .spec import COSINE, SOFTMAX, LossInputs, LossOutputs, LossSpec, SoftmaxSaved, has_indices
@@ -58,6 +61,15 @@ class _Loss(Operation[_Inputs, _Outputs, Saved]):
         linear = {"weights", "class_weights", *_LINEAR_INPUTS.get(self.spec.kind, ())}
         return len(names) == 1 and names <= linear
 
+    def absorbing(self, item: _Inputs, unmapped: Set[str]) -> Self | None:
+        """A loss that is written for one example has one term, which is its own sum."""
+        spec, shape = self.spec, item.predictions.shape
+        has_sum = spec.summed and bool(spec.terms_shape(shape) or spec.counts)
+        if has_sum or unmapped & {"predictions", "labels"} or not limits.is_small_item(shape):
+            return None
+        stacked = dataclasses.replace(spec, summed=False, channel_axis=spec.channel_axis + 1)
+        return dataclasses.replace(self, spec=stacked)
+
     def partition(self, inputs: _Inputs) -> Partition:
         spec = spec_of(inputs.predictions)
         elements, terms = Split(*spec), Split(*self.spec.terms_shape(spec))
@@ -74,6 +86,9 @@ class ElementwiseLoss(_Loss[None]):
 
     def reference(self, inputs: _Inputs) -> tuple[_Outputs, None]:
         return reference.elementwise(self.spec, inputs), None
+
+    def suits_kernels(self, setting: Setting, inputs: _Inputs) -> bool:
+        return suits_formula(setting, inputs)
 
     def _evaluate(
         self,
@@ -118,6 +133,9 @@ class ClassLoss(_Loss[_Saved]):
 
     def causes_of_nan(self, inputs: _Inputs) -> list[str]:
         return bad_indices(self.spec, inputs) or super().causes_of_nan(inputs)
+
+    def suits_kernels(self, setting: Setting, inputs: _Inputs) -> bool:
+        return not limits.has_tiny_items(setting, 4 * inputs.predictions.size)
 
     def fits_shards(self, inputs: _Inputs, wanted: Set[str]) -> bool:
         return self.spec.kind == SOFTMAX or not self.partition(inputs).across

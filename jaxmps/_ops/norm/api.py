@@ -15,7 +15,7 @@ from ..._checks import Checker
 from ..._jax.derivatives import apply
 from ..._jax.sharding import batched_like, replicated
 from ..activation import Activation
-from . import named_axes
+from . import as_rows, named_axes
 from .arguments import count_type, parse
 from .named_axes import Shards
 from .operation import Normalize, NormalizeBatch, NormalizeImage
@@ -70,6 +70,8 @@ def _batch_norm_inference(spec: NormSpec, backend: Request, inputs: NormInputs) 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _image_norm(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:
+    if as_rows.is_worthwhile(spec, inputs):
+        return as_rows.normalize(spec, backend, inputs)
     one = functools.partial(apply, NormalizeImage(_of_one_example(spec)), backend=backend)
     return _map_examples(one, inputs)
 

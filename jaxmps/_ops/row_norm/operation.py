@@ -41,7 +41,7 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
     def is_linear_in(self, names: Set[str]) -> bool:
         return self.spec.activation == "identity" and names <= {*PARAMETERS}
 
-    def absorbing(self, mapped: Set[str], unmapped: Set[str]) -> Self | None:
+    def absorbing(self, item: RowInputs, unmapped: Set[str]) -> Self | None:
         return None if unmapped & {"x", "branch"} else self
 
     def linearized(

@@ -26,9 +26,9 @@ _POSITIONS_FOR_FULL_PACKS = 1 << 18
 _PART_STEPS = 64
 # Sizes for a team that works in place, each with the packs that a row must have for it.
 _IN_PLACE_TEAMS = {1024: 12288, 512: 2048}
-# A GPU's team for a short row is small enough for each thread to have this many steps.
-_ROW_STEPS = {Purpose.ROWS: 8, Purpose.MAP: 8}
-_SMALLEST_TEAM = {Purpose.ROWS: 4, Purpose.MAP: 4}
+# Steps for each thread of a GPU's team, where the rows are enough to fill it. Forward, a thread has
+# much to do after its last step.
+_ROW_STEPS = {Purpose.ROWS: 20, Purpose.MAP: 4}
 # Fewer steps would not repay a slice.
 _SLICE_STEPS = 8
 
@@ -110,16 +110,18 @@ class ClassGeometry:
         walk = choose_walk(self.setting, Extent(1, self.outer, length), pack_size, purpose)
         if walk.variant.layout is not Layout.ALIGNED or self.in_place:
             return walk
-        steps = walk.across * walk.steps // _ROW_STEPS[purpose]
-        across = max(_SMALLEST_TEAM[purpose], power_of_two_above(steps))
-        down = self.setting.threads // across
-        fills = self.outer * self.setting.items >= down * self.setting.device.resident_threadgroups
-        if across >= walk.across or not fills:
-            return walk
-        walk = dataclasses.replace(
-            walk, across=across, down=min(down, power_of_two_above(self.outer))
+        setting, packs = self.setting, length // walk.pack_elements
+        filling = (
+            setting.device.resident_threadgroups * setting.threads // (self.outer * setting.items)
         )
-        return walk.sliced(walk.steps)
+        across = max(power_of_two_below(packs // _ROW_STEPS[purpose]), 2 if packs < 32 else 4)
+        across = min(walk.across, max(across, power_of_two_below(filling)))
+        down = min(setting.threads // across, power_of_two_above(self.outer))
+        walk = dataclasses.replace(walk, across=across, down=down)
+        is_whole = purpose is Purpose.ROWS or (
+            filling <= across and walk.steps < 2 * _ROW_STEPS[purpose] + 2
+        )
+        return walk.sliced(walk.steps if is_whole else walk.slice_steps)
 
     @property
     def _ragged_pack_size(self) -> int:

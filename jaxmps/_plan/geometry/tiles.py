@@ -50,6 +50,7 @@ class Tiling:
     setting: Setting
     walk: Walk
     load: Load
+    ahead: tuple[float, float] = (1, 0)
 
     @property
     def tile_cells(self) -> int:
@@ -128,8 +129,8 @@ class Tiling:
             second_held=sum(held[1:]),
             cells=_CELL_ARRAYS * _quads(self.tile_cells),
             board=self.tile_cells * load.entry_reals * (self.members == 1),
-            found=2 * (groups + pools * self.party_channels),
-            verdict=1,
+            found=load.entry_reals * (groups + pools * self.party_channels),
+            verdict=2,
             work=max(matrix, walk.threads * load.entry_reals),
         )
         return {name: _quads(size) for name, size in sizes.items()}
@@ -153,6 +154,10 @@ class Tiling:
             memory=dict(memory, cell_pitch=_quads(self.tile_cells)),
             tile_cells=self.tile_cells,
             parties=self.parties,
+            parties_ahead=ceil_div(int(self.resident * self.ahead[0]), self.members)
+            if self.ahead[1]
+            else 2**31,
+            steps_ahead=round(self.walk.slice_steps * self.ahead[1]),
             party_cells=self.party_cells,
             party_tiles=self.party_tiles,
             all_cells=self.all_cells,
@@ -214,9 +219,21 @@ def _column_walks(setting: Setting, extent: Extent, pack_size: int, load: Load) 
 def _planar_walks(setting: Setting, extent: Extent, pack_size: int, load: Load) -> Iterator[Walk]:
     variant = gpu.variant_for(setting, pack_size, extent.inner)
     packs = ceil_div(extent.inner, variant.pack_size)
-    fewest = 4 if variant.layout is Layout.ALIGNED else 16
+    if variant.layout is Layout.STRIDED:
+        return
+    fewest = 2
     for threads in (64, 128, TILE_THREADS):
-        downs = {1, 2, 4, 8, 16, 32, 64, *(n for n in range(3, 33) if load.group_size % n == 0)}
+        downs = {
+            1,
+            2,
+            4,
+            8,
+            16,
+            32,
+            64,
+            128,
+            *(n for n in range(3, 33) if load.group_size % n == 0),
+        }
         for down in sorted(n for n in downs if n <= min(extent.planes, threads // fewest)):
             most = threads // down
             across = ceil_div(packs, ceil_div(packs, most))

@@ -22,8 +22,11 @@ struct Broadcast {
 INLINE ulong operand_index(constant Broadcast& shape, ulong index) {
   ulong found = 0;
   ulong stride = 1;
-  // This is inlined for each element of each pack. Unrolled too, it would take seconds to compile.
+  // This is inlined for each element of each pack. Unrolled too, it would take seconds to compile,
+  // unless the sizes are constants.
+#ifndef FIXED_PARAMS
   KEEP_ROLLED
+#endif
   for (uint b = 0; b < shape.blocks; ++b) {
     const ulong above = b + 1 < shape.blocks ? quotient(index, shape.block[b]) : 0;
     if (b % 2 != shape.has_first) {

@@ -108,7 +108,7 @@ struct Waiting {
 template <typename T>
 INLINE T collect(Board<T> board, constant Roster& roster, uint output, uint outputs, Team team,
                  thread Waiting& waiting, threadgroup real* memory) {
-  const uint depth = 4;
+  const uint depth = 16 * 4 / sizeof(T);
   const uint count = output < outputs && team.member < team.size ? roster.rows * roster.run : 0;
   T total = {};
   KEEP_ROLLED
@@ -145,15 +145,12 @@ INLINE T collect(Board<T> board, constant Roster& roster, uint output, uint outp
   return reduce(total, team, memory);
 }
 
-// The largest `missing` in the threadgroup, after a barrier. `verdict` must have been set to 0
-// before an earlier one.
-INLINE uint missing_anywhere(Waiting waiting, threadgroup uint* verdict) {
+// An atomic maximum, by which any thread can tell the others something before a barrier.
+INLINE void raise_to(threadgroup uint* word, uint value) {
 #ifdef JAXMPS_RAISES
-  if (waiting.missing != 0) compat::raise_to(verdict, waiting.missing);
+  compat::raise_to(word, value);
 #else
-  metal::atomic_fetch_max_explicit((threadgroup metal::atomic_uint*)verdict, waiting.missing,
+  metal::atomic_fetch_max_explicit((threadgroup metal::atomic_uint*)word, value,
                                    metal::memory_order_relaxed);
 #endif
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-  return *verdict;
 }

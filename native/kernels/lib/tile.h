@@ -1,5 +1,6 @@
 // A GPU's threadgroup can hold its whole slice of a walk, and go over it several times.
 //
+// The layout is ALIGNED: narrow loads would be too few at a time to keep the memory busy.
 // A cell is what such a tile has one sum for: a column in a column walk, and a plane in a planar one.
 #pragma once
 
@@ -13,8 +14,6 @@ struct Held {
   uint thread_index;
   uint threads;
 };
-
-#if LAYOUT == ALIGNED
 
 template <typename T, uint N>
 INLINE Wide<T, N> load_wide(Held from, Span span) {
@@ -43,48 +42,21 @@ INLINE void load_step(thread Pack& pack, Held from, Span span, uint k) {
   load(pack, from, Span{(span.count != 0 ? k : 0) * from.threads + from.thread_index, PACK_SIZE, 1});
 }
 
-#else
-
-INLINE uint held_index(Held held, uint k, uint i) {
-  return (k * PACK_SIZE + i) * held.threads + held.thread_index;
-}
-
-INLINE void hold(Held to, Source from, constant Walk& walk, thread const Place& at) {
-  const uint depth = DEPTH(4);
-  Pack packs[depth];
-  LOAD_AHEAD (turn, 0, at.steps, 1, depth) {
-    const Span span = span_at(walk, at, turn.index);
-    if (turn.loads) {
-      load(packs[turn.slot], from, span);
-      continue;
-    }
-    EACH_ELEMENT (i, span)
-      write_staged(to.data, to.dtype, held_index(to, turn.index, i), packs[turn.slot].element[i]);
-  }
-}
-
-INLINE void load_step(thread Pack& pack, Held from, Span span, uint k) {
-  EACH_ELEMENT (i, span)
-    pack.element[i] = read_staged(from.data, from.dtype, held_index(from, k, i));
-}
-
-#endif
-
 INLINE void await_held() {
 #ifdef JAXMPS_BACKGROUND_COPIES
   compat::await_copies();
 #endif
 }
 
-// For an array that is not held, so that it is near when its turn comes. Each element has `bits`.
-INLINE void prefetch_tile(device const uchar* data, uint bits, constant Walk& walk,
-                          thread const Place& at) {
+// Fetches a thread's first steps into the cache. Each element has that many bits.
+INLINE void prefetch_steps(device const uchar* data, uint bits, uint steps, constant Walk& walk,
+                           thread const Place& at) {
 #ifdef JAXMPS_PREFETCHES
-  if (LAYOUT != ALIGNED) return;
-  for (uint k = 0; k < at.steps; ++k)
-    compat::prefetch(data + (at.first + k * walk.step_pitch) * bits / 8);
+  data += at.first * bits / 8;
+  for (uint k = 0; k < min(steps, at.steps); ++k, data += walk.step_pitch * bits / 8)
+    compat::prefetch(data);
 #else
-  (void)data, (void)bits, (void)walk, (void)at;
+  (void)data, (void)bits, (void)steps, (void)walk, (void)at;
 #endif
 }
 
@@ -101,6 +73,19 @@ INLINE Member member_of(constant Tiling& tiling, constant Walk& walk, uint3 thre
   const uint members = tiling.party_tiles * walk.slices;
   const uint party = small_quotient(rank, members);
   return Member{threadgroups.y - 1 - threadgroup_position.y, party, rank - party * members};
+}
+
+// A threadgroup loads nothing while it sums and waits. So it first fetches the start of a later tile.
+INLINE void prefetch_later_tile(Source from, bool is_shared, Member member, constant Tiling& tiling,
+                                constant Walk& walk, thread const Place& at) {
+  const ulong party = ulong(member.item) * tiling.parties + member.party;
+  if (party < tiling.parties_ahead || is_shared) return;
+  const long item = quotient(party - tiling.parties_ahead, tiling.parties);
+  const long parties = long(party - tiling.parties_ahead - item * tiling.parties) - member.party;
+  const long distance = (item - member.item) * long(walk.size) +
+                        parties * tiling.party_cells * long(at.planar ? walk.inner : 1);
+  prefetch_steps(from.data + distance * bytes_of(from.dtype), 8 * bytes_of(from.dtype),
+                 tiling.steps_ahead, walk, at);
 }
 
 // What one member holds, and one thread's place in it.
@@ -149,11 +134,9 @@ INLINE uint count_in_cell(constant Walk& walk, thread const Tile& tile, uint c) 
 INLINE void load_cells(thread Pack& pack, threadgroup const real* cells, thread const Place& at) {
   if (at.planar) {
     fill(pack, at.span, cells[at.y]);
-  } else if (LAYOUT == ALIGNED) {
+  } else {
     const Wide<real, PACK_SIZE> block = ((threadgroup const Wide<real, PACK_SIZE>*)cells)[at.x];
     EACH_ELEMENT (i, at.span) pack.element[i] = block.part[i];
-  } else {
-    EACH_ELEMENT (i, at.span) pack.element[i] = cells[at.x + i * at.span.stride];
   }
 }
 
@@ -168,9 +151,7 @@ INLINE void sum_cells(threadgroup real* totals, thread const Pack& sums, constan
   if (planar) {
     work[own] = sum_elements(sums, tile.at.span);
   } else {
-    UNROLL
-    for (uint i = 0; i < PACK_SIZE; ++i)
-      work[i * threads + own] = i < tile.at.span.count ? sums.element[i] : real(0);
+    EACH_ELEMENT (i, tile.at.span) work[i * threads + own] = sums.element[i];
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
   KEEP_ROLLED
@@ -183,8 +164,8 @@ INLINE void sum_cells(threadgroup real* totals, thread const Pack& sums, constan
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
   EACH_CELL (c, tile, walk) {
-    const uint row = planar ? c : LAYOUT == ALIGNED ? c % PACK_SIZE : c / walk.across;
-    const uint first = planar ? 0 : LAYOUT == ALIGNED ? c / PACK_SIZE : c % walk.across;
+    const uint row = planar ? c : c % PACK_SIZE;
+    const uint first = planar ? 0 : c / PACK_SIZE;
     real total = 0;
     for (uint k = first; k < tiling.lanes; k += planar ? 1 : walk.across)
       total += parts[row * tiling.lanes + k];

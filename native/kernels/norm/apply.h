@@ -3,11 +3,10 @@
 
 #include "norm.h"
 
-template <typename From>
+template <uint depth, typename From>
 INLINE void apply(constant NormParams& p, NormOptions o, From x, Source residual,
                   thread const Affine& affine, device uchar* y, device uchar* gates,
                   thread const Place& at) {
-  const uint depth = DEPTH(2);
   const Sink out = sink(y, o.y_dtype, at.item * p.walk.size);
   const bool has_residual = o.residual_dtype != kAbsent;
   Pack xs[depth], residuals[depth];

@@ -247,7 +247,7 @@ kernel void norm_apply(constant NormParams& p [[buffer(0)]], device const uchar*
   load_affine(affine, channel_arrays(p, at.item, mean, variance, gamma, beta), p.epsilon, channels,
               o, at);
   const NormInputs in = inputs_of(p, o, at.item, x, residual, x);
-  apply(p, o, in.x, in.residual, affine, y, gates, at);
+  apply<DEPTH(2)>(p, o, in.x, in.residual, affine, y, gates, at);
 }
 
 // Measures and applies in one launch, for a plane small enough for one team. The second read of x
@@ -290,5 +290,5 @@ kernel void norm_plane(constant NormParams& p [[buffer(0)]], device const uchar*
   fill_scale(affine, at.span, given.gamma[at.plane], found, p.epsilon);
   fill(affine.beta, at.span, given.beta[at.plane]);
   start_second_pass(p.walk, at);
-  apply(p, o, in.x, in.residual, affine, y, gates, at);
+  apply<DEPTH(2)>(p, o, in.x, in.residual, affine, y, gates, at);
 }

@@ -1,6 +1,6 @@
 // Each pass of a norm in one launch that reads its arrays once. A threadgroup holds a tile, sums
 // it, meets the others that have a part in its statistics, and writes from what it holds.
-#define GPU_ONLY
+#define ALIGNED_ONLY
 
 #include "../lib/tile.h"
 #include "apply.h"
@@ -60,11 +60,10 @@ INLINE Board<T> board_of(constant NormParams& p, NormOptions o, Member member, d
 // missing and the tile was this member's own. If not, `standing_for` says whose tile comes next.
 INLINE bool is_settled(thread Member& standing_for, Member own, thread Waiting& waiting,
                        constant NormParams& p, NormOptions o, threadgroup uint* verdict) {
-  if (o.meets == 0) {
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    return true;
-  }
-  const uint missing = missing_anywhere(waiting, verdict);
+  if (waiting.missing != 0) raise_to(verdict, waiting.missing);
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  if (o.meets == 0) return true;
+  const uint missing = *verdict;
   if (missing == 0 && standing_for.number == own.number) return true;
   standing_for.number = missing == 0 ? own.number : author_of(p.tiling, missing - 1);
   waiting = Waiting{0, 0};
@@ -113,6 +112,22 @@ INLINE void measure_tile(Board<Moments> board, Held x, Cells cells, constant Nor
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
+// Puts right the variances that overflowed. They then stand as the squares of a single element.
+INLINE void remeasure(threadgroup Moments* found, Band band, NormInputs in, constant NormParams& p,
+                      uint thread_index, threadgroup real* work) {
+  const Team team = team_of(p.tiling.statistics, thread_index);
+  const ulong run = p.tiling.group_size * p.walk.inner;
+  EACH_TURN_OF_TEAM (group, band.groups, p.tiling.statistics, team) {
+    const bool takes_part = group < band.groups && team.member < team.size;
+    const Moments total = takes_part ? found[group] : Moments{0, 0, 0, 0};
+    const Statistic statistic = {in.x, in.mask, band.first * p.walk.inner + group * run,
+                                 run,  p.walk.planes * p.walk.inner, p.walk.size};
+    const real checked = checked_variance(total, statistic, p.mask, team, work);
+    if (takes_part && team.member == 0) found[group] = Moments{1, total.pivot, total.offset, checked};
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
 kernel void norm_tiles(constant NormParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],
                        device const uchar* residual [[buffer(2)]],
                        device const real* gamma [[buffer(3)]],
@@ -134,8 +149,9 @@ kernel void norm_tiles(constant NormParams& p [[buffer(0)]], device const uchar*
   const Cells cells = cells_in(memory, tiling.memory);
   const Board<Moments> board = board_of<Moments>(p, o, own, boards, memory);
   const Band band = band_of(p, own);
-  threadgroup Sums* found = (threadgroup Sums*)(memory + tiling.memory.found);
+  threadgroup Moments* found = (threadgroup Moments*)(memory + tiling.memory.found);
   threadgroup uint* verdict = (threadgroup uint*)(memory + tiling.memory.verdict);
+  threadgroup uint* overflowed = verdict + 1;
   threadgroup real* work = memory + tiling.memory.work;
 
   Member member = own;
@@ -144,43 +160,44 @@ kernel void norm_tiles(constant NormParams& p [[buffer(0)]], device const uchar*
   do {
     tile = tile_of(tiling, p.walk, o.planar != 0, member, thread_index);
     hold(held, in.x, p.walk, tile.at);
-    if (thread_index == 0) *verdict = 0;
+    if (thread_index == 0) *verdict = *overflowed = 0;
     EACH_CELL (c, tile, p.walk) {
       cells.scale[c] = given.gamma[channel_of(p, tile, c)];
       cells.beta[c] = given.beta[channel_of(p, tile, c)];
     }
     await_held();
     if (o.residual_dtype != kAbsent)
-      prefetch_tile(in.residual.data, 8 * bytes_of(o.residual_dtype), p.walk, tile.at);
+      prefetch_steps(in.residual.data, 8 * bytes_of(o.residual_dtype), ~0u, p.walk, tile.at);
+    prefetch_later_tile(in.x, IS_SHARED(p, x), member, tiling, p.walk, tile.at);
     measure_tile(board, held, cells, p, tile, work);
 
     const Team team = team_of(tiling.statistics, thread_index);
     EACH_TURN_OF_TEAM (group, band.groups, tiling.statistics, team) {
       const Moments total =
           collect(board, tiling.statistics, group, band.groups, team, waiting, work);
-      const ulong run = tiling.group_size * p.walk.inner;
-      const Statistic statistic = {in.x, in.mask, band.first * p.walk.inner + group * run,
-                                   run,  p.walk.planes * p.walk.inner, p.walk.size};
-      const real checked = checked_variance(total, statistic, p.mask, team, work);
-      if (team.member == 0 && group < band.groups) found[group] = Sums{mean_of(total), checked};
+      if (team.member != 0 || group >= band.groups) continue;
+      found[group] = total;
+      if (has_overflowed(total)) raise_to(overflowed, 1);
     }
   } while (!is_settled(member, own, waiting, p, o, verdict));
+  if (*overflowed != 0) remeasure(found, band, in, p, thread_index, work);
 
   EACH_CELL (c, tile, p.walk) {
     const uint channel = channel_of(p, tile, c);
-    const Sums statistic = found[small_quotient(channel - band.first, tiling.group_size)];
-    cells.mean[c] = statistic.first;
-    cells.scale[c] *= rsqrt(statistic.second + p.epsilon);
+    const Moments total = found[small_quotient(channel - band.first, tiling.group_size)];
+    const real spread = finite_or_nan(variance_of(total));
+    cells.mean[c] = mean_of(total);
+    cells.scale[c] *= rsqrt(spread + p.epsilon);
     if (tile.at.slice != 0 || tile.first_cell + c != channel * tiling.channel_cells) continue;
     const ulong output = ulong(own.item) * p.walk.planes + channel;
-    mean[output] = statistic.first;
-    variance[output] = statistic.second;
+    mean[output] = mean_of(total);
+    variance[output] = spread;
     count[output] = tiling.count;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
   Affine affine;
   load_affine(affine, cells, tile.at);
-  apply(p, o, held, in.residual, affine, y, gates, tile.at);
+  apply<4>(p, o, held, in.residual, affine, y, gates, tile.at);
 }
 
 kernel void norm_tiles_backward(
@@ -228,9 +245,9 @@ kernel void norm_tiles_backward(
     hold(held_x, in.x, p.walk, tile.at);
     hold(held_dy, arrays.dy, p.walk, tile.at);
     if (o.gated != 0) {
-      prefetch_tile(arrays.gates, 1, p.walk, tile.at);
+      prefetch_steps(arrays.gates, 1, ~0u, p.walk, tile.at);
     } else if (o.activation != kIdentity && o.residual_dtype != kAbsent) {
-      prefetch_tile(in.residual.data, 8 * bytes_of(o.residual_dtype), p.walk, tile.at);
+      prefetch_steps(in.residual.data, 8 * bytes_of(o.residual_dtype), ~0u, p.walk, tile.at);
     }
     if (thread_index == 0) *verdict = 0;
     EACH_CELL (c, tile, p.walk) {
@@ -244,6 +261,8 @@ kernel void norm_tiles_backward(
     threadgroup_barrier(mem_flags::mem_threadgroup);
     load_affine(affine, cells, tile.at);
     await_held();
+    prefetch_later_tile(in.x, IS_SHARED(p, x), member, tiling, p.walk, tile.at);
+    prefetch_later_tile(arrays.dy, IS_SHARED(p, dy), member, tiling, p.walk, tile.at);
     propagate(sums, p, pass, held_x, held_dy, arrays, affine, feedback, tile.at);
     sum_cells(cells.first, sums.plain, tiling, p.walk, tile, work);
     sum_cells(cells.second, sums.standard, tiling, p.walk, tile, work);

@@ -35,11 +35,15 @@ INLINE real shrunk_squares(Moments moments, Statistic in, constant Broadcast& ma
   }
 }
 
+INLINE bool has_overflowed(Moments moments) {
+  return !isfinite(moments.squares) && isfinite(mean_of(moments));
+}
+
 // The variance, or NaN if it is out of range. It has the barriers of `reduce`.
 INLINE real checked_variance(Moments moments, Statistic in, constant Broadcast& mask, Team team,
                              threadgroup real* memory) {
   const real variance = variance_of(moments);
-  const bool overflowed = !isfinite(variance) && isfinite(mean_of(moments));
+  const bool overflowed = has_overflowed(moments);
   const Sums own = {overflowed ? shrunk_squares(moments, in, mask, team) : real(0), 0};
   const real squares = reduce(own, team, memory).first;
   return finite_or_nan(overflowed ? squares / moments.count * (HEADROOM * HEADROOM) : variance);

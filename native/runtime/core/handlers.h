@@ -22,4 +22,7 @@ namespace jaxmps {
 // The instruction sets that this processor runs, best first.
 std::vector<std::string> instruction_sets();
 
+// Compiles a plan's kernels ahead of its first run, which reports any failure.
+void precompile_cuda(const std::string& plan, int architecture);
+
 }  // namespace jaxmps

@@ -137,6 +137,17 @@ class KernelCache {
     return plan;
   }
 
+  void precompile(const Plan& plan, int architecture) {
+    std::vector<std::shared_future<std::string>> pending;
+    {
+      const std::lock_guard lock(mutex_);
+      for (const Launch& launch : plan.launches) {
+        pending.push_back(start_compiling(launch, architecture));
+      }
+    }
+    for (const auto& cubin : pending) cubin.wait();
+  }
+
  private:
   // Lets go of the lock while NVRTC works.
   std::vector<Function> functions(const Plan& plan, Context context,
@@ -146,7 +157,8 @@ class KernelCache {
     auto& loaded = functions_[context];
     for (const Launch& launch : plan.launches) {
       found.push_back(loaded[key(launch)]);
-      if (!found.back()) pending.emplace_back(found.size() - 1, start_compiling(launch));
+      if (found.back()) continue;
+      pending.emplace_back(found.size() - 1, start_compiling(launch, current_architecture()));
     }
     for (const auto& [index, cubin] : pending) {
       lock.unlock();
@@ -168,8 +180,7 @@ class KernelCache {
         .append(std::to_string(launch.threads_bound()));
   }
 
-  std::shared_future<std::string> start_compiling(const Launch& launch) {
-    const int architecture = current_architecture();
+  std::shared_future<std::string> start_compiling(const Launch& launch, int architecture) {
     auto& cubin = cubins_[architecture][key(launch)];
     if (!cubin.valid()) {
       cubin = std::async(std::launch::async, compile_cubin, program_text("cuda", launch),
@@ -263,6 +274,10 @@ auto binding() {
 }
 
 }  // namespace
+
+void precompile_cuda(const std::string& plan, int architecture) {
+  kernel_cache().precompile(parse_plan(plan), architecture);
+}
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxmps_cuda_initialize, initialize,
                               binding<ffi::ExecutionStage::kInitialize>());
