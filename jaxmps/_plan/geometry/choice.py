@@ -7,7 +7,7 @@ from . import cpu, gpu
 from .setting import Setting
 from .walk import MAX_CHAIN, Extent, Purpose, Walk
 
-# Runs shorter than these are better read as columns: any, and on a GPU unaligned ones.
+# Runs shorter than these are better read as columns: any, and unaligned ones.
 _SHORT_RUN = 64
 _SHORT_UNALIGNED_RUN = 1024
 # Each column leaves partial results, so it needs enough rows to keep them small beside the array.
@@ -27,7 +27,7 @@ def pack_size_for(buffers: Iterable[Buffer | None]) -> int:
 def _suits_columns(setting: Setting, extent: Extent, pack_size: int, purpose: Purpose) -> bool:
     outer, planes, inner, _ = extent
     is_cpu = setting.device.is_cpu
-    is_unaligned = not is_cpu and inner % pack_size != 0
+    is_unaligned = inner % (cpu.line_of(pack_size) if is_cpu else pack_size) != 0
     short = _SHORT_UNALIGNED_RUN if is_unaligned else _SHORT_RUN
     rows = _ENOUGH_ROWS_TO_REDUCE_ON_CPU if is_cpu and purpose is Purpose.REDUCE else _ENOUGH_ROWS
     return (
@@ -43,7 +43,7 @@ def choose_walk(setting: Setting, extent: Extent, pack_size: int, purpose: Purpo
         extent = extent._replace(outer=1, inner=extent.outer * extent.inner)
     by_columns = _suits_columns(setting, extent, pack_size, purpose)
     if setting.device.is_cpu:
-        return cpu.choose(setting, extent, purpose, by_columns)
+        return cpu.choose(setting, extent, pack_size, purpose, by_columns)
     return gpu.choose(setting, extent, pack_size, purpose, by_columns)
 
 

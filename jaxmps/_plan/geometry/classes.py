@@ -184,7 +184,9 @@ class ClassGeometry:
             return self._row_walk(Purpose.MAP)
         if not self.setting.device.is_cpu:
             return dataclasses.replace(self._position_walk(), reversed=True)
-        streams = cpu.streams(self.setting, self.positions * self.classes)
+        are_rows, line = self.inner == 1, cpu.line_of(self.pack_size)
+        run = self.classes if are_rows else self.inner
+        streams = cpu.streams(self.setting, self.positions * self.classes, run, line, are_rows)
         return dataclasses.replace(self._position_walk(), streams=streams)
 
     def threadgroup_reals(self, walk: Walk, reduces: bool) -> int:

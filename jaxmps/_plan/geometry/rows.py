@@ -162,20 +162,20 @@ def _even_steps(rows: Rows, most: int) -> int:
     return ceil_div(cycles, ceil_div(cycles, max(1, min(most, MAX_CHAIN))))
 
 
-def _on_cpu(setting: Setting, rows: Rows) -> RowWalk:
+def _on_cpu(setting: Setting, rows: Rows, line: int) -> RowWalk:
     most = _MOST_FLOAT32_PACKS_ON_CPU if setting.real.itemsize == 4 else _MOST_PACKS
     tiles = ceil_div(rows.length, most * _CPU_PACK)
-    elements = cpu.even_pack(ceil_div(rows.length, tiles), _CPU_PACK)
+    elements = cpu.even_pack(ceil_div(rows.length, tiles), _CPU_PACK, line)
     teams = Teams(setting.variant(), elements, ceil_div(rows.length, tiles * elements), 1, 1)
     share = rows.count * tiles * setting.items // cpu.THREADGROUPS
-    pitch = rows.period * rows.length
+    pitch, in_order = rows.period * rows.length, rows.period == 1
     return RowWalk(
         rows,
         teams,
         _even_steps(rows, max(share, _FEWEST_SUMMING_STEPS)),
         ahead=pitch * ceil_div(_CPU_PREFETCH_ELEMENTS, rows.length),
         is_interleaved=False,
-        streams=cpu.streams(setting, rows.count * rows.length),
+        streams=cpu.streams(setting, rows.count * rows.length, rows.length, line, in_order),
     )
 
 
@@ -240,5 +240,5 @@ def _on_gpu(setting: Setting, rows: Rows, pack_size: int, work: Work) -> RowWalk
 
 def row_walk(setting: Setting, rows: Rows, pack_size: int, work: Work) -> RowWalk:
     if setting.device.is_cpu:
-        return _on_cpu(setting, rows)
+        return _on_cpu(setting, rows, cpu.line_of(pack_size))
     return _on_gpu(setting, rows, pack_size, work)

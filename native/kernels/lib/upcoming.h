@@ -50,3 +50,28 @@ INLINE Upcoming upcoming_after(Source from, Span span) {
   next.fetched = (span.offset + 2 * span.ahead) * bytes_of(from.dtype);
   return next;
 }
+
+// For one loop over a span that `borrow_step` gave.
+INLINE Upcoming upcoming_step(Source from, Span span) {
+  Upcoming next = upcoming(from, 1);
+  next.fetched = (span.offset + span.ahead) * bytes_of(from.dtype);
+  return next;
+}
+
+struct BothUpcoming {
+  Upcoming first;
+  Upcoming second;
+};
+
+// A step's elements, for a CPU that has not loaded them, and that fetches ahead as it works on them.
+// A GPU has them in the pack already.
+#if LAYOUT == SOLO
+INLINE bool fetch(thread BothUpcoming& next) { return fetch(next.first) && fetch(next.second); }
+
+INLINE thread const Pack& borrow_step(thread Pack& spare, Source from, Span span) {
+  span.ahead = 0;
+  return borrow(spare, from, span);
+}
+#else
+INLINE thread const Pack& borrow_step(thread Pack& loaded, Source, Span) { return loaded; }
+#endif

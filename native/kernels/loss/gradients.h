@@ -134,22 +134,26 @@ INLINE void differentiate_row(thread const Place& at, int label, thread const Sa
   LOAD_AHEAD (turn, 0, at.steps, 1, depth) {
     const Span span = span_at(p.walk, at, turn.index);
     thread Pack& pack = ys[turn.slot];
+    const uint first = first_class(p, at, span);
+    // Most packs of a long row do not hold the label.
+    const bool is_unlabelled = o.one_hot != 0 && uint(label) - first >= span.count * span.stride;
+    const bool borrows = LAYOUT == SOLO && is_unlabelled && (o.capped | o.has_filling) == 0;
     if (turn.loads) {
-      if (needs_y(o)) start_load(pack, in.y, span, p, o);
+      if (needs_y(o) && !borrows) start_load(pack, in.y, span, p, o);
       continue;
     }
     if (span.count == 0) continue;
-    const uint first = first_class(p, at, span);
     finish_load(pack, in.y, span, p, o);
     Pack slopes;
     if (o.capped != 0) apply_cap(pack, slopes, span, p.cap);
     if (o.has_filling != 0) hide_strays(pack, -INFINITY, span, first, p, o);
-    if (o.one_hot != 0 && uint(label) - first >= span.count * span.stride) {
-      // Most packs of a long row do not hold the label.
+    if (is_unlabelled) {
       real scale = saved.scale.element[0];
       if (adds_softmax(o)) scale += saved.softmax_scale.element[0];
       const real maximum = saved.maximum.element[0];
-      EACH_ELEMENT (i, span) pack.element[i] = scale * exp_nonpositive(pack.element[i] - maximum);
+      thread const Pack& y = borrows ? borrow_step(pack, in.y, span) : pack;
+      Upcoming next = upcoming_step(in.y, span);
+      EACH_ELEMENT_FETCHING (i, span, next) pack.element[i] = scale * exp_nonpositive(y.element[i] - maximum);
       if (scale == 0) fill(pack, span, 0);
     } else if (is_plain(o)) {
       EACH_ELEMENT (i, span)

@@ -3,8 +3,9 @@
 
 #include "norm.h"
 
+// `x` is `in.x`, or a threadgroup's copy of it.
 template <uint depth, typename From>
-INLINE void apply(constant NormParams& p, NormOptions o, From x, Source residual,
+INLINE void apply(constant NormParams& p, NormOptions o, From x, NormInputs in,
                   thread const Affine& affine, device uchar* y, device uchar* gates,
                   thread const Place& at) {
   const Sink out = sink(y, o.y_dtype, at.item * p.walk.size);
@@ -13,12 +14,12 @@ INLINE void apply(constant NormParams& p, NormOptions o, From x, Source residual
   LOAD_AHEAD (turn, 0, at.steps, 1, depth) {
     const Span span = span_at(p.walk, at, turn.index);
     if (turn.loads) {
-      load_step(xs[turn.slot], x, span, turn.index);
-      if (has_residual) load(residuals[turn.slot], residual, span);
+      if (LAYOUT != SOLO) load_step(xs[turn.slot], x, span, turn.index);
+      if (has_residual) load(residuals[turn.slot], in.residual, span);
       continue;
     }
     Pack z;
-    preactivate(z, xs[turn.slot], affine, residuals[turn.slot], has_residual, span);
+    preactivate(z, borrow_step(xs[turn.slot], in.x, span), affine, residuals[turn.slot], has_residual, span, upcoming_step(in.x, span));
     if (span.count == 0) continue;
     if (o.gated != 0) store_gates(gates + at.item * p.walk.size / 8, z, span, o.activation);
     activate(z, span, o.activation, p.leak);

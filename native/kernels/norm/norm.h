@@ -9,6 +9,7 @@
 #include "../lib/broadcast.h"
 #include "../lib/partials.h"
 #include "../lib/tiling.h"
+#include "../lib/upcoming.h"
 #include "../lib/walk.h"
 
 struct NormOptions {
@@ -177,8 +178,8 @@ INLINE void load_affine(thread Affine& affine, ChannelArrays from, real epsilon,
 // The activation's argument. Both passes call this, so that they round alike and agree on which
 // side of a ReLU's kink each element lies.
 INLINE void preactivate(thread Pack& z, thread const Pack& x, thread const Affine& affine,
-                        thread const Pack& residual, bool has_residual, Span span) {
-  EACH_ELEMENT (i, span) {
+                        thread const Pack& residual, bool has_residual, Span span, Upcoming next) {
+  EACH_ELEMENT_FETCHING (i, span, next) {
     z.element[i] =
         fma(x.element[i] - affine.mean.element[i], affine.scale.element[i], affine.beta.element[i]);
   }

@@ -15,7 +15,7 @@ INLINE Moments measure_plane(constant NormParams& p, NormOptions o, NormInputs i
     const Span span = span_at(p.walk, at, turn.index);
     thread Pack& x = xs[turn.slot];
     if (turn.loads) {
-      load(x, in.x, span);
+      if (LAYOUT != SOLO || masked) load(x, in.x, span);
       continue;
     }
     if (span.count == 0) continue;
@@ -31,8 +31,10 @@ INLINE Moments measure_plane(constant NormParams& p, NormOptions o, NormInputs i
       EACH_ELEMENT (i, span) x.element[i] = times(kept.element[i], x.element[i] - next.offset);
       EACH_ELEMENT (i, span) x.element[i] *= x.element[i];
     } else {
-      if (turn.index == 0) pivot = x.element[0];
-      EACH_ELEMENT (i, span) x.element[i] -= pivot;
+      thread const Pack& given = borrow_step(x, in.x, span);
+      Upcoming later = upcoming_step(in.x, span);
+      if (turn.index == 0) pivot = given.element[0];
+      EACH_ELEMENT_FETCHING (i, span, later) x.element[i] = given.element[i] - pivot;
       next.count = LAYOUT == ALIGNED ? PACK_SIZE : span.count;
       next.offset = sum_elements(x, span) * fast::divide(real(1), next.count);
       EACH_ELEMENT (i, span)
@@ -52,7 +54,7 @@ struct ColumnMoments {
   Pack squares;
 };
 
-INLINE void welford(thread ColumnMoments& m, uint i, real value, real weight) {
+INLINE void welford(thread ColumnMoments& m, ulong i, real value, real weight) {
   const real gap = value - m.offset.element[i];
   m.offset.element[i] = fma(gap, weight, m.offset.element[i]);
   m.squares.element[i] = fma(gap, value - m.offset.element[i], m.squares.element[i]);
@@ -74,7 +76,7 @@ INLINE void measure_columns(thread ColumnMoments& m, constant NormParams& p, Nor
     const Span span = span_at(p.walk, at, turn.index);
     thread Pack& x = xs[turn.slot];
     if (turn.loads) {
-      load(x, in.x, span);
+      if (LAYOUT != SOLO || masked) load(x, in.x, span);
       continue;
     }
     if (span.count == 0) continue;
@@ -92,12 +94,19 @@ INLINE void measure_columns(thread ColumnMoments& m, constant NormParams& p, Nor
                 fast::divide(real(1), max(m.count.element[i], real(1))));
       }
     } else {
+      thread const Pack& given = borrow_step(x, in.x, span);
       if (turn.index == 0)
-        EACH_ELEMENT (i, span) pivot.element[i] = x.element[i];
+        EACH_ELEMENT (i, span) pivot.element[i] = given.element[i];
       rows += 1;
       last_row_count = span.count;
       const real weight = fast::divide(real(1), rows);
-      EACH_ELEMENT (i, span) welford(m, i, x.element[i] - pivot.element[i], weight);
+      // A short last row must leave the other columns as they are.
+      Upcoming later = upcoming_step(in.x, span);
+      if (LAYOUT == SOLO && span.count != at.span.count) {
+        EACH_ELEMENT (i, span) welford(m, i, given.element[i] - pivot.element[i], weight);
+      } else {
+        EACH_ELEMENT_FETCHING (i, span, later) welford(m, i, given.element[i] - pivot.element[i], weight);
+      }
     }
   }
 
@@ -247,7 +256,7 @@ kernel void norm_apply(constant NormParams& p [[buffer(0)]], device const uchar*
   load_affine(affine, channel_arrays(p, at.item, mean, variance, gamma, beta), p.epsilon, channels,
               o, at);
   const NormInputs in = inputs_of(p, o, at.item, x, residual, x);
-  apply<DEPTH(2)>(p, o, in.x, in.residual, affine, y, gates, at);
+  apply<DEPTH(2)>(p, o, in.x, in, affine, y, gates, at);
 }
 
 // Measures and applies in one launch, for a plane small enough for one team. The second read of x
@@ -290,5 +299,5 @@ kernel void norm_plane(constant NormParams& p [[buffer(0)]], device const uchar*
   fill_scale(affine, at.span, given.gamma[at.plane], found, p.epsilon);
   fill(affine.beta, at.span, given.beta[at.plane]);
   start_second_pass(p.walk, at);
-  apply<DEPTH(2)>(p, o, in.x, in.residual, affine, y, gates, at);
+  apply<DEPTH(2)>(p, o, in.x, in, affine, y, gates, at);
 }

@@ -197,7 +197,7 @@ kernel void norm_tiles(constant NormParams& p [[buffer(0)]], device const uchar*
   threadgroup_barrier(mem_flags::mem_threadgroup);
   Affine affine;
   load_affine(affine, cells, tile.at);
-  apply<4>(p, o, held, in.residual, affine, y, gates, tile.at);
+  apply<4>(p, o, held, in, affine, y, gates, tile.at);
 }
 
 kernel void norm_tiles_backward(

@@ -62,53 +62,59 @@ INLINE void propagate(thread PackSums& sums, constant NormParams& p, NormOptions
   const bool masked = o.mask_dtype != kAbsent;
   const bool recompute = o.activation != kIdentity && o.gated == 0;
   const bool has_residual = recompute && o.residual_dtype != kAbsent;
+  const bool borrows_x = LAYOUT == SOLO && !masked;
+  const bool borrows_dy = borrows_x && has_dy && o.activation == kIdentity;
   if (o.sums != 0)
     EACH_ELEMENT (i, at.span) sums.plain.element[i] = sums.standard.element[i] = 0;
 
   Pack xs[depth], gs[depth], residuals[depth];
   LOAD_AHEAD (turn, 0, at.steps, 1, depth) {
     const Span span = span_at(p.walk, at, turn.index);
-    thread Pack& x = xs[turn.slot];
-    thread Pack& g = gs[turn.slot];
+    thread Pack& own = gs[turn.slot];
     thread Pack& residual = residuals[turn.slot];
     if (turn.loads) {
-      load_step(x, from_x, span, turn.index);
-      if (has_dy) load_step(g, from_dy, span, turn.index);
+      if (!borrows_x) load_step(xs[turn.slot], from_x, span, turn.index);
+      if (has_dy && !borrows_dy) load_step(own, from_dy, span, turn.index);
       if (has_residual) load(residual, arrays.in.residual, span);
-      if (o.gated != 0) through_gates(g, arrays.gates, span, o.activation, p.leak);
+      if (o.gated != 0) through_gates(own, arrays.gates, span, o.activation, p.leak);
       continue;
     }
     if (span.count == 0) continue;
-    if (!has_dy) fill(g, span, 0);
+    if (!has_dy) fill(own, span, 0);
+    thread const Pack& x = borrows_x ? borrow_step(xs[turn.slot], arrays.in.x, span) : xs[turn.slot];
+    thread const Pack& g = borrows_dy ? borrow_step(own, arrays.dy, span) : own;
+    BothUpcoming next = {upcoming_step(arrays.in.x, span), upcoming_step(arrays.dy, span)};
 
     if (recompute) {
       Pack z;
-      preactivate(z, x, affine, residual, has_residual, span);
-      through_activation(g, z, span, o.activation, p.leak);
+      preactivate(z, x, affine, residual, has_residual, span, next.first);
+      through_activation(own, z, span, o.activation, p.leak);
     }
 
 #define GAP(i) (x.element[i] - affine.mean.element[i])
 #define STANDARD(i) (GAP(i) * affine.reciprocal.element[i])
     // A CPU would read a plane's numbers from their packs again for each vector.
     const bool by_scalars = LAYOUT == SOLO && at.planar && !masked;
-    if (o.sums != 0 && by_scalars) {
-      const real mean = affine.mean.element[0], reciprocal = affine.reciprocal.element[0];
-      EACH_ELEMENT (i, span) {
-        sums.plain.element[i] += g.element[i];
-        sums.standard.element[i] =
-            fma(g.element[i], (x.element[i] - mean) * reciprocal, sums.standard.element[i]);
-      }
-    } else if (o.sums != 0 && masked) {
+    // Fetching runs on to the end of a line, where a short last step has sums to leave alone.
+    const bool is_short = LAYOUT == SOLO && span.count != at.span.count;
+#define ADD(i, term)                     \
+  {                                      \
+    sums.plain.element[i] += g.element[i]; \
+    sums.standard.element[i] = fma(g.element[i], term, sums.standard.element[i]); \
+  }
+    if (o.sums != 0 && masked) {
       // Padding may hold NaN, so with a mask a cotangent of 0 wins over anything.
       EACH_ELEMENT (i, span) {
         sums.plain.element[i] += g.element[i];
         sums.standard.element[i] += times(g.element[i], STANDARD(i));
       }
+    } else if (o.sums != 0 && is_short) {
+      EACH_ELEMENT (i, span) ADD(i, STANDARD(i))
+    } else if (o.sums != 0 && by_scalars) {
+      const real mean = affine.mean.element[0], reciprocal = affine.reciprocal.element[0];
+      EACH_ELEMENT_FETCHING (i, span, next) ADD(i, (x.element[i] - mean) * reciprocal)
     } else if (o.sums != 0) {
-      EACH_ELEMENT (i, span) {
-        sums.plain.element[i] += g.element[i];
-        sums.standard.element[i] = fma(g.element[i], STANDARD(i), sums.standard.element[i]);
-      }
+      EACH_ELEMENT_FETCHING (i, span, next) ADD(i, STANDARD(i))
     }
     if (o.residual_gradient != 0) store(arrays.dresidual, span, g);
     if (o.x_gradient == 0) continue;
@@ -118,22 +124,22 @@ INLINE void propagate(thread PackSums& sums, constant NormParams& p, NormOptions
 #define INDIRECT(i) \
   fma(GAP(i) * fabs(feedback.root.element[i]), feedback.root.element[i], feedback.offset.element[i])
     if (masked) {
-      EACH_ELEMENT (i, span) g.element[i] = times(g.element[i], affine.scale.element[i]);
+      EACH_ELEMENT (i, span) own.element[i] = times(g.element[i], affine.scale.element[i]);
       if (o.through_statistics != 0) {
         Pack kept;
         load(kept, arrays.in.mask, o.mask_spread, p.mask, span);
-        EACH_ELEMENT (i, span) g.element[i] += times(kept.element[i], INDIRECT(i));
+        EACH_ELEMENT (i, span) own.element[i] += times(kept.element[i], INDIRECT(i));
       }
     } else if (o.through_statistics != 0 && by_scalars) {
       const real mean = affine.mean.element[0], scale = affine.scale.element[0];
       const real offset = feedback.offset.element[0], root = feedback.root.element[0];
-      EACH_ELEMENT (i, span)
-        g.element[i] = scale * g.element[i] + fma((x.element[i] - mean) * fabs(root), root, offset);
+      EACH_ELEMENT_FETCHING (i, span, next)
+        own.element[i] = scale * g.element[i] + fma((x.element[i] - mean) * fabs(root), root, offset);
     } else if (o.through_statistics != 0) {
-      EACH_ELEMENT (i, span) g.element[i] = DIRECT(i) + INDIRECT(i);
+      EACH_ELEMENT_FETCHING (i, span, next) own.element[i] = DIRECT(i) + INDIRECT(i);
     } else {
-      EACH_ELEMENT (i, span) g.element[i] = DIRECT(i);
+      EACH_ELEMENT_FETCHING (i, span, next) own.element[i] = DIRECT(i);
     }
-    store(arrays.dx, span, g);
+    store(arrays.dx, span, own);
   }
 }
