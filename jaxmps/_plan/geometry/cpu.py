@@ -68,7 +68,9 @@ def choose(
     setting: Setting, extent: Extent, pack_size: int, purpose: Purpose, by_columns: bool
 ) -> Walk:
     line = line_of(pack_size)
-    walk = _columns(setting, extent, line) if by_columns else _planar(setting, extent, purpose, line)
+    walk = (
+        _columns(setting, extent, line) if by_columns else _planar(setting, extent, purpose, line)
+    )
     all_steps = walk.unsliced_threadgroups * walk.steps * setting.items
     steps = {Purpose.ROWS: walk.steps, Purpose.PLANES: walk.steps, Purpose.POSITIONS: 1}.get(
         purpose, min(MAX_CHAIN, max(SLICE_STEPS, all_steps // THREADGROUPS))

@@ -94,8 +94,8 @@ INLINE Team team_of(constant Roster& roster, uint thread_index) {
 }
 
 // Every thread makes every round of this loop, so its `output` may lie beyond the last.
-#define EACH_TURN_OF_TEAM(output, outputs, roster, team)                          \
-  KEEP_ROLLED                                                                     \
+#define EACH_TURN_OF_TEAM(output, outputs, roster, team)                             \
+  KEEP_ROLLED                                                                        \
   for (uint done_ = 0, output = (team).thread_index - (team).member * (team).stride; \
        done_ < (outputs); done_ += (roster).teams, output += (roster).teams)
 

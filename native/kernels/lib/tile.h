@@ -1,7 +1,8 @@
 // A GPU's threadgroup can hold its whole slice of a walk, and go over it several times.
 //
 // The layout is ALIGNED: narrow loads would be too few at a time to keep the memory busy.
-// A cell is what such a tile has one sum for: a column in a column walk, and a plane in a planar one.
+// A cell is what such a tile has one sum for: a column in a column walk, and a plane in a planar
+// one.
 #pragma once
 
 #include "meeting.h"
@@ -39,7 +40,8 @@ INLINE void hold(Held to, Source from, constant Walk& walk, thread const Place& 
 }
 
 INLINE void load_step(thread Pack& pack, Held from, Span span, uint k) {
-  load(pack, from, Span{(span.count != 0 ? k : 0) * from.threads + from.thread_index, PACK_SIZE, 1});
+  load(pack, from,
+       Span{(span.count != 0 ? k : 0) * from.threads + from.thread_index, PACK_SIZE, 1});
 }
 
 INLINE void await_held() {
@@ -75,7 +77,8 @@ INLINE Member member_of(constant Tiling& tiling, constant Walk& walk, uint3 thre
   return Member{threadgroups.y - 1 - threadgroup_position.y, party, rank - party * members};
 }
 
-// A threadgroup loads nothing while it sums and waits. So it first fetches the start of a later tile.
+// A threadgroup loads nothing while it sums and waits. So it first fetches the start of a later
+// tile.
 INLINE void prefetch_later_tile(Source from, bool is_shared, Member member, constant Tiling& tiling,
                                 constant Walk& walk, thread const Place& at) {
   const ulong party = ulong(member.item) * tiling.parties + member.party;
@@ -114,8 +117,8 @@ INLINE uint author_of(constant Tiling& tiling, uint entry) {
 }
 
 // A thread has the same cells in every such loop, so it needs no barrier to read what it wrote.
-#define EACH_CELL(c, tile, walk)                                           \
-  KEEP_ROLLED                                                              \
+#define EACH_CELL(c, tile, walk)                                             \
+  KEEP_ROLLED                                                                \
   for (uint c = (tile).at.y * (walk).across + (tile).at.x; c < (tile).cells; \
        c += (walk).across * (walk).down)
 
@@ -123,7 +126,8 @@ INLINE uint author_of(constant Tiling& tiling, uint entry) {
 INLINE uint count_in_cell(constant Walk& walk, thread const Tile& tile, uint c) {
   const uint along = small_quotient(tile.at.slice, walk.lines);
   const ulong start = along * walk.slice_pitch;
-  if (tile.at.planar && walk.along_runs != 0) return uint(min(walk.slice_pitch, walk.inner - start));
+  if (tile.at.planar && walk.along_runs != 0)
+    return uint(min(walk.slice_pitch, walk.inner - start));
   const ulong room = min(walk.slice_pitch, walk.size - start), column = tile.first_cell + c;
   if (!tile.at.planar) return uint(quotient(room + walk.row - 1 - column, walk.row));
   const ulong width = walk.across * walk.pack_elements, line = tile.at.slice - along * walk.lines;

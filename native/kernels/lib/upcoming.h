@@ -63,8 +63,8 @@ struct BothUpcoming {
   Upcoming second;
 };
 
-// A step's elements, for a CPU that has not loaded them, and that fetches ahead as it works on them.
-// A GPU has them in the pack already.
+// A step's elements, for a CPU that has not loaded them, and that fetches ahead as it works on
+// them. A GPU has them in the pack already.
 #if LAYOUT == SOLO
 INLINE bool fetch(thread BothUpcoming& next) { return fetch(next.first) && fetch(next.second); }
 

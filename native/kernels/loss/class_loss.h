@@ -224,7 +224,8 @@ INLINE real is_class(uint first, uint i, Span span, int index) {
 
 // Row kernels: whether a span has filling, or another row's elements.
 INLINE bool has_strays(Span span, uint first, constant LossParams& p, LossOptions o) {
-  const bool is_within = first < p.real_classes && first + span.count * span.stride <= p.real_classes;
+  const bool is_within =
+      first < p.real_classes && first + span.count * span.stride <= p.real_classes;
   return (o.has_filling | o.ragged) != 0 && !is_within;
 }
 

@@ -31,7 +31,8 @@ kernel void loss_rows(constant LossParams& p [[buffer(0)]], device const uchar* 
                       device const uchar* weights [[buffer(4)]], device real* terms [[buffer(5)]],
                       device real* counts [[buffer(6)]], device real* maxima [[buffer(7)]],
                       device real* others [[buffer(8)]], device real* masses [[buffer(9)]],
-                      device Running* slices [[buffer(10)]], threadgroup real* memory [[threadgroup(0)]],
+                      device Running* slices [[buffer(10)]],
+                      threadgroup real* memory [[threadgroup(0)]],
                       uint3 threadgroup_position [[threadgroup_position_in_grid]],
                       uint3 threadgroups [[threadgroups_per_grid]],
                       uint thread_index [[thread_index_in_threadgroup]]) {

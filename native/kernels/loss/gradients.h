@@ -153,7 +153,8 @@ INLINE void differentiate_row(thread const Place& at, int label, thread const Sa
       const real maximum = saved.maximum.element[0];
       thread const Pack& y = borrows ? borrow_step(pack, in.y, span) : pack;
       Upcoming next = upcoming_step(in.y, span);
-      EACH_ELEMENT_FETCHING (i, span, next) pack.element[i] = scale * exp_nonpositive(y.element[i] - maximum);
+      EACH_ELEMENT_FETCHING (i, span, next)
+        pack.element[i] = scale * exp_nonpositive(y.element[i] - maximum);
       if (scale == 0) fill(pack, span, 0);
     } else if (is_plain(o)) {
       EACH_ELEMENT (i, span)

@@ -19,7 +19,8 @@ INLINE void apply(constant NormParams& p, NormOptions o, From x, NormInputs in,
       continue;
     }
     Pack z;
-    preactivate(z, borrow_step(xs[turn.slot], in.x, span), affine, residuals[turn.slot], has_residual, span, upcoming_step(in.x, span));
+    preactivate(z, borrow_step(xs[turn.slot], in.x, span), affine, residuals[turn.slot],
+                has_residual, span, upcoming_step(in.x, span));
     if (span.count == 0) continue;
     if (o.gated != 0) store_gates(gates + at.item * p.walk.size / 8, z, span, o.activation);
     activate(z, span, o.activation, p.leak);

@@ -105,7 +105,8 @@ INLINE void measure_columns(thread ColumnMoments& m, constant NormParams& p, Nor
       if (LAYOUT == SOLO && span.count != at.span.count) {
         EACH_ELEMENT (i, span) welford(m, i, given.element[i] - pivot.element[i], weight);
       } else {
-        EACH_ELEMENT_FETCHING (i, span, later) welford(m, i, given.element[i] - pivot.element[i], weight);
+        EACH_ELEMENT_FETCHING (i, span, later)
+          welford(m, i, given.element[i] - pivot.element[i], weight);
       }
     }
   }

@@ -120,10 +120,15 @@ INLINE void remeasure(threadgroup Moments* found, Band band, NormInputs in, cons
   EACH_TURN_OF_TEAM (group, band.groups, p.tiling.statistics, team) {
     const bool takes_part = group < band.groups && team.member < team.size;
     const Moments total = takes_part ? found[group] : Moments{0, 0, 0, 0};
-    const Statistic statistic = {in.x, in.mask, band.first * p.walk.inner + group * run,
-                                 run,  p.walk.planes * p.walk.inner, p.walk.size};
+    const Statistic statistic = {in.x,
+                                 in.mask,
+                                 band.first * p.walk.inner + group * run,
+                                 run,
+                                 p.walk.planes * p.walk.inner,
+                                 p.walk.size};
     const real checked = checked_variance(total, statistic, p.mask, team, work);
-    if (takes_part && team.member == 0) found[group] = Moments{1, total.pivot, total.offset, checked};
+    if (takes_part && team.member == 0)
+      found[group] = Moments{1, total.pivot, total.offset, checked};
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
@@ -226,8 +231,8 @@ kernel void norm_tiles_backward(
   const Board<Sums> board = board_of<Sums>(p, o, own, boards, memory);
   const Band band = band_of(p, own);
   // The gradients of the mean and the deviation, from each channel and then from each group.
-  const Board<Sums> found = {board.shared,
-                             (threadgroup Entry<Sums>*)(memory + tiling.memory.found), false};
+  const Board<Sums> found = {board.shared, (threadgroup Entry<Sums>*)(memory + tiling.memory.found),
+                             false};
   threadgroup uint* verdict = (threadgroup uint*)(memory + tiling.memory.verdict);
   threadgroup real* work = memory + tiling.memory.work;
 
@@ -274,7 +279,8 @@ kernel void norm_tiles_backward(
     EACH_TURN_OF_TEAM (number, band.channels, tiling.channels, team) {
       const uint channel = band.first + min(number, band.channels - 1);
       const real scale = given.gamma[channel] * rsqrt(given.variance[channel] + p.epsilon);
-      const Sums total = collect(board, tiling.channels, number, band.channels, team, waiting, work);
+      const Sums total =
+          collect(board, tiling.channels, number, band.channels, team, waiting, work);
       if (team.member != 0 || number >= band.channels) continue;
       post(found, number, Sums{-(scale * total.first), -(scale * total.second)});
       if (own.number != 0) continue;

@@ -54,9 +54,10 @@ struct PackSums {
 
 // One pass over this thread's elements, which sums, or writes gradients, or both.
 template <typename From>
-INLINE void propagate(thread PackSums& sums, constant NormParams& p, NormOptions o, From from_x, From from_dy,
-                      thread const BackwardArrays& arrays, thread const Affine& affine,
-                      thread const FeedbackPacks& feedback, thread const Place& at) {
+INLINE void propagate(thread PackSums& sums, constant NormParams& p, NormOptions o, From from_x,
+                      From from_dy, thread const BackwardArrays& arrays,
+                      thread const Affine& affine, thread const FeedbackPacks& feedback,
+                      thread const Place& at) {
   const uint depth = DEPTH(2);
   const bool has_dy = o.y_dtype != kAbsent;
   const bool masked = o.mask_dtype != kAbsent;
@@ -81,7 +82,8 @@ INLINE void propagate(thread PackSums& sums, constant NormParams& p, NormOptions
     }
     if (span.count == 0) continue;
     if (!has_dy) fill(own, span, 0);
-    thread const Pack& x = borrows_x ? borrow_step(xs[turn.slot], arrays.in.x, span) : xs[turn.slot];
+    thread const Pack& x =
+        borrows_x ? borrow_step(xs[turn.slot], arrays.in.x, span) : xs[turn.slot];
     thread const Pack& g = borrows_dy ? borrow_step(own, arrays.dy, span) : own;
     BothUpcoming next = {upcoming_step(arrays.in.x, span), upcoming_step(arrays.dy, span)};
 
@@ -97,9 +99,9 @@ INLINE void propagate(thread PackSums& sums, constant NormParams& p, NormOptions
     const bool by_scalars = LAYOUT == SOLO && at.planar && !masked;
     // Fetching runs on to the end of a line, where a short last step has sums to leave alone.
     const bool is_short = LAYOUT == SOLO && span.count != at.span.count;
-#define ADD(i, term)                     \
-  {                                      \
-    sums.plain.element[i] += g.element[i]; \
+#define ADD(i, term)                                                              \
+  {                                                                               \
+    sums.plain.element[i] += g.element[i];                                        \
     sums.standard.element[i] = fma(g.element[i], term, sums.standard.element[i]); \
   }
     if (o.sums != 0 && masked) {
@@ -134,7 +136,8 @@ INLINE void propagate(thread PackSums& sums, constant NormParams& p, NormOptions
       const real mean = affine.mean.element[0], scale = affine.scale.element[0];
       const real offset = feedback.offset.element[0], root = feedback.root.element[0];
       EACH_ELEMENT_FETCHING (i, span, next)
-        own.element[i] = scale * g.element[i] + fma((x.element[i] - mean) * fabs(root), root, offset);
+        own.element[i] =
+            scale * g.element[i] + fma((x.element[i] - mean) * fabs(root), root, offset);
     } else if (o.through_statistics != 0) {
       EACH_ELEMENT_FETCHING (i, span, next) own.element[i] = DIRECT(i) + INDIRECT(i);
     } else {
