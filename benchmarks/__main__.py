@@ -1,16 +1,19 @@
 """The command line."""
 
 import argparse
+import itertools
 import os
 import sys
 from pathlib import Path
 
-# Without these, a CPU spends most of its time in page faults on freshly mapped results.
 _ENVIRONMENT = {
+    # Without these, a CPU spends most of its time in page faults on freshly mapped results.
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_TRIM_THRESHOLD_": "17179869184",
+    # PyTorch and other processes share the GPU, and the latter what they compile.
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "JAX_COMPILATION_CACHE_DIR": "build/benchmarks",
 }
 
 
@@ -19,10 +22,9 @@ def main() -> None:
     if not _ENVIRONMENT.keys() <= os.environ.keys():
         os.execve(sys.executable, sys.orig_argv, _ENVIRONMENT | os.environ)
 
-    import jax
-
-    from .measure import SUITE_NAMES, rows_of
-    from .report import draw_chart, print_table
+    from .measure import SUITE_NAMES, Request, rows_of
+    from .report import draw_chart, means_line, table_lines, with_ratios
+    from .results import Results
     from .timing import copy_rate
 
     parser = argparse.ArgumentParser(
@@ -33,20 +35,32 @@ def main() -> None:
     )
     parser.add_argument("--only", default="", help="only workloads whose label contains this")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
+    parser.add_argument("--seed", type=int, default=1, help="of the sweep; tune on another")
+    parser.add_argument("--save", type=Path, help="put the suites' raw results in this JSON file")
     parser.add_argument("--chart", type=Path, help="draw the layers suite in this image file")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITE_NAMES):
         parser.error(f"no suite is named {', '.join(sorted(unknown))}")
 
-    device = jax.devices()[0].device_kind
-    device = f"CPU, {os.cpu_count()} cores" if device == "cpu" else device
-    print(f"{device}, jax {jax.__version__}, copy rate {copy_rate() / 1e9:.0f} GB/s.")
+    results = Results.of_this_machine(copy_rate())
+    if args.save and args.save.exists():
+        results.continue_from(args.save)
+    print(f"{results.machine}, {results.software}, copy rate {copy_rate() / 1e9:.0f} GB/s.")
     print("Milliseconds, forward plus backward; 'vs' is how many times faster jaxmps is.")
     for suite in args.suites or SUITE_NAMES:
-        print(f"\n{suite}\n")
-        rows = print_table(rows_of(suite, not args.no_torch, args.only))
+        print(f"\n{suite}\n", flush=True)
+        shown, kept = itertools.tee(rows_of(suite, Request(not args.no_torch, args.only, args.seed)))
+        for line in table_lines(map(with_ratios, shown)):
+            print(line, flush=True)
+        if not (rows := list(kept)):
+            continue
+        if "jaxmps" in rows[0]:
+            print(f"\n{means_line(rows)}")
+        results.suites[suite] = rows
+        if args.save:
+            results.write(args.save)
         if suite == "layers" and args.chart:
-            draw_chart(rows, device, args.chart)
+            draw_chart(rows, results.machine, args.chart)
 
 
 if __name__ == "__main__":

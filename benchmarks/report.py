@@ -1,79 +1,72 @@
-"""Prints rows as Markdown tables, and draws them."""
+"""Rows as Markdown tables, and as charts."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-Row = dict[str, Any]
+from .results import Row
+
 _PEERS = ("XLA", "PyTorch", "torch.compile")
 
 
 def with_ratios(row: Row) -> Row:
-    ratios = {}
-    if "XLA" in row:
-        ratios["vs XLA"] = row["XLA"] / row["jaxmps"]
-    if "by hand" in row:
-        ratios["vs by hand"] = row["by hand"] / row["jaxmps"]
+    if "jaxmps" not in row:
+        return row
+    ours = float(row["jaxmps"])
+    ratios = {"vs XLA": float(row["XLA"]) / ours}
     if "PyTorch" in row:
-        ratios["vs best peer"] = min(row[peer] for peer in _PEERS if peer in row) / row["jaxmps"]
+        ratios["vs best peer"] = min(float(row[peer]) for peer in _PEERS if peer in row) / ours
     if "floor" in row:
-        ratios["over floor"] = row["jaxmps"] / row["floor"]
+        ratios["over floor"] = ours / float(row["floor"])
     return row | ratios
 
 
-def _cell(name: str, value: Any) -> str:
+def column(rows: Iterable[Row], name: str) -> list[float]:
+    return [float(with_ratios(row)[name]) for row in rows]
+
+
+def mean(rows: Iterable[Row], name: str) -> float:
+    return statistics.geometric_mean(column(rows, name))
+
+
+def _is_ratio(name: str) -> bool:
+    return "vs " in name or "over " in name
+
+
+def _cell(name: str, value: str | float) -> str:
     if not isinstance(value, float):
         return str(value)
-    if name.startswith(("vs ", "over ")):
+    if _is_ratio(name):
         return f"{value:.2f}"
-    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+    return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
-def print_table(rows: Iterable[Row]) -> list[Row]:
-    """Prints each row as soon as it is measured, and returns them all."""
-    printed: list[Row] = []
+def table_lines(rows: Iterable[Row]) -> Iterator[str]:
+    """Each line comes as soon as its row does. All rows have the first one's columns."""
     columns: list[str] = []
-
-    def line(row: Row) -> None:
-        print("|", " | ".join(_cell(name, row.get(name, "")) for name in columns), "|", flush=True)
-
     for row in rows:
-        if not printed:
-            columns = list(with_ratios(row))
-            line({name: name for name in columns})
-            line({name: "---" if name == "workload" else "--:" for name in columns})
-        line(with_ratios(row))
-        printed.append(row)
-    rated = list(map(with_ratios, printed))
-    means = {
-        name: statistics.geometric_mean(row[name] for row in rated if name in row)
-        for name in columns
-        if name.startswith(("vs ", "over "))
-    }
-    if means:
-        line({"workload": "geometric mean", **means})
-    return printed
+        if not columns:
+            columns = list(row)
+            yield f"| {' | '.join(columns)} |"
+            yield "|" + "".join("---|" if isinstance(row[n], str) else "--:|" for n in columns)
+        yield f"| {' | '.join(_cell(name, row[name]) for name in columns)} |"
 
 
-def draw_chart(rows: list[Row], title: str, path: Path) -> None:
+def means_line(rows: Sequence[Row]) -> str:
+    names = filter(_is_ratio, with_ratios(rows[0]))
+    return f"Geometric means: {', '.join(f'{mean(rows, n):.2f} {n}' for n in names)}."
+
+
+def draw_chart(rows: Sequence[Row], title: str, path: Path) -> None:
     """Each peer's time as a multiple of the floor."""
-    import matplotlib
-
-    matplotlib.use("Agg")
-    from matplotlib import pyplot
+    from matplotlib.figure import Figure
 
     names = [name for name in ("jaxmps", *_PEERS) if name in rows[0]]
-    figure, axes = pyplot.subplots(figsize=(9, 1.3 + 0.32 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(9, 1.3 + 0.32 * len(rows)), layout="constrained")
+    axes, labels = figure.subplots(), [str(row["workload"]) for row in rows]
     for name, marker in zip(names, "osv^", strict=False):
-        ratios = [row[name] / row["floor"] for row in rows]
-        axes.scatter(
-            ratios,
-            [row["workload"] for row in rows],
-            label=name,
-            marker=marker,
-            zorder=5 - names.index(name),
-        )
+        ratios = [float(row[name]) / float(row["floor"]) for row in rows]
+        axes.scatter(ratios, labels, label=name, marker=marker, zorder=5 - names.index(name))
     axes.axvline(1, color="grey", linewidth=1)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")

@@ -1,10 +1,8 @@
 """Whole training steps, three ways: stock, accelerated, and fused by hand."""
 
-import functools
-import multiprocessing
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import jax
@@ -36,18 +34,22 @@ class Model(NamedTuple):
         objectives = {"jaxmps": stock.accelerated(), "by hand": self.objective(True), "XLA": stock}
         return {name: objective.step() for name, objective in objectives.items()}
 
-    def seconds_to_compile(self, is_accelerated: bool) -> float:
-        """In a new process, since XLA remembers its tuning and jaxmps its kernels."""
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            task = functools.partial(_first_step_less_second, self, is_accelerated)
-            return process.submit(task).result()
+
+def compile_steps(model: Model) -> None:
+    """For the compilation cache. In one process, all three get the same tuning of XLA's."""
+    model.steps()
 
 
-def _first_step_less_second(model: Model, is_accelerated: bool) -> float:
+def seconds_to_compile(turn: AbstractContextManager[object], task: tuple[Model, bool]) -> float:
+    """With what the first step takes beyond the second. Steps take turns, for their memory."""
+    model, is_accelerated = task
     objective = jax.block_until_ready(model.objective(False))
     start = time.perf_counter()
     step, args = (objective.accelerated() if is_accelerated else objective).step()
-    jax.block_until_ready(step(*args))
-    middle = time.perf_counter()
-    jax.block_until_ready(step(*args))
-    return (middle - start) - (time.perf_counter() - middle)
+    seconds = time.perf_counter() - start
+    with turn:
+        for sign in (1, -1):
+            start = time.perf_counter()
+            jax.block_until_ready(step(*args))
+            seconds += sign * (time.perf_counter() - start)
+    return seconds

@@ -15,7 +15,8 @@ import numpy as np
 # Runs the work that many times, and returns once the last run has finished.
 Runner = Callable[[int], None]
 
-_SAMPLE_SECONDS = 0.04
+# On a CPU, and on a GPU.
+_SAMPLE_SECONDS = {False: 0.04, True: 0.015}
 _ROUNDS = 7
 
 
@@ -53,7 +54,7 @@ def median_milliseconds(runners: Mapping[str, Runner]) -> dict[str, float]:
     repeats = {}
     for name, runner in runners.items():
         runner(2)
-        repeats[name] = max(5, round(_SAMPLE_SECONDS / (_seconds(runner, 5) / 5)))
+        repeats[name] = max(5, round(_SAMPLE_SECONDS[on_gpu()] / (_seconds(runner, 5) / 5)))
     samples: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(_ROUNDS):
         for name, runner in runners.items():

@@ -90,3 +90,9 @@ def torch_runner(workload: Workload, compiled: bool) -> Runner:
             torch.cuda.synchronize()
 
     return run
+
+
+def fill_cache(workloads: list[Workload]) -> None:
+    """torch.compile keeps its kernels on disk, for other processes too."""
+    for workload in workloads:
+        torch_runner(workload, compiled=True)

@@ -53,9 +53,10 @@ class Workload:
         return f"{'vmap of ' * self.is_mapped}{self.operation}{layout} {sizes}{groups} {self.dtype}"
 
     @property
-    def floor_bytes(self) -> int | None:
-        passes = PASSES.get(self.operation)
-        return passes and passes * math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+    def floor_bytes(self) -> int:
+        """0 for an operation that has no floor."""
+        passes = PASSES.get(self.operation, 0)
+        return passes * math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
 
     @property
     def real(self) -> str:
