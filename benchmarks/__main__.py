@@ -49,7 +49,9 @@ def main() -> None:
     print("Milliseconds, forward plus backward; 'vs' is how many times faster jaxmps is.")
     for suite in args.suites or SUITE_NAMES:
         print(f"\n{suite}\n", flush=True)
-        shown, kept = itertools.tee(rows_of(suite, Request(not args.no_torch, args.only, args.seed)))
+        shown, kept = itertools.tee(
+            rows_of(suite, Request(not args.no_torch, args.only, args.seed))
+        )
         for line in table_lines(map(with_ratios, shown)):
             print(line, flush=True)
         if not (rows := list(kept)):
