@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.util
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +22,8 @@ from .._runtime.native import extension
 from .backend import ArrayTypes, CallSite
 from .ffi import GpuBackend
 
+# From this many elements, a launch is compiled for its own sizes, which saves up to a third.
+_LARGE_LAUNCH = 1 << 21
 # NVRTC works here while XLA compiles the rest of the program.
 _COMPILING = ThreadPoolExecutor(thread_name_prefix="jaxmps")
 
@@ -75,7 +78,7 @@ class _Specialised(Variant):
         return super().macros | {"FIXED_SHARED": str(self.shared)} | overlap | resident | params
 
 
-def _adapted(launch: Launch, plan: Plan) -> Launch:
+def _adapted(launch: Launch, plan: Plan, site: CallSite) -> Launch:
     grid = launch.grid
     if launch.user_kernel:
         # native/compat/user/cuda.h counts on whole SIMD groups.
@@ -86,12 +89,13 @@ def _adapted(launch: Launch, plan: Plan) -> Launch:
         overlaps = any({buffer.name, buffer.aliases} <= bound for buffer in plan.results)
         struct = launch.source.kernels[launch.kernel].params_type
         params, _ = encode_params(launch.source, struct, grid.variant.real, launch.params)
+        is_large = not site.is_exported and grid.cost * math.prod(site.batch) >= _LARGE_LAUNCH
         variant = _Specialised(
             **vars(grid.variant),
             shared=shared,
             overlaps=overlaps,
             resident_threads=grid.resident_threads,
-            params=params if grid.fixes_sizes else b"",
+            params=params if is_large else b"",
         )
         grid = dataclasses.replace(grid, variant=variant)
     return dataclasses.replace(launch, grid=grid)
@@ -120,7 +124,7 @@ class Cuda(GpuBackend):
         return nvrtc_problem()
 
     def emit(self, plan: Plan, operands: Sequence[jax.Array], site: CallSite) -> list[jax.Array]:
-        plan = Plan(plan.buffers, tuple(_adapted(launch, plan) for launch in plan.launches))
+        plan = Plan(plan.buffers, tuple(_adapted(launch, plan, site) for launch in plan.launches))
         if not site.is_exported and not any(launch.user_kernel for launch in plan.launches):
             for architecture in set(map(_architecture, self.jax_devices())):
                 _COMPILING.submit(extension.precompile_cuda, encode(plan), architecture)

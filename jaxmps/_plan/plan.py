@@ -54,8 +54,6 @@ class Grid:
     cost: int  # elements visited per item
     # A hint to a GPU's compiler: leave registers for this many threads on each multiprocessor.
     resident_threads: int = 0
-    # Another: the launch gains enough from having its sizes compiled in to repay a compilation.
-    fixes_sizes: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

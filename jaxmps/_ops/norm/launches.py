@@ -14,7 +14,8 @@ from ..._plan.geometry import broadcast
 from ..._plan.geometry.choice import choose_walk, pack_size_for, whole_plane_walk
 from ..._plan.geometry.partials import gather
 from ..._plan.geometry.setting import REDUCED_REALS
-from ..._plan.geometry.tiles import Load, Tiling, choose_tiling
+from ..._plan.geometry.tile_choice import choose_tiling
+from ..._plan.geometry.tiles import Load, Tiling
 from ..._plan.geometry.walk import Extent, Purpose, Walk
 from ..._plan.plan import Buffer
 from .spec import NormInputs, NormSpec

@@ -22,7 +22,7 @@ def is_small_item(shape: Sequence[object]) -> bool:
 
 
 def suits_rows(images: int, pixels: int, group_size: int) -> bool:
-    """Whether the row norms' kernels beat the image norms', if each group's elements are adjacent."""
+    """Whether the row norms' kernels are faster, if each group's elements are adjacent."""
     is_unaligned = pixels % 4 != 0 and pixels <= _UNALIGNED_PIXELS
     is_small = pixels <= _FEW_PIXELS or (is_unaligned and pixels * group_size <= _UNALIGNED_GROUP)
     return images >= _ENOUGH_IMAGES and pixels * group_size > 1 and is_small

@@ -35,6 +35,11 @@ class Load(NamedTuple):
         return len(self.element_bytes) == 1
 
     @property
+    def moved_bytes(self) -> int:
+        """For each element: read, and written."""
+        return sum(self.element_bytes) + self.element_bytes[0]
+
+    @property
     def entry_reals(self) -> int:
         """In `Moments`, or in `Sums`."""
         return 4 if self.is_forward else 2
@@ -50,7 +55,6 @@ class Tiling:
     setting: Setting
     walk: Walk
     load: Load
-    ahead: tuple[float, float] = (1, 0)
 
     @property
     def tile_cells(self) -> int:
@@ -154,10 +158,6 @@ class Tiling:
             memory=dict(memory, cell_pitch=_quads(self.tile_cells)),
             tile_cells=self.tile_cells,
             parties=self.parties,
-            parties_ahead=ceil_div(int(self.resident * self.ahead[0]), self.members)
-            if self.ahead[1]
-            else 2**31,
-            steps_ahead=round(self.walk.slice_steps * self.ahead[1]),
             party_cells=self.party_cells,
             party_tiles=self.party_tiles,
             all_cells=self.all_cells,
@@ -221,20 +221,10 @@ def _planar_walks(setting: Setting, extent: Extent, pack_size: int, load: Load) 
     packs = ceil_div(extent.inner, variant.pack_size)
     if variant.layout is Layout.STRIDED:
         return
-    fewest = 2
+    # Planes in a tile: powers of two, and whole parts of a group.
+    counts = {1 << n for n in range(8)} | {n for n in range(3, 33) if load.group_size % n == 0}
     for threads in (64, 128, TILE_THREADS):
-        downs = {
-            1,
-            2,
-            4,
-            8,
-            16,
-            32,
-            64,
-            128,
-            *(n for n in range(3, 33) if load.group_size % n == 0),
-        }
-        for down in sorted(n for n in downs if n <= min(extent.planes, threads // fewest)):
+        for down in sorted(n for n in counts if n <= min(extent.planes, threads // 2)):
             most = threads // down
             across = ceil_div(packs, ceil_div(packs, most))
             walk = Walk(extent, variant, True, across, down, variant.pack_size)
@@ -257,30 +247,3 @@ def tilings(setting: Setting, extent: Extent, pack_size: int, load: Load) -> Ite
         for sliced in dict.fromkeys(map(walk.sliced, sorted(limits))):
             if (tiling := Tiling(setting, sliced, load)).is_possible:
                 yield tiling
-
-
-def cost(tiling: Tiling) -> float:
-    walk = tiling.walk
-    elements = math.prod(walk.extent) / walk.grid.threadgroups
-    moved = elements * (sum(tiling.load.element_bytes) + tiling.load.element_bytes[0])
-    exchanged = (tiling.members > 1) * math.prod(tiling.board_shape[1:]) * 4
-    width = walk.tile_size * tiling.load.element_bytes[0]
-    threadgroups = walk.grid.threadgroups * tiling.setting.items
-    return (
-        1
-        + 30 * tiling.simd_groups * 32 / moved
-        + 0.4 * exchanged / moved
-        + 0.5 * tiling.members / tiling.resident
-        + (walk.tiles > 1) * (4 / width + (width % 32 != 0) * 16 / width)
-        + 0.3 * max(0, 16 / (tiling.per_multiprocessor * tiling.simd_groups) - 1)
-        + 0.3 * max(0, 1 - threadgroups / tiling.resident)
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def choose_tiling(setting: Setting, extent: Extent, pack_size: int, load: Load) -> Tiling | None:
-    """None if separate launches are better."""
-    if not setting.device.tile_bytes:
-        return None
-    best = min(tilings(setting, extent, pack_size, load), key=cost, default=None)
-    return best if best and cost(best) < 2.5 else None

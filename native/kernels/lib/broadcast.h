@@ -23,11 +23,14 @@ INLINE ulong operand_index(constant Broadcast& shape, ulong index) {
   ulong found = 0;
   ulong stride = 1;
   // This is inlined for each element of each pack. Unrolled too, it would take seconds to compile,
-  // unless the sizes are constants.
-#ifndef FIXED_PARAMS
+  // unless the sizes are constants, which they stay only if every index of `block` is one.
+#ifdef FIXED_PARAMS
+  UNROLL
+#else
   KEEP_ROLLED
 #endif
-  for (uint b = 0; b < shape.blocks; ++b) {
+  for (uint b = 0; b < sizeof(shape.block) / sizeof(ulong); ++b) {
+    if (b == shape.blocks) break;
     const ulong above = b + 1 < shape.blocks ? quotient(index, shape.block[b]) : 0;
     if (b % 2 != shape.has_first) {
       found += (index - above * shape.block[b]) * stride;

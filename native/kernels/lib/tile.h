@@ -50,15 +50,14 @@ INLINE void await_held() {
 #endif
 }
 
-// Fetches a thread's first steps into the cache. Each element has that many bits.
-INLINE void prefetch_steps(device const uchar* data, uint bits, uint steps, constant Walk& walk,
+// Fetches a thread's steps into the cache. Each element has that many bits.
+INLINE void prefetch_steps(device const uchar* data, uint bits, constant Walk& walk,
                            thread const Place& at) {
 #ifdef JAXMPS_PREFETCHES
   data += at.first * bits / 8;
-  for (uint k = 0; k < min(steps, at.steps); ++k, data += walk.step_pitch * bits / 8)
-    compat::prefetch(data);
+  for (uint k = 0; k < at.steps; ++k, data += walk.step_pitch * bits / 8) compat::prefetch(data);
 #else
-  (void)data, (void)bits, (void)steps, (void)walk, (void)at;
+  (void)data, (void)bits, (void)walk, (void)at;
 #endif
 }
 
@@ -75,20 +74,6 @@ INLINE Member member_of(constant Tiling& tiling, constant Walk& walk, uint3 thre
   const uint members = tiling.party_tiles * walk.slices;
   const uint party = small_quotient(rank, members);
   return Member{threadgroups.y - 1 - threadgroup_position.y, party, rank - party * members};
-}
-
-// A threadgroup loads nothing while it sums and waits. So it first fetches the start of a later
-// tile.
-INLINE void prefetch_later_tile(Source from, bool is_shared, Member member, constant Tiling& tiling,
-                                constant Walk& walk, thread const Place& at) {
-  const ulong party = ulong(member.item) * tiling.parties + member.party;
-  if (party < tiling.parties_ahead || is_shared) return;
-  const long item = quotient(party - tiling.parties_ahead, tiling.parties);
-  const long parties = long(party - tiling.parties_ahead - item * tiling.parties) - member.party;
-  const long distance = (item - member.item) * long(walk.size) +
-                        parties * tiling.party_cells * long(at.planar ? walk.inner : 1);
-  prefetch_steps(from.data + distance * bytes_of(from.dtype), 8 * bytes_of(from.dtype),
-                 tiling.steps_ahead, walk, at);
 }
 
 // What one member holds, and one thread's place in it.

@@ -31,8 +31,6 @@ struct Tiling {
   Roster groups;  // over the channels' totals
   uint tile_cells;
   uint parties;
-  uint parties_ahead;  // see `prefetch_later_tile`
-  uint steps_ahead;
   uint party_cells;
   uint party_tiles;
   uint all_cells;

@@ -172,8 +172,7 @@ kernel void norm_tiles(constant NormParams& p [[buffer(0)]], device const uchar*
     }
     await_held();
     if (o.residual_dtype != kAbsent)
-      prefetch_steps(in.residual.data, 8 * bytes_of(o.residual_dtype), ~0u, p.walk, tile.at);
-    prefetch_later_tile(in.x, IS_SHARED(p, x), member, tiling, p.walk, tile.at);
+      prefetch_steps(in.residual.data, 8 * bytes_of(o.residual_dtype), p.walk, tile.at);
     measure_tile(board, held, cells, p, tile, work);
 
     const Team team = team_of(tiling.statistics, thread_index);
@@ -250,9 +249,9 @@ kernel void norm_tiles_backward(
     hold(held_x, in.x, p.walk, tile.at);
     hold(held_dy, arrays.dy, p.walk, tile.at);
     if (o.gated != 0) {
-      prefetch_steps(arrays.gates, 1, ~0u, p.walk, tile.at);
+      prefetch_steps(arrays.gates, 1, p.walk, tile.at);
     } else if (o.activation != kIdentity && o.residual_dtype != kAbsent) {
-      prefetch_steps(in.residual.data, 8 * bytes_of(o.residual_dtype), ~0u, p.walk, tile.at);
+      prefetch_steps(in.residual.data, 8 * bytes_of(o.residual_dtype), p.walk, tile.at);
     }
     if (thread_index == 0) *verdict = 0;
     EACH_CELL (c, tile, p.walk) {
@@ -266,8 +265,6 @@ kernel void norm_tiles_backward(
     threadgroup_barrier(mem_flags::mem_threadgroup);
     load_affine(affine, cells, tile.at);
     await_held();
-    prefetch_later_tile(in.x, IS_SHARED(p, x), member, tiling, p.walk, tile.at);
-    prefetch_later_tile(arrays.dy, IS_SHARED(p, dy), member, tiling, p.walk, tile.at);
     propagate(sums, p, pass, held_x, held_dy, arrays, affine, feedback, tile.at);
     sum_cells(cells.first, sums.plain, tiling, p.walk, tile, work);
     sum_cells(cells.second, sums.standard, tiling, p.walk, tile, work);
