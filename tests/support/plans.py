@@ -77,7 +77,8 @@ def regimes(launch):
     """Words for how a launch covers its array."""
     found = {launch.kernel, launch.grid.variant.layout.lower()}
     options, walk = launch.params.get("options", {}), launch.params.get("walk")
-    found |= {name for name in ("staged", "padded", "end_to_end") if options.get(name)}
+    flags = ("staged", "padded", "end_to_end", "ragged", "overhangs", "meets", "gated")
+    found |= {name for name in flags if options.get(name)}
     found |= {
         value["spread"] for value in options.values() if hasattr(value, "get") and "spread" in value
     }
@@ -105,6 +106,7 @@ def regimes(launch):
         "several_teams": is_planar and walk["down"] > 1,
         "full_packs": launch.grid.variant.pack_size > 1,
         "streams": walk["streams"],
+        "along_runs": walk["along_runs"],
     }
     return found | {name for name, holds in facts.items() if holds}
 
