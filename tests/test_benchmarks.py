@@ -1,13 +1,18 @@
 """The benchmarks must compare like with like. Nothing here is timed."""
 
 import functools
+import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks.report import print_table
+from benchmarks import publish
+from benchmarks.report import means_line, table_lines, with_ratios
+from benchmarks.results import Results
 from benchmarks.steps import Model
+from benchmarks.sweep import sweep
 from benchmarks.transformers import Transformer, language_objective
 from benchmarks.workloads import OTHER_LOSSES, ROW_NORMS, Workload, forward_and_backward
 
@@ -15,15 +20,18 @@ OPERATIONS = ["batch norm", "instance norm", "group norm", "cross entropy", "div
 OPERATIONS += ROW_NORMS
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
-def test_jaxmps_and_xla_compute_the_same(native_backend, operation):
-    workload = Workload(operation, (2, 4, 5, 64), secondary_shape=(1, 1, 1, 64))
+def assert_same(workload):
     ours, theirs = (
         jax.tree.leaves(forward_and_backward(function)(*workload.arrays()))
         for function in (workload.with_jaxmps, workload.with_xla)
     )
     for mine, other in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(mine, other, atol=1e-4 * np.abs(other).max())
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_jaxmps_and_xla_compute_the_same(native_backend, operation):
+    assert_same(Workload(operation, (2, 4, 5, 64), secondary_shape=(1, 1, 1, 64)))
 
 
 @pytest.mark.parametrize("is_llama", [False, True])
@@ -37,6 +45,48 @@ def test_the_transformers_compute_the_same(native_backend, is_llama):
             np.testing.assert_allclose(mine, other, atol=1e-5)
 
 
-def test_the_table_has_ratios_and_their_geometric_mean(capsys):
-    print_table({"workload": "a", "floor": 1.0, "jaxmps": 2.0, "XLA": xla} for xla in (2.0, 8.0))
-    assert capsys.readouterr().out.splitlines()[-1] == "| geometric mean |  |  |  | 2.00 | 2.00 |"
+@pytest.mark.parametrize(
+    "workload",
+    [
+        Workload("frozen batch norm", (2, 6, 4, 5), channel_axis=1),
+        Workload("group norm", (2, 6, 4, 5), channel_axis=1, groups=3),
+        Workload("cross entropy", (7, 5), is_mapped=True),
+        Workload("multiply", (7, 5), secondary_shape=(1, 5), is_mapped=True),
+    ],
+    ids=lambda workload: workload.label,
+)
+def test_so_do_the_sweeps_other_forms(native_backend, workload):
+    assert_same(workload)
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_the_sweep_is_seeded_and_large(gpu):
+    workloads = sweep(gpu, seed=1)
+    assert workloads == sweep(gpu, seed=1) != sweep(gpu, seed=0)
+    assert len(workloads) >= 100
+    assert min(math.prod(w.shape) * jnp.dtype(w.dtype).itemsize for w in workloads) >= 16e6
+
+
+ROWS = [{"workload": "a", "floor": 1.0, "jaxmps": 2.0, "XLA": xla} for xla in (2.0, 8.0)]
+
+
+def test_the_table_has_ratios_and_their_geometric_means():
+    assert [*table_lines(map(with_ratios, ROWS))][-1] == "| a | 1.00 | 2.00 | 8.00 | 4.00 | 2.00 |"
+    assert means_line(ROWS) == "Geometric means: 2.00 vs XLA, 2.00 over floor."
+
+
+def test_saved_results_are_added_to_only_on_their_own_machine(tmp_path):
+    path = tmp_path / "results.json"
+    Results("one", "jax", 1.0, {"first": ROWS}).write(path)
+    later = Results("one", "jax", 2.0, {"second": ROWS[:1]})
+    later.continue_from(path)
+    assert later.suites == {"first": ROWS, "second": ROWS[:1]}
+    with pytest.raises(SystemExit, match="has results of one"):
+        Results("another", "jax", 1.0, {}).continue_from(path)
+
+
+@pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
+def test_the_docs_tables_are_made_from_the_raw_results(page):
+    text = page.read_text("utf-8")
+    assert "<!-- results: " in text
+    assert publish.with_tables(text, publish.published()) == text

@@ -29,7 +29,6 @@ class Limits(NamedTuple):
     pixels: int  # of an image that is normalised by itself
     logits: int
     logits_of_few_classes: int
-    loss_rows: int
 
 
 CPU_LIMITS = Limits(
@@ -40,24 +39,20 @@ CPU_LIMITS = Limits(
     pixels=1,
     logits=2**22,
     logits_of_few_classes=2**14,
-    loss_rows=1,
 )
 GPU_LIMITS = Limits(
     row_elements=2**18,
     dense_elements=2**20,
     image_elements=2**20,
     row_widths=range(16, 2**14 + 1),
-    pixels=512,
+    pixels=64,
     logits=2**18,
     logits_of_few_classes=2**18,
-    loss_rows=16,
 )
 
 _FEW_CLASSES = 32
 _HEAD_LOGITS, _HEAD_CLASSES, _HEAD_CLASSES_PER_WIDTH = 2**22, 2**12, 4
 _TOO_SMALL = "it is too small to gain"
-# A GPU's kernel for such rows leaves most of its threads idle, unless they load whole packs.
-_AWKWARD_CLASSES, _PACK = range(129, 512), 8
 _PRODUCTS = ("conv_general_dilated", "dot_general")
 _HORIZON = 32
 
@@ -134,16 +129,10 @@ def _of_norm(norm: Norm, device: Device, limits: Limits) -> str | None:
     return None
 
 
-def _of_loss(loss: CrossEntropy, device: Device, limits: Limits) -> str | None:
+def _of_loss(loss: CrossEntropy, limits: Limits) -> str | None:
     classes = loss.classes.size
     least = limits.logits_of_few_classes if classes <= _FEW_CLASSES else limits.logits
-    if math.prod(loss.shape) < least:
-        return _TOO_SMALL
-    if loss.terms.size < limits.loss_rows:
-        return "XLA is as fast on so few rows"
-    if not device.is_cpu and classes in _AWKWARD_CLASSES and classes % _PACK:
-        return "XLA is faster with this number of classes"
-    return None
+    return _TOO_SMALL if math.prod(loss.shape) < least else None
 
 
 def _of_head(head: Head) -> str | None:
@@ -168,7 +157,7 @@ def why_slower(site: Site, device: Device) -> str | None:
         case Norm(is_own=False):
             return _of_norm(site, device, limits)
         case CrossEntropy():
-            return _of_loss(site, device, limits)
+            return _of_loss(site, limits)
         case Head():
             return _of_head(site)
     return None

@@ -1,6 +1,7 @@
 """Compiles the kernels with NVRTC, which needs no GPU."""
 
 import functools
+import struct
 
 import jax
 import jax.numpy as jnp
@@ -65,15 +66,31 @@ def test_every_kernel_compiles(kernel):
     assert extension.compile_cubin(program, 90).startswith(b"\x7fELF")
 
 
-def test_layers_of_one_kind_share_their_compilations():
-    def layer(x):
-        return jaxmps.batch_norm(x, activation="relu")[0]
+def test_only_large_layers_are_compiled_for_their_sizes():
+    def programs(*shape):
+        return programs_in(lowered_for_cuda(lambda x: jaxmps.multiply(x, x), shape, "bfloat16"))
 
-    first, second = (
-        programs_in(lowered_for_cuda(layer, shape, "bfloat16"))
-        for shape in [(128, 56, 56, 64), (32, 7, 7, 2048)]
-    )
-    assert first == second
+    assert programs(64, 1024) == programs(96, 2048)
+    assert programs(4096, 1024) != programs(8192, 1024)
+
+
+def stack_bytes(cubin):
+    """From its EIATTR_FRAME_SIZE record, which is a tag, a symbol's number and the size."""
+    return struct.unpack_from("<I", cubin, cubin.index(b"\x04\x11\x08\x00") + 8)[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: jaxmps.multiply(x, x[:, :1, :]), (64, 33, 1000)),
+        (lambda x: jaxmps.instance_norm(x), (16, 128, 128, 64)),
+    ],
+    ids=["broadcast", "tiles"],
+)
+def test_sizes_that_are_compiled_in_stay_off_the_stack(function, shape):
+    programs = programs_in(lowered_for_cuda(function, shape, "bfloat16"))
+    fixed = [program for program in programs if "#define FIXED_PARAMS" in program]
+    assert {stack_bytes(extension.compile_cubin(program, 90)) for program in fixed} == {0}
 
 
 def test_a_compile_error_carries_the_log():

@@ -11,8 +11,8 @@ from jaxmps._msl.installed import SOURCE_OF_KERNEL
 from jaxmps._selftest.cases import all_cases
 from jaxmps._selftest.trial import Trial
 
-# Kernels that no operation launches.
-_FOR_USERS_KERNELS = {"fill"}
+# Kernels that no operation launches, except on an NVIDIA GPU.
+_NOT_LAUNCHED = {"fill", "norm_tiles", "norm_tiles_backward"}
 
 CASES = [
     partial(check_norm, norm="batch", shape=(3, 5, 7, 21), mask_shape=(3, 5, 1, 1)),
@@ -41,7 +41,7 @@ def check_remaining_kernels(backend, kernels_run):
     """
 
     def missed():
-        return SOURCE_OF_KERNEL.keys() - kernels_run - _FOR_USERS_KERNELS
+        return SOURCE_OF_KERNEL.keys() - kernels_run - _NOT_LAUNCHED
 
     for case in all_cases(batch=1):
         if not missed():

@@ -20,8 +20,14 @@ GPU_VARIANTS = [variant for variant in VARIANTS["gpu"] if variant.real == "float
 text_for = functools.partial(program_text, "metal")
 
 
-@pytest.mark.parametrize("variant", GPU_VARIANTS, ids=lambda v: f"{v.layout}{v.pack_size}")
-@pytest.mark.parametrize("kernel", SOURCE_OF_KERNEL)
+@pytest.mark.parametrize(
+    ("kernel", "variant"),
+    [
+        pytest.param(kernel, variant, id=f"{kernel}-{variant.layout}{variant.pack_size}")
+        for kernel, source in SOURCE_OF_KERNEL.items()
+        for variant in filter(source.has, GPU_VARIANTS)
+    ],
+)
 def test_kernel(kernel, variant):
     assert check_msl(text_for(kernel, variant), kernel) == []
 

@@ -1,0 +1,171 @@
+"""Shapes that take another way than their neighbours, so that speed has no cliff."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cases import PER_ELEMENT, SOFTMAX, check_cross_entropy, check_loss, check_norm, loss_inputs
+from harness import assert_close, kernels_in, normal, run, wide
+from plans import assert_regime, each_device, launches_of, plans_of, with_gradient
+
+import jaxmps
+from jaxmps._plan.device import NVIDIA_GPU
+
+
+def entropy_launches(device, shape, dtype):
+    function = with_gradient(lambda x: jaxmps.cross_entropy(x, x.argmax(-1)))
+    return launches_of(device, function, jax.ShapeDtypeStruct(shape, dtype))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "regime"),
+    [
+        ((8, 130), "bfloat16", "ragged -overhangs"),
+        ((7, 257), "bfloat16", "ragged overhangs"),
+        ((3, 513), "float32", "ragged overhangs"),
+        ((1, 131), "float16", "ragged overhangs"),
+    ],
+)
+@pytest.mark.parametrize(
+    "options",
+    [{}, dict(dense=True, wanted=["logits"]), dict(soft_cap=3.0, z_loss=0.1, label_smoothing=0.1)],
+    ids=["plain", "dense", "options"],
+)
+def test_ragged_rows(kernel_backend, shape, dtype, regime, options):
+    for kernel in ("loss_rows", "loss_rows_backward"):
+        assert_regime(entropy_launches(NVIDIA_GPU, shape, dtype), f"{kernel} aligned {regime}")
+    check_cross_entropy(kernel_backend, shape, dtype, reduction="none", **options)
+
+
+def test_a_ragged_row_takes_nothing_from_its_neighbours(kernel_backend, rng):
+    logits, labels = normal(rng, (5, 131)), np.arange(5)
+    logits[1], logits[3] = np.nan, np.inf
+
+    def terms(x):
+        y, pullback = jax.vjp(
+            partial(jaxmps.cross_entropy, labels=labels, reduction="none", backend=kernel_backend),
+            x,
+        )
+        return y, *pullback(jnp.ones(5))
+
+    y, gradient = run(terms, logits, backend=kernel_backend)
+    exponentials, one_hot = np.exp(wide(logits[::2])), np.eye(131)[labels[::2]]
+    softmax = exponentials / exponentials.sum(1, keepdims=True)
+    assert_close(y[::2], -np.log((softmax * one_hot).sum(1)))
+    assert_close(gradient[::2], softmax - one_hot)
+
+
+LONG_ROWS = (2, 150_001)
+
+
+@each_device
+def test_a_few_long_rows_are_cut_into_slices(device):
+    launches = entropy_launches(device, LONG_ROWS, "float32")
+    phases = [launch.params.get("options", {}).get("phase") for launch in launches]
+    assert phases[:2] == ["measure_slices", "merge_slices"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [dict(ignore_index=-1), dict(dense=True, class_weights=True, weights_shape=(2,))],
+    ids=["indices", "dense"],
+)
+def test_rows_in_slices(kernel_backend, options):
+    check_cross_entropy(kernel_backend, LONG_ROWS, logsumexp=True, **options)
+
+
+def test_cosine_distance_in_slices(kernel_backend):
+    check_loss(kernel_backend, "cosine_distance", LONG_ROWS, reduction="none")
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "groups"),
+    [((64, 12), -1, 3), ((65, 6, 3, 3), 1, 6), ((64, 2, 2, 8), -1, 1), ((64, 4, 9, 9), 1, 2)],
+)
+def test_many_small_images_are_rows(backend, shape, axis, groups):
+    norm = partial(jaxmps.group_norm, num_groups=groups, channel_axis=axis)
+    assert_regime(launches_of(NVIDIA_GPU, norm, jax.ShapeDtypeStruct(shape, "float32")), "row_norm")
+    check_norm(backend, "group", shape, channel_axis=axis, groups=groups, activation="silu")
+
+
+@pytest.mark.parametrize("kind", [SOFTMAX, "cosine_distance", PER_ELEMENT[1]])
+def test_a_mapped_loss_of_one_example_is_one_item(backend, rng, kind):
+    reduction = "none" if kind in PER_ELEMENT else "mean"
+    y, labels = loss_inputs(rng, kind, (40, 10), "float32").values()
+    weights = normal(rng, (40, 10) if kind in PER_ELEMENT else 40)
+
+    def both(y, backend):
+        one = partial(jaxmps.loss, kind=kind, reduction=reduction, backend=backend)
+        terms, pullback = jax.vjp(lambda y: jax.vmap(one)(y, labels), y)
+        return terms, *pullback(weights)
+
+    assert {items for _, items in plans_of(NVIDIA_GPU, partial(both, backend=None), y)} == {1}
+    terms, gradient = run(partial(both, backend=backend), y, backend=backend, calls=2)
+    y, labels = wide((y, labels))
+    softmax = np.exp(y) / np.exp(y).sum(1, keepdims=True)
+    expected, slope = {
+        SOFTMAX: (-(labels * np.log(softmax)).sum(1), softmax * labels.sum(1)[:, None] - labels),
+        "cosine_distance": (1 - (y * labels).sum(1), -labels),
+        "mean_squared_error": ((y - labels) ** 2, 2 * (y - labels)),
+    }[kind]
+    assert_close(terms, expected)
+    assert_close(gradient, slope * weights.reshape(40, -1))
+
+
+def test_mapped_arithmetic_on_small_items_is_one_item(backend, rng):
+    x, scale, dy = normal(rng, (40, 3, 5)), normal(rng, (3, 1)), normal(rng, (40, 3, 5))
+
+    def both(x, scale, backend):
+        mapped = jax.vmap(partial(jaxmps.multiply, backend=backend), (0, None))
+        y, pullback = jax.vjp(mapped, x, scale)
+        return y, *pullback(dy)
+
+    planned = plans_of(NVIDIA_GPU, partial(both, backend=None), x, scale)
+    assert {items for _, items in planned} == {1}
+    y, dx, dscale = run(partial(both, backend=backend), x, scale, backend=backend, calls=2)
+    assert_close(y, wide(x) * scale[None])
+    assert_close(dx, wide(dy) * scale[None])
+    assert_close(dscale, (wide(dy) * x).sum((0, 2))[:, None], scale=10)
+
+
+# Each with shapes that the kernels take, and shapes on which XLA is clearly faster.
+LEFT_TO_XLA = {
+    "a narrow broadcast": (
+        lambda x, backend: jaxmps.multiply(x, x[:, :1], backend=backend),
+        [(1 << 14, 64), (1 << 10, 2)],
+        (1 << 20, 2),
+    ),
+    "tiny items with a sum each": (
+        lambda x, backend: jax.vmap(partial(jaxmps.loss, kind="huber", backend=backend))(x, x),
+        [(1 << 10, 1 << 11), (1 << 10, 3)],
+        (1 << 20, 3),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LEFT_TO_XLA)
+def test_the_reference_takes_over_only_if_no_backend_is_named(native_backend, monkeypatch, name):
+    function, usual, awkward = LEFT_TO_XLA[name]
+
+    def runs_kernels(shape, backend=None):
+        both = jax.jit(with_gradient(partial(function, backend=backend)))
+        return bool(kernels_in(both.lower(jax.ShapeDtypeStruct(shape, "float32")).as_text()))
+
+    assert all(map(runs_kernels, usual))
+    assert not runs_kernels(awkward)
+    assert runs_kernels(awkward, native_backend)
+    monkeypatch.setenv("JAXMPS_BACKEND", native_backend)
+    assert runs_kernels(awkward)
+
+
+def test_float64_exponentials_over_their_whole_range(backend, x64):
+    gaps = np.r_[0, np.geomspace(1e-12, 700, 600), 800, np.inf]
+    logits = np.stack([np.zeros_like(gaps), -gaps], 1)
+
+    def total(x):
+        return jaxmps.cross_entropy(x, np.zeros(len(x), int), reduction="sum", backend=backend)
+
+    found = run(jax.grad(total), logits, backend=backend)[:, 1]
+    np.testing.assert_allclose(found, np.exp(-gaps) / (1 + np.exp(-gaps)), rtol=1e-14)
