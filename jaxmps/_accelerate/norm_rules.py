@@ -11,7 +11,7 @@ from jax import lax
 from .._jax.graph import Node, Value
 from .._jax.markers import either, label
 from .digits import size_of
-from .norm_site import Norm
+from .norm_site import SHIFTS, Norm
 from .patterns import Match, Pattern, matches
 from .sites import is_view, nodes_between
 from .terms import ELEMENTWISE, SUMS
@@ -238,6 +238,24 @@ def _steps_before(site: Norm) -> Iterator[Norm]:
     )
 
 
+def _shifts_before(site: Norm) -> Iterator[Norm]:
+    """An image norm can take in a term of x that has a parameter's shape."""
+    total, name = site.arrays["x"][-1], next((n for n in SHIFTS if n not in site.arrays), None)
+    node = total.value.producer
+    # A shift could differ along a named axis, and would then change the variance.
+    if node is None or node.op != "add" or site.form.kind == "row" or site.axis_names or not name:
+        return
+    terms = [total.of_operand(value) for value in node.inputs]
+    others = [c for n, c in site.arrays.items() if n != "x"]
+    views = nodes_between(site.result, [(total,), *others])
+    for x, shift in (terms, terms[::-1]):
+        if x and shift and x.value.shape == total.value.shape and shift.value.constant is None:
+            arrays = {**site.arrays, "x": chain(x, exact=True), name: chain(shift, exact=True)}
+            larger = dataclasses.replace(site, nodes=site.nodes | views | {node}, arrays=arrays)
+            if not larger.obstacle() and larger.form == site.form:
+                yield larger
+
+
 def _narrowed(site: Norm) -> Iterator[Norm]:
     """Several dense layers may each round the result alike."""
     users = sorted(site.result.users, key=lambda node: node.position)
@@ -256,6 +274,8 @@ def grown(site: Norm, taken: Container[Node]) -> Norm:
         return next((candidate for candidate in free if not candidate.obstacle()), None)
 
     while larger := best(_steps_after(site)):
+        site = larger
+    while larger := best(_shifts_before(site)):
         site = larger
     site = best(_steps_before(site)) or site
     return best(_narrowed(site)) or site

@@ -14,17 +14,20 @@ from .._ops.norm.statistics import Moments
 from .._ops.row_norm import api as row_norms
 from .digits import Digits, joined, size_of
 from .norm_forms import Form, channel_form, row_form
+from .shifts import of_shifted
 from .sites import Operand, Site, described, moved
 from .views import Access, Chain
 
 _PARAMETERS = ("gamma", "beta", "mean", "variance")
+# Terms that are added to x and have a parameter's shape, such as a bias and a time embedding.
+SHIFTS = ("shift", "second shift")
 # A parameter is broadcast along its row. One that then nears x's size is no parameter.
 _SMALLEST_SHARE = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Norm(Site):
-    """`activation(gamma * standardised(x + branch) + beta + residual)`."""
+    """`activation(gamma * standardised(x + branch + shifts) + beta + residual)`."""
 
     arrays: Mapping[str, Chain]  # by the names of the functions' arguments
     kept: Digits  # those of the result's position along which the statistics vary
@@ -64,12 +67,13 @@ class Norm(Site):
     def _operands_in(self, form: Form) -> dict[str, Operand] | None:
         found = {name: Operand.best_of(chain, form.axes) for name, chain in self.arrays.items()}
         operands = {name: operand for name, operand in found.items() if operand}
-        if len(operands) < len(found) or (form.kind == "row" and "residual" in operands):
+        is_for_images = not operands.keys().isdisjoint(["residual", *SHIFTS])
+        if len(operands) < len(found) or (form.kind == "row" and is_for_images):
             return None
         whole = (operands[name] for name in ("x", "branch", "residual") if name in operands)
         if not all(operand.is_whole for operand in whole):
             return None
-        parameters = [operands[name] for name in _PARAMETERS if name in operands]
+        parameters = [operands[name] for name in (*_PARAMETERS, *SHIFTS) if name in operands]
         spanned = {i for i, axis in enumerate(form.axes) if any(p.spans(axis) for p in parameters)}
         size = size_of(joined(form.axes[i] for i in spanned | {*form.feature_axes}))
         is_small = spanned <= {*form.feature_axes} or size * _SMALLEST_SHARE <= self.result.size
@@ -123,18 +127,22 @@ class Norm(Site):
     @property
     def replacement(self) -> str:
         activation = self.activation[0] if isinstance(self.activation, tuple) else self.activation
-        taken = ["residual"] * ("residual" in self.arrays) + [str(activation)] * bool(activation)
-        return " + ".join([f"jaxmps.{self.function}", *taken])
+        taken = [name for name in (SHIFTS[0], "residual") if name in self.arrays]
+        return " + ".join(
+            [f"jaxmps.{self.function}", *taken, *[str(activation)] * bool(activation)]
+        )
 
     def run(self, arrays: Arrays) -> Sequence[jax.Array]:
         form = self.form
         given = {name: operand(arrays) for name, operand in self.operands.items()}
+        shifts = [given.pop(name) for name in SHIFTS if name in given]
         options: dict[str, object] = {"gamma": None, "beta": None, **given, **form.options}
         options.update(epsilon=self.epsilon, activation=self.activation)
         options.update(dtype=self.result.dtype, backend=self.backend)
         if self.axis_names:
             options["axis_name"] = self.axis_names
-        results = getattr(row_norms if form.kind == "row" else norms, self.function)(**options)
+        function = getattr(row_norms if form.kind == "row" else norms, self.function)
+        results = of_shifted(function, shifts, given, options) if shifts else function(**options)
         y, more = results if isinstance(results, tuple) else (results, None)
         named = dict(y=y) | (more._asdict() if isinstance(more, Moments) else dict(total=more))
         made = [named[name] for name in ("y", *self.gives.values())]

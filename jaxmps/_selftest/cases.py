@@ -11,7 +11,13 @@ from .._ops.arithmetic.api import add, divide, multiply, subtract
 from .._ops.head.api import linear_cross_entropy
 from .._ops.loss.api import loss
 from .._ops.loss.cross_entropy import cross_entropy
-from .._ops.norm.api import batch_norm, batch_norm_inference, group_norm, instance_norm
+from .._ops.norm.api import (
+    batch_norm,
+    batch_norm_inference,
+    group_norm,
+    instance_norm,
+    shifted_group_norm,
+)
 from .._ops.row_norm.api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 
 SIDE = CHANNELS = 32
@@ -47,6 +53,15 @@ def _batch_norm(
     **options: Any,
 ) -> jax.Array:
     return batch_norm(x, gamma, beta, residual=residual, **options)[0]
+
+
+def _shifted(
+    x: jax.Array, gamma: jax.Array, beta: jax.Array, shift: jax.Array, backend: str
+) -> jax.Array:
+    options = dict(num_groups=8, epsilon=1e-5, channel_axis=-1, activation=None, dtype=None)
+    return shifted_group_norm(
+        x, shift, residual=None, gamma=gamma, beta=beta, backend=backend, **options
+    )
 
 
 def _classify(logits: jax.Array, backend: str) -> jax.Array:
@@ -109,6 +124,7 @@ def all_cases(batch: int) -> list[Case]:
         Case("batch_norm_inference", batch_norm_inference, [*norm, vector, vector]),
         Case("instance_norm, channels first, gelu", planes, norm),
         Case("group_norm", functools.partial(group_norm, num_groups=8), norm),
+        Case("group_norm, shifted", _shifted, [*norm, (batch, CHANNELS)]),
         Case("layer_norm", layer_norm, [tokens, width, width]),
         Case("rms_norm, long rows", rms_norm, [(batch, _LONG_ROW), (_LONG_ROW,)]),
         *(

@@ -64,6 +64,54 @@ def test_linen(exact_backend, rng, arrays, name):
     assert_becomes(outcome, apply, variables, arrays[0], backend=exact_backend)
 
 
+@pytest.mark.parametrize(
+    ("name", "shapes", "outcome"),
+    [
+        ("batch", [(1, 1, 1, 6)], "batch_norm + shift"),
+        ("batch, frozen", [(1, 1, 1, 6)], "batch_norm_inference + shift"),
+        ("instance", [(3, 1, 1, 6)], "instance_norm + shift"),
+        ("group", [(1, 1, 1, 6), (3, 1, 1, 6)], "group_norm + shift"),
+        ("group", [(3, 1, 1, 1)], "group_norm + shift"),
+        ("batch", [(1, 1, 1, 1)], "batch_norm + shift"),
+        ("batch", [(3, 1, 1, 6)], "batch_norm"),
+        ("group", [(1, 4, 1, 6)], "group_norm"),
+    ],
+)
+def test_a_bias_or_an_embedding_before(exact_backend, rng, arrays, name, shapes, outcome):
+    module, _ = LINEN[name]
+    types = jax.eval_shape(module.init, jax.random.key(0), arrays[0])
+    variables = jax.tree.map(lambda like: rng.uniform(0.5, 1.5, like.shape), types)
+
+    def apply(variables, x, shifts):
+        return module.apply(variables, sum(shifts, x), mutable=["batch_stats"])
+
+    shifts = [normal(rng, shape, "float64") for shape in shapes]
+    assert_becomes(outcome, apply, variables, arrays[0], shifts, backend=exact_backend)
+
+
+def test_a_shift_stays_if_the_sum_is_needed(exact_backend, arrays):
+    def both(x, gamma):
+        total = x + gamma
+        return batch(total, gamma), total
+
+    assert_becomes("batch_norm", both, *arrays[:2], backend=exact_backend)
+
+
+def test_our_own_norm_takes_in_a_shift(exact_backend, arrays):
+    def own(x, shift):
+        return jaxmps.group_norm(shift + x, num_groups=2)
+
+    assert_becomes("group_norm + shift", own, *arrays[:2], backend=exact_backend)
+
+
+def test_a_shift_that_cancels_still_passes_on_nan(exact_backend, arrays):
+    x, gamma, _ = arrays
+    shift = gamma.copy()
+    shift[..., 0] = jnp.inf
+    y, _ = jax.vjp(jaxmps.accelerate(lambda x: batch(x + shift, gamma)), x)
+    assert jnp.isnan(y[..., 0]).all() and jnp.isfinite(y[..., 1:]).all()
+
+
 NNX = {
     "batch_norm": nnx.BatchNorm,
     "batch_norm_inference": functools.partial(nnx.BatchNorm, use_running_average=True),

@@ -192,5 +192,5 @@ def test_any_devices_plans(device):
 def test_the_device_shapes_what_is_simulated(device, threads):
     with harness.on(device) as backend:
         norm = jax.jit(lambda x: jaxmps.instance_norm(x, channel_axis=1, backend=backend))
-        (plan,) = harness.plans_in(norm.lower(np.ones((1, 2, 16384), np.float32)).as_text())
+        (plan,) = harness.plans_in(norm.lower(np.ones((1, 2, 32767), np.float32)).as_text())
     assert int(plan.split(" launch ")[1].split()[5]) == threads

@@ -29,7 +29,7 @@ CLASS_SHAPES = {
     "too few classes to lie end to end": ((301, 4), -1, "staged", "loss_positions -end_to_end"),
     "the longest rows that lie end to end": ((5, 512), -1, "loss_rows", "end_to_end"),
     "the shortest rows that do not": ((5, 513), -1, "loss_rows", "loss_rows"),
-    "long odd rows": ((3, 2571), -1, "loss_rows strided", "loss_rows"),
+    "long odd rows": ((3, 2571), -1, "loss_rows ragged", "loss_rows"),
     "long aligned rows": ((2, 9000), -1, "loss_rows aligned -several_teams", "loss_rows"),
     "classes second": ((3, 3, 9, 11), 1, "loss_positions -staged", "loss_positions -end_to_end"),
     "classes first": ((5, 4, 8), 0, "loss_positions -staged", "loss_positions -end_to_end"),

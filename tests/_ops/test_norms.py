@@ -1,4 +1,6 @@
+import dataclasses
 from functools import partial
+from unittest import mock
 
 import jax
 import numpy as np
@@ -33,12 +35,14 @@ SHAPES = {
 @pytest.mark.parametrize("name", SHAPES)
 def test_shapes(kernel_backend, norm, name):
     shape, axis, *_ = SHAPES[name]
-    check_norm(kernel_backend, norm, shape, channel_axis=axis)
+    with mock.patch("jaxmps._ops.norm.launches.choose_tiling", return_value=None):
+        check_norm(kernel_backend, norm, shape, channel_axis=axis)
 
 
 def launches(device, norm, name):
     shape, axis, *_ = SHAPES[name]
     x = jax.ShapeDtypeStruct(shape, "float32")
+    device = dataclasses.replace(device, tile_bytes=0)  # test_tiles.py has those
     return launches_of(device, lambda x: norm(x, channel_axis=axis), x)
 
 

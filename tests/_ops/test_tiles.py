@@ -94,6 +94,18 @@ def test_any_tiling(tile_backend, name, norm, dtype, activation, has_residual, s
     assert used
 
 
+@pytest.mark.parametrize("members", [1, 6])
+@pytest.mark.parametrize("name", ["groups across tiles", "folded rows", "planes"])
+def test_a_shift(tile_backend, name, members):
+    shape, axis, groups = SHAPES[name]
+    shift = tuple(n if i in (0, axis % 4) else 1 for i, n in enumerate(shape))
+    with with_members(members) as used:
+        check_norm(
+            tile_backend, "group", shape, channel_axis=axis, groups=groups, shift_shape=shift
+        )
+    assert used[0].load.is_shifted
+
+
 @pytest.mark.parametrize("axis", [1, -1])
 def test_hard_channels_reach_every_member_and_no_other_channel(tile_backend, rng, axis):
     """A NaN with every bit set is what a blank board holds."""

@@ -1,15 +1,18 @@
 """`python -m jaxmps`, and what a machine without Metal says about it."""
 
+import itertools
 import runpy
 import sys
 
 import jax
 import numpy as np
 import pytest
-from harness import kernels_in, on
+from harness import on
+from plans import launches_of
 
 import jaxmps
 from jaxmps._msl.installed import SOURCE_OF_KERNEL
+from jaxmps._plan.device import APPLE_GPU, NVIDIA_GPU
 from jaxmps._selftest import cases, report
 
 without_metal = pytest.mark.skipif("metal" in jaxmps.backends(), reason="this machine has Metal")
@@ -50,15 +53,15 @@ def test_a_mismatch_gives_a_failing_status(command, monkeypatch, factor):
 
 def test_the_cases_reach_every_kernel_of_the_operations():
     reached = set()
-    for case in cases.all_cases(16):
+    for case, device in itertools.product(cases.all_cases(16), [NVIDIA_GPU, APPLE_GPU]):
 
         def total(*arrays, function=case.function):
-            return function(*arrays, backend="simulator").sum()
+            return function(*arrays, backend=None).sum()
 
         types = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
-        traced = jax.jit(jax.value_and_grad(total, range(len(types)))).trace(*types)
-        reached.update(kernels_in(traced.lower(lowering_platforms=("cpu",)).as_text()))
-    assert SOURCE_OF_KERNEL.keys() - reached <= {"fill"}
+        both = jax.value_and_grad(total, range(len(types)))
+        reached.update(launch.kernel for launch in launches_of(device, both, *types))
+    assert reached == SOURCE_OF_KERNEL.keys()
 
 
 def test_a_bad_batch(command):

@@ -9,6 +9,7 @@ import oracle
 from harness import assert_close, assert_gradients, normal, precision_for, run, value_and_vjp, wide
 
 import jaxmps
+from jaxmps._ops.norm.api import shifted_group_norm
 
 NORMS = ["batch", "inference", "instance", "group"]
 ACTIVATIONS = [None, "relu", "relu6", "leaky_relu", ("leaky_relu", 0.3), "silu", "gelu"]
@@ -62,9 +63,11 @@ def check_norm(
     dtype=None,
     groups=None,
     per_image=False,
+    shift_shape=None,
     wanted=None,
     seed=0,
 ):
+    """A shift is for group norm, and has x's rank."""
     rng = np.random.default_rng(seed)
     real = real_for(x_dtype, dtype)
     channels = shape[channel_axis]
@@ -82,7 +85,11 @@ def check_norm(
     if mask_shape is not None:
         options["mask"] = np.asarray(rng.random(mask_shape) < 0.7)
     groups = {"instance": channels, "group": groups or default_groups(channels)}.get(norm)
-    expected = oracle.Norm(**wide(arrays), groups=groups, **options)
+    given = wide(arrays)
+    if shift_shape:
+        arrays["shift"] = normal(rng, shift_shape, real, 0.5, 3.0)
+        given["x"] = given["x"] + arrays["shift"]
+    expected = oracle.Norm(**given, groups=groups, **options)
 
     cotangents = [clear_of_kinks(rng, expected.z, dtype or x_dtype)]
     if norm == "batch":
@@ -94,7 +101,8 @@ def check_norm(
             y, moments = jaxmps.batch_norm(**arguments)
             return [y, moments.mean, moments.variance]
         if norm == "group":
-            return [jaxmps.group_norm(**arguments, num_groups=groups)]
+            group_norm = shifted_group_norm if shift_shape else jaxmps.group_norm
+            return [group_norm(**arguments, num_groups=groups)]
         return [(jaxmps.instance_norm if groups else jaxmps.batch_norm_inference)(**arguments)]
 
     varied = {name: arrays[name] for name in wanted or arrays}
@@ -117,7 +125,11 @@ def check_norm(
         of_y = expected.gradients(wide(cotangents[0]))
         of_y["x"] = with_subnormals_rounded(of_y["x"], x_dtype)
         assert_gradients(usual, of_y, varied, real, 10.0)
-    assert_gradients(gradients, expected.gradients(*wide(cotangents)), varied, real, 10.0)
+    exact = expected.gradients(*wide(cotangents))
+    if shift_shape:
+        summed = tuple(axis for axis, size in enumerate(shift_shape) if size == 1)
+        exact["shift"] = exact["x"].sum(summed, keepdims=True)
+    assert_gradients(gradients, exact, varied, real, 10.0)
 
 
 def check_row_norm(

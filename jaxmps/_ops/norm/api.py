@@ -15,7 +15,7 @@ from ..._checks import Checker
 from ..._jax.derivatives import apply
 from ..._jax.sharding import batched_like, replicated
 from ..activation import Activation
-from . import as_rows, named_axes
+from . import as_rows, named_axes, shifted
 from .arguments import count_type, parse
 from .named_axes import Shards
 from .operation import Normalize, NormalizeBatch, NormalizeImage
@@ -70,9 +70,14 @@ def _batch_norm_inference(spec: NormSpec, backend: Request, inputs: NormInputs) 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _image_norm(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:
+    if inputs.shift is not None and not shifted.is_worthwhile(spec, inputs):
+        inputs = shifted.added(spec, inputs)
     if as_rows.is_worthwhile(spec, inputs):
         return as_rows.normalize(spec, backend, inputs)
-    one = functools.partial(apply, NormalizeImage(_of_one_example(spec)), backend=backend)
+    of_one = _of_one_example(spec)
+    one = functools.partial(apply, NormalizeImage(of_one), backend=backend)
+    if inputs.shift is not None:
+        one = functools.partial(apply, shifted.NormalizeShiftedImage(of_one), backend=backend)
     return _map_examples(one, inputs)
 
 
@@ -185,9 +190,11 @@ def _normalize_images(
     beta: ArrayLike | None,
     num_groups: int | None,
     backend: str | None,
+    shift: jax.Array | None = None,
     **common: Any,
 ) -> jax.Array:
-    spec, inputs = parse(check, x, dict(gamma=gamma, beta=beta), per_image=True, **common)
+    vectors = dict(gamma=gamma, beta=beta) | ({} if shift is None else dict(shift=shift))
+    spec, inputs = parse(check, x, vectors, per_image=True, **common)
     channels = inputs.x.shape[spec.channel_axis]
     if num_groups is not None and (num_groups < 1 or channels % num_groups != 0):
         raise check.value_error(
@@ -268,3 +275,11 @@ def group_norm(
         mask=mask,
         dtype=dtype,
     )
+
+
+def shifted_group_norm(
+    x: jax.Array, shift: jax.Array, *, residual: jax.Array | None = None, **options: Any
+) -> jax.Array:
+    """`group_norm(x + shift)`, for a shift with a shape that gamma could have."""
+    check = Checker("group_norm")
+    return _normalize_images(check, x, shift=shift, residual=residual, mask=None, **options)

@@ -13,11 +13,11 @@ from ..._plan.fill import add_fill
 from ..._plan.geometry import broadcast
 from ..._plan.geometry.choice import choose_walk, pack_size_for, whole_plane_walk
 from ..._plan.geometry.partials import gather
-from ..._plan.geometry.setting import REDUCED_REALS
+from ..._plan.geometry.setting import REDUCED_REALS, ceil_div
 from ..._plan.geometry.tile_choice import choose_tiling
 from ..._plan.geometry.tiles import Load, Tiling
 from ..._plan.geometry.walk import Extent, Purpose, Walk
-from ..._plan.plan import Buffer
+from ..._plan.plan import Buffer, Grid
 from .spec import NormInputs, NormSpec
 from .statistics import Moments
 
@@ -64,10 +64,12 @@ class NormCall(Call):
         """
         setting, size = self.setting, self.spec.group_size
         if "mask" not in self.known:
-            load = Load(tuple(self.known[name].dtype.itemsize for name in held), size)
+            element_bytes = tuple(self.known[name].dtype.itemsize for name in held)
+            has_residual = "residual" in self.known and "y" in self.known
+            load = Load(element_bytes, size, has_residual, "shift" in self.known)
             if tiling := choose_tiling(setting, self.extent, self._pack_size, load):
                 return tiling
-        if per_image and size == 1:
+        if per_image and size == 1 and "shift" not in self.known:
             return whole_plane_walk(setting, self.extent, self._pack_size)
         return None
 
@@ -97,6 +99,7 @@ class NormCall(Call):
             mask_spread=spread,
             activation=self.spec.activation if result else "identity",
             gated="gates" in uses,
+            shifted="shift" in uses,
             **flags,
         )
         params: Fields = dict(
@@ -153,7 +156,7 @@ class NormCall(Call):
         self._launch_finish(
             "norm_finish",
             walk.partials_shape,
-            self.spec.group_size,
+            1 if "shift" in self.known else self.spec.group_size,
             partials | moments | self._select("x", "mask"),
             mask=broadcast.describe(mask, x.shape, walk.variant)[1],
             size=x.size,
@@ -163,16 +166,30 @@ class NormCall(Call):
         )
         return moments
 
+    def _pool_shifted(self, own: Buffers) -> None:
+        """Replaces each channel's own statistics by those of its group."""
+        uses = {f"own_{name}": buffer for name, buffer in own.items()}
+        uses |= self._add_statistics() | self._select("shift", "gaps")
+        channels = self.extent.planes
+        threads = min(self.setting.threads, channels)
+        grid = Grid(self.setting.variant(), ceil_div(channels, threads), threads, channels)
+        params = dict(channels=channels, group_size=self.spec.group_size, threads=threads)
+        self.launch("norm_shift_pool", grid, params, uses)
+
     def apply(self) -> None:
         uses = self._select(*PER_ELEMENT, *PER_CHANNEL, "y", "gates")
         self._launch_walk("norm_apply", self._walk(Purpose.MAP), uses, reduced=0)
 
     def measure_and_apply(self, per_image: bool) -> None:
+        if is_shifted := "shift" in self.known:
+            self.known["gaps"] = self._per_channel("gaps")
         if way := self._in_one_launch(per_image, "x"):
             self._add_statistics()
             self._launch_walk(_ONE_LAUNCH[type(way)], way, self.known, reduced=4)
         else:
-            self.measure()
+            moments = self.measure()
+            if is_shifted:
+                self._pool_shifted(moments)
             self.apply()
 
     def element_gradients(self, wanted: Set[str]) -> Buffers:

@@ -31,7 +31,7 @@ _WITH_RANK_OF_X = (*PER_ELEMENT, "mask")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Norm(Operation[NormInputs, Outputs, Saved]):
+class Norm(Operation[NormInputs, Outputs, Saved]):
     FLOPS = (7, 9)
 
     spec: NormSpec
@@ -58,7 +58,7 @@ class _Norm(Operation[NormInputs, Outputs, Saved]):
         """Those of the outputs, and of what is saved."""
 
 
-class _BatchOperation(_Norm[Outputs, Saved]):
+class _BatchOperation(Norm[Outputs, Saved]):
     """An operation on a whole batch. XLA may shard axis 0, unless that holds the channels."""
 
     FAMILY = "batch norm"
@@ -287,7 +287,7 @@ class NormalizeBatch(_BatchOperation[tuple[jax.Array, Moments], _MomentsAndGates
         return {**sums, **found}
 
 
-class NormalizeImage(_Norm[jax.Array, _MomentsAndGates]):
+class NormalizeImage(Norm[jax.Array, _MomentsAndGates]):
     """One image's (x, gamma, beta, residual, mask) -> y, by the statistics of its own groups."""
 
     FAMILY = "instance or group norm"

@@ -28,6 +28,7 @@ class NormInputs(NamedTuple):
     # sqrt(variance + epsilon). If it is given, derivatives go through it and not the variance,
     # whose gradient is smaller by another such factor and can underflow.
     deviation: jax.Array | None = None
+    shift: jax.Array | None = None  # see shifted.py
 
     @property
     def has_mask_per_example(self) -> bool:
@@ -36,7 +37,7 @@ class NormInputs(NamedTuple):
     @property
     def per_example(self) -> list[str]:
         """The parameters and statistics that are (N, C)."""
-        names = ("gamma", "beta", "mean", "variance")
+        names = ("gamma", "beta", "mean", "variance", "shift")
         return [name for name in names if np.ndim(getattr(self, name)) == 2]
 
     @property

@@ -38,8 +38,8 @@ def even_pack(length: int, most: int, line: int = _LINE) -> int:
 
 def _columns(setting: Setting, extent: Extent, line: int) -> Walk:
     row = extent.planes * extent.inner
-    # For a few short rows, this balances the cost of the steps against that of the set-up.
-    balanced = math.isqrt(_STEP_COST * extent.outer // row)
+    # For a few rows with part lines, this balances the cost of the steps against the set-up's.
+    balanced = math.isqrt(_STEP_COST * extent.outer // row) if row % line else 1
     most = max(1, min(_ROW_PACK // row, max(balanced, extent.outer // _FEWEST_FOLDED_ROWS)))
     # Whole cache lines matter most: streaming part of one is slow.
     folds = min(range(1, most + 1), key=lambda n: (n * row % line != 0, abs(n * row - SHORT_PACK)))
@@ -67,7 +67,7 @@ def streams(setting: Setting, elements: int, run: int, line: int, in_order: bool
 def choose(
     setting: Setting, extent: Extent, pack_size: int, purpose: Purpose, by_columns: bool
 ) -> Walk:
-    line = line_of(pack_size)
+    line = max(_LINE, line_of(pack_size))
     walk = (
         _columns(setting, extent, line) if by_columns else _planar(setting, extent, purpose, line)
     )

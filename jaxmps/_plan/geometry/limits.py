@@ -15,6 +15,8 @@ _ENOUGH_IMAGES = 64
 _FEW_PIXELS = 56
 # Planes that cannot have wide loads, up to these sizes.
 _UNALIGNED_PIXELS, _UNALIGNED_GROUP = 2048, 8192
+# A group norm takes in a shift by going over the whole group for each channel.
+LARGEST_SHIFTED_GROUP = 64
 
 
 def is_small_item(shape: Sequence[object]) -> bool:

@@ -1,7 +1,7 @@
 """Chooses among a norm's tilings, or split launches, by a model of their times.
 
 Times are multiples of what moving each byte once would take. The weights are a least-squares fit
-to 2000 launches on an H100, on which the chosen tiling is 3% slower than the best, on average.
+to some 2000 launches on an H100, on which the chosen tiling is 3% slower than the best, on average.
 """
 
 import functools
@@ -13,7 +13,7 @@ from .walk import Extent
 
 # No multiprocessor runs more threadgroups at once.
 _MOST_RESIDENT = 32
-_FULL_WIDTH_BYTES = 64
+_BURST_BYTES = 64
 
 
 def _tiled_time(tiling: Tiling) -> float:
@@ -26,15 +26,20 @@ def _tiled_time(tiling: Tiling) -> float:
     crowding = tiling.members / tiling.resident
     board_bytes = math.prod(tiling.board_shape[1:]) * tiling.setting.real.itemsize
     waves = threadgroups / tiling.resident
+    is_band = is_part and not walk.planar
+    run = (walk.extent.inner if walk.planar else walk.row) * load.element_bytes[0]
+    straddles = [is_part and math.gcd(width, run) % size != 0 for size in (32, _BURST_BYTES)]
     return (
-        (0.92 if load.is_forward else 0.79)
+        (0.92 if load.is_forward else 0.78)
         # A threadgroup loads nothing while it starts, and while it works on its cells.
-        + (63e3 + 54e3 * tiling.tile_cells / walk.threads) / in_flight
-        # Narrow pieces of rows waste memory's bursts, the more so if far apart in time.
-        + is_part * ((not walk.planar) * 9.4 / width + (width < _FULL_WIDTH_BYTES) * 2.3 * crowding)
+        + (64e3 + 54e3 * tiling.tile_cells / walk.threads) / in_flight
+        # Narrow pieces of rows waste memory's sectors and bursts, the more so if far apart in time.
+        + (is_band * (5.6 + 55 * load.has_residual) + 11 * straddles[0] + 4.5 * straddles[1])
+        / width
+        + (is_part and width < _BURST_BYTES) * 2 * crowding
         # Members wait for the last to start, read the whole board, and need it blanked first.
-        + 0.78 * crowding
-        + meets * (0.31 * board_bytes / moved + 0.006 * tiling.chain + 23e6 / moved / threadgroups)
+        + 0.9 * crowding
+        + meets * (0.31 * board_bytes / moved + 0.006 * tiling.chain + 22e6 / moved / threadgroups)
         # The last wave leaves multiprocessors idle.
         + 0.32 * (math.ceil(waves) / waves - 1)
     )

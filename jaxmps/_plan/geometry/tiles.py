@@ -29,6 +29,8 @@ class Load(NamedTuple):
 
     element_bytes: tuple[int, ...]  # of x, and in the backward pass of dy
     group_size: int
+    has_residual: bool = False  # forward: it is read, and gates written, without being held
+    is_shifted: bool = False  # forward: each channel is measured by itself
 
     @property
     def is_forward(self) -> bool:
@@ -112,9 +114,11 @@ class Tiling:
     def rosters(self) -> dict[str, dict[str, int]]:
         rows, size = self.walk.slices * self.walk.folds, self.load.group_size
         groups = self.party_channels // size
+        channels = self._roster(rows, self.party_channels, self.channel_cells)
+        statistics = self._roster(rows, groups, self.channel_cells * size)
         return dict(
-            channels=self._roster(rows, self.party_channels, self.channel_cells),
-            statistics=self._roster(rows, groups, self.channel_cells * size),
+            channels=channels,
+            statistics=channels if self.load.is_shifted else statistics,
             groups=self._roster(1, groups, size),
         )
 
@@ -126,7 +130,7 @@ class Tiling:
         held = [ceil_div(elements * n, self.setting.real.itemsize) for n in load.element_bytes]
         rows = walk.down if walk.planar else walk.pack_elements
         matrix = walk.threads * (1 if walk.planar else rows) + rows * self._lanes
-        groups = self.party_channels // load.group_size
+        groups = self.party_channels // (1 if load.is_shifted else load.group_size)
         pools = not load.is_forward and load.group_size > 1
         sizes = dict(
             first_held=held[0],

@@ -27,6 +27,7 @@ struct NormOptions {
   uint residual_gradient;   // backward: write it
   uint through_statistics;  // backward: the statistics depend on x
   uint meets;               // tiles: a statistic has parts in several threadgroups
+  uint shifted;             // norm_tiles: see shift.h
 };
 
 struct NormShared {
@@ -42,6 +43,7 @@ struct NormShared {
   uint count;
   uint offsets;
   uint roots;
+  uint shift;
 };
 
 struct NormParams {

@@ -2,6 +2,7 @@
 #include "../lib/moments.h"
 #include "apply.h"
 #include "remeasure.h"
+#include "shift.h"
 
 // This thread's moments in a planar walk, a pack at a time, relative to its first element.
 INLINE Moments measure_plane(constant NormParams& p, NormOptions o, NormInputs in,
@@ -236,6 +237,39 @@ kernel void norm_finish(constant StatisticsParams& p [[buffer(0)]],
       count[first + c] = total.count;
     }
   }
+}
+
+struct ShiftShared {
+  uint shift;
+};
+
+struct ShiftParams {
+  uint channels;
+  uint group_size;
+  uint threads;
+  ShiftShared shared;
+};
+
+kernel void norm_shift_pool(constant ShiftParams& p [[buffer(0)]],
+                            device const real* own_mean [[buffer(1)]],
+                            device const real* own_variance [[buffer(2)]],
+                            device const uint* own_count [[buffer(3)]],
+                            device const real* shift [[buffer(4)]], device real* mean [[buffer(5)]],
+                            device real* variance [[buffer(6)]], device uint* count [[buffer(7)]],
+                            device real* gaps [[buffer(8)]],
+                            uint3 threadgroup_position [[threadgroup_position_in_grid]],
+                            uint thread_index [[thread_index_in_threadgroup]]) {
+  const uint item = threadgroup_position.y,
+             channel = threadgroup_position.x * p.threads + thread_index;
+  if (channel >= p.channels) return;
+  const ulong before = ulong(item) * p.channels;
+  const Shifted total = pool_shifted(MeasuredArrays{own_mean + before, own_variance + before},
+                                     item_channels(shift, ITEM_IN(p, shift, item), p.channels),
+                                     channel, p.group_size);
+  mean[before + channel] = total.mean;
+  variance[before + channel] = total.variance;
+  count[before + channel] = own_count[before + channel] * p.group_size;
+  gaps[before + channel] = total.gap;
 }
 
 kernel void norm_apply(constant NormParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],

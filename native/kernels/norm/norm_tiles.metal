@@ -6,6 +6,7 @@
 #include "apply.h"
 #include "propagate.h"
 #include "remeasure.h"
+#include "shift.h"
 
 // Arrays with a number for each cell of the tile.
 struct Cells {
@@ -39,13 +40,14 @@ INLINE uint channel_of(constant NormParams& p, thread const Tile& tile, uint c) 
 struct Band {
   uint first;
   uint channels;
+  uint group_size;
   uint groups;
 };
 
-INLINE Band band_of(constant NormParams& p, Member member) {
+INLINE Band band_of(constant NormParams& p, Member member, uint group_size) {
   const uint most = small_quotient(p.tiling.channels.columns, p.tiling.channel_cells);
   const uint channels = min(most, p.walk.planes - member.party * most);
-  return Band{member.party * most, channels, small_quotient(channels, p.tiling.group_size)};
+  return Band{member.party * most, channels, group_size, small_quotient(channels, group_size)};
 }
 
 template <typename T>
@@ -116,7 +118,7 @@ INLINE void measure_tile(Board<Moments> board, Held x, Cells cells, constant Nor
 INLINE void remeasure(threadgroup Moments* found, Band band, NormInputs in, constant NormParams& p,
                       uint thread_index, threadgroup real* work) {
   const Team team = team_of(p.tiling.statistics, thread_index);
-  const ulong run = p.tiling.group_size * p.walk.inner;
+  const ulong run = band.group_size * p.walk.inner;
   EACH_TURN_OF_TEAM (group, band.groups, p.tiling.statistics, team) {
     const bool takes_part = group < band.groups && team.member < team.size;
     const Moments total = takes_part ? found[group] : Moments{0, 0, 0, 0};
@@ -139,7 +141,8 @@ kernel void norm_tiles(constant NormParams& p [[buffer(0)]], device const uchar*
                        device const real* beta [[buffer(4)]], device real* mean [[buffer(5)]],
                        device real* variance [[buffer(6)]], device uint* count [[buffer(7)]],
                        device uchar* y [[buffer(8)]], device uchar* gates [[buffer(9)]],
-                       device uchar* boards [[buffer(10)]],
+                       device uchar* boards [[buffer(10)]], device const real* shift [[buffer(11)]],
+                       device real* gaps [[buffer(12)]],
                        threadgroup real* memory [[threadgroup(0)]],
                        uint3 threadgroup_position [[threadgroup_position_in_grid]],
                        uint3 threadgroups [[threadgroups_per_grid]],
@@ -153,7 +156,7 @@ kernel void norm_tiles(constant NormParams& p [[buffer(0)]], device const uchar*
                      p.walk.across * p.walk.down};
   const Cells cells = cells_in(memory, tiling.memory);
   const Board<Moments> board = board_of<Moments>(p, o, own, boards, memory);
-  const Band band = band_of(p, own);
+  const Band band = band_of(p, own, o.shifted != 0 ? 1 : tiling.group_size);
   threadgroup Moments* found = (threadgroup Moments*)(memory + tiling.memory.found);
   threadgroup uint* verdict = (threadgroup uint*)(memory + tiling.memory.verdict);
   threadgroup uint* overflowed = verdict + 1;
@@ -188,14 +191,23 @@ kernel void norm_tiles(constant NormParams& p [[buffer(0)]], device const uchar*
 
   EACH_CELL (c, tile, p.walk) {
     const uint channel = channel_of(p, tile, c);
-    const Moments total = found[small_quotient(channel - band.first, tiling.group_size)];
-    const real spread = finite_or_nan(variance_of(total));
-    cells.mean[c] = mean_of(total);
-    cells.scale[c] *= rsqrt(spread + p.epsilon);
+    Shifted total;
+    if (o.shifted != 0) {
+      total = pool_shifted(
+          (threadgroup const Moments*)found,
+          item_channels(shift, ITEM_IN(p, shift, own.item), p.walk.planes) + band.first,
+          channel - band.first, tiling.group_size);
+    } else {
+      const Measured group = measured(found, small_quotient(channel - band.first, band.group_size));
+      total = Shifted{group.mean, finite_or_nan(group.variance), 0};
+    }
+    cells.mean[c] = total.mean;
+    cells.scale[c] *= rsqrt(total.variance + p.epsilon);
     if (tile.at.slice != 0 || tile.first_cell + c != channel * tiling.channel_cells) continue;
     const ulong output = ulong(own.item) * p.walk.planes + channel;
-    mean[output] = mean_of(total);
-    variance[output] = spread;
+    if (o.shifted != 0) gaps[output] = total.gap;
+    mean[output] = total.mean;
+    variance[output] = total.variance;
     count[output] = tiling.count;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -228,7 +240,7 @@ kernel void norm_tiles_backward(
                         thread_index, threads};
   const Cells cells = cells_in(memory, tiling.memory);
   const Board<Sums> board = board_of<Sums>(p, o, own, boards, memory);
-  const Band band = band_of(p, own);
+  const Band band = band_of(p, own, tiling.group_size);
   // The gradients of the mean and the deviation, from each channel and then from each group.
   const Board<Sums> found = {board.shared, (threadgroup Entry<Sums>*)(memory + tiling.memory.found),
                              false};
