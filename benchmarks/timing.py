@@ -70,8 +70,8 @@ def copy_rate() -> float:
         return 2e3 * x.nbytes / median_milliseconds({"": jax_runner(jax.jit(jnp.negative), x)})[""]
     # The C library's copy, on every core: unlike XLA's loops, it writes past the cache.
     cores = os.cpu_count() or 1
-    sources = [np.ones(2**25) for _ in range(cores)]
-    copies = [source.copy() for source in sources]
+    # Halves of one array: the copy is far slower between addresses that nearly agree within a page.
+    sources, copies = np.ones((2, cores, 2**25))
     with ThreadPoolExecutor(cores) as pool:
 
         def run(repeats: int) -> None:

@@ -143,6 +143,36 @@ JAXMPS_INLINE double exp_nonpositive(double x) {
   return series * metal::as_type<double>(metal::as_type<ulong>(shifted) << 52);
 }
 
+// These convert as many elements as the processor has an instruction for, and give their number.
+template <typename T>
+JAXMPS_INLINE uint widen_halves(T*, const uchar*, uint) {
+  return 0;
+}
+
+template <typename T>
+JAXMPS_INLINE uint narrow_to_halves(uchar*, const T*, uint) {
+  return 0;
+}
+
+#if defined(__F16C__)
+typedef float EightFloats __attribute__((vector_size(32), aligned(4)));
+
+JAXMPS_INLINE uint widen_halves(float* to, const uchar* from, uint count) {
+  for (ulong i = 0; i < count / 8; ++i) {
+    asm("vcvtph2ps %1, %0" : "=x"(((EightFloats*)to)[i]) : "m"(((const uchar(*)[16])from)[i]));
+  }
+  return count / 8 * 8;
+}
+
+// The 0 asks for rounding to nearest even.
+JAXMPS_INLINE uint narrow_to_halves(uchar* to, const float* from, uint count) {
+  for (ulong i = 0; i < count / 8; ++i) {
+    asm("vcvtps2ph $0, %1, %0" : "=m"(((uchar(*)[16])to)[i]) : "x"(((const EightFloats*)from)[i]));
+  }
+  return count / 8 * 8;
+}
+#endif
+
 constexpr uint kLineBytes = 64;
 typedef uint Word __attribute__((aligned(1)));
 typedef float Bytes __attribute__((vector_size(kVectorBytes), aligned(1)));

@@ -1,9 +1,11 @@
 """The cpu backend's kernels, as built for each instruction set that this processor has."""
 
+import numpy as np
 import pytest
 from cases import SOFTMAX, check_arithmetic, check_loss, check_norm
-from harness import on
+from harness import on, run
 
+import jaxmps
 from jaxmps._backends.cpu import CPU
 from jaxmps._runtime import native
 
@@ -38,6 +40,21 @@ def instruction_set(request):
 @pytest.mark.parametrize("name", CASES)
 def test_against_the_oracle(instruction_set, name):
     CASES[name]()
+
+
+def test_every_float16_is_read_and_rounded_as_numpy_does(instruction_set):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    exact = np.sort(halves[np.isfinite(halves)].astype(np.float32))
+    ties = (exact[1:] + exact[:-1]) / 2
+    floats = np.r_[ties, np.nextafter(ties, np.inf), np.float32([65519, 65520, -1e9, np.nan])]
+    for given, dtype in [(halves, np.float32), (floats, np.float16)]:
+
+        def convert(x, dtype=dtype):
+            options = dict(epsilon=0, dtype=dtype, backend="cpu")
+            return jaxmps.batch_norm_inference(x[:, None], None, None, 0, 1, **options)[:, 0]
+
+        with np.errstate(over="ignore", invalid="ignore"):
+            np.testing.assert_array_equal(run(convert, given, backend="cpu"), given.astype(dtype))
 
 
 def test_an_instruction_set_that_the_processor_lacks():

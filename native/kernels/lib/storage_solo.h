@@ -27,14 +27,21 @@ INLINE bool is_real(uint dtype) { return dtype == kReal || (dtype == kFloat && s
 
 OUT_OF_LINE void load_elements(thread real* __restrict elements, Source from, ulong offset,
                                uint count, uint stride) {
-  const Span span = {offset, count, stride};
+  const bool are_halves = from.dtype == kHalf && stride == 1;
+  const uint done = are_halves ? compat::widen_halves(elements, from.data + 2 * offset, count) : 0;
+  const Span span = {offset + done, count - done, stride};
+  elements += done;
 #define LOAD_ELEMENT(dtype, index) elements[i] = read_element(from.data, dtype, index)
   EACH_STORED_ELEMENT(from.dtype, span, LOAD_ELEMENT)
 }
 
 OUT_OF_LINE void store_elements(thread const real* __restrict elements, Sink to, ulong offset,
                                 uint count, uint stride) {
-  const Span span = {offset, count, stride};
+  const bool are_halves = to.dtype == kHalf && stride == 1;
+  const uint done =
+      are_halves ? compat::narrow_to_halves(to.data + 2 * offset, elements, count) : 0;
+  const Span span = {offset + done, count - done, stride};
+  elements += done;
 #define STORE_ELEMENT(dtype, index) write_element(to.data, dtype, index, elements[i])
   EACH_STORED_ELEMENT(to.dtype, span, STORE_ELEMENT)
 }
