@@ -112,7 +112,8 @@ INLINE Running observe_steps(thread const Place& at, int label, constant LossPar
     }
     observe_row(r, ys[turn.slot], span, first_class(p, at, span), label, p, o, in);
   }
-  return o.chained != 0 ? value_of(extended(earlier, r)) : r;
+  if (o.chained == 0) return r;
+  return value_of(extended(earlier, r));
 }
 
 // The walk is over an item's slices.

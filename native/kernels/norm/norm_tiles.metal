@@ -121,7 +121,8 @@ INLINE void remeasure(threadgroup Moments* found, Band band, NormInputs in, cons
   const ulong run = band.group_size * p.walk.inner;
   EACH_TURN_OF_TEAM (group, band.groups, p.tiling.statistics, team) {
     const bool takes_part = group < band.groups && team.member < team.size;
-    const Moments total = takes_part ? found[group] : Moments{0, 0, 0, 0};
+    Moments total = {0, 0, 0, 0};
+    if (takes_part) total = found[group];
     const Statistic statistic = {in.x,
                                  in.mask,
                                  band.first * p.walk.inner + group * run,
