@@ -26,7 +26,7 @@ def of_shifted(
     if "mean" in arrays:
         return norm(**{**options, "mean": arrays["mean"] - shift})
     # Each channel's own mean takes the shift away again, unless it is not finite.
-    zero_or_nan = lax.stop_gradient(shift - shift)
+    zero_or_nan = lax.stop_gradient(lax.sub(shift, shift))
     results = norm(**{**options, "beta": arrays.get("beta", 0) + zero_or_nan})
     if not isinstance(results, tuple):
         return results

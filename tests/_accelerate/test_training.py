@@ -18,7 +18,12 @@ WIDTH, CLASSES, TOKENS = 8, 11, (3, 6)
 OPTIMIZER = optax.sgd(0.05, momentum=0.9)
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 
-CONVOLUTIONAL = {"batch_norm + relu": 1, "batch_norm + residual + relu": 1, "group_norm + silu": 1}
+# The shifts are the convolutions' biases.
+CONVOLUTIONAL = {
+    "batch_norm + shift + relu": 1,
+    "batch_norm + shift + residual + relu": 1,
+    "group_norm + shift + silu": 1,
+}
 TRANSFORMER = {"layer_norm": 1, "add_layer_norm": 1, "add_rms_norm": 1}
 HEAD = {"linear_cross_entropy": 1}
 
@@ -227,7 +232,7 @@ class EquinoxTransformer(eqx.Module):
 BY_RUNNING_STATISTICS = {
     "batch_norm_inference + relu": 1,
     "batch_norm_inference + residual + relu": 1,
-    "group_norm + silu": 1,
+    "group_norm + shift + silu": 1,
 }
 
 
