@@ -1,6 +1,7 @@
 """The launches that NVIDIA's sanitizer is given."""
 
 import lone_kernels
+from harness import on
 from plans import assert_regime
 
 from jaxmps._backends.registry import BACKENDS
@@ -24,4 +25,5 @@ def test_they_reach_every_kernel_in_every_layout():
             assert_regime(launches, f"{kernel} {words}")
     for words in ("ragged -overhangs", "overhangs", "staged", "padded", "loss_rows slices"):
         assert_regime(launches, words)
-    lone_kernels.launch_all(planned[::8], BACKENDS["simulator"])
+    with on("simulator") as name:
+        lone_kernels.launch_all(planned[::8], BACKENDS[name])

@@ -82,7 +82,15 @@ def test_cosine_distance_in_slices(kernel_backend):
 
 @pytest.mark.parametrize(
     ("shape", "axis", "groups"),
-    [((64, 12), -1, 3), ((65, 6, 3, 3), 1, 6), ((64, 2, 2, 8), -1, 1), ((64, 4, 9, 9), 1, 2)],
+    [
+        ((64, 12), -1, 3),
+        ((65, 6, 3, 3), 1, 6),
+        ((64, 2, 2, 8), -1, 1),
+        ((64, 4, 9, 9), 1, 2),
+        ((64, 3, 3, 6), -1, 6),
+        ((65, 2, 2, 20), -1, 4),
+        ((64, 3, 6, 2), 2, 3),
+    ],
 )
 def test_many_small_images_are_rows(backend, shape, axis, groups):
     norm = partial(jaxmps.group_norm, num_groups=groups, channel_axis=axis)

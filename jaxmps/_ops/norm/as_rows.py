@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from ..._backends.choice import Request
 from ..._jax.derivatives import apply
 from ..._jax.sharding import spec_of
-from ..._plan.geometry.limits import suits_rows
+from ..._plan.geometry.limits import is_worth_transposing, suits_rows
 from ..row_norm.operation import RowNorm
 from ..row_norm.spec import RowInputs, RowNormSpec
 from .spec import NormInputs, NormSpec, required
@@ -24,24 +24,26 @@ def is_worthwhile(spec: NormSpec, inputs: NormInputs) -> bool:
     if not all(isinstance(size, int) for size in shape) or any(spec_of(inputs.x)[1:]):
         return False
     before, after = math.prod(shape[1:axis]), math.prod(shape[axis + 1 :])
-    are_adjacent = before == 1 or spec.group_size == shape[axis]
-    return are_adjacent and suits_rows(shape[0], before * after, spec.group_size)
+    if before == 1 or spec.group_size == shape[axis]:
+        return suits_rows(shape[0], before * after, spec.group_size)
+    return is_worth_transposing(shape[0], before * after, shape[axis], spec.group_size)
 
 
 def normalize(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:
     x, axis = inputs.x, spec.channel_axis
-    groups = x.shape[axis] // spec.group_size
+    before, groups = math.prod(x.shape[1:axis]), x.shape[axis] // spec.group_size
+
+    def by_group(images: jax.Array) -> jax.Array:
+        parts = images.reshape(len(images), before, groups, -1)
+        return parts.swapaxes(1, 2).reshape(len(images), groups, -1)
 
     def per_element(parameter: jax.Array | None) -> jax.Array:
         along = jnp.expand_dims(required(parameter), [i for i in range(x.ndim) if i != axis])
-        return jnp.broadcast_to(along, (1, *x.shape[1:])).reshape(1, groups, -1)
+        return by_group(jnp.broadcast_to(along, (1, *x.shape[1:])))
 
-    rows = RowInputs(
-        x.reshape(len(x), groups, -1),
-        gamma=per_element(inputs.gamma),
-        beta=per_element(inputs.beta),
-    )
+    rows = RowInputs(by_group(x), gamma=per_element(inputs.gamma), beta=per_element(inputs.beta))
     of_rows = RowNormSpec(
         True, spec.real, spec.dtype, spec.epsilon, spec.activation, spec.leak, False
     )
-    return apply(RowNorm(of_rows), rows, backend).y.reshape(x.shape)
+    y = apply(RowNorm(of_rows), rows, backend).y
+    return y.reshape(len(x), groups, before, -1).swapaxes(1, 2).reshape(x.shape)

@@ -30,6 +30,13 @@ def suits_rows(images: int, pixels: int, group_size: int) -> bool:
     return images >= _ENOUGH_IMAGES and pixels * group_size > 1 and is_small
 
 
+def is_worth_transposing(images: int, pixels: int, channels: int, group_size: int) -> bool:
+    """Whether the row norms' kernels are faster, even with XLA making each group a row for them."""
+    is_tiny = pixels <= 16 and channels <= 8
+    has_more_statistics_than_data = pixels <= 4 and group_size >= 4
+    return images >= _ENOUGH_IMAGES and (is_tiny or has_more_statistics_than_data)
+
+
 def has_tiny_items(setting: Setting, elements: int) -> bool:
     """Each item has at least a threadgroup to itself, which must be worth starting."""
     least = 64 if setting.device.is_cpu else 1024
