@@ -18,6 +18,8 @@ Runner = Callable[[int], None]
 # On a CPU, and on a GPU.
 _SAMPLE_SECONDS = {False: 0.04, True: 0.015}
 _ROUNDS = 7
+# Seconds from which one run is a sample by itself.
+_LONG_RUN = 0.2
 
 
 def on_gpu() -> bool:
@@ -54,7 +56,8 @@ def median_milliseconds(runners: Mapping[str, Runner]) -> dict[str, float]:
     repeats = {}
     for name, runner in runners.items():
         runner(2)
-        repeats[name] = max(5, round(_SAMPLE_SECONDS[on_gpu()] / (_seconds(runner, 5) / 5)))
+        each = _seconds(runner, 5) / 5
+        repeats[name] = max(5 if each < _LONG_RUN else 1, round(_SAMPLE_SECONDS[on_gpu()] / each))
     samples: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(_ROUNDS):
         for name, runner in runners.items():
