@@ -46,12 +46,12 @@ class Result(NamedTuple):
     dtype: np.dtype
 
 
-def suits_formula(setting: Setting, operands: object) -> bool:
+def suits_formula(setting: Setting, operands: object, is_cheap: bool = False) -> bool:
     """Whether the kernel keeps up with XLA, for a pytree of arrays that broadcast together."""
     shapes = [x.shape for x in jax.tree.leaves(operands)]
     full = np.broadcast_shapes(*shapes)
     return not limits.has_tiny_items(setting, math.prod(full)) and not any(
-        limits.has_narrow_broadcast(setting, shape, full) for shape in shapes
+        limits.has_narrow_broadcast(setting, shape, full, is_cheap) for shape in shapes
     )
 
 

@@ -11,7 +11,7 @@ from harness import assert_close, kernels_in, normal, run, wide
 from plans import assert_regime, each_device, launches_of, plans_of, with_gradient
 
 import jaxmps
-from jaxmps._plan.device import NVIDIA_GPU
+from jaxmps._plan.device import CPU, NVIDIA_GPU
 
 
 def entropy_launches(device, shape, dtype):
@@ -138,11 +138,18 @@ def test_mapped_arithmetic_on_small_items_is_one_item(backend, rng):
     assert_close(dscale, (wide(dy) * x).sum((0, 2))[:, None], scale=10)
 
 
+@pytest.mark.parametrize(("length", "regime"), [(4960, "streams"), (4961, "-streams")])
+def test_a_cpu_streams_only_items_of_whole_words(length, regime):
+    mapped = jax.vmap(partial(jaxmps.loss, kind="huber"))
+    x = jax.ShapeDtypeStruct((1000, length), "bfloat16")
+    assert_regime(launches_of(CPU, mapped, x, x), f"elementwise {regime}")
+
+
 # Each with shapes that the kernels take, and shapes on which XLA is clearly faster.
 LEFT_TO_XLA = {
     "a narrow broadcast": (
         lambda x, backend: jaxmps.multiply(x, x[:, :1], backend=backend),
-        [(1 << 14, 64), (1 << 10, 2)],
+        [(1 << 12, 256), (1 << 10, 2)],
         (1 << 20, 2),
     ),
     "tiny items with a sum each": (

@@ -37,7 +37,7 @@ class Arithmetic(Operation[ArithmeticInputs, jax.Array, None]):
         return self if is_small and item.primary.ndim == item.secondary.ndim else None
 
     def suits_kernels(self, setting: Setting, inputs: ArithmeticInputs) -> bool:
-        return suits_formula(setting, inputs)
+        return suits_formula(setting, inputs, is_cheap=True)
 
     def partition(self, inputs: ArithmeticInputs) -> Partition:
         first, second = map(spec_of, inputs)

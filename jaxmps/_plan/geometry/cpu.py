@@ -77,7 +77,7 @@ def choose(
     )
     run = walk.row if by_columns else extent.inner
     # A single run has only one end.
-    run = line if run == math.prod(extent) else run
+    run = line if run == math.prod(extent) * setting.items else run
     in_order = walk.tiles == 1 if by_columns else walk.along_runs
     is_streamed = streams(setting, math.prod(extent), run, line, in_order)
     return dataclasses.replace(walk.sliced(steps), streams=is_streamed)

@@ -43,10 +43,16 @@ def has_tiny_items(setting: Setting, elements: int) -> bool:
     return elements < least and elements * setting.items >= _LARGE
 
 
-def has_narrow_broadcast(setting: Setting, shape: Sequence[int], full: Sequence[int]) -> bool:
-    """Whether an operand of that shape stands for runs too short to fill a pack, or a team."""
+def has_narrow_broadcast(
+    setting: Setting, shape: Sequence[int], full: Sequence[int], is_cheap: bool
+) -> bool:
+    """Whether an operand of that shape stands for runs too short to fill a pack, or a team.
+
+    A cheap formula needs longer runs on a CPU, to repay the set-up of each.
+    """
     blocks = axis_blocks(shape, full)
     if len(blocks) < 2 or math.prod(full) * setting.items < _LARGE:
         return False
     has_run, run = blocks[0]
-    return not has_run and run < (48 if setting.device.is_cpu else 32)
+    least_on_cpu = 256 if is_cheap else 48
+    return not has_run and run < (least_on_cpu if setting.device.is_cpu else 32)
