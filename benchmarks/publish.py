@@ -109,7 +109,7 @@ def _table(request: str, results: _ByMachine) -> str:
         for suite in suites
         for row in results[name].suites[suite]
     ]
-    means = ["", means_line(rows)] if len(names) == 1 else []
+    means = ["", means_line(rows)] if len(names) == 1 and "jaxmps" in rows[0] else []
     return "\n".join([*table_lines(rows), *means])
 
 
