@@ -218,6 +218,12 @@ def _steps_after(site: Norm) -> Iterator[Norm]:
                         yield _taking(site, result, {name: operand})
 
 
+def _nodes_with_sum(site: Norm, total: Access, node: Node) -> frozenset[Node]:
+    """The site's, the one that adds up its x, and the views after that."""
+    others = [c for n, c in site.arrays.items() if n != "x"]
+    return site.nodes | nodes_between(site.result, [(total,), *others]) | {node}
+
+
 def _steps_before(site: Norm) -> Iterator[Norm]:
     """A row norm can take in the sum that makes its x."""
     total = site.arrays["x"][-1]
@@ -229,10 +235,9 @@ def _steps_before(site: Norm) -> Iterator[Norm]:
         return
     # The total must keep its type, so only one term can stay narrower.
     x = x if branch[-1].value.dtype == total.value.dtype else x[:1]
-    views = nodes_between(site.result, [(total,), *(c for n, c in site.arrays.items() if n != "x")])
     yield dataclasses.replace(
         site,
-        nodes=site.nodes | views | {node},
+        nodes=_nodes_with_sum(site, total, node),
         arrays={**site.arrays, "x": x, "branch": branch},
         gives={total: "total"},
     )
@@ -246,12 +251,11 @@ def _shifts_before(site: Norm) -> Iterator[Norm]:
     if node is None or node.op != "add" or site.form.kind == "row" or site.axis_names or not name:
         return
     terms = [total.of_operand(value) for value in node.inputs]
-    others = [c for n, c in site.arrays.items() if n != "x"]
-    views = nodes_between(site.result, [(total,), *others])
+    nodes = _nodes_with_sum(site, total, node)
     for x, shift in (terms, terms[::-1]):
         if x and shift and x.value.shape == total.value.shape and shift.value.constant is None:
             arrays = {**site.arrays, "x": chain(x, exact=True), name: chain(shift, exact=True)}
-            larger = dataclasses.replace(site, nodes=site.nodes | views | {node}, arrays=arrays)
+            larger = dataclasses.replace(site, nodes=nodes, arrays=arrays)
             if not larger.obstacle() and larger.form == site.form:
                 yield larger
 

@@ -58,10 +58,7 @@ def _batch_norm(
 def _shifted(
     x: jax.Array, gamma: jax.Array, beta: jax.Array, shift: jax.Array, backend: str
 ) -> jax.Array:
-    options = dict(num_groups=8, epsilon=1e-5, channel_axis=-1, activation=None, dtype=None)
-    return shifted_group_norm(
-        x, shift, residual=None, gamma=gamma, beta=beta, backend=backend, **options
-    )
+    return shifted_group_norm(x, gamma, beta, shift=shift, num_groups=8, backend=backend)
 
 
 def _classify(logits: jax.Array, backend: str) -> jax.Array:

@@ -14,9 +14,8 @@ from plans import each_device, launches_of
 from jaxmps._ops.norm.api import shifted_group_norm
 
 
-def group_norm(x, shift, backend=None, num_groups=2):
-    usual = dict(gamma=None, beta=None, epsilon=1e-5, channel_axis=-1, activation=None, dtype=None)
-    return shifted_group_norm(x, shift, num_groups=num_groups, backend=backend, **usual)
+def group_norm(x, shift, backend=None):
+    return shifted_group_norm(x, shift=shift, num_groups=2, backend=backend)
 
 
 @pytest.mark.parametrize(

@@ -75,8 +75,9 @@ def _image_norm(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Arr
     if as_rows.is_worthwhile(spec, inputs):
         return as_rows.normalize(spec, backend, inputs)
     of_one = _of_one_example(spec)
-    one = functools.partial(apply, NormalizeImage(of_one), backend=backend)
-    if inputs.shift is not None:
+    if inputs.shift is None:
+        one = functools.partial(apply, NormalizeImage(of_one), backend=backend)
+    else:
         one = functools.partial(apply, shifted.NormalizeShiftedImage(of_one), backend=backend)
     return _map_examples(one, inputs)
 
@@ -278,8 +279,32 @@ def group_norm(
 
 
 def shifted_group_norm(
-    x: jax.Array, shift: jax.Array, *, residual: jax.Array | None = None, **options: Any
+    x: jax.Array,
+    gamma: jax.Array | None = None,
+    beta: jax.Array | None = None,
+    *,
+    shift: jax.Array,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    channel_axis: int = -1,
+    activation: Activation = None,
+    residual: jax.Array | None = None,
+    dtype: DTypeLike | None = None,
+    backend: str | None = None,
 ) -> jax.Array:
     """`group_norm(x + shift)`, for a shift with a shape that gamma could have."""
-    check = Checker("group_norm")
-    return _normalize_images(check, x, shift=shift, residual=residual, mask=None, **options)
+    return _normalize_images(
+        Checker("group_norm"),
+        x,
+        gamma,
+        beta,
+        num_groups,
+        backend,
+        shift,
+        epsilon=epsilon,
+        channel_axis=channel_axis,
+        activation=activation,
+        residual=residual,
+        mask=None,
+        dtype=dtype,
+    )

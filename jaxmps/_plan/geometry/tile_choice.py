@@ -8,7 +8,7 @@ import functools
 import math
 
 from .setting import Setting
-from .tiles import Load, Tiling, tilings
+from .tiles import SECTOR_BYTES, Load, Tiling, tilings
 from .walk import Extent
 
 # No multiprocessor runs more threadgroups at once.
@@ -28,13 +28,15 @@ def _tiled_time(tiling: Tiling) -> float:
     waves = threadgroups / tiling.resident
     is_band = is_part and not walk.planar
     run = (walk.extent.inner if walk.planar else walk.row) * load.element_bytes[0]
-    straddles = [is_part and math.gcd(width, run) % size != 0 for size in (32, _BURST_BYTES)]
+    splits_sectors, splits_bursts = (
+        is_part and math.gcd(width, run) % size != 0 for size in (SECTOR_BYTES, _BURST_BYTES)
+    )
     return (
         (0.92 if load.is_forward else 0.78)
         # A threadgroup loads nothing while it starts, and while it works on its cells.
         + (64e3 + 54e3 * tiling.tile_cells / walk.threads) / in_flight
         # Narrow pieces of rows waste memory's sectors and bursts, the more so if far apart in time.
-        + (is_band * (5.6 + 55 * load.has_residual) + 11 * straddles[0] + 4.5 * straddles[1])
+        + (is_band * (5.6 + 55 * load.has_residual) + 11 * splits_sectors + 4.5 * splits_bursts)
         / width
         + (is_part and width < _BURST_BYTES) * 2 * crowding
         # Members wait for the last to start, read the whole board, and need it blanked first.

@@ -19,7 +19,7 @@ from .walk import MAX_CHAIN, Extent, Walk
 _CELL_ARRAYS = 6
 _MOST_STEPS = 64
 _MOST_PARTS = 16
-_SECTOR_BYTES = 32
+SECTOR_BYTES = 32
 # A thread loads this many entries at once.
 _ENTRIES_PER_THREAD = 4
 
@@ -212,7 +212,7 @@ def _column_walks(setting: Setting, extent: Extent, pack_size: int, load: Load) 
         return
     folds = size // math.gcd(row, size)
     packs = folds * row // size
-    fewest = min(packs, ceil_div(_SECTOR_BYTES, size * min(load.element_bytes)))
+    fewest = min(packs, ceil_div(SECTOR_BYTES, size * min(load.element_bytes)))
     widths = {n for n in range(fewest, 65) if packs % n == 0}
     widths |= {n for n in (4, 8, 16, 32) if n <= packs}
     for across, threads in itertools.product(sorted(widths), (32, 64, 128, TILE_THREADS)):
