@@ -247,8 +247,10 @@ def _shifts_before(site: Norm) -> Iterator[Norm]:
     """An image norm can take in a term of x that has a parameter's shape."""
     total, name = site.arrays["x"][-1], next((n for n in SHIFTS if n not in site.arrays), None)
     node = total.value.producer
-    # A shift could differ along a named axis, and would then change the variance.
-    if node is None or node.op != "add" or site.form.kind == "row" or site.axis_names or not name:
+    if node is None or node.op != "add" or site.form.kind == "row" or not name:
+        return
+    # A shift could differ along a named axis, and a mask could leave a channel nothing to shift.
+    if site.axis_names or "mask" in site.arrays:
         return
     terms = [total.of_operand(value) for value in node.inputs]
     nodes = _nodes_with_sum(site, total, node)

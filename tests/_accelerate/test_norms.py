@@ -104,6 +104,15 @@ def test_our_own_norm_takes_in_a_shift(exact_backend, arrays):
     assert_becomes("group_norm + shift", own, *arrays[:2], backend=exact_backend)
 
 
+def test_a_shift_stays_before_a_masked_norm(exact_backend, rng, arrays):
+    mask = rng.random(arrays[0].shape) < 0.7
+
+    def own(x, shift):
+        return jax.nn.silu(jaxmps.group_norm(x + shift, num_groups=2, mask=mask))
+
+    assert_becomes("group_norm + silu", own, *arrays[:2], backend=exact_backend)
+
+
 def test_a_shift_that_cancels_still_passes_on_nan(exact_backend, arrays):
     x, gamma, _ = arrays
     shift = gamma.copy()
