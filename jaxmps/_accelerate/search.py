@@ -105,7 +105,7 @@ class Search:
         if not self._origins.isdisjoint(found.nodes):
             return  # the same norm again, with a gamma that it did not take in
         site = found if found.obstacle() else grown(found, self._replaced)
-        if site.is_own and site.replacement == found.replacement:
+        if site.is_own and (site is found or site.replacement == found.replacement):
             self._settle(found, "it is jaxmps's already, with nothing more to take in")
             return
         site = costs.placed(site)

@@ -113,6 +113,15 @@ def test_a_shift_stays_before_a_masked_norm(exact_backend, rng, arrays):
     assert_becomes("group_norm + silu", own, *arrays[:2], backend=exact_backend)
 
 
+def test_our_own_batch_norm_stays_if_gamma_differs_by_example(exact_backend, rng, arrays):
+    def own(x, gamma):
+        return jaxmps.batch_norm(x, gamma)[0]
+
+    outcome = "stays: it is jaxmps's already, with nothing more to take in"
+    gamma = normal(rng, (3, 1, 1, 6), "float64")
+    assert_becomes(outcome, own, arrays[0], gamma, backend=exact_backend)
+
+
 def test_a_shift_that_cancels_still_passes_on_nan(exact_backend, arrays):
     x, gamma, _ = arrays
     shift = gamma.copy()
