@@ -33,8 +33,9 @@ INLINE Span parameter_span(constant RowWalk& walk, Band band, ulong n) {
               min(band.count, walk.period) * walk.length, 1};
 }
 
-INLINE void load_parameter(thread Pack& pack, bool given, real otherwise, device const real* values,
-                           uint item, constant RowWalk& walk, Band band) {
+INLINE void load_band_parameter(thread Pack& pack, bool given, real otherwise,
+                                device const real* values, uint item, constant RowWalk& walk,
+                                Band band) {
   const Span once = parameter_span(walk, band, item);
   if (given) {
     load(pack, source(values), once);
@@ -46,8 +47,8 @@ INLINE void load_parameter(thread Pack& pack, bool given, real otherwise, device
 }
 
 // Adds the band's periods together, in pairs, and writes that partial result.
-INLINE void store_partials(device real* partials, thread Pack& sums, constant RowWalk& walk,
-                           Band band) {
+INLINE void store_band_partials(device real* partials, thread Pack& sums, constant RowWalk& walk,
+                                Band band) {
   const ulong slices = (walk.rows + walk.team_pitch - 1) / walk.team_pitch;
   const Span once = parameter_span(walk, band, band.item * slices + band.slice);
   for (uint periods = band.count / walk.period; periods > 1; periods -= periods / 2) {

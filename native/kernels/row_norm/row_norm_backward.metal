@@ -40,6 +40,11 @@ INLINE void observe(thread Pack& h, thread const Pack& g, thread const Pack& sta
   if (o.centred != 0) sums.of[1] += sum_elements(h, span);
 }
 
+// dx less dtotal, where there is no mask. `slope` and `shift` are the row's two sums over n.
+INLINE real input_gradient(real h, real standard, real slope, real shift, real reciprocal) {
+  return (h - fma(standard, slope, shift)) * reciprocal;
+}
+
 // Writes this threadgroup's partial results for one parameter. Every thread must call it.
 INLINE void store_partials(device real* partials, thread const Held& sums, constant RowWalk& walk,
                            RowOptions o, thread const RowPlace& at, uint slices,
@@ -96,9 +101,8 @@ INLINE void propagate_band(thread Pack& h, thread const Pack& standard,
   }
   fill_rows(terms, reciprocals, rows);
   EACH_ELEMENT (i, rows.span) {
-    const real through =
-        fma(standard.element[i], slope.element[i] * share, shift.element[i] * share);
-    h.element[i] = (h.element[i] - through) * terms.element[i];
+    h.element[i] = input_gradient(h.element[i], standard.element[i], slope.element[i] * share,
+                                  shift.element[i] * share, terms.element[i]);
   }
 }
 
@@ -108,8 +112,9 @@ OUT_OF_LINE void propagate_bands(constant RowParams& p, Band band, BandArrays ar
   const RowOptions o = OPTIONS(p);
   Pack gammas, betas, standard, g, spare;
   Pack means = {}, reciprocals, gamma_sums = {}, beta_sums = {};
-  load_parameter(gammas, o.has_gamma != 0, 1, gamma, ITEM_IN(p, gamma, band.item), p.walk, band);
-  load_parameter(betas, o.has_beta != 0, 0, beta, ITEM_IN(p, beta, band.item), p.walk, band);
+  load_band_parameter(gammas, o.has_gamma != 0, 1, gamma, ITEM_IN(p, gamma, band.item), p.walk,
+                      band);
+  load_band_parameter(betas, o.has_beta != 0, 0, beta, ITEM_IN(p, beta, band.item), p.walk, band);
   for (uint step = 0; step < p.walk.steps; ++step) {
     const Span each = rows_at(p.walk, band, step);
     if (each.count == 0) break;
@@ -138,8 +143,8 @@ OUT_OF_LINE void propagate_bands(constant RowParams& p, Band band, BandArrays ar
     }
     store(arrays.dx, span, g);
   }
-  if (o.gamma_gradient != 0) store_partials(dgamma, gamma_sums, p.walk, band);
-  if (o.beta_gradient != 0) store_partials(dbeta, beta_sums, p.walk, band);
+  if (o.gamma_gradient != 0) store_band_partials(dgamma, gamma_sums, p.walk, band);
+  if (o.beta_gradient != 0) store_band_partials(dbeta, beta_sums, p.walk, band);
 }
 #endif
 
@@ -252,7 +257,7 @@ kernel void row_norm_backward(
       if (o.mask_dtype == kAbsent) {
         EACH_ELEMENT_FETCHING (i, span, next_x)
           result.element[i] =
-              (h.element[i] - fma(standard.element[i], slope, shift)) * s.reciprocal;
+              input_gradient(h.element[i], standard.element[i], slope, shift, s.reciprocal);
       } else {
         load(spare, source(mask, kBool, ITEM_IN(p, mask, at.item) * p.mask.size), o.mask_spread,
              p.mask, span);

@@ -61,6 +61,14 @@ INLINE void add_squares(thread TeamSums& sums, thread const Pack& gaps, Span spa
 // Rounding can take a little too much from a constant row. NaN passes through.
 INLINE real not_negative(real value) { return value < 0 ? real(0) : value; }
 
+// From sums over the gaps between the elements and the pivot.
+INLINE RowMoments moments_about(real pivot, real count, real sum, real squares,
+                                real shrunk_squares) {
+  const real offset = sum * fast::divide(real(1), max(count, real(1)));
+  return RowMoments{{count, pivot, offset, not_negative(squares - offset * sum)},
+                    not_negative(shrunk_squares - (offset * SHRINK) * (sum * SHRINK))};
+}
+
 // The moments of the team's tile. A rough mean comes first, and is the pivot for the rest.
 INLINE RowMoments measure(thread const RowView& x, thread Upcoming& next, Source mask,
                           constant RowParams& p, RowOptions o, thread const RowPlace& at, Row row,
@@ -103,9 +111,7 @@ INLINE RowMoments measure(thread const RowView& x, thread Upcoming& next, Source
   }
   sum_over_team(sums, o.centred != 0 ? 3 : 2, at.team, memory);
   if (o.centred == 0) return RowMoments{{count, 0, 0, sums.of[0]}, sums.of[1]};
-  const real offset = sums.of[2] * fast::divide(real(1), max(count, real(1)));
-  return RowMoments{{count, pivot, offset, not_negative(sums.of[0] - offset * sums.of[2])},
-                    not_negative(sums.of[1] - (offset * SHRINK) * (sums.of[2] * SHRINK))};
+  return moments_about(pivot, count, sums.of[2], sums.of[0], sums.of[1]);
 }
 
 // The norm sees the sum as it is stored.
@@ -153,10 +159,8 @@ INLINE void measure_band(thread Pack& means, thread Pack& reciprocals, thread co
     sum_rows(shrunk, terms, rows);
   }
   EACH_ELEMENT (r, each) {
-    const real sum = sums.element[r], offset = sum * share;
-    const RowMoments m = {
-        {count, pivots.element[r], offset, not_negative(squares.element[r] - offset * sum)},
-        not_negative(shrunk.element[r] - (offset * SHRINK) * (sum * SHRINK))};
+    const RowMoments m = moments_about(pivots.element[r], count, sums.element[r],
+                                       squares.element[r], shrunk.element[r]);
     const RowStatistics s = statistics_of(m, epsilon);
     means.element[r] = s.mean;
     reciprocals.element[r] = s.reciprocal;
@@ -168,8 +172,9 @@ OUT_OF_LINE void normalize_bands(constant RowParams& p, Band band, Source xs, So
                                  Sink total, SavedRows saved) {
   const RowOptions o = OPTIONS(p);
   Pack gammas, betas, x, added, means, reciprocals;
-  load_parameter(gammas, o.has_gamma != 0, 1, gamma, ITEM_IN(p, gamma, band.item), p.walk, band);
-  load_parameter(betas, o.has_beta != 0, 0, beta, ITEM_IN(p, beta, band.item), p.walk, band);
+  load_band_parameter(gammas, o.has_gamma != 0, 1, gamma, ITEM_IN(p, gamma, band.item), p.walk,
+                      band);
+  load_band_parameter(betas, o.has_beta != 0, 0, beta, ITEM_IN(p, beta, band.item), p.walk, band);
   for (uint step = 0; step < p.walk.steps; ++step) {
     const Span each = rows_at(p.walk, band, step);
     if (each.count == 0) return;
