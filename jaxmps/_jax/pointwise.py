@@ -95,6 +95,16 @@ def with_derivatives(formula: Callable[..., Sequence[ArrayLike]], *args: jax.Arr
     return _chain(functools.partial(part, 0), derivative, args)
 
 
+def with_slopes(
+    function: Callable[..., jax.Array], slopes: Sequence[float], *args: jax.Array
+) -> jax.Array:
+    """Applies an elementwise function whose derivatives are finite constants other than 0.
+
+    No zero has to win, so XLA can sum a cotangent where it lies.
+    """
+    return _chain(function, lambda index, *_: slopes[index], args, operator.mul)
+
+
 def pointwise(function: Callable[..., jax.Array], *args: jax.Array) -> jax.Array:
     """Applies an elementwise function, whose derivatives JAX works out."""
 
@@ -112,8 +122,9 @@ def pointwise(function: Callable[..., jax.Array], *args: jax.Array) -> jax.Array
 
 def _chain(
     function: Callable[..., jax.Array],
-    derivative: Callable[..., jax.Array],
+    derivative: Callable[..., ArrayLike],
     args: Sequence[jax.Array],
+    multiply: Callable[[jax.Array, ArrayLike], jax.Array] = product_or_zero,
 ) -> jax.Array:
     differentiable = jax.custom_jvp(lambda *args: function(*args))
 
@@ -122,7 +133,7 @@ def _chain(
         primals: Sequence[jax.Array], tangents: Sequence[jax.Array | SymbolicZero]
     ) -> tuple[jax.Array, jax.Array]:
         terms = [
-            product_or_zero(tangent, derivative(index, *primals))
+            multiply(tangent, derivative(index, *primals))
             for index, tangent in enumerate(tangents)
             if not isinstance(tangent, SymbolicZero)
         ]

@@ -64,6 +64,29 @@ def test_a_ragged_row_takes_nothing_from_its_neighbours(kernel_backend, rng):
     assert_close(gradient[::2], softmax - one_hot)
 
 
+TINY_IMAGES = (1300, 6, 3, 3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(ignore_index=-1, reduction="none", logsumexp=True),
+        dict(dense=True, class_weights=True, weights_shape=(1300, 1, 3)),
+    ],
+    ids=["indices", "dense"],
+)
+def test_a_cpu_moves_the_classes_of_tiny_images_last(kernel_backend, options):
+    function = with_gradient(lambda x: jaxmps.cross_entropy(x, x.argmax(1), channel_axis=1))
+    launches = launches_of(CPU, function, jax.ShapeDtypeStruct(TINY_IMAGES, "float32"))
+    assert_regime(launches, "loss_positions end_to_end")
+    assert_regime(launches, "loss_positions_backward end_to_end")
+    check_cross_entropy(kernel_backend, TINY_IMAGES, channel_axis=1, **options)
+
+
+def test_cosine_distance_of_tiny_images(kernel_backend):
+    check_loss(kernel_backend, "cosine_distance", TINY_IMAGES, channel_axis=1, reduction="none")
+
+
 LONG_ROWS = (2, 150_001)
 
 
@@ -115,6 +138,14 @@ def test_short_planes_are_rows_only_on_a_cpu(backend, shape, groups):
         launches = launches_of(device, norm, jax.ShapeDtypeStruct(shape, "float32"))
         assert (launches[0].kernel == "row_norm") == device.is_cpu
     check_norm(backend, "group", shape, channel_axis=1, groups=groups, activation="silu")
+
+
+@pytest.mark.parametrize("shape", [(96, 3, 8, 8), (97, 2, 16, 16)])
+def test_a_cpu_reads_the_short_planes_of_a_batch_as_columns(backend, shape):
+    norm = partial(jaxmps.batch_norm, channel_axis=1)
+    launches = launches_of(CPU, norm, jax.ShapeDtypeStruct(shape, "float32"))
+    assert_regime(launches, f"{launches[0].kernel} -planar")
+    check_norm(backend, "batch", shape, channel_axis=1, activation="silu")
 
 
 @pytest.mark.parametrize(
@@ -209,7 +240,7 @@ def test_the_reference_takes_over_only_if_no_backend_is_named(native_backend, mo
 
 # Each with a shape that a GPU's kernels take, and a neighbour that only a CPU's do.
 LEFT_TO_XLA_ON_A_GPU = {
-    "runs without wide loads": (lambda x: jaxmps.add(x, x[:, :1]), (4096, 260), (4096, 258)),
+    "runs without wide loads": (lambda x: jaxmps.multiply(x, x[:, :1]), (4096, 260), (4096, 258)),
     "dot products": (lambda x: jaxmps.loss(x, x, kind="cosine_distance"), (64, 64), (1 << 14, 64)),
     "few pixels": (jaxmps.instance_norm, (1024, 3, 3, 256), (1024, 2, 2, 256)),
     "few bytes": (jaxmps.instance_norm, (1 << 14, 3, 3, 16), (1 << 14, 3, 3, 12)),
@@ -234,6 +265,7 @@ def test_some_shapes_are_left_to_xla_only_on_a_gpu(monkeypatch, name):
     [
         ("mean_squared_error", "float32", "bfloat16"),
         ("mean_absolute_error", "float32", "float16"),
+        ("hinge", "float32", "float16"),
         ("cosine_distance", "bfloat16", "float32"),
     ],
 )
@@ -245,6 +277,25 @@ def test_some_types_are_left_to_xla_on_a_cpu(kind, usual, awkward):
 
     assert runs_kernels(usual) and runs_kernels(awkward, rows=4095)
     assert not runs_kernels(awkward)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "has_kernels"),
+    [
+        (jaxmps.subtract, "float32", False),
+        (partial(jaxmps.add, minimum=0), "float32", True),
+        (jaxmps.multiply, "float32", True),
+        (jaxmps.multiply, "bfloat16", False),
+    ],
+)
+def test_trivial_broadcasts_are_left_to_xla_on_a_cpu(function, dtype, has_kernels):
+    def runs_kernels(other):
+        operands = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(4096, 256), other])
+        traced = jax.jit(function).trace(*operands)
+        return bool(kernels_in(traced.lower(lowering_platforms=("cpu",)).as_text()))
+
+    assert runs_kernels((4096, 256))
+    assert runs_kernels((256,)) == has_kernels
 
 
 def test_float64_exponentials_over_their_whole_range(backend, x64):

@@ -37,6 +37,9 @@ class Arithmetic(Operation[ArithmeticInputs, jax.Array, None]):
         return self if is_small and item.primary.ndim == item.secondary.ndim else None
 
     def suits_kernels(self, setting: Setting, inputs: ArithmeticInputs) -> bool:
+        is_trivial = bool(self.spec.slopes) or self.spec.dtype.itemsize == 2
+        if is_trivial and limits.has_cheap_broadcast(setting, [x.shape for x in inputs]):
+            return False
         return suits_formula(setting, inputs, is_cheap=True)
 
     def partition(self, inputs: ArithmeticInputs) -> Partition:
@@ -62,14 +65,11 @@ class Arithmetic(Operation[ArithmeticInputs, jax.Array, None]):
         wanted: Set[str],
     ) -> Gradients:
         spec = self.spec
-        scales = spec.primary_scale, spec.secondary_scale * (-1 if spec.name == "subtract" else 1)
         # Where the derivative is 1 everywhere, the cotangent is already the gradient.
         found = {
             name: cotangents
-            for name, x, scale in zip(inputs._fields, inputs, scales, strict=True)
-            if scale == 1
-            and not launches.inputs_read(spec, name)
-            and (x.shape, x.dtype) == (cotangents.shape, cotangents.dtype)
+            for name, x, slope in zip(inputs._fields, inputs, spec.slopes, strict=False)
+            if slope == 1 and (x.shape, x.dtype) == (cotangents.shape, cotangents.dtype)
         }
         if rest := [name for name in inputs._fields if name in wanted and name not in found]:
             found |= launches.gradients(target, spec, inputs, cotangents, rest)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from ..._jax.pointwise import unfoldable, with_derivatives
+from ..._jax.pointwise import unfoldable, with_derivatives, with_slopes
 from .spec import ArithmeticInputs, ArithmeticSpec
 
 # A value, and its derivatives by the two operands.
@@ -40,7 +40,7 @@ def _formula(
         _scaled(a, spec.primary_scale, are_hidden[0]),
         _scaled(b, spec.secondary_scale, are_hidden[1]),
     )
-    z = unfoldable(z) + spec.bias
+    z = unfoldable(z) + spec.bias if spec.bias else z
     term = z, by_a * spec.primary_scale, by_b * spec.secondary_scale
     for limit, reaches in (spec.minimum, jnp.less_equal), (spec.maximum, jnp.greater_equal):
         if limit is not None:
@@ -56,5 +56,11 @@ def arithmetic(spec: ArithmeticSpec, inputs: ArithmeticInputs) -> jax.Array:
     # A broadcast hides an operand from XLA's algebra, unless it divides. A select on one would
     # cost a pass for its mask.
     are_hidden = a.shape != full, b.shape != full and spec.name != "divide"
+    # Without a constant of ours, or a single number, that algebra has nothing to gather.
+    is_bare = spec.primary_scale == spec.secondary_scale == 1 and spec.name != "divide"
+    if is_bare and a.size != 1 and b.size != 1:
+        are_hidden = True, True
     formula = functools.partial(_formula, spec, are_hidden)
+    if spec.slopes and all(spec.slopes):
+        return with_slopes(lambda a, b: formula(a, b)[0], spec.slopes, a, b).astype(spec.dtype)
     return with_derivatives(formula, a, b).astype(spec.dtype)

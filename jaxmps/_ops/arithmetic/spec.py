@@ -25,3 +25,10 @@ class ArithmeticSpec:
     @property
     def real(self) -> np.dtype:
         return np.dtype("float64" if self.dtype == "float64" else "float32")
+
+    @property
+    def slopes(self) -> tuple[float, ...]:
+        """The derivatives by the two operands if those are constants, and otherwise empty."""
+        if self.name not in ("add", "subtract") or (self.minimum, self.maximum) != (None, None):
+            return ()
+        return self.primary_scale, self.secondary_scale * (-1 if self.name == "subtract" else 1)

@@ -25,7 +25,7 @@ _Outputs = LossOutputs[jax.Array]
 _Saved = SoftmaxSaved[jax.Array] | None
 
 _DERIVATIVES = dict(predictions="by_first", labels="by_second", weights="by_weight")
-_TRIVIAL_KINDS = ("mean_absolute_error", "mean_squared_error")
+_TRIVIAL_KINDS = ("mean_absolute_error", "mean_squared_error", "hinge")
 # Beside the weights. Each is linear while the other inputs are fixed.
 _LINEAR_INPUTS = {
     SOFTMAX: ("labels",),
@@ -91,7 +91,7 @@ class ElementwiseLoss(_Loss[None]):
 
     def suits_kernels(self, setting: Setting, inputs: _Inputs) -> bool:
         y, is_trivial = inputs.predictions, self.spec.kind in _TRIVIAL_KINDS
-        if is_trivial and limits.is_mostly_conversion(setting, y.size, y.dtype.itemsize):
+        if is_trivial and limits.is_mostly_conversion(setting, y.shape, y.dtype.itemsize):
             return False
         return suits_formula(setting, inputs)
 

@@ -9,6 +9,7 @@ from .walk import MAX_CHAIN, Extent, Purpose, Walk
 
 # Runs shorter than these are better read as columns: any, and unaligned ones.
 _SHORT_RUN = 64
+_SHORT_RUN_ON_CPU = 272
 _SHORT_UNALIGNED_RUN = 1024
 # Each column leaves partial results, so it needs enough rows to keep them small beside the array.
 _ENOUGH_ROWS = 64
@@ -28,7 +29,7 @@ def _suits_columns(setting: Setting, extent: Extent, pack_size: int, purpose: Pu
     outer, planes, inner, _ = extent
     is_cpu = setting.device.is_cpu
     is_unaligned = inner % (cpu.line_of(pack_size) if is_cpu else pack_size) != 0
-    short = _SHORT_UNALIGNED_RUN if is_unaligned else _SHORT_RUN
+    short = _SHORT_UNALIGNED_RUN if is_unaligned else _SHORT_RUN_ON_CPU if is_cpu else _SHORT_RUN
     rows = _ENOUGH_ROWS_TO_REDUCE_ON_CPU if is_cpu and purpose is Purpose.REDUCE else _ENOUGH_ROWS
     return (
         purpose in (Purpose.MAP, Purpose.REDUCE)

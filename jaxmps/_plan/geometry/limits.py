@@ -66,9 +66,25 @@ def is_plain_product(setting: Setting, extent: Extent, element_bytes: int) -> bo
     return extent.inner == 1 and is_faster and _is_large(setting, math.prod(extent))
 
 
-def is_mostly_conversion(setting: Setting, elements: int, element_bytes: int) -> bool:
-    """Whether XLA is faster at a trivial formula, by converting 16-bit types in the same loop."""
-    return setting.device.is_cpu and element_bytes == 2 and _is_large(setting, elements)
+def is_mostly_conversion(setting: Setting, shape: Sequence[int], element_bytes: int) -> bool:
+    """Whether XLA is faster at a trivial loss, by converting 16-bit types in the same loop.
+
+    Its loops are slow over a short last axis.
+    """
+    is_wide = bool(shape) and shape[-1] >= 32 and _is_large(setting, math.prod(shape))
+    return setting.device.is_cpu and element_bytes == 2 and is_wide
+
+
+def has_cheap_broadcast(setting: Setting, shapes: Sequence[Sequence[int]]) -> bool:
+    """Whether a CPU would spend more on expanding an operand than on a trivial formula."""
+    sizes = [math.prod(shape) for shape in shapes]
+    return setting.device.is_cpu and min(sizes) < max(sizes) and _is_large(setting, max(sizes))
+
+
+def has_few_positions(setting: Setting, extent: Extent) -> bool:
+    """Whether a class has too short a run to fill a CPU's pack, so that rows repay a transpose."""
+    is_short = 1 < extent.inner <= 32
+    return is_short and setting.device.is_cpu and math.prod(extent) * setting.items >= 1 << 16
 
 
 def has_tiny_items(setting: Setting, elements: int) -> bool:
