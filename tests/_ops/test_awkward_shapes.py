@@ -75,11 +75,12 @@ TINY_IMAGES = (1300, 6, 3, 3)
     ],
     ids=["indices", "dense"],
 )
-def test_a_cpu_moves_the_classes_of_tiny_images_last(kernel_backend, options):
+def test_the_classes_of_tiny_images_are_moved_last(kernel_backend, options):
     function = with_gradient(lambda x: jaxmps.cross_entropy(x, x.argmax(1), channel_axis=1))
-    launches = launches_of(CPU, function, jax.ShapeDtypeStruct(TINY_IMAGES, "float32"))
-    assert_regime(launches, "loss_positions end_to_end")
-    assert_regime(launches, "loss_positions_backward end_to_end")
+    for device, regime in (CPU, "end_to_end"), (NVIDIA_GPU, "staged"):
+        launches = launches_of(device, function, jax.ShapeDtypeStruct(TINY_IMAGES, "float32"))
+        assert_regime(launches, f"loss_positions {regime}")
+        assert_regime(launches, f"loss_positions_backward {regime}")
     check_cross_entropy(kernel_backend, TINY_IMAGES, channel_axis=1, **options)
 
 

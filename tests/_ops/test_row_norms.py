@@ -4,7 +4,7 @@ import numpy as np
 import oracle
 import pytest
 from cases import check_row_norm
-from harness import DTYPES, assert_close, differentiate, normal, run, wide
+from harness import DTYPES, assert_close, differentiate, normal, on, run, wide
 from hypothesis import given
 from hypothesis import strategies as st
 from plans import assert_regime, each_device, launches_of, plans_of
@@ -107,8 +107,9 @@ def test_axes_and_parameters(backend, axis, gamma, beta):
 )
 def test_bands_of_short_rows_on_a_cpu(shape, gamma, dtype):
     options = dict(gamma_shape=gamma, beta_shape=gamma, branch_dtype=dtype, activation="silu")
-    check_row_norm("cpu", "layer", shape, dtype, **options)
-    check_row_norm("cpu", "rms", shape, dtype, gamma_shape=gamma, beta_shape=None)
+    with on("cpu"):
+        check_row_norm("cpu", "layer", shape, dtype, **options)
+        check_row_norm("cpu", "rms", shape, dtype, gamma_shape=gamma, beta_shape=None)
 
 
 def test_a_vector_goes_along_the_axis(backend, rng):

@@ -82,9 +82,9 @@ def has_cheap_broadcast(setting: Setting, shapes: Sequence[Sequence[int]]) -> bo
 
 
 def has_few_positions(setting: Setting, extent: Extent) -> bool:
-    """Whether a class has too short a run to fill a CPU's pack, so that rows repay a transpose."""
-    is_short = 1 < extent.inner <= 32
-    return is_short and setting.device.is_cpu and math.prod(extent) * setting.items >= 1 << 16
+    """Whether each class has so short a run that making rows of the classes repays a transpose."""
+    is_short = 1 < extent.inner <= (32 if setting.device.is_cpu else 15)
+    return is_short and math.prod(extent) * setting.items >= 1 << 16
 
 
 def has_tiny_items(setting: Setting, elements: int) -> bool:
