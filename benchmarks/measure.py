@@ -95,8 +95,9 @@ def _compile_timer(task: tuple[Model, bool]) -> Timer:
 def _compile_rows(models: list[Model]) -> list[Row]:
     """Each in a new process, since XLA remembers its tuning and jaxmps its kernels."""
     tasks = [(model, is_accelerated) for model in models for is_accelerated in (True, False)]
-    # They run together only beside a GPU, where the cores are free.
-    batches = [tasks] if on_gpu() else [[task] for task in tasks]
+    # Beside a GPU the cores are free, but its memory holds only so many models and their tuning.
+    together = 6 if on_gpu() else 1
+    batches = [tasks[start : start + together] for start in range(0, len(tasks), together)]
     times = (row for batch in batches for row in in_turns(_compile_timer, batch, fresh=True))
     return [{"workload": model.label, **next(times), **next(times)} for model in models]
 
