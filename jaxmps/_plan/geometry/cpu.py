@@ -18,6 +18,10 @@ _LINE = 16
 SLICE_STEPS = 128
 # A reduction is cut into about this many threadgroups, to share among the cores.
 THREADGROUPS = 16
+# The next threadgroup takes another image, so only a slice's own steps profit from its prefetches.
+_POSITION_STEPS = 64
+# A step over positions is long, so these are shared finely among the cores.
+_POSITION_THREADGROUPS = 128
 # Joining rows must leave at least this many, since it multiplies the set-up.
 _FEWEST_FOLDED_ROWS = 64
 # A step costs as much as setting up this many columns.
@@ -72,9 +76,11 @@ def choose(
         _columns(setting, extent, line) if by_columns else _planar(setting, extent, purpose, line)
     )
     all_steps = walk.unsliced_threadgroups * walk.steps * setting.items
-    steps = {Purpose.ROWS: walk.steps, Purpose.PLANES: walk.steps, Purpose.POSITIONS: 1}.get(
-        purpose, min(MAX_CHAIN, max(SLICE_STEPS, all_steps // THREADGROUPS))
-    )
+    steps = {
+        Purpose.ROWS: walk.steps,
+        Purpose.PLANES: walk.steps,
+        Purpose.POSITIONS: min(_POSITION_STEPS, all_steps // _POSITION_THREADGROUPS),
+    }.get(purpose, min(MAX_CHAIN, max(SLICE_STEPS, all_steps // THREADGROUPS)))
     run = walk.row if by_columns else extent.inner
     # A single run has only one end.
     run = line if run == math.prod(extent) * setting.items else run
