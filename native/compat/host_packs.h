@@ -124,10 +124,11 @@ JAXMPS_INLINE float exp_nonpositive(float x) {
   const float rounder = 0x1.8p23f + 127;
   const float shifted = fma(x, 1.44269504f, rounder);
   const float r = fma(shifted - rounder, -0.693147181f, x);
+  // Estrin's scheme: a loop over this waits on the chain of operations, not on their number.
+  const float square = r * r, power = metal::as_type<float>(metal::as_type<uint>(shifted) << 23);
   const float tail =
-      fma(fma(fma(r, 8.33383482e-3f, 4.18990403e-2f), r, 1.66668877e-1f), r, 4.99991387e-1f);
-  return fma(fma(tail, r, 1.0f), r, 1.0f) *
-         metal::as_type<float>(metal::as_type<uint>(shifted) << 23);
+      fma(fma(r, 8.33383482e-3f, 4.18990403e-2f), square, fma(r, 1.66668877e-1f, 4.99991387e-1f));
+  return fma(fma(tail, square, r), power, power);
 }
 
 // The same way, with Taylor's series, whose next term is below 2e-16.

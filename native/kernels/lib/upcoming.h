@@ -51,7 +51,13 @@ INLINE Upcoming upcoming_after(Source from, Span span) {
   return next;
 }
 
-// For one loop over a span that `borrow_step` gave.
+// For a load that leaves the fetching to the loop after it.
+INLINE Span without_prefetch(Span span) {
+  span.ahead = 0;
+  return span;
+}
+
+// For one loop over a span that `borrow_step` gave, or that was loaded without prefetch.
 INLINE Upcoming upcoming_step(Source from, Span span) {
   Upcoming next = upcoming(from, 1);
   next.fetched = (span.offset + span.ahead) * bytes_of(from.dtype);
@@ -69,8 +75,7 @@ struct BothUpcoming {
 INLINE bool fetch(thread BothUpcoming& next) { return fetch(next.first) && fetch(next.second); }
 
 INLINE thread const Pack& borrow_step(thread Pack& spare, Source from, Span span) {
-  span.ahead = 0;
-  return borrow(spare, from, span);
+  return borrow(spare, from, without_prefetch(span));
 }
 #else
 INLINE thread const Pack& borrow_step(thread Pack& loaded, Source, Span) { return loaded; }

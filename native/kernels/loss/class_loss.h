@@ -349,6 +349,12 @@ INLINE real staged_class(Stage stage, LossOptions o, uint row, uint c) {
 // Position kernels: class `c` of this thread's positions.
 INLINE Span class_span(constant LossParams& p, Span elements, uint c) {
   elements.offset += c * p.inner;
+#if LAYOUT == SOLO
+  // Two classes on, which may be at the next positions. Planes tend to share cache sets, so more
+  // of them in flight would push each other out.
+  const uint later = c + 2 < p.classes ? c + 2 : (c + 2) % p.classes;
+  elements.ahead = (ulong(later) - c) * p.inner + (c + 2 < p.classes ? 0 : elements.count);
+#endif
   return elements;
 }
 
@@ -370,6 +376,6 @@ INLINE void load_class(thread Pack& y, constant LossParams& p, LossOptions o, Lo
     y.element[0] = staged_class(stage, o, row, c);
   } else {
     prefetch_rows(in.y, p, elements, c);
-    load(y, in.y, class_span(p, elements, c));
+    load(y, in.y, without_prefetch(class_span(p, elements, c)));
   }
 }

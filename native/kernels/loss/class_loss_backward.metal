@@ -127,8 +127,14 @@ INLINE void differentiate_positions(Span elements, thread const Saved& saved,
     if (c >= p.classes) continue;
     const Span span = class_span(p, elements, c);
     if (o.one_hot != 0) {
-      EACH_ELEMENT (i, span)
-        y.element[i] = one_hot_gradient(y.element[i], uint(indices.element[i]) == c, saved, i);
+      Upcoming next = upcoming_step(in.y, span);
+      // GCC would not vectorise these as one loop.
+      EACH_ELEMENT_FETCHING (i, span, next)
+        y.element[i] = exp_nonpositive(y.element[i] - saved.maximum.element[i]);
+      EACH_ELEMENT (i, span) {
+        const bool is_label = uint(indices.element[i]) == c;
+        y.element[i] = gradient_from_exponential(y.element[i], is_label, saved, i);
+      }
     } else {
       Targets targets;
       if (o.label_dtype == kAbsent) {
@@ -181,19 +187,23 @@ INLINE void differentiate_rows_end_to_end(Span positions, thread const Saved& sa
     Pack y;
     Saved repeated;
     Targets targets;
-    if (needs_y(o)) load(y, in.y, rows.span);
+    if (needs_y(o)) load(y, in.y, without_prefetch(rows.span));
     if (o.cosine == 0) fill_rows(repeated.scale, saved.scale, rows);
     if (o.cosine == 0) fill_rows(repeated.maximum, saved.maximum, rows);
     if (o.one_hot != 0) {
       // Only one element of each row needs R.
-      EACH_ELEMENT (i, rows.span)
+      thread Pack& gradient = repeated.scale;
+      Upcoming next = upcoming_step(in.y, rows.span);
+      EACH_ELEMENT_FETCHING (i, rows.span, next) {
         y.element[i] = exp_nonpositive(y.element[i] - repeated.maximum.element[i]);
-      for (uint row = 0; row < rows.count; ++row) {
-        thread real& e = y.element[label_in(rows, row, indices)];
-        e = (e - 1) - saved.others.element[rows.first + row];
+        gradient.element[i] = times(repeated.scale.element[i], y.element[i]);
       }
-      EACH_ELEMENT (i, rows.span) y.element[i] = times(repeated.scale.element[i], y.element[i]);
-      store(dy, rows.span, y);
+      for (uint row = 0; row < rows.count; ++row) {
+        const uint i = label_in(rows, row, indices);
+        gradient.element[i] =
+            gradient_from_exponential(y.element[i], true, saved, rows.first + row);
+      }
+      store(dy, rows.span, gradient);
       continue;
     }
     if (o.cosine != 0 || needs_logs(o)) fill_rows(repeated.factor, saved.factor, rows);

@@ -103,7 +103,8 @@ INLINE void observe_class(thread RunningPacks& r, thread Labels& labels, thread 
       }
   }
   // One exponential serves both cases: a new maximum shrinks the sum, and any other y adds to it.
-  EACH_ELEMENT (i, span) {
+  Upcoming next = upcoming_step(in.y, span);
+  EACH_ELEMENT_FETCHING (i, span, next) {
     const real gap = y.element[i] - r.maximum.element[i];
     const real small = exp_nonpositive(-fabs(gap));
     r.others.element[i] = fma(r.others.element[i], gap > 0 ? small : real(1), small);
@@ -165,7 +166,7 @@ INLINE void observe_rows_end_to_end(thread RunningPacks& r, thread Labels& label
                                     constant LossParams& p, LossOptions o, LossInputs in) {
   const Span span = rows.span;
   Pack y, maximum;
-  load(y, in.y, span);
+  load(y, in.y, o.one_hot != 0 ? without_prefetch(span) : span);
   if (o.capped != 0) apply_cap(y, span, p.cap);
   if (o.cosine == 0) {
     max_rows(r.maximum, y, rows, -p.largest_real);
@@ -174,7 +175,9 @@ INLINE void observe_rows_end_to_end(thread RunningPacks& r, thread Labels& label
   if (o.one_hot != 0) {
     for (uint row = 0; row < rows.count; ++row)
       labels.picked.element[rows.first + row] = y.element[label_in(rows, row, labels.index)];
-    EACH_ELEMENT (i, span) y.element[i] = exp_nonpositive(y.element[i] - maximum.element[i]);
+    Upcoming next = upcoming_step(in.y, span);
+    EACH_ELEMENT_FETCHING (i, span, next)
+      y.element[i] = exp_nonpositive(y.element[i] - maximum.element[i]);
     // As in observe_staged_row.
     for (uint row = 0; row < rows.count; ++row) y.element[label_in(rows, row, labels.index)] -= 1;
     return sum_rows(r.others, y, rows);
@@ -211,11 +214,8 @@ INLINE Sums measure_positions(thread Labels& labels, Span positions, Stage stage
                               thread const Place& at, constant LossParams& p, LossOptions o,
                               LossInputs in, LossOutputs out) {
   RunningPacks r;
-  const Running nothing = no_classes(p.largest_real);
-  EACH_ELEMENT (i, positions) {
-    set_element(r, i, nothing);
-    labels.picked.element[i] = 0;
-  }
+  fill(r, positions, no_classes(p.largest_real));
+  fill(labels.picked, positions, 0);
   if (LAYOUT != SOLO && o.staged != 0 && o.one_hot != 0) {
     observe_staged_row(r, labels, stage, at.x, p, o);
 #if LAYOUT == SOLO

@@ -72,11 +72,15 @@ struct TargetGradients {
   Sink class_weights;  // per element, to be summed afterwards
 };
 
-// With one_hot, the gradient by element `i` of y.
-INLINE real one_hot_gradient(real y, bool is_label, thread const Saved& saved, uint i) {
-  const real e = exp_nonpositive(y - saved.maximum.element[i]);
+// With one_hot, the gradient by element `i` of y, given e = exp(y - M).
+INLINE real gradient_from_exponential(real e, bool is_label, thread const Saved& saved, uint i) {
   const real at_label = (e - 1) - saved.others.element[i];
   return times(saved.scale.element[i], is_label ? at_label : e);
+}
+
+INLINE real one_hot_gradient(real y, bool is_label, thread const Saved& saved, uint i) {
+  const real e = exp_nonpositive(y - saved.maximum.element[i]);
+  return gradient_from_exponential(e, is_label, saved, i);
 }
 
 // Replaces y, after any cap, with its gradient, and writes the others. For class indices, the
@@ -116,7 +120,8 @@ INLINE void differentiate(thread Pack& y, thread Targets& targets, thread const 
       store(out.labels, span, result);
     }
   }
-  EACH_ELEMENT (i, span) {
+  Upcoming next = upcoming_step(in.y, span);
+  EACH_ELEMENT_FETCHING (i, span, next) {
     const real e = result.element[i] = exp_nonpositive(y.element[i] - saved.maximum.element[i]);
     const real a = targets.product.element[i], share = times(saved.mass.element[i], e);
     y.element[i] = times(saved.scale.element[i], fma(-a, saved.others.element[i], share - a));

@@ -94,6 +94,15 @@ INLINE void set_element(thread RunningPacks& r, uint i, Running value) {
   r.weighted.element[i] = value.weighted;
 }
 
+// A pack at a time, which a CPU's compiler can vectorise.
+INLINE void fill(thread RunningPacks& r, Span span, Running value) {
+  fill(r.maximum, span, value.maximum);
+  fill(r.others, span, value.others);
+  fill(r.mass, span, value.mass);
+  fill(r.distance, span, value.distance);
+  fill(r.weighted, span, value.weighted);
+}
+
 INLINE RunningChain element_of(thread const ChainPacks& c, uint i) {
   return RunningChain{element_of(c.sums, i), c.base.element[i], c.others_error.element[i],
                       c.mass_error.element[i], c.distance_error.element[i]};
