@@ -69,7 +69,7 @@ CASES = {
     "cosine": loss("cosine_distance", (8, 3), weights=(8,)),
     "short rows": softmax((8, 5), 1, indices=True),
     "short dense rows": softmax((8, 5), 1, indices=False, per_class=True),
-    "long rows": softmax((4, 515), 1, indices=True),
+    "long rows": softmax((4, 1027), 1, indices=True),
     "long dense rows": softmax((4, 515), 1, indices=False),
     "classes first": softmax((3, 8), 0, indices=True, per_class=True, label_smoothing=0.1),
     "many classes first": softmax((131, 4), 0, indices=False),

@@ -58,7 +58,7 @@ def test_any_combination(kernel_backend, data):
     draw = data.draw
     shape = draw(st.lists(st.integers(1, 5), min_size=1, max_size=3))
     axis = draw(st.integers(0, len(shape) - 1))
-    shape[axis] = draw(st.sampled_from([2, 3, 17, 130, 700]))
+    shape[axis] = draw(st.sampled_from([2, 3, 17, 130, 700, 1100]))
     options = dict(EXTRAS, label_smoothing=0.2, class_weights=True, weights_shape=())
     options |= draw(st.sampled_from([dict(dense=True), dict(ignore_index=1)]))
     chosen = {name: value for name, value in options.items() if draw(st.booleans())}
@@ -68,7 +68,7 @@ def test_any_combination(kernel_backend, data):
     )
 
 
-@pytest.mark.parametrize("classes", [4, 600])
+@pytest.mark.parametrize("classes", [4, 600, 1100])
 def test_only_the_logsumexp_is_used(backend, rng, classes):
     """It does not depend on the labels, so rows that are left out have theirs too."""
     logits, cotangent = normal(rng, (3, classes)), normal(rng, 3)

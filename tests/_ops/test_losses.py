@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from plans import assert_regime, each_device, launches_of
 
 import jaxmps
-from jaxmps._plan.device import NVIDIA_GPU
+from jaxmps._plan.device import CPU, NVIDIA_GPU
 
 OPTIONS = {
     SOFTMAX: dict(label_smoothing=0.1),
@@ -28,8 +28,10 @@ CLASS_SHAPES = {
     "medium rows": ((19, 100), -1, "staged", "end_to_end"),
     "rows for a small team": ((19, 132), -1, "loss_rows several_teams", "end_to_end"),
     "too few classes to lie end to end": ((301, 4), -1, "staged", "loss_positions -end_to_end"),
-    "the longest rows that lie end to end": ((5, 512), -1, "loss_rows", "end_to_end"),
-    "the shortest rows that do not": ((5, 513), -1, "loss_rows", "loss_rows"),
+    "the longest dense rows that lie end to end": ((5, 512), -1, "loss_rows", "end_to_end"),
+    "the shortest dense rows that do not": ((5, 513), -1, "loss_rows", "end_to_end"),
+    "the longest rows that lie end to end": ((5, 1024), -1, "loss_rows", "end_to_end"),
+    "the shortest rows that do not": ((5, 1025), -1, "loss_rows", "loss_rows"),
     "long odd rows": ((3, 2571), -1, "loss_rows ragged", "loss_rows"),
     "long aligned rows": ((2, 9000), -1, "loss_rows aligned -several_teams", "loss_rows"),
     "classes second": ((3, 3, 9, 11), 1, "loss_positions -staged", "loss_positions -end_to_end"),
@@ -57,6 +59,11 @@ def test_a_gpu_stages_only_the_shortest_rows_with_dense_labels(classes, regime):
     assert_regime(softmax_launches(NVIDIA_GPU, (70, classes), -1, dense=True)[:1], regime)
 
 
+@pytest.mark.parametrize(("classes", "regime"), [(512, "end_to_end"), (513, "loss_rows")])
+def test_a_cpu_lays_only_shorter_rows_end_to_end_with_dense_labels(classes, regime):
+    assert_regime(softmax_launches(CPU, (5, classes), -1, dense=True)[:1], regime)
+
+
 @pytest.mark.parametrize("name", CLASS_SHAPES)
 @pytest.mark.parametrize("labels", ["indices", "dense", "cosine"])
 def test_shapes_with_a_channel_axis(kernel_backend, name, labels):
@@ -73,6 +80,14 @@ def test_enough_positions_for_full_packs(kernel_backend, shape, dtype):
     check_loss(
         kernel_backend, SOFTMAX, shape, dtype, indices=True, channel_axis=1, reduction="none"
     )
+
+
+@pytest.mark.parametrize("indices", [True, False])
+@pytest.mark.parametrize("shape", [(130, 3, 31, 31), (600, 500), (40000, 7)])
+def test_enough_positions_for_several_steps_on_a_cpu(native_backend, shape, indices):
+    launch = softmax_launches(CPU, shape, 1, dense=not indices)[0]
+    assert launch.params["walk"]["slice_steps"] > 1
+    check_loss(native_backend, SOFTMAX, shape, indices=indices, channel_axis=1)
 
 
 def test_a_row_of_twenty_million_keeps_five_digits(native_backend):
@@ -96,7 +111,7 @@ def test_kinds(backend, kind, dtype, reduction):
     check_loss(backend, kind, (6, 5, 8), dtype, **options)
 
 
-@pytest.mark.parametrize("classes", [5, 520])
+@pytest.mark.parametrize("classes", [5, 1032])
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_types_with_class_indices(backend, classes, dtype):
     check_loss(backend, SOFTMAX, (9, classes), dtype, indices=True)
@@ -107,7 +122,7 @@ def test_types_with_class_indices(backend, classes, dtype):
     ("shape", "weights", "smoothing"),
     [
         ((4, 6, 5), None, 0),
-        ((4, 6, 531), (4, 1), 0),
+        ((4, 6, 1043), (4, 1), 0),
         ((4, 6, 5), (1, 1, 5), 0.2),
         ((4, 6, 531), (4, 1, 531), 0.2),
     ],

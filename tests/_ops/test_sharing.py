@@ -45,7 +45,7 @@ CASES = {
     "whole planes": norm(jaxmps.instance_norm, (1, 3, 16), 1, groups=3),
     "group norm": norm(functools.partial(jaxmps.group_norm, num_groups=2), (1, 5, 6), 2, groups=2),
     "short rows": loss(SOFTMAX, (7, 5), (1, 5)),
-    "long rows": loss(SOFTMAX, (2, 515), (2,), "sum"),
+    "long rows": loss(SOFTMAX, (2, 1027), (2,), "sum"),
     "elementwise": loss("huber", (4, 6), (6,)),
 }
 
@@ -88,7 +88,7 @@ def test_values_and_gradients(kernel_backend, rng, name, mapped):
             assert_close(gradients[key][i], wanted[key], key, scale=10.0)
 
 
-@pytest.mark.parametrize("classes", [5, 515])
+@pytest.mark.parametrize("classes", [5, 1027])
 def test_class_indices_that_items_share(kernel_backend, rng, classes):
     logits, labels = normal(rng, (ITEMS, 7, classes)), np.int32(rng.integers(0, classes, 7))
     each = jax.value_and_grad(

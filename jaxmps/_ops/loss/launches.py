@@ -38,12 +38,17 @@ class ClassLossCall(Call):
         self.has_masses = spec.has_masses(inputs)
         self.shape = inputs.predictions.shape
         self.terms_shape = spec.terms_shape(self.shape)
+        self.is_one_hot = (
+            has_indices(inputs) and spec.smoothing == 0 and inputs.class_weights is None
+        )
+        has_options = spec.soft_cap is not None or spec.z_loss != 0 or spec.all_classes is not None
         self.geometry = ClassGeometry(
             self.setting,
             *Extent.around(self.shape, spec.channel_axis)[:3],
             element_bytes=inputs.predictions.dtype.itemsize,
             pack_size=pack_size_for([self.given.predictions, self.given.labels]),
             has_dense_labels=not has_indices(inputs),
+            is_plain=self.is_one_hot and not has_options,
             in_place=in_place_classes is not None,
             may_be_ragged=spec.kind != COSINE and in_place_classes is None,
             may_overhang=target.items == 1 and inputs.class_weights is None,
@@ -58,7 +63,7 @@ class ClassLossCall(Call):
         is_aligned = walk.variant.layout is Layout.ALIGNED
         adds_softmax = spec.z_loss != 0 or flags.get("has_logsumexp_cotangent", False)
         is_plain = spec.soft_cap is None and not adds_softmax
-        one_hot = spec.smoothing == 0 and not is_dense and given.class_weights is None
+        one_hot = self.is_one_hot
         if spec.all_classes is not None:
             # Only this kernel's fast form allows for an index beyond the slice.
             one_hot &= "cotangent_spread" in flags and geometry.regime is Regime.ROWS

@@ -13,6 +13,8 @@ from .walk import Extent, Purpose, Walk
 # Up to this many adjacent classes, one thread takes a whole row.
 _SHORT_ROW_ON_CPU = 512
 _SHORT_ROW_ON_GPU = 128
+# Plain cross entropy gains from lying end to end for as long as a row fits a CPU's pack.
+_SHORT_PLAIN_ROW_ON_CPU = 1024
 # Dense labels are not staged, so each thread reads its own row of them from device memory.
 _SHORT_DENSE_ROW_ON_GPU = 24
 # With fewer classes than this, a CPU gathers them faster than it sums along rows.
@@ -53,6 +55,7 @@ class ClassGeometry:
     element_bytes: int  # of the predictions
     pack_size: int
     has_dense_labels: bool = False
+    is_plain: bool = False  # class indices, with no option that changes the formula
     in_place: bool = False  # one launch makes both passes, over rows of any length
     # What the kernels allow for these operands: `ragged` and `overhangs` in class_loss.h.
     may_be_ragged: bool = False
@@ -70,7 +73,8 @@ class ClassGeometry:
         if self.inner != 1:
             return Regime.POSITIONS
         short_on_gpu = _SHORT_DENSE_ROW_ON_GPU if self.has_dense_labels else _SHORT_ROW_ON_GPU
-        if self.outer == 1 or self.classes > (_SHORT_ROW_ON_CPU if is_cpu else short_on_gpu):
+        short_on_cpu = _SHORT_PLAIN_ROW_ON_CPU if self.is_plain else _SHORT_ROW_ON_CPU
+        if self.outer == 1 or self.classes > (short_on_cpu if is_cpu else short_on_gpu):
             return Regime.ROWS
         if not is_cpu:
             return Regime.STAGED
