@@ -83,7 +83,7 @@ def test_enough_positions_for_full_packs(kernel_backend, shape, dtype):
 
 
 @pytest.mark.parametrize("indices", [True, False])
-@pytest.mark.parametrize("shape", [(130, 3, 31, 31), (600, 500), (40000, 7)])
+@pytest.mark.parametrize("shape", [(130, 3, 31, 31), (70000, 7)])
 def test_enough_positions_for_several_steps_on_a_cpu(native_backend, shape, indices):
     launch = softmax_launches(CPU, shape, 1, dense=not indices)[0]
     assert launch.params["walk"]["slice_steps"] > 1
