@@ -148,6 +148,18 @@ def test_operands_that_disagree_follow_the_first(rng):
     assert [r.sharding.spec for r in results] == [jax.typeof(x).sharding.spec for x in expected]
 
 
+@pytest.mark.parametrize("backend", [None, "reference"])
+@pytest.mark.parametrize("spec", [("a",), ("a", "b")], ids=str)
+def test_a_broadcast_over_a_short_axis(rng, spec, backend):
+    a, b = normal(rng, (8, 4)), normal(rng, (8, 1))
+
+    def gradient(a, b):
+        return jax.vjp(functools.partial(jaxmps.multiply, a, backend=backend), b)[1](a)
+
+    found = jax.jit(gradient)(put(a, MESH, *spec), put(b, MESH, "a"))
+    assert_trees_close(found, ((wide(a) ** 2).sum(1, keepdims=True),))
+
+
 @pytest.mark.parametrize("kernel_spec", [(None, "b"), ("a",), (None, "a")], ids=str)
 def test_a_head_under_vmap_over_a_sharded_axis(kernel_spec):
     """The mapped axis is hidden from the call, and may be the one that splits the kernel."""

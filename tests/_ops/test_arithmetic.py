@@ -21,6 +21,7 @@ SHAPES = {
     "three channels": ((500, 3), (3,)),
     "per channel, second": ((4, 1, 1), (5, 4, 8, 9)),
     "per row": ((70, 3), (70, 1)),
+    "per pair of short axes": ((70, 1, 1), (70, 2, 4)),
     "per image and channel": ((3, 1, 1, 8), (3, 5, 7, 8)),
     "both sides": ((6, 1, 300), (7, 1)),
     "alternating": ((2, 3, 4, 5, 2, 3), (3, 1, 5, 1, 3)),

@@ -299,6 +299,43 @@ def test_trivial_broadcasts_are_left_to_xla_on_a_cpu(function, dtype, has_kernel
     assert runs_kernels((256,)) == has_kernels
 
 
+@pytest.mark.parametrize(
+    ("platform", "width", "has_sum"), [("cpu", 16, False), ("cpu", 17, True), ("tpu", 16, True)]
+)
+def test_only_a_cpu_sums_a_short_broadcast_by_slices(platform, width, has_sum):
+    def gradient(a, b):
+        return jax.vjp(partial(jaxmps.multiply, a, backend="reference"), b)[1](a)
+
+    operands = (jax.ShapeDtypeStruct((4096, n), "float32") for n in (width, 1))
+    text = jax.jit(gradient).trace(*operands).lower(lowering_platforms=(platform,)).as_text()
+    assert ("stablehlo.reduce" in text) == has_sum
+    assert ("stablehlo.slice" in text) != has_sum
+
+
+@pytest.mark.parametrize("other", [(1, 1), (None, 1)])
+def test_a_short_broadcast_over_a_symbolic_batch(rng, other):
+    (batch,) = jax.export.symbolic_shape("batch")
+    a, b = normal(rng, (5, 3)), normal(rng, [size or 5 for size in other])
+    gradient = jax.grad(lambda a, b: jaxmps.multiply(a, b, backend="reference").sum(), 1)
+    shapes = (batch, 3), [size or batch for size in other]
+    types = (jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)
+    found = jax.export.export(jax.jit(gradient))(*types).call(a, b)
+    assert_close(found, wide(a).reshape(len(b), -1).sum(1, keepdims=True))
+
+
+def test_second_derivatives_of_a_mapped_short_broadcast(backend, rng):
+    a, b = normal(rng, (4, 5, 3)), normal(rng, (5, 4, 1))
+
+    def energy(a, b):
+        return (jaxmps.multiply(a, b, backend=backend) ** 2).sum()
+
+    def curvature(a, b):
+        return jax.grad(lambda b: jax.grad(energy, 1)(a, b).sum())(b)
+
+    found = run(jax.vmap(curvature, (0, 1)), a, b, backend=backend, calls=0)
+    assert_close(found, 2 * (wide(a) ** 2).sum(-1, keepdims=True))
+
+
 def test_float64_exponentials_over_their_whole_range(backend, x64):
     gaps = np.r_[0, np.geomspace(1e-12, 700, 600), 800, np.inf]
     logits = np.stack([np.zeros_like(gaps), -gaps], 1)

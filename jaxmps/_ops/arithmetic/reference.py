@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from ..._jax.broadcast import fill_short_last_axes
 from ..._jax.pointwise import unfoldable, with_derivatives, with_slopes
 from .spec import ArithmeticInputs, ArithmeticSpec
 
@@ -61,6 +62,7 @@ def arithmetic(spec: ArithmeticSpec, inputs: ArithmeticInputs) -> jax.Array:
     if is_bare and a.size != 1 and b.size != 1:
         are_hidden = True, True
     formula = functools.partial(_formula, spec, are_hidden)
+    a, b = (fill_short_last_axes(x, full) for x in (a, b))
     if spec.slopes and all(spec.slopes):
         return with_slopes(lambda a, b: formula(a, b)[0], spec.slopes, a, b).astype(spec.dtype)
     return with_derivatives(formula, a, b).astype(spec.dtype)
