@@ -75,7 +75,7 @@ def test_a_shape_that_suits_no_gpu_gets_the_cpus_kernels(timed, monkeypatch):
 
     def calls(width):
         x = jax.ShapeDtypeStruct((4096, width), "float32")
-        compiled = jax.jit(lambda x: jaxmps.add(x, x[:, :1])).lower(x).compile()
+        compiled = jax.jit(lambda x: jaxmps.multiply(x, x[:, :1])).lower(x).compile()
         return custom_calls_in(compiled.as_text())
 
     assert (calls(260), calls(258)) == (["jaxmps_metal"], ["jaxmps_cpu"])
