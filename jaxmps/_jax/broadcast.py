@@ -34,7 +34,7 @@ def _result_types(x: ShapedArray, sizes: tuple[int, ...]) -> list[ShapedArray]:
     return [x.update(shape=_resized(x.shape, sizes))]
 
 
-def _evaluate(x: jax.Array, sizes: tuple[int, ...], by_slices: bool) -> list[jax.Array]:
+def _evaluate(x: jax.Array, sizes: tuple[int, ...], by_slices: bool = False) -> list[jax.Array]:
     if math.prod(sizes) > 1:
         return [jnp.broadcast_to(x, _resized(x.shape, sizes))]
     axes = range(-len(sizes), 0)
@@ -62,9 +62,10 @@ def _batch(
 
 ad.deflinear2(_resize_p, _transpose)
 define_batching(_resize_p, _batch)
-for _platform in None, "cpu":
-    _rule = mlir.lower_fun(functools.partial(_evaluate, by_slices=_platform == "cpu"))
-    mlir.register_lowering(_resize_p, _rule, _platform)
+mlir.register_lowering(_resize_p, mlir.lower_fun(_evaluate))
+mlir.register_lowering(
+    _resize_p, mlir.lower_fun(functools.partial(_evaluate, by_slices=True)), platform="cpu"
+)
 
 
 def fill_short_last_axes(x: jax.Array, full: tuple[int, ...]) -> jax.Array:
