@@ -62,14 +62,14 @@ class ClassLossCall(Call):
         spread, by_position = broadcast.describe(weights, self.terms_shape, walk.variant)
         is_aligned = walk.variant.layout is Layout.ALIGNED
         adds_softmax = spec.z_loss != 0 or flags.get("has_logsumexp_cotangent", False)
-        is_plain = spec.soft_cap is None and not adds_softmax
+        has_extras = spec.soft_cap is not None or adds_softmax
         one_hot = self.is_one_hot
         if spec.all_classes is not None:
             # Only this kernel's fast form allows for an index beyond the slice.
             one_hot &= "cotangent_spread" in flags and geometry.regime is Regime.ROWS
         options: Fields = dict(
             cosine=spec.kind == COSINE,
-            one_hot=one_hot and (is_plain or geometry.regime is Regime.ROWS),
+            one_hot=one_hot and (not has_extras or geometry.regime is Regime.ROWS),
             capped=spec.soft_cap is not None,
             has_z_loss=spec.z_loss != 0,
             sliced=spec.all_classes is not None,
