@@ -12,7 +12,7 @@ from plans import assert_regime, each_device, launches_of, plans_of, with_gradie
 
 import jaxmps
 from jaxmps._backends import cuda
-from jaxmps._plan.device import CPU, NVIDIA_GPU
+from jaxmps._plan.device import APPLE_GPU, CPU, NVIDIA_GPU
 
 
 def entropy_launches(device, shape, dtype):
@@ -132,6 +132,36 @@ def test_many_small_images_are_rows(backend, shape, axis, groups):
     check_norm(backend, "group", shape, channel_axis=axis, groups=groups, activation="silu")
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "groups", "neighbour"),
+    [
+        ((64, 3, 3, 30), "float32", 30, (64, 3, 3, 60)),
+        ((65, 7, 7, 30), "bfloat16", 6, (65, 8, 8, 30)),
+        ((64, 4, 4, 33), "float16", 33, (64, 6, 6, 33)),
+        ((64, 2, 2, 32), "float32", 32, (64, 2, 2, 64)),
+    ],
+    ids=["unaligned", "unaligned groups", "folded", "few bytes"],
+)
+def test_a_gpu_transposes_more_small_images_than_a_cpu(backend, shape, dtype, groups, neighbour):
+    def is_rows(device, shape):
+        norm = partial(jaxmps.group_norm, num_groups=groups)
+        return launches_of(device, norm, jax.ShapeDtypeStruct(shape, dtype))[0].kernel == "row_norm"
+
+    assert is_rows(NVIDIA_GPU, shape)
+    assert not is_rows(NVIDIA_GPU, neighbour) and not is_rows(CPU, shape)
+    check_norm(backend, "group", shape, dtype, groups=groups, activation="silu")
+
+
+def test_unaligned_planes_are_cut_into_shorter_slices():
+    def steps(side):
+        norm = with_gradient(partial(jaxmps.batch_norm, channel_axis=1))
+        x = jax.ShapeDtypeStruct((2, 192, side, side), "bfloat16")
+        walks = (launch.params.get("walk") for launch in launches_of(APPLE_GPU, norm, x))
+        return [walk["slice_steps"] for walk in walks if walk]
+
+    assert all(odd < even for odd, even in zip(steps(249), steps(248), strict=True))
+
+
 @pytest.mark.parametrize(("shape", "groups"), [((4, 256, 8, 8), 32), ((5, 30, 22, 21), 30)])
 def test_short_planes_are_rows_only_on_a_cpu(backend, shape, groups):
     norm = partial(jaxmps.group_norm, num_groups=groups, channel_axis=1)
@@ -243,8 +273,9 @@ def test_the_reference_takes_over_only_if_no_backend_is_named(native_backend, mo
 LEFT_TO_XLA_ON_A_GPU = {
     "runs without wide loads": (lambda x: jaxmps.multiply(x, x[:, :1]), (4096, 260), (4096, 258)),
     "dot products": (lambda x: jaxmps.loss(x, x, kind="cosine_distance"), (64, 64), (1 << 14, 64)),
-    "few pixels": (jaxmps.instance_norm, (1024, 3, 3, 256), (1024, 2, 2, 256)),
+    "few pixels": (jaxmps.instance_norm, (1024, 2, 2, 512), (1024, 1, 3, 512)),
     "few bytes": (jaxmps.instance_norm, (1 << 14, 3, 3, 16), (1 << 14, 3, 3, 12)),
+    "few unaligned bytes": (jaxmps.instance_norm, (4096, 3, 3, 32), (4096, 3, 3, 30)),
 }
 
 

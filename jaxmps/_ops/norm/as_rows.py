@@ -24,13 +24,14 @@ def is_worthwhile(spec: NormSpec, backend: Request, inputs: NormInputs) -> bool:
     if not all(isinstance(size, int) for size in shape) or any(spec_of(inputs.x)[1:]):
         return False
     before, after = math.prod(shape[1:axis]), math.prod(shape[axis + 1 :])
-    if before == 1 and has_short_planes(shape[0], after, shape[axis]):
-        expected = expected_backend(backend)
-        if expected is not None and expected.device.is_cpu:
-            return True
-    are_adjacent = before == 1 or spec.group_size == shape[axis]
-    rule = suits_rows if are_adjacent else is_worth_transposing
-    return rule(shape[0], before * after, shape[axis], spec.group_size)
+    sizes = shape[0], before * after, shape[axis]
+    expected = expected_backend(backend)
+    on_gpu = expected is not None and not expected.device.is_cpu
+    if expected is not None and not on_gpu and before == 1 and has_short_planes(*sizes):
+        return True
+    if before == 1 or spec.group_size == shape[axis]:
+        return suits_rows(*sizes, spec.group_size)
+    return is_worth_transposing(*sizes, spec.group_size, inputs.x.dtype.itemsize, on_gpu)
 
 
 def normalize(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:

@@ -7,12 +7,15 @@ from ..._msl.variants import Layout, Variant
 from .setting import Setting, ceil_div, power_of_two_above, power_of_two_below
 from .walk import MAX_CHAIN, Extent, Purpose, Walk
 
-# A reduction uses no more threadgroups than run at once, so that it has no straggling wave. Those
-# of a column walk need more registers, and only this share of them fit.
+# Most reductions use no more threadgroups than run at once, so that they have no straggling wave.
+# Those of a column walk need more registers, and only this share of them fit.
 _COLUMN_RESIDENCY = 0.75
 # Steps for each thread of a team, and of a launch that reduces nothing.
 _TEAM_STEPS = 4
 _MAP_STEPS = 4
+# Planes without wide loads do better in shorter slices: this many steps, or waves of a reduction.
+_UNALIGNED_MAP_STEPS = 2
+_UNALIGNED_WAVES = 4
 # Threads side by side in a row; fewer where each column leaves a partial result.
 _MAP_ACROSS = 32
 _REDUCE_ACROSS = 16
@@ -85,10 +88,12 @@ def choose(
     affordable = threadgroups * walk.steps // _ENOUGH_THREADGROUPS[purpose]
     if purpose is Purpose.POSITIONS:
         return walk.sliced(min(_MAP_STEPS, affordable))
+    is_unaligned = walk.planar and extent.planes > 1 and walk.variant.layout is Layout.STRIDED
     if purpose is Purpose.MAP:
-        return dataclasses.replace(walk.sliced(min(_MAP_STEPS, max(2, affordable))), reversed=True)
-    resident = setting.device.resident_threadgroups * (1 if walk.planar else _COLUMN_RESIDENCY)
-    slices = max(1, int(resident) // threadgroups)
+        most = _UNALIGNED_MAP_STEPS if is_unaligned else _MAP_STEPS
+        return dataclasses.replace(walk.sliced(min(most, max(2, affordable))), reversed=True)
+    waves = _UNALIGNED_WAVES if is_unaligned else 1 if walk.planar else _COLUMN_RESIDENCY
+    slices = max(1, int(setting.device.resident_threadgroups * waves) // threadgroups)
     fewest = min(_REDUCE_STEPS, max(_TEAM_STEPS, affordable))
     steps = min(MAX_CHAIN, max(fewest, ceil_div(walk.steps, slices)))
     return dataclasses.replace(walk.sliced(steps), slices_alternate=True)

@@ -42,11 +42,25 @@ def has_short_planes(images: int, pixels: int, channels: int) -> bool:
     return images >= 4 and 1 < pixels <= 512 and images * pixels * channels >= 1 << 16
 
 
-def is_worth_transposing(images: int, pixels: int, channels: int, group_size: int) -> bool:
+def is_worth_transposing(
+    images: int, pixels: int, channels: int, group_size: int, element_bytes: int, on_gpu: bool
+) -> bool:
     """Whether the row norms' kernels are faster, even with XLA making each group a row for them."""
     is_tiny = channels <= 8 and (pixels <= 36 or pixels * channels <= 256)
-    has_more_statistics_than_data = pixels <= 4 and group_size >= 4
+    if on_gpu:
+        is_tiny |= _is_slight(pixels * channels, element_bytes, most_unaligned_bytes=3072)
+        # Pixels are joined until their channels fill whole packs, and each column has statistics.
+        pack_size = 8 if element_bytes < 4 else 4
+        folds = pack_size // math.gcd(channels, pack_size)
+        has_more_statistics_than_data = pixels * element_bytes <= 8 * folds
+    else:
+        has_more_statistics_than_data = pixels <= 4 and group_size >= 4
     return images >= _ENOUGH_IMAGES and (is_tiny or has_more_statistics_than_data)
+
+
+def _is_slight(elements: int, element_bytes: int, most_unaligned_bytes: int) -> bool:
+    """Whether an image is too little for a GPU's threadgroup. An unaligned one takes several."""
+    return elements * element_bytes <= (most_unaligned_bytes if elements % 4 else 512)
 
 
 def _is_large(setting: Setting, elements: int) -> bool:
@@ -55,8 +69,9 @@ def _is_large(setting: Setting, elements: int) -> bool:
 
 def has_tiny_images(setting: Setting, extent: Extent, element_bytes: int, group_size: int) -> bool:
     """Whether a GPU would spend more on each image's threadgroup and statistics than on it."""
-    elements = math.prod(extent)
-    is_tiny = elements * element_bytes <= 512 or extent.outer * extent.inner * group_size <= 4
+    elements, pixels = math.prod(extent), extent.outer * extent.inner
+    has_tiny_groups = pixels * group_size <= 4 and pixels * element_bytes < 16
+    is_tiny = has_tiny_groups or _is_slight(elements, element_bytes, most_unaligned_bytes=1280)
     return is_tiny and not setting.device.is_cpu and _is_large(setting, elements)
 
 
