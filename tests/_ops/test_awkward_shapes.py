@@ -285,7 +285,9 @@ def test_some_shapes_are_left_to_xla_only_on_a_gpu(monkeypatch, name):
     monkeypatch.setattr(cuda, "nvrtc_problem", lambda: None)
 
     def runs_kernels(shape, platform):
-        traced = jax.jit(with_gradient(function)).trace(jax.ShapeDtypeStruct(shape, "float32"))
+        # Traced for a GPU, the tiny images would become rows before any platform could refuse them.
+        with jax.default_device("cpu"):
+            traced = jax.jit(with_gradient(function)).trace(jax.ShapeDtypeStruct(shape, "float32"))
         return bool(kernels_in(traced.lower(lowering_platforms=(platform,)).as_text()))
 
     assert runs_kernels(usual, "cuda") and runs_kernels(awkward, "cpu")
