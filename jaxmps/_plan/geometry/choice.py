@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from ..plan import Buffer
 from . import cpu, gpu
-from .setting import Setting
+from .setting import Setting, pack_size_of
 from .walk import MAX_CHAIN, Extent, Purpose, Walk
 
 # Runs shorter than these are better read as columns: any, and unaligned ones.
@@ -22,7 +22,7 @@ _MAX_GPU_PLANE_STEPS = 16
 
 def pack_size_for(buffers: Iterable[Buffer | None]) -> int:
     """Elements for a GPU thread: 16 bytes of the narrowest of the large arrays."""
-    return 8 if any(b is not None and b.dtype.itemsize < 4 for b in buffers) else 4
+    return pack_size_of(min((b.dtype.itemsize for b in buffers if b is not None), default=4))
 
 
 def _suits_columns(setting: Setting, extent: Extent, pack_size: int, purpose: Purpose) -> bool:

@@ -1,10 +1,9 @@
 """Walks for a GPU. The numbers were tuned on an H100."""
 
 import dataclasses
-import math
 
 from ..._msl.variants import Layout, Variant
-from .setting import Setting, ceil_div, power_of_two_above, power_of_two_below
+from .setting import Setting, ceil_div, folds_for, power_of_two_above, power_of_two_below
 from .walk import MAX_CHAIN, Extent, Purpose, Walk
 
 # Most reductions use no more threadgroups than run at once, so that they have no straggling wave.
@@ -42,7 +41,7 @@ def _columns(setting: Setting, extent: Extent, pack_size: int, purpose: Purpose)
     variant = variant_for(setting, pack_size, extent.outer * row)
     line = _LINE_THREADS[variant.layout]
     if variant.layout is Layout.ALIGNED:
-        folds = variant.pack_size // math.gcd(row, variant.pack_size)
+        folds = folds_for(row, variant.pack_size)
         packs = folds * row // variant.pack_size
         most = _REDUCE_ACROSS if purpose is Purpose.REDUCE else _MAP_ACROSS
         whole_lines = [n for n in range(line, most + 1, line) if packs % n == 0]
@@ -92,7 +91,8 @@ def choose(
     if purpose is Purpose.MAP:
         most = _UNALIGNED_MAP_STEPS if is_unaligned else _MAP_STEPS
         return dataclasses.replace(walk.sliced(min(most, max(2, affordable))), reversed=True)
-    waves = _UNALIGNED_WAVES if is_unaligned else 1 if walk.planar else _COLUMN_RESIDENCY
+    planar_waves = _UNALIGNED_WAVES if is_unaligned else 1
+    waves = planar_waves if walk.planar else _COLUMN_RESIDENCY
     slices = max(1, int(setting.device.resident_threadgroups * waves) // threadgroups)
     fewest = min(_REDUCE_STEPS, max(_TEAM_STEPS, affordable))
     steps = min(MAX_CHAIN, max(fewest, ceil_div(walk.steps, slices)))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from .broadcast import axis_blocks
-from .setting import Setting
+from .setting import Setting, folds_for, pack_size_of
 from .walk import Extent
 
 # Below this many elements in all, no choice makes much difference.
@@ -50,8 +50,7 @@ def is_worth_transposing(
     if on_gpu:
         is_tiny |= _is_slight(pixels * channels, element_bytes, most_unaligned_bytes=3072)
         # Pixels are joined until their channels fill whole packs, and each column has statistics.
-        pack_size = 8 if element_bytes < 4 else 4
-        folds = pack_size // math.gcd(channels, pack_size)
+        folds = folds_for(channels, pack_size_of(element_bytes))
         has_more_statistics_than_data = pixels * element_bytes <= 8 * folds
     else:
         has_more_statistics_than_data = pixels <= 4 and group_size >= 4

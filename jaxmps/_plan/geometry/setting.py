@@ -1,6 +1,7 @@
 """What a launch is shaped for, apart from its arrays."""
 
 import dataclasses
+import math
 
 import numpy as np
 
@@ -25,6 +26,16 @@ def power_of_two_above(n: int) -> int:
 
 def power_of_two_below(n: int) -> int:
     return 1 << (max(n, 1).bit_length() - 1)
+
+
+def pack_size_of(element_bytes: int) -> int:
+    """Elements for a GPU thread."""
+    return 8 if element_bytes < 4 else 4
+
+
+def folds_for(row: int, pack_size: int) -> int:
+    """The fewest rows of this length that fill whole packs when joined."""
+    return pack_size // math.gcd(row, pack_size)
 
 
 @dataclasses.dataclass(frozen=True)

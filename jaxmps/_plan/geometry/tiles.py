@@ -12,7 +12,14 @@ from ..._msl.variants import Layout
 from ..device import RESERVED_BYTES, TILE_THREADS, TILES_PER_MULTIPROCESSOR
 from ..plan import Grid
 from . import gpu
-from .setting import SIMD_WIDTH, Setting, ceil_div, power_of_two_above, power_of_two_below
+from .setting import (
+    SIMD_WIDTH,
+    Setting,
+    ceil_div,
+    folds_for,
+    power_of_two_above,
+    power_of_two_below,
+)
 from .walk import MAX_CHAIN, Extent, Walk
 
 # The arrays of `Cells` in norm_tiles.metal.
@@ -210,7 +217,7 @@ def _column_walks(setting: Setting, extent: Extent, pack_size: int, load: Load) 
     size = variant.pack_size
     if variant.layout is Layout.STRIDED:
         return
-    folds = size // math.gcd(row, size)
+    folds = folds_for(row, size)
     packs = folds * row // size
     fewest = min(packs, ceil_div(SECTOR_BYTES, size * min(load.element_bytes)))
     widths = {n for n in range(fewest, 65) if packs % n == 0}
