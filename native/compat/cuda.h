@@ -51,6 +51,8 @@ inline float divide(float a, float b) { return __fdividef(a, b); }
 inline double divide(double a, double b) { return a / b; }
 inline float exp(float x) { return __expf(x); }
 inline double exp(double x) { return ::exp(x); }
+inline float log(float x) { return __logf(x); }
+inline double log(double x) { return ::log(x); }
 }  // namespace fast
 
 }  // namespace metal

@@ -113,7 +113,7 @@ JAXMPS_INLINE double log(double x) {
 }
 
 namespace fast {
-using metal::exp;
+using metal::exp, metal::log;
 JAXMPS_INLINE float divide(float a, float b) { return a / b; }
 JAXMPS_INLINE double divide(double a, double b) { return a / b; }
 }  // namespace fast

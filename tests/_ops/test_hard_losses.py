@@ -292,6 +292,20 @@ def test_each_term_keeps_its_own_nan_weight_and_cotangent(backend, kind):
     assert_close(gradient[1:], [0, 0, gradients_for(3.0)["predictions"]])
 
 
+@pytest.mark.parametrize("label", [0, 1])
+def test_a_logarithm_keeps_six_digits_at_any_distance_from_one(backend, label, rng):
+    small = 10 ** rng.uniform(-30, 0, 1000)
+    seams = np.outer([0.5, 2], 1 + 2.0**-23 * np.arange(-4, 5)).ravel()
+    gaps = np.concatenate([small, -small, 1 / small, rng.uniform(-1, 2, 2000), seams - 1])
+    y = np.float32(np.append(1 + gaps, small) if label else -gaps)
+    y = y[y != 1 - label]
+    ones, cotangent = np.ones_like(y), rng.uniform(1, 2, y.shape)
+    value, gradient = elementwise(backend, "log", y, label * ones, ones, cotangent, epsilon=0)
+    y = wide(y)
+    np.testing.assert_allclose(value, -np.log(y) if label else -np.log1p(-y), rtol=1e-6)
+    np.testing.assert_allclose(gradient, cotangent / (1 - label - y), rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("kind", "predictions", "labels", "terms", "slopes"),
     [

@@ -79,12 +79,23 @@ INLINE Term mean_squared_error(real y, real t, Constants) {
   return Term{gap * gap, 2 * gap, -2 * gap};
 }
 
+// log_near_one to a few ulp. A GPU takes longer over a precise logarithm than over its loads.
+INLINE real quick_log(real sum, real excess) {
+  if (LAYOUT == SOLO || sizeof(real) == 8) return log_near_one(sum, excess);
+  // fast::log loses digits between 1/2 and 2. There, use a least-squares fit to 2 atanh(s).
+  const real s = fast::divide(excess, 2 + excess), q = s * s;
+  real series = fma(q, real(0.279764444), real(0.280098835));
+  series = fma(fma(series, q, real(0.400209569)), q, real(0.666664284));
+  const real inside = s * fma(series, q, real(2)), outside = fast::log(sum);
+  return fabs(sum - real(1.25)) < real(0.75) ? inside : outside;
+}
+
 INLINE Term sigmoid_cross_entropy(real y, real t, Constants c) {
   const real small = exp_nonpositive(-fabs(y));
   const real lesser = fast::divide(small, 1 + small);  // sigmoid(-|y|)
   const real wrong = fma(y >= 0 ? 1 - t : t, 1 - c.smoothing, c.smoothing / 2);
   const real linear = y >= 0 ? wrong : -wrong;
-  return Term{times(linear, y) + log_one_plus(small), linear + (y >= 0 ? -lesser : lesser),
+  return Term{times(linear, y) + quick_log(1 + small, small), linear + (y >= 0 ? -lesser : lesser),
               (c.smoothing - 1) * y};
 }
 
@@ -109,8 +120,8 @@ INLINE Term huber(real y, real t, Constants c) {
 INLINE Term log_loss(real y, real t, Constants c) {
   const real yes = y + c.epsilon;
   const real no = (1 - y) + c.epsilon;
-  const real log_yes = log_near_one(yes, (y - 1) + c.epsilon);
-  const real log_no = log_near_one(no, c.epsilon - y);
+  const real log_yes = quick_log(yes, (y - 1) + c.epsilon);
+  const real log_no = quick_log(no, c.epsilon - y);
   return Term{-times(t, log_yes) - times(1 - t, log_no), times(1 - t, 1 / no) - times(t, 1 / yes),
               log_no - log_yes};
 }
