@@ -162,6 +162,34 @@ def test_unaligned_planes_are_cut_into_shorter_slices():
     assert all(odd < even for odd, even in zip(steps(249), steps(248), strict=True))
 
 
+def test_a_short_unaligned_plane_is_one_slice():
+    def slices(side):
+        norm = partial(jaxmps.group_norm, num_groups=8, channel_axis=1)
+        x = jax.ShapeDtypeStruct((8, 1024, side, side), "bfloat16")
+        return launches_of(NVIDIA_GPU, norm, x)[-1].params["walk"]["slices"]
+
+    assert slices(33) == 1 < slices(129)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "groups"),
+    [
+        ((32, 16, 9, 9), "bfloat16", 2),
+        ((33, 4, 47, 47), "float32", 1),
+        ((32, 4, 6, 11), "float16", 2),
+    ],
+)
+def test_a_gpu_takes_aligned_groups_of_unaligned_planes_as_rows(backend, shape, dtype, groups):
+    def is_rows(shape, groups):
+        norm = partial(jaxmps.group_norm, num_groups=groups, channel_axis=1)
+        launches = launches_of(NVIDIA_GPU, norm, jax.ShapeDtypeStruct(shape, dtype))
+        return launches[0].kernel == "row_norm"
+
+    assert is_rows(shape, groups)
+    assert not is_rows(shape, shape[1]) and not is_rows((31, *shape[1:]), groups)
+    check_norm(backend, "group", shape, dtype, channel_axis=1, groups=groups, activation="silu")
+
+
 @pytest.mark.parametrize(("shape", "groups"), [((4, 256, 8, 8), 32), ((5, 30, 22, 21), 30)])
 def test_short_planes_are_rows_only_on_a_cpu(backend, shape, groups):
     norm = partial(jaxmps.group_norm, num_groups=groups, channel_axis=1)
@@ -272,6 +300,8 @@ def test_the_reference_takes_over_only_if_no_backend_is_named(native_backend, mo
 # Each with a shape that a GPU's kernels take, and a neighbour that only a CPU's do.
 LEFT_TO_XLA_ON_A_GPU = {
     "runs without wide loads": (lambda x: jaxmps.multiply(x, x[:, :1]), (4096, 260), (4096, 258)),
+    "a long unaligned row": (lambda x: jaxmps.divide(x, x[:1]), (2048, 1004), (2048, 1001)),
+    "an even size": (lambda x: jaxmps.multiply(x, x[:1]), (2049, 1001), (2050, 1001)),
     "dot products": (lambda x: jaxmps.loss(x, x, kind="cosine_distance"), (64, 64), (1 << 14, 64)),
     "few pixels": (jaxmps.instance_norm, (1024, 2, 2, 512), (1024, 1, 3, 512)),
     "few bytes": (jaxmps.instance_norm, (1 << 14, 3, 3, 16), (1 << 14, 3, 3, 12)),

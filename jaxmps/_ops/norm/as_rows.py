@@ -1,6 +1,7 @@
-"""Instance and group norm of small images, as the layer norm that they are.
+"""Instance and group norm of small or unaligned images, as the layer norm that they are.
 
-The image kernels keep several numbers for each channel of each image, which is then much to keep.
+The image kernels keep several numbers for each channel of each image, which is much to keep for
+small ones. They also load each plane by itself, which is slow if it is unaligned.
 """
 
 import math
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 from ..._backends.choice import Request, expected_backend
 from ..._jax.derivatives import apply
 from ..._jax.sharding import spec_of
-from ..._plan.geometry.limits import has_short_planes, is_worth_transposing, suits_rows
+from ..._plan.geometry import limits
 from ..row_norm.operation import RowNorm
 from ..row_norm.spec import RowInputs, RowNormSpec
 from .spec import NormInputs, NormSpec, required
@@ -27,11 +28,13 @@ def is_worthwhile(spec: NormSpec, backend: Request, inputs: NormInputs) -> bool:
     sizes = shape[0], before * after, shape[axis]
     expected = expected_backend(backend)
     on_gpu = expected is not None and not expected.device.is_cpu
-    if expected is not None and not on_gpu and before == 1 and has_short_planes(*sizes):
+    if expected is not None and not on_gpu and before == 1 and limits.has_short_planes(*sizes):
+        return True
+    if on_gpu and before == 1 and limits.aligns_as_rows(shape[0], after, spec.group_size):
         return True
     if before == 1 or spec.group_size == shape[axis]:
-        return suits_rows(*sizes, spec.group_size)
-    return is_worth_transposing(*sizes, spec.group_size, inputs.x.dtype.itemsize, on_gpu)
+        return limits.suits_rows(*sizes, spec.group_size)
+    return limits.is_worth_transposing(*sizes, spec.group_size, inputs.x.dtype.itemsize, on_gpu)
 
 
 def normalize(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:

@@ -15,6 +15,8 @@ _MAP_STEPS = 4
 # Planes without wide loads do better in shorter slices: this many steps, or waves of a reduction.
 _UNALIGNED_MAP_STEPS = 2
 _UNALIGNED_WAVES = 4
+# But one image's plane of up to this many steps is too short to repay a second slice's set-up.
+_UNSLICED_STEPS = 8
 # Threads side by side in a row; fewer where each column leaves a partial result.
 _MAP_ACROSS = 32
 _REDUCE_ACROSS = 16
@@ -90,6 +92,8 @@ def choose(
     is_unaligned = walk.planar and extent.planes > 1 and walk.variant.layout is Layout.STRIDED
     if purpose is Purpose.MAP:
         most = _UNALIGNED_MAP_STEPS if is_unaligned else _MAP_STEPS
+        if is_unaligned and extent.outer == 1 and walk.steps <= _UNSLICED_STEPS:
+            most = walk.steps
         return dataclasses.replace(walk.sliced(min(most, max(2, affordable))), reversed=True)
     planar_waves = _UNALIGNED_WAVES if is_unaligned else 1
     waves = planar_waves if walk.planar else _COLUMN_RESIDENCY

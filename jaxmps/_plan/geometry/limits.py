@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from .broadcast import axis_blocks
 from .setting import Setting, folds_for, pack_size_of
 from .walk import Extent
@@ -35,6 +37,14 @@ def suits_rows(images: int, pixels: int, channels: int, group_size: int) -> bool
         or (is_unaligned and pixels * group_size <= _UNALIGNED_GROUP)
     )
     return images >= _ENOUGH_IMAGES and pixels * group_size > 1 and is_small
+
+
+def aligns_as_rows(images: int, pixels: int, group_size: int) -> bool:
+    """Whether a GPU can have wide loads of whole groups, though not of their planes.
+
+    Gamma and beta grow to an image's size, so there must be enough images to outweigh them.
+    """
+    return images >= 32 and pixels % 4 != 0 and pixels * group_size % 4 == 0
 
 
 def has_short_planes(images: int, pixels: int, channels: int) -> bool:
@@ -93,6 +103,19 @@ def has_cheap_broadcast(setting: Setting, shapes: Sequence[Sequence[int]]) -> bo
     """Whether a CPU would spend more on expanding an operand than on a trivial formula."""
     sizes = [math.prod(shape) for shape in shapes]
     return setting.device.is_cpu and min(sizes) < max(sizes) and _is_large(setting, max(sizes))
+
+
+def repeats_unaligned_row(setting: Setting, shapes: Sequence[Sequence[int]]) -> bool:
+    """Whether a GPU would read a long, repeated row by single elements, where XLA need not.
+
+    XLA has no wide loads either if the number of elements is odd.
+    """
+    full = np.broadcast_shapes(*shapes)
+    if setting.device.is_cpu or math.prod(full) % 2 or not _is_large(setting, math.prod(full)):
+        return False
+    operands = (axis_blocks(shape, full) for shape in shapes)
+    innermost = (blocks[0] for blocks in operands if len(blocks) > 1)
+    return any(has_run and run >= 1000 and run % 4 != 0 for has_run, run in innermost)
 
 
 def has_few_positions(setting: Setting, extent: Extent) -> bool:
