@@ -375,6 +375,17 @@ def test_only_a_cpu_sums_a_short_broadcast_by_slices(platform, width, has_sum):
     assert ("stablehlo.slice" in text) != has_sum
 
 
+def test_a_broadcast_subtrahend_has_its_gradient_negated_after_the_sum(rng):
+    a, b, dy = normal(rng, (70, 5)), normal(rng, 5), normal(rng, (70, 5))
+
+    def gradient(a, b, dy):
+        return jax.vjp(partial(jaxmps.subtract, a, backend="reference"), b)[1](dy)[0]
+
+    after_sum = jax.jit(gradient).lower(a, b, dy).as_text().rpartition("stablehlo.reduce")[2]
+    assert "stablehlo.negate" in after_sum
+    assert_close(gradient(a, b, dy), -wide(dy).sum(0), scale=10)
+
+
 @pytest.mark.parametrize("other", [(1, 1), (None, 1)])
 def test_a_short_broadcast_over_a_symbolic_batch(rng, other):
     (batch,) = jax.export.symbolic_shape("batch")

@@ -1,5 +1,6 @@
 """Arithmetic in plain JAX: its specification, and the source of higher derivatives."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -54,6 +55,9 @@ def _formula(
 def arithmetic(spec: ArithmeticSpec, inputs: ArithmeticInputs) -> jax.Array:
     a, b = (x.astype(spec.real) for x in inputs)
     full = jnp.broadcast_shapes(a.shape, b.shape)
+    if spec.name == "subtract" and b.shape != full:
+        # b's gradient is then negated after its sum, which a CPU does up to twice as fast.
+        spec, b = dataclasses.replace(spec, name="add"), -b
     # A broadcast hides an operand from XLA's algebra, unless it divides. A select on one would
     # cost a pass for its mask.
     are_hidden = a.shape != full, b.shape != full and spec.name != "divide"
