@@ -51,7 +51,7 @@ def suits_formula(setting: Setting, operands: object, is_cheap: bool = False) ->
     shapes = [x.shape for x in jax.tree.leaves(operands)]
     full = np.broadcast_shapes(*shapes)
     return not limits.has_tiny_items(setting, math.prod(full)) and not any(
-        limits.has_narrow_broadcast(setting, shape, full, is_cheap) for shape in shapes
+        limits.has_slow_broadcast(setting, shape, full, is_cheap) for shape in shapes
     )
 
 

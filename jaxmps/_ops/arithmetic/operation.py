@@ -38,10 +38,7 @@ class Arithmetic(Operation[ArithmeticInputs, jax.Array, None]):
 
     def suits_kernels(self, setting: Setting, inputs: ArithmeticInputs) -> bool:
         is_trivial = bool(self.spec.slopes) or self.spec.dtype.itemsize == 2
-        shapes = [x.shape for x in inputs]
-        if is_trivial and limits.has_cheap_broadcast(setting, shapes):
-            return False
-        if limits.repeats_unaligned_row(setting, shapes):
+        if is_trivial and limits.has_cheap_broadcast(setting, [x.shape for x in inputs]):
             return False
         return suits_formula(setting, inputs, is_cheap=True)
 

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from .broadcast import axis_blocks
 from .setting import Setting, folds_for, pack_size_of
 from .walk import Extent
@@ -105,19 +103,6 @@ def has_cheap_broadcast(setting: Setting, shapes: Sequence[Sequence[int]]) -> bo
     return setting.device.is_cpu and min(sizes) < max(sizes) and _is_large(setting, max(sizes))
 
 
-def repeats_unaligned_row(setting: Setting, shapes: Sequence[Sequence[int]]) -> bool:
-    """Whether a GPU would read a long, repeated row by single elements, where XLA need not.
-
-    XLA has no wide loads either if the number of elements is odd.
-    """
-    full = np.broadcast_shapes(*shapes)
-    if setting.device.is_cpu or math.prod(full) % 2 or not _is_large(setting, math.prod(full)):
-        return False
-    operands = (axis_blocks(shape, full) for shape in shapes)
-    innermost = (blocks[0] for blocks in operands if len(blocks) > 1)
-    return any(has_run and run >= 1000 and run % 4 != 0 for has_run, run in innermost)
-
-
 def has_few_positions(setting: Setting, extent: Extent) -> bool:
     """Whether each class has so short a run that making rows of the classes repays a transpose."""
     is_short = 1 < extent.inner <= (32 if setting.device.is_cpu else 15)
@@ -130,13 +115,14 @@ def has_tiny_items(setting: Setting, elements: int) -> bool:
     return elements < least and _is_large(setting, elements)
 
 
-def has_narrow_broadcast(
+def has_slow_broadcast(
     setting: Setting, shape: Sequence[int], full: Sequence[int], is_cheap: bool
 ) -> bool:
     """Whether an operand of that shape stands for runs too short to fill a pack, or a team.
 
     A cheap formula needs longer runs, to repay the set-up of each: on a GPU, if they cannot have
-    wide loads.
+    wide loads. There it is also slow to repeat a long run without wide loads, though XLA is no
+    faster on an odd number of elements.
     """
     blocks = axis_blocks(shape, full)
     if len(blocks) < 2 or not _is_large(setting, math.prod(full)):
@@ -144,4 +130,6 @@ def has_narrow_broadcast(
     has_run, run = blocks[0]
     if setting.device.is_cpu:
         return not has_run and run < (256 if is_cheap else 48)
-    return not has_run and run < (8192 if is_cheap and run % 4 else 32)
+    if has_run:
+        return is_cheap and run >= 1000 and run % 4 != 0 and math.prod(full) % 2 == 0
+    return run < (8192 if is_cheap and run % 4 else 32)
