@@ -77,6 +77,29 @@ def test_shapes(tile_backend, name, members):
     assert any((tiling.members > 1) == (members > 1) for tiling in used)
 
 
+@pytest.mark.parametrize(
+    ("shape", "groups", "dtype"),
+    [
+        ((3, 3, 3, 1392), 8, "bfloat16"),
+        ((3, 3, 5, 696), 4, "float32"),
+        ((2, 3, 3, 1024), 1, "float16"),
+        ((2, 2, 3, 1740), 6, "float32"),
+    ],
+)
+def test_a_wide_tile_holds_whole_groups(tile_backend, shape, groups, dtype):
+    with choosing(lambda found: max(found, key=lambda t: (t.walk.across, -t.members))) as used:
+        check_norm(tile_backend, "group", shape, dtype, groups=groups, activation="silu")
+    assert {tiling.load.is_forward for tiling in used} == {False, True}
+    assert all(tiling.walk.across > 64 and tiling.party_tiles == 1 for tiling in used)
+
+
+def test_wide_groups_of_few_pixels_need_no_meeting():
+    norm = with_gradient(lambda x: jaxmps.group_norm(x, num_groups=8))
+    launches = launches_of(NVIDIA_GPU, norm, jax.ShapeDtypeStruct((2048, 3, 3, 1392), "float32"))
+    for kernel in ("norm_tiles", "norm_tiles_backward"):
+        assert_regime(launches, f"{kernel} -meets")
+
+
 @settings(max_examples=25)
 @given(
     st.sampled_from([name for name in SHAPES if name != "short runs"]),

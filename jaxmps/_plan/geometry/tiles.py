@@ -24,6 +24,7 @@ from .walk import MAX_CHAIN, Extent, Walk
 
 # The arrays of `Cells` in norm_tiles.metal.
 _CELL_ARRAYS = 6
+_MOST_ACROSS = 64
 _MOST_STEPS = 64
 _MOST_PARTS = 16
 SECTOR_BYTES = 32
@@ -220,8 +221,12 @@ def _column_walks(setting: Setting, extent: Extent, pack_size: int, load: Load) 
     folds = folds_for(row, size)
     packs = folds * row // size
     fewest = min(packs, ceil_div(SECTOR_BYTES, size * min(load.element_bytes)))
-    widths = {n for n in range(fewest, 65) if packs % n == 0}
+    widths = {n for n in range(fewest, _MOST_ACROSS + 1) if packs % n == 0}
     widths |= {n for n in (4, 8, 16, 32) if n <= packs}
+    # A wider tile pays only if it holds whole groups, and so has no other tile to meet.
+    whole_groups = math.lcm(load.group_size, size) // size
+    if extent.inner == folds == 1 and whole_groups > _MOST_ACROSS:
+        widths.add(whole_groups)
     for across, threads in itertools.product(sorted(widths), (32, 64, 128, TILE_THREADS)):
         if down := min(threads // across, ceil_div(extent.outer, folds)):
             yield Walk(extent, variant, False, across, down, size, folds)
