@@ -48,8 +48,9 @@ def _result_types(coefficient: ShapedArray, value: ShapedArray, either: bool) ->
 
 
 def _evaluate(coefficient: jax.Array, value: jax.Array, either: bool) -> list[jax.Array]:
-    is_zero = (coefficient == 0) | (value == 0) if either else coefficient == 0
-    return [jnp.where(is_zero, 0, coefficient * value)]
+    # Compared by itself, a broadcast cotangent would cost XLA a launch and an array of flags.
+    decisive = jnp.where(value == 0, value, coefficient) if either else coefficient
+    return [jnp.where(decisive == 0, 0, coefficient * value)]
 
 
 def _jvp(

@@ -56,8 +56,8 @@ def _hinge(spec: LossSpec, y: jax.Array, t: jax.Array) -> _Term:
 
 
 def _huber(spec: LossSpec, y: jax.Array, t: jax.Array) -> _Term:
-    gap = y - t
-    derivative = jnp.where(jnp.abs(gap) > spec.delta, spec.delta * jnp.sign(gap), gap)
+    gap, delta = y - t, spec.delta
+    derivative = jnp.where(gap > delta, delta, jnp.where(gap < -delta, -delta, gap))
     return _of_gap(derivative * (gap - derivative / 2), derivative)
 
 
