@@ -86,9 +86,11 @@ def test_shapes(tile_backend, name, members):
         ((2, 2, 3, 1740), 6, "float32"),
     ],
 )
-def test_a_wide_tile_holds_whole_groups(tile_backend, shape, groups, dtype):
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_a_wide_tile_holds_whole_groups(tile_backend, shape, groups, dtype, has_residual):
+    options = dict(activation="relu", residual_dtype=dtype) if has_residual else {}
     with choosing(lambda found: max(found, key=lambda t: (t.walk.across, -t.members))) as used:
-        check_norm(tile_backend, "group", shape, dtype, groups=groups, activation="silu")
+        check_norm(tile_backend, "group", shape, dtype, groups=groups, **options)
     assert {tiling.load.is_forward for tiling in used} == {False, True}
     assert all(tiling.walk.across > 64 and tiling.party_tiles == 1 for tiling in used)
 
