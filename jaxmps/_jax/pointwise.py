@@ -49,7 +49,7 @@ def _result_types(coefficient: ShapedArray, value: ShapedArray, either: bool) ->
 
 def _evaluate(coefficient: jax.Array, value: jax.Array, either: bool) -> list[jax.Array]:
     # Compared by itself, a broadcast cotangent would cost XLA a launch and an array of flags.
-    decisive = jnp.where(value == 0, value, coefficient) if either else coefficient
+    decisive = jnp.where(value == 0, 0, coefficient) if either else coefficient
     return [jnp.where(decisive == 0, 0, coefficient * value)]
 
 
