@@ -301,6 +301,7 @@ def test_the_reference_takes_over_only_if_no_backend_is_named(native_backend, mo
 LEFT_TO_XLA_ON_A_GPU = {
     "runs without wide loads": (lambda x: jaxmps.multiply(x, x[:, :1]), (4096, 260), (4096, 258)),
     "a long unaligned row": (lambda x: jaxmps.divide(x, x[:1]), (2048, 1004), (2048, 1001)),
+    "a shorter one": (lambda x: jaxmps.multiply(x, x[:1]), (1 << 15, 65), (1 << 15, 97)),
     "an even size": (lambda x: jaxmps.multiply(x, x[:1]), (2049, 1001), (2050, 1001)),
     "dot products": (lambda x: jaxmps.loss(x, x, kind="cosine_distance"), (64, 64), (1 << 14, 64)),
     "few pixels": (jaxmps.instance_norm, (1024, 2, 2, 512), (1024, 1, 3, 512)),

@@ -131,5 +131,5 @@ def has_slow_broadcast(
     if setting.device.is_cpu:
         return not has_run and run < (256 if is_cheap else 48)
     if has_run:
-        return is_cheap and run >= 1000 and run % 4 != 0 and math.prod(full) % 2 == 0
+        return is_cheap and run >= 80 and run % 4 != 0 and math.prod(full) % 2 == 0
     return run < (8192 if is_cheap and run % 4 else 32)
