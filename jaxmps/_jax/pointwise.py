@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.core import ShapedArray
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad, mlir
@@ -143,13 +144,27 @@ def _chain(
     return differentiable(*_alike(*args))
 
 
+_unfoldable_p = new_primitive("jaxmps_unfoldable")
+
+
 def unfoldable(x: jax.Array) -> jax.Array:
     """x, hidden from XLA's algebra.
 
     That would gather constants, turning (1 - y) + 1e-8 into 1 - y, and would turn (a / b) / b into
-    a / (b * b). A select is something that every platform has, and that fuses.
+    a / (b * b).
     """
-    return jnp.where(x == x, x, -x)
+    return _unfoldable_p.bind(x)[0]
+
+
+_unfoldable_p.def_abstract_eval(lambda x: [x])
+ad.deflinear2(_unfoldable_p, lambda cotangents, _: _unfoldable_p.bind(*cotangents))
+define_batching(_unfoldable_p, lambda x, axes: _unfoldable_p.bind(jnp.moveaxis(x[0], axes[0], 0)))
+# A select is something that every platform has, and that fuses. On a CPU it can slow a loop
+# threefold, and there XLA drops barriers after its algebra, in time to fuse.
+mlir.register_lowering(_unfoldable_p, mlir.lower_fun(lambda x: [jnp.where(x == x, x, -x)]))
+mlir.register_lowering(
+    _unfoldable_p, mlir.lower_fun(lambda x: [lax.optimization_barrier(x)]), platform="cpu"
+)
 
 
 def parted(tangent: jax.Array, factor: jax.Array) -> jax.Array:
