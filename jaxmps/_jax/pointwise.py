@@ -54,6 +54,15 @@ def _evaluate(coefficient: jax.Array, value: jax.Array, either: bool) -> list[ja
     return [jnp.where(decisive == 0, 0, coefficient * value)]
 
 
+def _evaluate_on_gpu(coefficient: jax.Array, value: jax.Array, either: bool) -> list[jax.Array]:
+    """Compares neither factor by itself, as both may be broadcasts. That would slow a CPU."""
+    if not either:
+        return _evaluate(coefficient, value, either)
+    product = coefficient * value
+    first, second = (jnp.where(product == product, 1, x) == 0 for x in (coefficient, value))
+    return [jnp.where(first | second, 0, product)]
+
+
 def _jvp(
     primals: Sequence[jax.Array], tangents: Sequence[jax.Array | ad.Zero], either: bool
 ) -> tuple[list[jax.Array], list[jax.Array]]:
@@ -71,18 +80,18 @@ def _transpose(
     return [*_times_p.bind(cotangent, value, either=either), None]
 
 
-def _batch(
-    operands: Sequence[jax.Array], axes: Sequence[int | None], either: bool
-) -> list[jax.Array]:
+def _batch_first(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
     pairs = zip(operands, axes, strict=True)
-    moved = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
-    return _times_p.bind(*_alike(*moved), either=either)
+    return _alike(*(x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs))
 
 
 ad.primitive_jvps[_times_p] = _jvp
 ad.primitive_transposes[_times_p] = _transpose
-define_batching(_times_p, _batch)
+define_batching(
+    _times_p, lambda x, axes, either: _times_p.bind(*_batch_first(x, axes), either=either)
+)
 mlir.register_lowering(_times_p, mlir.lower_fun(_evaluate))
+mlir.register_lowering(_times_p, mlir.lower_fun(_evaluate_on_gpu), platform="cuda")
 
 
 def with_derivatives(formula: Callable[..., Sequence[ArrayLike]], *args: jax.Array) -> jax.Array:
@@ -147,23 +156,37 @@ def _chain(
 _unfoldable_p = new_primitive("jaxmps_unfoldable")
 
 
-def unfoldable(x: jax.Array) -> jax.Array:
+def unfoldable(x: jax.Array, beside: jax.Array | None = None) -> jax.Array:
     """x, hidden from XLA's algebra.
 
     That would gather constants, turning (1 - y) + 1e-8 into 1 - y, and would turn (a / b) / b into
-    a / (b * b).
+    a / (b * b). A broadcast x is hidden more cheaply `beside` a full array of its shape, but is
+    then wrong wherever that array is NaN.
     """
-    return _unfoldable_p.bind(x)[0]
+    return _unfoldable_p.bind(x, *([] if beside is None else [beside]))[0]
 
 
-_unfoldable_p.def_abstract_eval(lambda x: [x])
+def _hide_by_select(*operands: jax.Array) -> list[jax.Array]:
+    x, compared = operands[0], operands[-1]
+    return [jnp.where(compared == compared, x, -x)]
+
+
+def _unfoldable_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array | ad.Zero]
+) -> tuple[list[jax.Array], list[jax.Array | ad.Zero]]:
+    tangent = tangents[0] if isinstance(tangents[0], ad.Zero) else unfoldable(tangents[0])
+    return _unfoldable_p.bind(*primals), [tangent]
+
+
+_unfoldable_p.def_abstract_eval(lambda x, *_: [x])
 ad.deflinear2(_unfoldable_p, lambda cotangents, _: _unfoldable_p.bind(*cotangents))
-define_batching(_unfoldable_p, lambda x, axes: _unfoldable_p.bind(jnp.moveaxis(x[0], axes[0], 0)))
+ad.primitive_jvps[_unfoldable_p] = _unfoldable_jvp
+define_batching(_unfoldable_p, lambda x, axes: _unfoldable_p.bind(*_batch_first(x, axes)))
 # A select is something that every platform has, and that fuses. On a CPU it can slow a loop
 # threefold, and there XLA drops barriers after its algebra, in time to fuse.
-mlir.register_lowering(_unfoldable_p, mlir.lower_fun(lambda x: [jnp.where(x == x, x, -x)]))
+mlir.register_lowering(_unfoldable_p, mlir.lower_fun(_hide_by_select))
 mlir.register_lowering(
-    _unfoldable_p, mlir.lower_fun(lambda x: [lax.optimization_barrier(x)]), platform="cpu"
+    _unfoldable_p, mlir.lower_fun(lambda x, *_: [lax.optimization_barrier(x)]), platform="cpu"
 )
 
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import ARITHMETIC, check_arithmetic
-from harness import DTYPES, run
+from harness import DTYPES, assert_close, run, wide
 from hypothesis import given
 from hypothesis import strategies as st
 from plans import assert_regime, launches_of
@@ -93,6 +93,48 @@ def test_no_gradient_at_a_limit_and_nan_passes_the_clamp(backend):
         run(jax.grad(lambda x: clamp(x).sum()), x, backend=backend), [0, 1, 0, 0]
     )
     assert np.isnan(clamp(np.float32("nan")))
+
+
+def test_a_zero_factor_wins_in_the_references_gradient_on_each_platform(native_backend):
+    values = np.float32([0, -0.0, 2, -3, np.inf, -np.inf, np.nan])
+    b, dy = values[:, None], np.tile(values, (len(values), 1))
+
+    def gradient(a, b, dy):
+        return jax.vjp(lambda a: jaxmps.multiply(a, b, backend="reference"), a)[1](dy)[0]
+
+    with np.errstate(invalid="ignore"):
+        expected = np.where((b == 0) | (dy == 0), 0, np.float64(b) * dy)
+    np.testing.assert_array_equal(jax.jit(gradient)(np.ones_like(dy), b, dy), expected)
+
+
+@pytest.mark.parametrize("shape", [(), (1, 5), (4, 1)])
+def test_the_reference_does_not_take_a_constant_divisors_reciprocal(native_backend, rng, shape):
+    # That is subnormal, and so may count as 0.
+    a, b = (np.float32(rng.uniform(1e38, 2e38, size)) for size in [(4, 5), shape])
+    found = jax.jit(lambda a: jaxmps.divide(a, b, backend="reference"))(a)
+    np.testing.assert_allclose(found, np.float64(a) / b, rtol=1e-6)
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)])
+def test_mapped_second_derivatives_with_a_broadcast_divisor(native_backend, rng, axes):
+    a, b = (
+        np.float32(rng.uniform(1, 2, (3,) * (axis == 0) + shape))
+        for axis, shape in zip(axes, [(4, 5), (4, 1)], strict=True)
+    )
+
+    def gradient(a, b):
+        return jax.grad(lambda b: jaxmps.divide(a, b, backend="reference").sum())(b).sum()
+
+    by_a, by_b = jax.jit(jax.vmap(jax.grad(gradient, (0, 1)), axes))(a, b)
+    a, b = (np.broadcast_to(x, (3, 4, 5)) for x in wide((a, b)))
+    assert_close(by_a, -1 / b**2)
+    assert_close(by_b, (2 * a / b**3).sum(-1, keepdims=True))
+
+
+def test_a_nan_dividend_has_the_usual_derivative(native_backend):
+    a, b = np.float32([[np.nan, 1], [2, np.nan]]), np.float32([[4], [-8]])
+    gradient = jax.grad(lambda a: jaxmps.divide(a, b, backend="reference").sum())
+    np.testing.assert_array_equal(jax.jit(gradient)(a), np.broadcast_to(1 / b, a.shape))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -21,6 +21,12 @@ def _division(a: jax.Array, b: jax.Array) -> _Term:
     return a / b, 1 / b, -unfoldable(a / b) / b
 
 
+def _division_by_broadcast(a: jax.Array, b: jax.Array) -> _Term:
+    # XLA would multiply by b's reciprocal, which can be subnormal.
+    divisor = unfoldable(b, beside=a)
+    return a / divisor, 1 / b, -unfoldable(a / divisor) / divisor
+
+
 _OPERATORS: dict[str, Callable[[jax.Array, jax.Array], _Term]] = {
     "add": lambda a, b: (a + b, 1.0, 1.0),
     "subtract": lambda a, b: (a - b, 1.0, -1.0),
@@ -38,7 +44,8 @@ def _scaled(x: jax.Array, scale: float, is_hidden: bool) -> jax.Array:
 def _formula(
     spec: ArithmeticSpec, are_hidden: tuple[bool, bool], a: jax.Array, b: jax.Array
 ) -> _Term:
-    z, by_a, by_b = _OPERATORS[spec.name](
+    divides_by_broadcast = spec.name == "divide" and are_hidden[1]
+    z, by_a, by_b = (_division_by_broadcast if divides_by_broadcast else _OPERATORS[spec.name])(
         _scaled(a, spec.primary_scale, are_hidden[0]),
         _scaled(b, spec.secondary_scale, are_hidden[1]),
     )
@@ -58,9 +65,9 @@ def arithmetic(spec: ArithmeticSpec, inputs: ArithmeticInputs) -> jax.Array:
     if spec.name == "subtract" and b.shape != full:
         # b's gradient is then negated after its sum, which a CPU does up to twice as fast.
         spec, b = dataclasses.replace(spec, name="add"), -b
-    # A broadcast hides an operand from XLA's algebra, unless it divides. A select on one would
-    # cost a pass for its mask.
-    are_hidden = a.shape != full, b.shape != full and spec.name != "divide"
+    # A broadcast hides an operand from XLA's algebra. Comparing one for a select would cost a
+    # pass for the mask.
+    are_hidden = a.shape != full, b.shape != full
     # Without a constant of ours, or a single number, that algebra has nothing to gather.
     is_bare = spec.primary_scale == spec.secondary_scale == 1 and spec.name != "divide"
     if is_bare and a.size != 1 and b.size != 1:
