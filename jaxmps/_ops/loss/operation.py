@@ -26,6 +26,7 @@ _Saved = SoftmaxSaved[jax.Array] | None
 
 _DERIVATIVES = dict(predictions="by_first", labels="by_second", weights="by_weight")
 _TRIVIAL_KINDS = ("mean_absolute_error", "mean_squared_error", "hinge")
+_PIECEWISE_KINDS = ("mean_absolute_error", "hinge", "huber")
 # Beside the weights. Each is linear while the other inputs are fixed.
 _LINEAR_INPUTS = {
     SOFTMAX: ("labels",),
@@ -92,6 +93,8 @@ class ElementwiseLoss(_Loss[None]):
     def suits_kernels(self, setting: Setting, inputs: _Inputs) -> bool:
         y, is_trivial = inputs.predictions, self.spec.kind in _TRIVIAL_KINDS
         if is_trivial and limits.is_mostly_conversion(setting, y.shape, y.dtype.itemsize):
+            return False
+        if limits.loads_only_pairs(setting, y.size, self.spec.kind in _PIECEWISE_KINDS):
             return False
         return suits_formula(setting, inputs)
 

@@ -97,6 +97,16 @@ def is_mostly_conversion(setting: Setting, shape: Sequence[int], element_bytes: 
     return setting.device.is_cpu and element_bytes == 2 and is_wide
 
 
+def loads_only_pairs(setting: Setting, elements: int, is_piecewise: bool) -> bool:
+    """Whether XLA is faster at a loss on a GPU, by loading two elements where the kernel loads one.
+
+    On the largest arrays the kernel catches up, unless its formula has many comparisons.
+    """
+    is_slower = is_piecewise or elements * setting.items < 1 << 24
+    is_large = _is_large(setting, elements)
+    return not setting.device.is_cpu and elements % 4 == 2 and is_large and is_slower
+
+
 def has_cheap_broadcast(setting: Setting, shapes: Sequence[Sequence[int]]) -> bool:
     """Whether a CPU would spend more on expanding an operand than on a trivial formula."""
     sizes = [math.prod(shape) for shape in shapes]
