@@ -16,22 +16,18 @@ from .spec import ArithmeticInputs, ArithmeticSpec
 _Term = tuple[jax.Array, ArrayLike, ArrayLike]
 
 
-def _division(a: jax.Array, b: jax.Array) -> _Term:
-    # Dividing twice, since b * b can overflow where the derivative does not.
-    return a / b, 1 / b, -unfoldable(a / b) / b
-
-
-def _division_by_broadcast(a: jax.Array, b: jax.Array) -> _Term:
-    # XLA would multiply by b's reciprocal, which can be subnormal.
-    divisor = unfoldable(b, beside=a)
-    return a / divisor, 1 / b, -unfoldable(a / divisor) / divisor
+def _division(a: jax.Array, b: jax.Array, is_broadcast: bool) -> _Term:
+    # XLA would multiply by the reciprocal of a broadcast, which can be subnormal.
+    divisor = unfoldable(b, beside=a) if is_broadcast else b
+    # Dividing twice, since b * b can overflow where the derivative does not. Negating first keeps
+    # XLA from reading the stored quotient as well as a.
+    return a / divisor, 1 / b, unfoldable(-a / divisor) / divisor
 
 
 _OPERATORS: dict[str, Callable[[jax.Array, jax.Array], _Term]] = {
     "add": lambda a, b: (a + b, 1.0, 1.0),
     "subtract": lambda a, b: (a - b, 1.0, -1.0),
     "multiply": lambda a, b: (a * b, b, a),
-    "divide": _division,
 }
 
 
@@ -44,8 +40,8 @@ def _scaled(x: jax.Array, scale: float, is_hidden: bool) -> jax.Array:
 def _formula(
     spec: ArithmeticSpec, are_hidden: tuple[bool, bool], a: jax.Array, b: jax.Array
 ) -> _Term:
-    divides_by_broadcast = spec.name == "divide" and are_hidden[1]
-    z, by_a, by_b = (_division_by_broadcast if divides_by_broadcast else _OPERATORS[spec.name])(
+    operators = _OPERATORS | {"divide": functools.partial(_division, is_broadcast=are_hidden[1])}
+    z, by_a, by_b = operators[spec.name](
         _scaled(a, spec.primary_scale, are_hidden[0]),
         _scaled(b, spec.secondary_scale, are_hidden[1]),
     )
