@@ -305,6 +305,11 @@ LEFT_TO_XLA_ON_A_GPU = {
     "an even size": (lambda x: jaxmps.multiply(x, x[:1]), (2049, 1001), (2050, 1001)),
     "pairs": (lambda x: jaxmps.loss(x, x, kind="log"), (32770, 513), (32702, 513)),
     "piecewise pairs": (lambda x: jaxmps.loss(x, x, kind="hinge"), (32769, 513), (32770, 513)),
+    "unaligned items": (
+        jax.vmap(lambda x: jaxmps.loss(x, x, kind="log")),
+        (64, 20000),
+        (64, 20001),
+    ),
     "dot products": (lambda x: jaxmps.loss(x, x, kind="cosine_distance"), (64, 64), (1 << 14, 64)),
     "few pixels": (jaxmps.instance_norm, (1024, 2, 2, 512), (1024, 1, 3, 512)),
     "few bytes": (jaxmps.instance_norm, (1 << 14, 3, 3, 16), (1 << 14, 3, 3, 12)),

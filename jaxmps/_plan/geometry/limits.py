@@ -100,11 +100,11 @@ def is_mostly_conversion(setting: Setting, shape: Sequence[int], element_bytes: 
 def loads_only_pairs(setting: Setting, elements: int, is_piecewise: bool) -> bool:
     """Whether XLA is faster at a loss on a GPU, by loading two elements where the kernel loads one.
 
-    On the largest arrays the kernel catches up, unless its formula has many comparisons.
+    On the largest items the kernel catches up, unless its formula has many comparisons.
     """
-    is_slower = is_piecewise or elements * setting.items < 1 << 24
-    is_large = _is_large(setting, elements)
-    return not setting.device.is_cpu and elements % 4 == 2 and is_large and is_slower
+    has_pairs = elements % 4 != 0 and elements * setting.items % 2 == 0
+    is_slower = _is_large(setting, elements) and (is_piecewise or elements < 1 << 24)
+    return not setting.device.is_cpu and has_pairs and is_slower
 
 
 def has_cheap_broadcast(setting: Setting, shapes: Sequence[Sequence[int]]) -> bool:
