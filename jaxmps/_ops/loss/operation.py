@@ -94,7 +94,11 @@ class ElementwiseLoss(_Loss[None]):
         y, is_trivial = inputs.predictions, self.spec.kind in _TRIVIAL_KINDS
         if is_trivial and limits.is_mostly_conversion(setting, y.shape, y.dtype.itemsize):
             return False
-        if limits.loads_only_pairs(setting, y.size, self.spec.kind in _PIECEWISE_KINDS):
+        # The reference's two precise logarithms cost the log loss more than these shapes do.
+        if self.spec.kind != "log" and (
+            limits.loads_only_pairs(setting, y.size, self.spec.kind in _PIECEWISE_KINDS)
+            or limits.has_short_sums(setting, y.size, y.dtype.itemsize)
+        ):
             return False
         return suits_formula(setting, inputs)
 

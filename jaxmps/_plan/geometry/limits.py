@@ -107,6 +107,12 @@ def loads_only_pairs(setting: Setting, elements: int, is_piecewise: bool) -> boo
     return not setting.device.is_cpu and has_pairs and is_slower
 
 
+def has_short_sums(setting: Setting, elements: int, element_bytes: int) -> bool:
+    """Whether a GPU has too little to read in each item to hide the cost of summing it."""
+    is_short = elements * element_bytes < 12 << 10
+    return not setting.device.is_cpu and is_short and _is_large(setting, elements)
+
+
 def has_cheap_broadcast(setting: Setting, shapes: Sequence[Sequence[int]]) -> bool:
     """Whether a CPU would spend more on expanding an operand than on a trivial formula."""
     sizes = [math.prod(shape) for shape in shapes]
