@@ -275,8 +275,8 @@ LEFT_TO_XLA = {
         (1 << 20, 2),
     ),
     "tiny items with a sum each": (
-        lambda x, backend: jax.vmap(partial(jaxmps.loss, kind="huber", backend=backend))(x, x),
-        [(1 << 9, 1 << 12), (1 << 10, 3)],
+        lambda x, backend: jax.vmap(partial(jaxmps.loss, kind="log", backend=backend))(x, x),
+        [(1 << 10, 1 << 11), (1 << 10, 3)],
         (1 << 20, 3),
     ),
 }
@@ -307,10 +307,9 @@ LEFT_TO_XLA_ON_A_GPU = {
     "a long unaligned row": (lambda x: jaxmps.divide(x, x[:1]), (2048, 1004), (2048, 1001)),
     "a shorter one": (lambda x: jaxmps.multiply(x, x[:1]), (1 << 15, 65), (1 << 15, 97)),
     "an even size": (lambda x: jaxmps.multiply(x, x[:1]), (2049, 1001), (2050, 1001)),
-    "pairs": (squared_error, (32770, 513), (32702, 513)),
+    "a modest loss": (squared_error, (32770, 513), (32702, 513)),
     "piecewise pairs": (lambda x: jaxmps.loss(x, x, kind="hinge"), (32769, 513), (32770, 513)),
-    "unaligned items": (jax.vmap(squared_error), (64, 20000), (64, 20001)),
-    "short items": (jax.vmap(squared_error), (1024, 3072), (1024, 3068)),
+    "its items": (jax.vmap(squared_error), (4, 1 << 24), (8, 1 << 23)),
     "dot products": (lambda x: jaxmps.loss(x, x, kind="cosine_distance"), (64, 64), (1 << 14, 64)),
     "few pixels": (jaxmps.instance_norm, (1024, 2, 2, 512), (1024, 1, 3, 512)),
     "few bytes": (jaxmps.instance_norm, (1 << 14, 3, 3, 16), (1 << 14, 3, 3, 12)),

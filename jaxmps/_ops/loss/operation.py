@@ -27,6 +27,8 @@ _Saved = SoftmaxSaved[jax.Array] | None
 _DERIVATIVES = dict(predictions="by_first", labels="by_second", weights="by_weight")
 _TRIVIAL_KINDS = ("mean_absolute_error", "mean_squared_error", "hinge")
 _PIECEWISE_KINDS = ("mean_absolute_error", "hinge", "huber")
+# The kernels' logarithm is quicker than XLA's.
+_COSTLY_KINDS = ("sigmoid_cross_entropy", "log")
 # Beside the weights. Each is linear while the other inputs are fixed.
 _LINEAR_INPUTS = {
     SOFTMAX: ("labels",),
@@ -91,14 +93,11 @@ class ElementwiseLoss(_Loss[None]):
         return reference.elementwise(self.spec, inputs), None
 
     def suits_kernels(self, setting: Setting, inputs: _Inputs) -> bool:
-        y, is_trivial = inputs.predictions, self.spec.kind in _TRIVIAL_KINDS
+        y, kind = inputs.predictions, self.spec.kind
+        is_trivial, is_piecewise = kind in _TRIVIAL_KINDS, kind in _PIECEWISE_KINDS
         if is_trivial and limits.is_mostly_conversion(setting, y.shape, y.dtype.itemsize):
             return False
-        # The reference's two precise logarithms cost the log loss more than these shapes do.
-        if self.spec.kind != "log" and (
-            limits.loads_only_pairs(setting, y.size, self.spec.kind in _PIECEWISE_KINDS)
-            or limits.has_short_sums(setting, y.size, y.dtype.itemsize)
-        ):
+        if kind not in _COSTLY_KINDS and limits.is_cheaper_fused(setting, y.size, is_piecewise):
             return False
         return suits_formula(setting, inputs)
 

@@ -97,20 +97,15 @@ def is_mostly_conversion(setting: Setting, shape: Sequence[int], element_bytes: 
     return setting.device.is_cpu and element_bytes == 2 and is_wide
 
 
-def loads_only_pairs(setting: Setting, elements: int, is_piecewise: bool) -> bool:
-    """Whether XLA is faster at a loss on a GPU, by loading two elements where the kernel loads one.
+def is_cheaper_fused(setting: Setting, elements: int, is_piecewise: bool) -> bool:
+    """Whether XLA is faster on a GPU at a loss that is bound by memory.
 
-    On the largest items the kernel catches up, unless its formula has many comparisons.
+    Only very large items hide the cost of the kernels' launches and sums. Even then, a formula with
+    many comparisons falls behind where XLA loads pairs of elements and the kernel single ones.
     """
     has_pairs = elements % 4 != 0 and elements * setting.items % 2 == 0
-    is_slower = _is_large(setting, elements) and (is_piecewise or elements < 1 << 24)
-    return not setting.device.is_cpu and has_pairs and is_slower
-
-
-def has_short_sums(setting: Setting, elements: int, element_bytes: int) -> bool:
-    """Whether a GPU has too little to read in each item to hide the cost of summing it."""
-    is_short = elements * element_bytes < 12 << 10
-    return not setting.device.is_cpu and is_short and _is_large(setting, elements)
+    is_slower = elements < 1 << 24 or (is_piecewise and has_pairs)
+    return not setting.device.is_cpu and is_slower and _is_large(setting, elements)
 
 
 def has_cheap_broadcast(setting: Setting, shapes: Sequence[Sequence[int]]) -> bool:
