@@ -36,7 +36,7 @@ def main() -> None:
     )
     parser.add_argument("--only", default="", help="only workloads whose label contains this")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
-    parser.add_argument("--seed", type=int, default=41, help="of the sweep; tune on another")
+    parser.add_argument("--seed", type=int, default=47, help="of the sweep; tune on another")
     parser.add_argument("--save", type=Path, help="put the suites' raw results in this JSON file")
     parser.add_argument("--chart", type=Path, help="draw the layers suite in this image file")
     args = parser.parse_args()
