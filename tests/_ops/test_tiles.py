@@ -86,9 +86,9 @@ def test_shapes(tile_backend, name, members):
         ((2, 2, 3, 1740), 6, "float32"),
     ],
 )
-@pytest.mark.parametrize("has_residual", [False, True])
-def test_a_wide_tile_holds_whole_groups(tile_backend, shape, groups, dtype, has_residual):
-    options = dict(activation="relu", residual_dtype=dtype) if has_residual else {}
+@pytest.mark.parametrize("activation", [None, "silu", "relu"])
+def test_a_wide_tile_holds_whole_groups(tile_backend, shape, groups, dtype, activation):
+    options = dict(activation=activation, residual_dtype=dtype if activation == "relu" else None)
     with choosing(lambda found: max(found, key=lambda t: (t.walk.across, -t.members))) as used:
         check_norm(tile_backend, "group", shape, dtype, groups=groups, **options)
     assert {tiling.load.is_forward for tiling in used} == {False, True}
