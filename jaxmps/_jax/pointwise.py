@@ -180,7 +180,7 @@ def _unfoldable_jvp(
 
 _unfoldable_p.def_abstract_eval(lambda x, *_: [x])
 ad.deflinear2(_unfoldable_p, lambda cotangents, _: _unfoldable_p.bind(*cotangents))
-ad.primitive_jvps[_unfoldable_p] = _unfoldable_jvp
+ad.primitive_jvps[_unfoldable_p] = _unfoldable_jvp  # it is not linear in `beside`
 define_batching(_unfoldable_p, lambda x, axes: _unfoldable_p.bind(*_batch_first(x, axes)))
 # A select is something that every platform has, and that fuses. On a CPU it can slow a loop
 # threefold, and there XLA drops barriers after its algebra, in time to fuse.

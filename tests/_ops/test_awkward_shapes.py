@@ -297,11 +297,11 @@ def test_the_reference_takes_over_only_if_no_backend_is_named(native_backend, mo
     assert runs_kernels(awkward)
 
 
-# Each with a shape that a GPU's kernels take, and a neighbour that only a CPU's do.
 def squared_error(x):
     return jaxmps.loss(x, x, kind="mean_squared_error")
 
 
+# Each with a shape that a GPU's kernels take, and a neighbour that only a CPU's do.
 LEFT_TO_XLA_ON_A_GPU = {
     "runs without wide loads": (lambda x: jaxmps.multiply(x, x[:, :1]), (4096, 260), (4096, 258)),
     "a long unaligned row": (lambda x: jaxmps.divide(x, x[:1]), (2048, 1004), (2048, 1001)),

@@ -40,11 +40,12 @@ def _scaled(x: jax.Array, scale: float, is_hidden: bool) -> jax.Array:
 def _formula(
     spec: ArithmeticSpec, are_hidden: tuple[bool, bool], a: jax.Array, b: jax.Array
 ) -> _Term:
-    operators = _OPERATORS | {"divide": functools.partial(_division, is_broadcast=are_hidden[1])}
-    z, by_a, by_b = operators[spec.name](
-        _scaled(a, spec.primary_scale, are_hidden[0]),
-        _scaled(b, spec.secondary_scale, are_hidden[1]),
-    )
+    a = _scaled(a, spec.primary_scale, are_hidden[0])
+    b = _scaled(b, spec.secondary_scale, are_hidden[1])
+    if spec.name == "divide":
+        z, by_a, by_b = _division(a, b, is_broadcast=are_hidden[1])
+    else:
+        z, by_a, by_b = _OPERATORS[spec.name](a, b)
     z = unfoldable(z) + spec.bias if spec.bias else z
     term = z, by_a * spec.primary_scale, by_b * spec.secondary_scale
     for limit, reaches in (spec.minimum, jnp.less_equal), (spec.maximum, jnp.greater_equal):
