@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from .workloads import OTHER_LOSSES, Workload
+from .workloads import OTHER_LOSSES, ROW_NORMS, Workload
 
 
 def layers(gpu: bool) -> list[Workload]:
@@ -109,12 +109,35 @@ def cliffs(gpu: bool) -> list[Workload]:
     ]
 
 
+def plain(gpu: bool) -> list[Workload]:
+    """Without kernels, as on a TPU."""
+    n = 8 if gpu else 1
+    rows = [
+        Workload("batch norm", (32 * n, 56, 56, 64), activation="relu"),
+        Workload("batch norm", (32 * n, 14, 14, 1024)),
+        Workload("batch norm", (32 * n, 64, 56, 56), channel_axis=1),
+        Workload("frozen batch norm", (32 * n, 56, 56, 64), activation="relu"),
+        Workload("instance norm", (8 * n, 128, 128, 64)),
+        Workload("instance norm", (8 * n, 64, 128, 128), channel_axis=1),
+        Workload("group norm", (4 * n, 64, 64, 320), activation="silu"),
+        Workload("group norm", (4 * n, 320, 64, 64), channel_axis=1),
+        *(Workload(name, (8192 * n, 768)) for name in ("layer norm", "RMS norm")),
+        *(Workload(name, (2048 * n, 4096)) for name in ROW_NORMS),
+        Workload("cross entropy", (512 * n, 32000)),
+        Workload("cross entropy", (262144 * n, 21)),
+        Workload("soft cross entropy", (8192 * n, 1000)),
+    ]
+    dtypes = ["float32", "bfloat16"] if gpu else ["float32"]
+    return [dataclasses.replace(w, dtype=d, backend="reference") for w in rows for d in dtypes]
+
+
 SUITES = {
     "cliffs": cliffs,
     "layers": layers,
     "row-norms": row_norms,
     "row-shapes": row_shapes,
     "others": others,
+    "plain": plain,
     "small": small,
     "shapes": shapes,
 }

@@ -42,6 +42,8 @@ class Workload:
     secondary_shape: tuple[int, ...] | None = None  # for arithmetic
     groups: int = 32  # for group norm
     is_mapped: bool = False  # by `vmap` over axis 0; not for norms
+    activation: str | None = None  # a name in `jax.nn`, for image norms
+    backend: str | None = None
 
     @property
     def label(self) -> str:
@@ -50,7 +52,8 @@ class Workload:
         layout = {-1: " NHWC", 1: " NCHW"}[self.channel_axis] if has_layout else ""
         sizes = ", ".join("×".join(map(str, shape)) for shape in shapes)  # noqa: RUF001
         groups = f" in {self.groups}" * (self.operation == "group norm" and self.groups != 32)
-        return f"{'vmap of ' * self.is_mapped}{self.operation}{layout} {sizes}{groups} {self.dtype}"
+        name = ", ".join(filter(None, [self.operation, self.activation]))
+        return f"{'vmap of ' * self.is_mapped}{name}{layout} {sizes}{groups} {self.dtype}"
 
     @property
     def floor_bytes(self) -> int:
@@ -107,28 +110,30 @@ class Workload:
         return self._mapped(self._in_xla, *args)
 
     def _in_jaxmps(self, *args: Any) -> Any:
-        axis = self.channel_axis
+        axis, backend = self.channel_axis, self.backend
+        image = dict(channel_axis=axis, activation=self.activation, backend=backend)
         match self.operation:
             case "batch norm":
-                return jaxmps.batch_norm(*args, channel_axis=axis)[0]
+                return jaxmps.batch_norm(*args, **image)[0]
             case "frozen batch norm":
-                return jaxmps.batch_norm_inference(*args, channel_axis=axis)
+                return jaxmps.batch_norm_inference(*args, **image)
             case "instance norm":
-                return jaxmps.instance_norm(*args, channel_axis=axis)
+                return jaxmps.instance_norm(*args, **image)
             case "group norm":
-                return jaxmps.group_norm(*args, num_groups=self.groups, channel_axis=axis)
+                return jaxmps.group_norm(*args, num_groups=self.groups, **image)
             case "layer norm":
-                return jaxmps.layer_norm(*args)
+                return jaxmps.layer_norm(*args, backend=backend)
             case "RMS norm":
-                return jaxmps.rms_norm(*args)
+                return jaxmps.rms_norm(*args, backend=backend)
             case "sum, then RMS norm":
                 x, gamma, branch = args
-                return jaxmps.add_rms_norm(x, branch, gamma)
+                return jaxmps.add_rms_norm(x, branch, gamma, backend=backend)
             case "cross entropy" | "soft cross entropy":
-                return jaxmps.loss(*args, kind="softmax_cross_entropy", channel_axis=axis)
+                kind = "softmax_cross_entropy"
+                return jaxmps.loss(*args, kind=kind, channel_axis=axis, backend=backend)
             case kind if kind in OTHER_LOSSES:
-                return jaxmps.loss(*args, kind=kind)
-        return getattr(jaxmps, self.operation)(*args)
+                return jaxmps.loss(*args, kind=kind, backend=backend)
+        return getattr(jaxmps, self.operation)(*args, backend=backend)
 
     def _in_xla(self, x: jax.Array, *args: Any) -> Any:
         axis, shape = self.channel_axis, x.shape
@@ -166,7 +171,8 @@ class Workload:
             "params": dict(zip(("scale", "bias"), args, strict=False)),
             "batch_stats": dict(zip(("mean", "var"), args[2:], strict=False)),
         }
-        return layer.apply(variables, x, mutable=["batch_stats"])[0].reshape(shape)
+        y = layer.apply(variables, x, mutable=["batch_stats"])[0].reshape(shape)
+        return getattr(jax.nn, self.activation)(y) if self.activation else y
 
 
 def forward_and_backward(function: Callable[..., jax.Array]) -> jax.stages.Wrapped:

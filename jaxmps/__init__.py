@@ -20,6 +20,7 @@ from ._ops.loss.cross_entropy import cross_entropy
 from ._ops.norm.api import batch_norm, batch_norm_inference, group_norm, instance_norm
 from ._ops.norm.statistics import Moments
 from ._ops.row_norm.api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from ._selftest import plugin_checks as _plugin_checks
 from ._selftest.metal_trials import allow_metal as _allow_metal
 from ._user_kernels.api import MetalKernel as MetalKernel
 from ._user_kernels.api import metal_kernel
@@ -50,6 +51,7 @@ __all__ = [
 ]
 
 _old_modules.register()
+_plugin_checks.register()
 if sys.platform == "darwin":
     _allow_metal()
 

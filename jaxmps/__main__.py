@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from ._backends.cpu import CPU
 from ._backends.metal import METAL
 from ._backends.registry import BACKENDS
-from ._selftest import report
+from ._selftest import plugin_report, report
+
+# A plugin's times are for comparing routes, so they must outweigh the launches.
+_PLUGIN_BATCHES = 8
 
 
 def _positive(text: str) -> int:
@@ -32,6 +35,7 @@ def _main(arguments: Sequence[str]) -> int:
     report.print_machine()
     if problem := CPU.why_unusable():
         print(f"\nThe expected results are computed on the CPU, but {problem}.")
+        print("If JAX_PLATFORMS is set, add cpu to it.")
         return 1
     problems = {name: BACKENDS[name].why_unusable() for name in options.backend or BACKENDS}
     usable = [BACKENDS[name] for name, problem in problems.items() if not problem]
@@ -41,7 +45,10 @@ def _main(arguments: Sequence[str]) -> int:
             failures += report.check_operations(chosen, batch)
     if METAL in usable and CPU in usable:
         failures += report.print_crossover()
-    names = ", ".join(backend.name for backend in usable)
+    plugins = [] if options.backend else plugin_report.find_plugins()
+    for plugin in plugins:
+        failures += plugin_report.check_plugin(plugin, _PLUGIN_BATCHES * options.batch)
+    names = ", ".join([*(backend.name for backend in usable), *(p.package for p in plugins)])
     print("\nFailures:" if failures else f"\nEvery check passed on {names}.")
     for failure in failures:
         print(f"- {failure}")

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import importlib
 import os
@@ -27,6 +28,7 @@ gc.set_threshold(100_000, 50, 100)
 
 # Before the double, which in the Mac-like setting this import installs.
 importlib.import_module("jaxmps")
+from apple import plugin_double  # noqa: E402
 from apple.double import Double, install, installed  # noqa: E402
 
 # Run by tests/apple/check.sh, which installs their tools.
@@ -35,6 +37,11 @@ collect_ignore = ["apple"]
 # "wrapped" or "copied": gives Linux a metal backend, for the tests that take any backend.
 if path := os.environ.get("JAXMPS_TEST_METAL_DOUBLE"):
     install(Double(wraps={"wrapped": True, "copied": False}[path]))
+
+# Makes the CPU stand in for jax-mps's device, and so gives Linux an mps backend.
+whole_run = contextlib.ExitStack()
+if os.environ.get("JAXMPS_TEST_PLUGIN_DOUBLE"):
+    whole_run.enter_context(plugin_double.installed())
 
 import harness  # noqa: E402
 
@@ -51,6 +58,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_sessionfinish():
     """One last collection, in place of the many with which pytest and Python end."""
+    whole_run.close()
     gc.collect()
     gc.freeze()
 

@@ -6,10 +6,9 @@ from typing import ParamSpec, TypeVar, cast
 
 import jax
 
-from .._backends.choice import expected_backend
 from .._checks import Checker
-from .._plan.device import Device
 from .arguments import Function, Packed, PureCall, with_state
+from .costs import Limits, expected_limits
 from .report import table
 from .search import Search
 
@@ -19,18 +18,13 @@ _Result = TypeVar("_Result")
 _Returned = Packed[tuple[object, object]]
 
 
-def _expected_device(check: Checker) -> Device | None:
-    backend = expected_backend(check.backend(None))
-    return backend.device if backend else None
-
-
 def _require_function(check: Checker, function: object) -> None:
     if not callable(function):
         raise check.type_error(f"function must be callable; got {type(function).__name__}")
 
 
 def _search(
-    function: Function, device: Device | None, call: Packed[PureCall]
+    function: Function, limits: Limits | None, call: Packed[PureCall]
 ) -> tuple[Search, _Returned]:
     """And the types of the results."""
 
@@ -38,11 +32,11 @@ def _search(
         return Packed.of(call.unpacked().run(function))
 
     program, types = jax.make_jaxpr(traced, return_shape=True)(call)
-    return Search(program, device), types
+    return Search(program, limits), types
 
 
-def _accelerated(function: Function, device: Device | None, call: Packed[PureCall]) -> _Returned:
-    search, types = _search(function, device, call)
+def _accelerated(function: Function, limits: Limits | None, call: Packed[PureCall]) -> _Returned:
+    search, types = _search(function, limits, call)
     results = search.replay().function()(*jax.tree.leaves(call))
     return jax.tree.unflatten(jax.tree.structure(types), results)
 
@@ -68,7 +62,7 @@ def accelerate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
         pure, write_back = PureCall.of((with_state(function), args, kwargs))
         call = Packed.of(pure)
         run = compiled if call.can_be_remembered else uncached
-        result, changes = run(_expected_device(check), call).unpacked()
+        result, changes = run(expected_limits(check.backend(None)), call).unpacked()
         write_back(changes)
         return cast(_Result, result)
 
@@ -84,4 +78,4 @@ def explain(function: Callable[..., object], /, *args: object, **kwargs: object)
     check = Checker("explain")
     _require_function(check, function)
     call = Packed.of(PureCall.of((with_state(function), args, kwargs))[0])
-    return table(_search(function, _expected_device(check), call)[0].findings)
+    return table(_search(function, expected_limits(check.backend(None)), call)[0].findings)

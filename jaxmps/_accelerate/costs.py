@@ -9,8 +9,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from .._backends.choice import Request, expected_backend, expects_plugin
 from .._jax.graph import Node, Value
-from .._plan.device import Device
 from .cross_entropy import CrossEntropy
 from .head import Head
 from .norm_site import Norm
@@ -29,6 +29,9 @@ class Limits(NamedTuple):
     pixels: int  # of an image that is normalised by itself
     logits: int
     logits_of_few_classes: int
+    head_logits: int = 2**22
+    fuses_neighbours: bool = False  # whether the compiler takes elementwise steps into its norms
+    forward_gains: tuple[str, ...] = ()  # the kinds of norm that gain without a backward pass
 
 
 CPU_LIMITS = Limits(
@@ -39,6 +42,7 @@ CPU_LIMITS = Limits(
     pixels=1,
     logits=2**22,
     logits_of_few_classes=2**14,
+    forward_gains=("instance", "group"),
 )
 GPU_LIMITS = Limits(
     row_elements=2**18,
@@ -48,13 +52,31 @@ GPU_LIMITS = Limits(
     pixels=64,
     logits=2**18,
     logits_of_few_classes=2**18,
+    fuses_neighbours=True,
+)
+# These two come from counts, not times. MLX fuses no reduction, so our kernels save both passes and
+# launches at any size. A head is a loop there, which only the memory of large logits repays.
+PLUGIN_KERNEL_LIMITS = Limits(1, 1, 1, range(1, 2**62), 1, 1, 1, head_logits=2**26)
+# As plain JAX, an image norm saves three or more passes for about ten more small launches.
+PLUGIN_PLAIN_LIMITS = PLUGIN_KERNEL_LIMITS._replace(
+    dense_elements=2**20, image_elements=2**20, pixels=64
 )
 
 _FEW_CLASSES = 32
-_HEAD_LOGITS, _HEAD_CLASSES, _HEAD_CLASSES_PER_WIDTH = 2**22, 2**12, 4
+_HEAD_CLASSES, _HEAD_CLASSES_PER_WIDTH = 2**12, 4
 _TOO_SMALL = "it is too small to gain"
 _PRODUCTS = ("conv_general_dilated", "dot_general")
 _HORIZON = 32
+
+
+def expected_limits(request: Request) -> Limits | None:
+    """For JAX's default device. None where XLA would run our plain JAX, which gains nothing."""
+    backend = expected_backend(request)
+    if backend is None:
+        return PLUGIN_PLAIN_LIMITS if request is None and expects_plugin() else None
+    if backend.is_plugin:
+        return PLUGIN_KERNEL_LIMITS
+    return CPU_LIMITS if backend.device.is_cpu else GPU_LIMITS
 
 
 def _nearest_product(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> str | None:
@@ -107,7 +129,7 @@ def _has_step_after(norm: Norm) -> bool:
     return bool(users) and not norm.result.is_result and all(user.op in steps for user in users)
 
 
-def _of_norm(norm: Norm, device: Device, limits: Limits) -> str | None:
+def _of_norm(norm: Norm, limits: Limits) -> str | None:
     form, x = norm.form, norm.operands["x"].arrangement
     features = math.prod(x.shape[axis] for axis in form.feature_axes)
     least = limits.image_elements if len(x.shape) > 2 else limits.dense_elements
@@ -122,9 +144,9 @@ def _of_norm(norm: Norm, device: Device, limits: Limits) -> str | None:
         return "XLA is as fast on images this small"
     if x.transposes and not _products_around(norm):
         return "its input would have to be transposed"
-    if not device.is_cpu and _has_step_before(norm):
+    if limits.fuses_neighbours and _has_step_before(norm):
         return "XLA fuses it with the step before"
-    if not device.is_cpu and form.kind != "row" and _has_step_after(norm):
+    if limits.fuses_neighbours and form.kind != "row" and _has_step_after(norm):
         return "XLA fuses it with the step after"
     return None
 
@@ -135,29 +157,28 @@ def _of_loss(loss: CrossEntropy, limits: Limits) -> str | None:
     return _TOO_SMALL if math.prod(loss.shape) < least else None
 
 
-def _of_head(head: Head) -> str | None:
+def _of_head(head: Head, limits: Limits) -> str | None:
     classes = head.loss.classes.size
     if classes < max(_HEAD_CLASSES, _HEAD_CLASSES_PER_WIDTH * head.width):
         return "there are too few classes to gain"
-    return "the logits are small" if math.prod(head.loss.shape) < _HEAD_LOGITS else None
+    return "the logits are small" if math.prod(head.loss.shape) < limits.head_logits else None
 
 
-def needs_gradient(site: Site, device: Device) -> bool:
+def needs_gradient(site: Site, limits: Limits) -> bool:
     """Whether it pays only with its backward pass, as most norms do."""
     # An outer `vmap` must see the sums over its named axis.
     if not isinstance(site, Norm) or site.is_own or site.axis_names:
         return False
-    return not (device.is_cpu and site.form.kind in ("instance", "group"))
+    return site.form.kind not in limits.forward_gains
 
 
-def why_slower(site: Site, device: Device) -> str | None:
+def why_slower(site: Site, limits: Limits) -> str | None:
     """None if the replacement pays."""
-    limits = CPU_LIMITS if device.is_cpu else GPU_LIMITS
     match site:
         case Norm(is_own=False):
-            return _of_norm(site, device, limits)
+            return _of_norm(site, limits)
         case CrossEntropy():
             return _of_loss(site, limits)
         case Head():
-            return _of_head(site)
+            return _of_head(site, limits)
     return None

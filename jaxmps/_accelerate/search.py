@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from .._jax.graph import Graph, Node, Program, body_of_call
 from .._jax.replay import Replay, Step, bodies_of, if_differentiated, with_bodies
-from .._plan.device import Device
 from . import costs
 from .cross_entropy import CrossEntropy, cross_entropy_at
 from .head import Head, head_around
@@ -30,11 +29,13 @@ def _has_symbolic_size(graph: Graph) -> bool:
 
 
 class Search:
-    """`device` is None where there are no kernels. With a `veto`, sites are only listed."""
+    """`limits` are None where nothing would gain. With a `veto`, sites are only listed."""
 
-    def __init__(self, program: Program, device: Device | None, veto: str | None = None) -> None:
-        self._graph, self._device = Graph(program), device
-        self._veto = veto or (None if device else "no kernels run on this device")
+    def __init__(
+        self, program: Program, limits: costs.Limits | None, veto: str | None = None
+    ) -> None:
+        self._graph, self._limits = Graph(program), limits
+        self._veto = veto or (None if limits else "no kernels run on this device")
         self._steps: list[Step] = []
         self._replaced: set[Node] = set()
         self._seen: set[Node] = set()
@@ -60,11 +61,11 @@ class Search:
     def _visit(self, node: Node) -> None:
         if node.op in ("custom_jvp_call", "custom_vjp_call"):
             veto: str | None = f"it is inside a {node.op.removesuffix('_call')}"
-            self._enter(node, [Search(body_of_call(node), self._device, veto)])
+            self._enter(node, [Search(body_of_call(node), self._limits, veto)])
         elif bodies := bodies_of(node):
             is_derived = node.params.get("differentiated")
             veto = self._veto or ("it is part of a derivative" if is_derived else None)
-            self._enter(node, [Search(body, self._device, veto) for body in bodies])
+            self._enter(node, [Search(body, self._limits, veto) for body in bodies])
         elif not node.outputs or not getattr(node.outputs[0].type, "size", 0):
             return
         elif norm := own_norm_at(self._graph, node) or norm_at(node):
@@ -80,11 +81,11 @@ class Search:
             self._replaced.add(node)
 
     def _why_not(self, site: Site) -> str | None:
-        if self._veto or not self._device:
+        if self._veto or not self._limits:
             return self._veto
         if not self._replaced.isdisjoint(site.nodes):
             return "it shares its work with another site"
-        return site.obstacle() or costs.why_slower(site, self._device)
+        return site.obstacle() or costs.why_slower(site, self._limits)
 
     def _settle(self, site: Site, reason: str | None, remark: str = "") -> None:
         self._seen |= site.nodes
@@ -92,8 +93,8 @@ class Search:
         if reason:
             self._note(site.origin, site.title, reason)
             return
-        assert self._device
-        step, needs_gradient = site.step(), costs.needs_gradient(site, self._device)
+        assert self._limits
+        step, needs_gradient = site.step(), costs.needs_gradient(site, self._limits)
         self._steps.append(if_differentiated(step, site.nodes) if needs_gradient else step)
         self._replaced |= site.nodes
         outcome = site.replacement + remark

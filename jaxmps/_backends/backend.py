@@ -1,9 +1,10 @@
 """What every backend provides."""
 
 import abc
+import concurrent.futures
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import ClassVar, Protocol, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar, Protocol, Self, TypeVar
 
 import jax
 
@@ -12,6 +13,7 @@ from .._plan.device import Device
 from .._plan.plan import Buffer, Plan
 
 ArrayTypes = Sequence[jax.core.ShapedArray]
+_Result = TypeVar("_Result")
 
 
 class CompileError(RuntimeError):
@@ -20,6 +22,19 @@ class CompileError(RuntimeError):
     def __init__(self, reason: str) -> None:
         super().__init__(f"jaxmps: {reason}")
         self.reason = reason
+
+
+def devices_on(platform: str) -> list[jax.Device]:
+    try:
+        return jax.local_devices(backend=platform)
+    except RuntimeError:
+        return []
+
+
+def apart_from_tracing(task: Callable[..., _Result], *args: object) -> _Result:
+    """For work inside a lowering rule. A new thread has none of its trace or settings."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(task, *args).result()
 
 
 class CallSite(Protocol):
@@ -55,14 +70,13 @@ class Backend(abc.ABC):
     platform: ClassVar[str]  # JAX's, which its arrays are on
     language: ClassVar[Language]
     is_for_debugging: ClassVar[bool] = False
+    # Whether a plugin runs the program in XLA's place. JAX learns of its platform only late.
+    is_plugin: ClassVar[bool] = False
 
     device: Device
 
     def jax_devices(self) -> list[jax.Device]:
-        try:
-            return jax.local_devices(backend=self.platform)
-        except RuntimeError:
-            return []
+        return devices_on(self.platform)
 
     def tailored(self) -> Self:
         """The same with this machine's own `Device`, for a program that will run nowhere else."""

@@ -8,11 +8,12 @@ from typing import TypeVar
 
 import jax
 
-from . import metal_choice
+from . import metal_choice, mps_choice
 from .backend import ArrayTypes, Backend, CompileError
 from .cpu import CPU
 from .cuda import CUDA
 from .metal import METAL
+from .mps import MPS
 from .reference import REFERENCE, Reference
 from .registry import BACKENDS
 
@@ -20,7 +21,7 @@ from .registry import BACKENDS
 Request = Backend | Reference | None
 
 _DEFAULTS: dict[str | None, Backend] = {backend.platform: backend for backend in (CPU, CUDA)}
-PLATFORMS = {backend.platform for backend in BACKENDS.values()}
+PLATFORMS = {backend.platform for backend in BACKENDS.values() if not backend.is_plugin}
 
 _Result = TypeVar("_Result")
 
@@ -33,7 +34,7 @@ def backends() -> list[str]:
     """The names that `backend=` accepts on this machine.
 
     `cpu`, `simulator` and `metal` run on arrays that are on a CPU device, `cuda` on an NVIDIA GPU,
-    and `reference` anywhere.
+    `mps` on the device of the jax-mps plugin, and `reference` anywhere.
     """
     return [*(backend.name for backend in usable_backends()), REFERENCE.name]
 
@@ -51,13 +52,23 @@ def requested_backend(function: str, backend: str | None) -> Request:
     return BACKENDS.get(name, REFERENCE)
 
 
+def _default_device() -> jax.Device:
+    device = jax.default_device.value
+    return device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
+
+
+def expects_plugin() -> bool:
+    """Whether JAX's default device is jax-mps's."""
+    return _default_device() in MPS.jax_devices()
+
+
 def expected_backend(request: Request) -> Backend | None:
     """The one whose kernels will run on JAX's default device, for choices made while tracing."""
     if request is not None:
         return request if isinstance(request, Backend) else None
-    device = jax.default_device.value
-    if not isinstance(device, jax.Device):
-        device = jax.local_devices(backend=device)[0]
+    if expects_plugin():
+        return None if mps_choice.why_no_kernels() else MPS
+    device = _default_device()
     usable = (b for b in _DEFAULTS.values() if device in b.jax_devices() and not b.problem())
     return next(usable, None)
 
@@ -86,6 +97,8 @@ def choose_backend(request: Request, platform: str | None, arrays: ArrayTypes) -
     """
     if isinstance(request, Backend):
         return _checked(request, platform, arrays)
+    if request is None and platform == MPS.platform:
+        return MPS if arrays and not mps_choice.why_no_kernels(arrays) else None
     if request is REFERENCE or platform not in _DEFAULTS:
         return None
     if platform == METAL.platform and metal_choice.automatic.suits(arrays):
@@ -108,7 +121,14 @@ def choose_kernel_backend(
     request: Request, platform: str | None, arrays: ArrayTypes
 ) -> Backend | None:
     """The same for a call that has no reference. None means that nothing can run it."""
-    if isinstance(request, Reference) or platform not in _DEFAULTS:
+    if request is None and platform == MPS.platform:
+        if problem := mps_choice.why_no_kernels(arrays):
+            raise ValueError(
+                f"jaxmps.metal_kernel cannot run on jax-mps's device: {problem}. On arrays that "
+                'are on jax.devices("cpu")[0], it runs with the metal backend.'
+            )
+        return MPS
+    if isinstance(request, Reference) or platform not in (*_DEFAULTS, MPS.platform):
         return None
     # At any size: a Mac need not have a C++ compiler.
     may_take_metal = request is None and platform == METAL.platform
@@ -117,15 +137,27 @@ def choose_kernel_backend(
     return _checked(request or _DEFAULTS[platform], platform, arrays)
 
 
+def takes_own_norms(request: Request, platform: str | None) -> bool:
+    """Whether a call without kernels may use the plugin's fused layer and RMS norm."""
+    return request is None and platform == MPS.platform and not mps_choice.why_not_own_norms()
+
+
 def lower_on_backend(
-    operation: str, backend: Backend, request: Request, lower: Callable[[Backend], _Result]
+    operation: str,
+    backend: Backend,
+    request: Request,
+    lower: Callable[[Backend], _Result],
+    lower_plainly: Callable[[], _Result] | None = None,
 ) -> _Result:
-    """`lower(backend)`, or for the CPU if Metal was chosen unasked and refuses a kernel."""
+    """`lower(backend)`, or the next best if that was chosen unasked and refuses a kernel."""
     try:
         return lower(backend)
     except CompileError as refusal:
-        if request is not None:
+        if request is None and backend is METAL:
+            lowered = lower(CPU)
+            metal_choice.automatic.note_refusal(operation, refusal)
+            return lowered
+        if request is not None or not lower_plainly:
             raise
-        lowered = lower(CPU)
-        metal_choice.automatic.note_refusal(operation, refusal)
-        return lowered
+        _warn_once(f"jaxmps: using plain JAX for {operation}, because {refusal.reason}")
+        return lower_plainly()

@@ -1,6 +1,5 @@
 """Whether an Apple GPU should run a call that names no backend."""
 
-import concurrent.futures
 import math
 import os
 import threading
@@ -8,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .backend import ArrayTypes, CompileError
+from .backend import ArrayTypes, CompileError, apart_from_tracing
 from .metal import METAL
 
 # The array sizes at which Metal is timed against the CPU. Below the first, the CPU finishes in
@@ -82,9 +81,7 @@ class AutomaticUse:
         with self._lock:
             if self._trials and task not in self._results:
                 try:
-                    # We are inside a lowering rule. A new thread has none of its trace or settings.
-                    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-                        self._results[task] = pool.submit(task, self._trials).result()
+                    self._results[task] = apart_from_tracing(task, self._trials)
                 except (RuntimeError, ValueError) as failure:
                     self._trials = None
                     reason = str(failure).rpartition("jaxmps: ")[2]

@@ -8,9 +8,10 @@ from .backend import Backend
 from .cpu import CPU
 from .cuda import CUDA
 from .metal import METAL
+from .mps import MPS
 from .simulator import SIMULATOR
 
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (CPU, SIMULATOR, METAL, CUDA)}
+BACKENDS: dict[str, Backend] = {b.name: b for b in (CPU, SIMULATOR, METAL, MPS, CUDA)}
 
 _PURPOSE = "running a program that another version of jaxmps exported for the CPU"
 

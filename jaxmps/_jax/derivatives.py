@@ -8,7 +8,6 @@ So reverse mode uses the hand-written kernels, and forward mode works too. Highe
 from the reference. In every pytree here, a zero tangent or cotangent is None.
 """
 
-import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -188,7 +187,7 @@ def _absorb(
     unmapped = {name for name, flag in flags._asdict().items() if flag is False}
     if (operation := call.stage.operation.absorbing(item, unmapped)) is None:
         return None
-    return dict(call=dataclasses.replace(call, stage=Forward(operation, call.stage.save)))
+    return dict(call=call.of(operation))
 
 
 def _describe(*operands: jax.Array, call: StageCall, batch_rank: int) -> str:

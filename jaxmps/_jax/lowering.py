@@ -8,7 +8,7 @@ import jax
 from jax.interpreters import mlir
 
 from .._backends.backend import Backend
-from .._backends.choice import candidates, choose_backend, lower_on_backend
+from .._backends.choice import candidates, choose_backend, lower_on_backend, takes_own_norms
 from .._backends.cpu import CPU
 from .cost import declare_cost
 from .primitive import Lowered, operand_types
@@ -33,7 +33,9 @@ def lower_stage(
     batch_rank: int,
     platform: str | None,
 ) -> Lowered:
-    is_explicit = bool(mesh_of(operand_types(ctx)).explicit_axes)
+    operation, types = call.stage.operation, operand_types(ctx)
+    is_explicit = bool(mesh_of(types).explicit_axes)
+    is_exported = ctx.module_context.lowering_parameters.for_export
 
     def lower(function: Callable[..., object]) -> Lowered:
         def run(*leaves: jax.Array) -> list[jax.Array]:
@@ -42,7 +44,7 @@ def lower_stage(
 
         return mlir.lower_fun(run)(ctx, *operands)
 
-    def reference(*leaves: jax.Array) -> list[jax.Array]:
+    def reference(call: StageCall, *leaves: jax.Array) -> list[jax.Array]:
         return call_with_auto_axes(
             lambda leaves: jax.tree.leaves(call.reference(batch_rank, *leaves)),
             leaves,
@@ -54,25 +56,34 @@ def lower_stage(
         kernels = call.kernels_on_shards if is_explicit else call.kernels
         return lower(functools.partial(kernels, target, batch_rank))
 
+    def lower_plainly() -> Lowered:
+        if operation.IS_COMPOSITE:
+            return lower_kernels(None)
+        # JAX refuses to export the plugin's calls, and they have no batched form.
+        variant = None if is_exported or batch_rank else operation.with_plugin_calls()
+        if variant and takes_own_norms(call.request, platform):
+            return lower(functools.partial(reference, call.of(variant)))
+        return lower(functools.partial(reference, call))
+
     # A tangent runs as plain JAX, so it is no reason to start a GPU.
     is_tangent = isinstance(call.stage, Tangent)
-    arrays = [] if is_tangent else [*operand_types(ctx), *ctx.avals_out]
+    arrays = [] if is_tangent else [*types, *ctx.avals_out]
     backend = choose_backend(call.request, platform, arrays)
     # With an empty array there is nothing to launch, and the results are constants.
-    is_empty = any(0 in aval.shape for aval in operand_types(ctx))
-    if is_tangent or is_empty or (backend is None and not call.stage.operation.IS_COMPOSITE):
-        return lower(reference)
-    if is_explicit and not call.fits_shards(batch_rank, operand_types(ctx)):
-        return lower(reference)
+    is_empty = any(0 in aval.shape for aval in types)
+    if is_tangent or is_empty or (is_explicit and not call.fits_shards(batch_rank, types)):
+        return lower(functools.partial(reference, call))
+    if backend and call.request is None:
+        offered = [] if is_exported and backend.is_plugin else candidates(backend)
+        backend = next(
+            (b for b in offered if call.suits_kernels(b.device, batch_rank, types)), None
+        )
     if backend is None:
-        return lower_kernels(None)
-    if call.request is None:
-        types = operand_types(ctx)
-        suited = (b for b in candidates(backend) if call.suits_kernels(b.device, batch_rank, types))
-        if (backend := next(suited, None)) is None:
-            return lower(reference)
-    if not ctx.module_context.lowering_parameters.for_export:
+        return lower_plainly()
+    if not is_exported:
         backend = backend.tailored()
-    forward_flops, backward_flops = call.stage.operation.FLOPS
-    declare_cost(ctx, arrays, forward_flops if isinstance(call.stage, Forward) else backward_flops)
-    return lower_on_backend(call.stage.operation.FAMILY, backend, call.request, lower_kernels)
+    if not backend.is_plugin:
+        forward_flops, backward_flops = operation.FLOPS
+        is_forward = isinstance(call.stage, Forward)
+        declare_cost(ctx, arrays, forward_flops if is_forward else backward_flops)
+    return lower_on_backend(operation.FAMILY, backend, call.request, lower_kernels, lower_plainly)

@@ -71,6 +71,10 @@ class Operation(abc.ABC, Generic[Inputs, Outputs, Saved]):
         """If not, the reference is clearly faster on these shapes, and runs unless told not to."""
         return True
 
+    def with_plugin_calls(self) -> "Operation[Inputs, Outputs, Saved] | None":
+        """The same with a reference that uses jax-mps's own calls, and has only a gradient."""
+        return None
+
     def fits_shards(self, inputs: Inputs, wanted: Set[str]) -> bool:
         """Whether the kernels can work on such shards. If not, XLA partitions the reference."""
         return True

@@ -190,10 +190,36 @@ mlir.register_lowering(
 )
 
 
-def parted(tangent: jax.Array, factor: jax.Array) -> jax.Array:
-    """The tangent, to be multiplied by that factor.
+def _identity(name: str, hides_on_cpu: bool) -> Callable[[jax.Array], jax.Array]:
+    """One that becomes a select, either on a CPU or everywhere else."""
+    primitive = new_primitive(name)
+    primitive.def_abstract_eval(lambda x: [x])
+    ad.deflinear2(primitive, lambda cotangents, _: primitive.bind(*cotangents))
+    define_batching(primitive, lambda x, axes: primitive.bind(*_batch_first(x, axes)))
+    for platform, hides in {None: not hides_on_cpu, "cpu": hides_on_cpu}.items():
+        rule = mlir.lower_fun(_hide_by_select if hides else lambda x: [x])
+        mlir.register_lowering(primitive, rule, platform)
+    return lambda x: primitive.bind(x)[0]
 
-    Transposed, this select parts the product from its sum. On CPUs, XLA would otherwise fuse the
-    two into chains long enough to lose the fifth digit.
+
+# For a tangent that is to be multiplied. Transposed, it parts the product from its sum: on a CPU,
+# XLA would fuse the two into chains long enough to lose the fifth digit.
+parted = _identity("jaxmps_parted", hides_on_cpu=True)
+_distinct = _identity("jaxmps_distinct", hides_on_cpu=False)
+
+
+def anew(x: jax.Array, uses: int = 1) -> jax.Array:
+    """A small x, for work that repeats what that many earlier uses did with it.
+
+    MLX would merge the repeats, and then store their full-size result to share it.
     """
-    return jnp.where(jnp.isnan(factor), -tangent, tangent)
+    return anew(_distinct(x), uses - 1) if uses else x
+
+
+@jax.custom_jvp
+def known_as(known: jax.Array, computed: jax.Array) -> jax.Array:
+    """The value that is known already. Only its derivatives need the computation."""
+    return known
+
+
+known_as.defjvp(lambda primals, tangents: (known_as(*primals), tangents[1]))

@@ -76,14 +76,22 @@ def new_primitive(name: str, describe: Describe | None = None) -> Primitive:
 def watched(results: _Result) -> _Result:
     """Shows results to checkify, which looks for NaN only after JAX's own arithmetic.
 
-    XLA folds the product away.
+    Nothing uses the products, so they are never compiled.
     """
-    return jax.tree.map(lambda y: y * 1 if jnp.issubdtype(y.dtype, jnp.floating) else y, results)
+    jax.tree.map(lambda y: y * 1 if jnp.issubdtype(y.dtype, jnp.floating) else y, results)
+    return results
 
 
 def lower_by_platform(primitive: Primitive, rule: Callable[..., Lowered]) -> None:
-    """The rule also gets `platform`, which is None for those that have no kernels."""
-    for platform in (None, *PLATFORMS):
+    """The rule also gets `platform`, which is None if it is to serve several without kernels."""
+
+    # JAX takes no rule for a plugin's platform until the plugin has started.
+    def elsewhere(ctx: mlir.LoweringRuleContext, *args: object, **params: object) -> Lowered:
+        first, *others = ctx.platforms or ctx.module_context.platforms
+        return rule(ctx, *args, **params, platform=None if others else first)
+
+    mlir.register_lowering(primitive, elsewhere)
+    for platform in PLATFORMS:
         mlir.register_lowering(primitive, functools.partial(rule, platform=platform), platform)
 
 

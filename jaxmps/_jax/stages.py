@@ -139,6 +139,9 @@ class StageCall:
     arguments: Any
     request: Request
 
+    def of(self, operation: Operation[Any, Any, Any]) -> "StageCall":
+        return dataclasses.replace(self, stage=dataclasses.replace(self.stage, operation=operation))
+
     def reference(self, batch_rank: int, *leaves: jax.Array) -> object:
         if batch_rank == 0:
             return self.stage.reference(*self.arguments.unflatten(leaves))

@@ -1,10 +1,8 @@
 """One call of a flax layer norm or RMS norm."""
 
-import functools
 import math
 
 import jax
-from jax import lax
 
 from .._ops.axes import sorted_axes
 from .._ops.row_norm.api import normalize_along, row_norm
@@ -46,6 +44,6 @@ def normalize(call: Call, centred: bool, reduction_axes: object, feature_axes: o
     backend = check.backend(layer.backend)
     if call.axis_name is None:
         return row_norm(spec, reduced, backend, inputs).y
-    across = functools.partial(lax.psum, **call.shards._asdict())
+    across = call.shards._asdict()
     with explaining_index_groups(check):
         return normalize_along(spec, reduced, backend, inputs, across).y

@@ -27,9 +27,19 @@ def _entry(kernel: Kernel, our_types: set[str]) -> str:
     )
 
 
+def _functions(source: Source) -> str:
+    functions = as_plain_functions(guard_kernels(source, lambda kernel: ""))
+    return f'{_PREAMBLE}namespace jaxmps {{\n{functions}}}\n#line 1 "entry"\n'
+
+
 def to_metal(source: Source) -> str:
     """A text to follow <metal_stdlib> and the macros that choose a kernel and a variant."""
-    functions = as_plain_functions(guard_kernels(source, lambda kernel: ""))
     our_types = set(re.findall(r"\b(?:struct |typedef \w+ |using metal::)(\w+)", source.text))
     entries = "".join(_entry(kernel, our_types) for kernel in source.kernels.values())
-    return f'{_PREAMBLE}namespace jaxmps {{\n{functions}}}\n#line 1 "entry"\n{entries}'
+    return _functions(source) + entries
+
+
+def to_mlx_header(source: Source) -> str:
+    """The same without entry points. MLX puts the parameters, like any array, in device memory."""
+    functions = re.sub(r"\bconstant\b", "device const", _functions(source))
+    return f"#define JAXMPS_UNALIGNED_INPUTS\n{functions}"

@@ -29,6 +29,11 @@ def _named(function: object) -> object:
     if isinstance(function, functools.partial) and not function.args:
         base, options = function.func, function.keywords
     name = next((name for name in _FUNCTIONS if getattr(jax.nn, name) is base), None)
+    # jax-mps replaces jax.nn.gelu as it starts, which may be after flax has taken the original.
+    if getattr(base, "__name__", "") == "gelu" and getattr(base, "__module__", "").startswith(
+        "jax."
+    ):
+        name = "gelu"
     if name == "gelu" and options.keys() == {"approximate"}:
         return name if options["approximate"] else "gelu_exact"
     if name == "leaky_relu" and options.keys() == {"negative_slope"}:
@@ -64,10 +69,9 @@ def plain_activation(check: Checker, activation: Activation) -> Activation:
 
 
 def _sigmoid(z: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """And its derivative. Each branch is the whole function, which suits higher derivatives."""
-    small = jnp.exp(jnp.where(z >= 0, -z, z))
-    inverse = 1 / (1 + small)
-    return jnp.where(z >= 0, 1, small) * inverse, small * inverse * inverse
+    """And its derivative."""
+    s = lax.logistic(z)
+    return s, s * (1 - s)
 
 
 def passes(name: str, z: jax.Array) -> jax.Array:
@@ -92,12 +96,24 @@ def _value_and_derivative(name: str, leak: float, z: jax.Array) -> tuple[jax.Arr
         slope = jnp.where(z <= -3, 0, jnp.where(z >= 3, 1, z / 3 + 0.5))
         return z * (jnp.clip(z + 3, 0, 6) / 6), slope
     slope = jnp.where(passes(name, z), 1, leak).astype(z.dtype)
-    if name == "leaky_relu":
-        return z * slope, slope
-    return jnp.clip(z, 0, 6 if name == "relu6" else None), slope
+    return z * slope, slope
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _rectified(name: str, z: jax.Array) -> jax.Array:
+    return jnp.clip(z, 0, 6 if name == "relu6" else None)
+
+
+@_rectified.defjvp
+def _rectified_jvp(
+    name: str, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    return _rectified(name, *primals), jnp.where(passes(name, *primals), tangents[0], 0)
 
 
 def activate(name: str, leak: float, z: jax.Array) -> jax.Array:
     if name == "identity":
         return z
+    if name in ("relu", "relu6"):
+        return _rectified(name, z)
     return with_derivatives(functools.partial(_value_and_derivative, name, leak), z)

@@ -3,6 +3,8 @@
 Exported programs hold this text, so version 1 of the format may only be added to.
 """
 
+from collections.abc import Sequence
+
 from .._msl.params import encode_params
 from .._plan.plan import Buffer, Launch, Plan
 
@@ -15,12 +17,18 @@ def _buffer_words(buffer: Buffer, numbers: dict[str, int]) -> list[object]:
     return words + (["aliases", numbers[buffer.aliases]] if buffer.aliases else [])
 
 
-def _launch_words(launch: Launch, numbers: dict[str, int], shared: list[str]) -> list[object]:
-    signature, grid = launch.source.kernels[launch.kernel], launch.grid
+def launch_params(launch: Launch, shared: Sequence[str] = ()) -> tuple[bytes, str]:
+    """As `encode_params` gives them. `shared` are the parameters that take a shared buffer."""
     fields = dict(launch.params)
     if shared:
         fields["shared"] = dict.fromkeys(shared, True)
-    params, options = encode_params(launch.source, signature.params_type, grid.variant.real, fields)
+    struct = launch.source.kernels[launch.kernel].params_type
+    return encode_params(launch.source, struct, launch.grid.variant.real, fields)
+
+
+def _launch_words(launch: Launch, numbers: dict[str, int], shared: list[str]) -> list[object]:
+    signature, grid = launch.source.kernels[launch.kernel], launch.grid
+    params, options = launch_params(launch, shared)
     bound = {parameter: numbers[name] for parameter, name in launch.reads + launch.writes}
     slots = ["p" if p.is_params else bound.get(p.name, "-") for p in signature.buffers]
     words: list[object] = ["launch", launch.source.id, launch.kernel, grid.variant, options]

@@ -4,6 +4,7 @@ import os
 import platform
 import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jaxlib
@@ -38,7 +39,7 @@ def print_machine() -> None:
     print(f"- backend {REFERENCE.name}: available")
 
 
-class _Table:
+class Table:
     """Prints each row as it comes, so that a crash shows how far the run got."""
 
     def __init__(self, caption: str, **widths: int) -> None:
@@ -56,20 +57,26 @@ def _milliseconds(seconds: float) -> str:
     return f"{1e3 * seconds:.3f}"
 
 
-def _measure(trial: Trial, backend: str, device: jax.Device) -> tuple[float, str, str]:
-    """The error, and the cells for it and for the time."""
-    run = trial.compile(backend, device)
-    error = trial.error(run())
-    return (
-        error,
-        f"{error:.1e}",
-        _milliseconds(statistics.median(run_times(run, _SECONDS_OF_TIMING))),
-    )
+class Outcome(NamedTuple):
+    result: str
+    reason: str
+    cells: tuple[str, str] = ("", "")  # the error and the time
+
+
+def measure(trial: Trial, backend: str | None, device: jax.Device) -> Outcome:
+    try:
+        run = trial.compile(backend, device)
+        error = trial.error(run())
+        seconds = statistics.median(run_times(run, _SECONDS_OF_TIMING))
+    except (RuntimeError, ValueError) as failure:
+        return Outcome("FAILED", str(failure))
+    result = "ok" if trial.accepts(error) else "MISMATCH"
+    return Outcome(result, f"error {error:.1e}", (f"{error:.1e}", _milliseconds(seconds)))
 
 
 def check_operations(backends: Sequence[Backend], batch: int) -> list[str]:
     """Prints a row for each case on each backend, and returns what went wrong."""
-    table = _Table(
+    table = Table(
         f"Forward and backward, on {batch}x{SIDE}x{SIDE}x{CHANNELS} arrays except in the first "
         f"two cases. Errors are relative, against float64.",
         case=35,
@@ -87,12 +94,8 @@ def check_operations(backends: Sequence[Backend], batch: int) -> list[str]:
         for backend in backends:
             device = backend.jax_devices()[0]
             if device not in plain:
-                plain[device] = _measure(trial, REFERENCE.name, device)[1:]
-            try:
-                error, *cells = _measure(trial, backend.name, device)
-                result, reason = "ok" if trial.accepts(error) else "MISMATCH", f"error {error:.1e}"
-            except (RuntimeError, ValueError) as failure:
-                cells, result, reason = ["", ""], "FAILED", str(failure)
+                plain[device] = measure(trial, REFERENCE.name, device).cells
+            result, reason, cells = measure(trial, backend.name, device)
             table.row(case.name, backend.name, *cells, *plain[device], result)
             if result != "ok":
                 failures.append(f"{case.name} on {backend.name}: {reason}")
@@ -105,7 +108,7 @@ def print_crossover() -> list[str]:
         measured, setting = crossover.saved_or_measured(), min_bytes_setting()
     except (RuntimeError, ValueError) as failure:
         return [f"timing metal against cpu: {failure}"]
-    table = _Table(
+    table = Table(
         f"Metal against the CPU, measured once. To measure again, delete {crossover.saved_path()}",
         case=10,
         bytes=10,

@@ -1,5 +1,6 @@
 """Runs a case forward and backward, and measures its error and its time."""
 
+import copy
 import functools
 import math
 import time
@@ -29,14 +30,20 @@ class Trial:
         result = jax.eval_shape(functools.partial(case.function, backend="reference"), *arrays)
         self._arguments = [np.asarray(rng.uniform(-0.5, 1.5, result.shape), result.dtype), *arrays]
 
+    def of(self, function: Callable[..., jax.Array]) -> "Trial":
+        """Another way to the same results, from the same data."""
+        other = copy.copy(self)
+        other.case, other._expected = self.case._replace(function=function), self._expected
+        return other
+
     def compile(
-        self, backend: str, device: jax.Device | None = None
+        self, backend: str | None, device: jax.Device | None = None
     ) -> Callable[[], Sequence[jax.Array]]:
         """A function that gives the value and every gradient."""
         return self._compile(backend, self._arguments, device or cpu_device())
 
     def _compile(
-        self, backend: str, given: Sequence[np.ndarray], device: jax.Device
+        self, backend: str | None, given: Sequence[np.ndarray], device: jax.Device
     ) -> Callable[[], Sequence[jax.Array]]:
         def both_passes(cotangent: jax.Array, *arrays: jax.Array) -> Sequence[jax.Array]:
             function = functools.partial(self.case.function, backend=backend)
@@ -55,11 +62,12 @@ class Trial:
                 np.asarray(result) for result in self._compile("reference", wide, cpu_device())()
             ]
 
-    def error(self, results: Sequence[jax.Array]) -> float:
+    def error(self, results: Sequence[jax.Array], right: Sequence[jax.Array] = ()) -> float:
         """The largest in any result, relative to that result's largest value."""
+        wanted = [np.asarray(result, np.float64) for result in right] or self._expected
         errors = [
             np.abs(np.asarray(result, np.float64) - expected).max() / np.abs(expected).max()
-            for result, expected in zip(results, self._expected, strict=True)
+            for result, expected in zip(results, wanted, strict=True)
         ]
         return float(max(errors)) if np.isfinite(errors).all() else math.inf
 

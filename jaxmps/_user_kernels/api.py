@@ -55,7 +55,7 @@ class MetalKernel:
             template: Pairs of a name and a dtype, int or bool, known at compile time.
             init_value: Fills every output first. Without it they start undefined.
             verbose: Prints the generated MSL.
-            backend: "metal", "cuda", "cpu", or "simulator" to debug the kernel. None means
+            backend: "metal", "mps", "cuda", "cpu", or "simulator" to debug the kernel. None means
                 JAXMPS_BACKEND if set, else the best for the arrays' device.
         """
         given = arguments.sequence("inputs", inputs, self.input_names)

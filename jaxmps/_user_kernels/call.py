@@ -65,7 +65,7 @@ class KernelCall(OpaqueCall):
         usable = [backend.name for backend in usable_backends()]
         return ValueError(
             f"jaxmps.metal_kernel: {self.title} has no reference backend, and runs only on a CPU "
-            f"device or an NVIDIA GPU. The backends for it here are {usable}."
+            f"device, an NVIDIA GPU or jax-mps's device. The backends for it here are {usable}."
         )
 
     def no_derivative_error(self) -> Exception:

@@ -1,13 +1,17 @@
 """The text that each compiler gets for a user's kernel: the MSL, its library and an entry point."""
 
+import json
+
+from .._backends.backend import CompileError
 from .._msl.languages import Language
 from .._msl.source import Parameter
 from .dialect import user_text_to_cxx
 from .library import library_text
-from .source import PARAMS, VARIANT, UserSource
+from .source import FAST_MATH, PARAMS, VARIANT, UserSource
 
 # The runtime puts these macros before the text, where they would hide a user's own names.
 _UNDEFINE = "".join(f"#undef {name}\n" for name in [*VARIANT.macros, "THREADS_BOUND"])
+_MLX_BUFFERS = 31
 
 
 def _guarded(source: UserSource, text: str) -> str:
@@ -81,4 +85,31 @@ const jaxmps::HostKernel* const jaxmps_kernel_tables[] = {{jaxmps_table, nullptr
 """
 
 
-TRANSLATORS = {Language.METAL: to_metal, Language.CUDA: to_cuda, Language.HOST: to_host}
+def to_mlx(source: UserSource) -> str:
+    """JSON of the header, the body and the arrays' names. MLX has the helpers and the rest."""
+    definition = source.definition
+    if definition.atomic_outputs:
+        raise CompileError("jax-mps's call has no atomic outputs")
+    if source.is_template:
+        raise CompileError("jax-mps's call has no templates, which `if constexpr` needs")
+    if len(definition.inputs) + len(definition.outputs) + len(source.metadata) > _MLX_BUFFERS:
+        raise CompileError(
+            f"jax-mps's call has {_MLX_BUFFERS} buffers, for the arrays and also each `_shape`, "
+            "`_strides` and `_ndim`"
+        )
+    fast_math = [FAST_MATH] * (definition.math_mode == "fast")
+    header = [*fast_math, '#line 1 "header"', definition.header, "", '#line 1 "signature"', ""]
+    body = [*source.template_as_locals, '#line 1 "source"', definition.source]
+    # MLX looks only in the body for the names that the signature must declare.
+    needed = [p.name for p in source.kernel.parameters] + [f.name for f in source.metadata]
+    body.append(f"// {' '.join(needed)}")
+    names = ([array.name for array in side] for side in (definition.inputs, definition.outputs))
+    return json.dumps(["\n".join(header), "\n".join(body), *names])
+
+
+TRANSLATORS = {
+    Language.METAL: to_metal,
+    Language.CUDA: to_cuda,
+    Language.HOST: to_host,
+    Language.MLX: to_mlx,
+}

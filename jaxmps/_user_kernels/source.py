@@ -55,7 +55,7 @@ typedef half float16_t;
 typedef bfloat bfloat16_t;
 """
 # It follows every header but the user's, so that none sees it. Apple's compiler defines its own.
-_FAST_MATH = "#ifndef __FAST_MATH__\n#define __FAST_MATH__ 1\n#endif"
+FAST_MATH = "#ifndef __FAST_MATH__\n#define __FAST_MATH__ 1\n#endif"
 
 
 def _kind_and_value(argument: TemplateArgument) -> tuple[str, str]:
@@ -135,7 +135,7 @@ class UserSource(Source):
         return False
 
     @property
-    def _is_template(self) -> bool:
+    def is_template(self) -> bool:
         """Only a true template can discard an `if constexpr` branch. The plain form is the one that
         can be checked without Apple's compiler."""
         code = self._user_text.code
@@ -145,10 +145,20 @@ class UserSource(Source):
     @property
     def function(self) -> str:
         """The expression that names the kernel function."""
-        if not self._is_template:
+        if not self.is_template:
             return self.name
         values = [_kind_and_value(argument)[1] for argument in self.definition.template]
         return f"{self.name}_template<{', '.join(values)}>"
+
+    @property
+    def template_as_locals(self) -> list[str]:
+        arguments = ((a.name, *_kind_and_value(a)) for a in self.definition.template)
+        return [
+            f"  typedef {value} {name};"
+            if kind == "typename"
+            else f"  constexpr {kind} {name} = {value};"
+            for name, kind, value in arguments
+        ]
 
     @functools.cached_property
     def _mentioned(self) -> set[str]:
@@ -169,9 +179,6 @@ class UserSource(Source):
     @functools.cached_property
     def text(self) -> str:  # type: ignore[override]
         definition = self.definition
-        arguments = [
-            (argument.name, *_kind_and_value(argument)) for argument in definition.template
-        ]
         helpers = [file for file, names in _HELPERS.items() if names & self._mentioned]
         lines = [_PREAMBLE, *(flatten(LIBRARY / "mlx" / file) for file in helpers)]
         lines += ['#line 1 "signature"']
@@ -179,10 +186,11 @@ class UserSource(Source):
             members = [f"{f.type} {f.name}{f'[{f.length}]' if f.length else ''};" for f in fields]
             lines.append(f"struct {name} {{ {' '.join(members)} }};")
         if definition.math_mode == "fast":
-            lines.append(_FAST_MATH)
+            lines.append(FAST_MATH)
         lines += ['#line 1 "header"', definition.header, "", '#line 1 "signature"']
-        if self._is_template:
-            lines.append(f"template <{', '.join(f'{kind} {name}' for name, kind, _ in arguments)}>")
+        if self.is_template:
+            declared = (f"{_kind_and_value(a)[0]} {a.name}" for a in definition.template)
+            lines.append(f"template <{', '.join(declared)}>")
         declarations = [
             f"    {p.type} {p.name} [[{p.attribute}{'' if p.slot is None else f'({p.slot})'}]]"
             for p in self.kernel.parameters
@@ -191,11 +199,7 @@ class UserSource(Source):
             f"kernel void {self.function.partition('<')[0]}(",
             ",\n".join(declarations) + ") {",
         ]
-        for name, kind, value in [] if self._is_template else arguments:
-            is_type = kind == "typename"
-            lines.append(
-                f"  typedef {value} {name};" if is_type else f"  constexpr {kind} {name} = {value};"
-            )
+        lines += [] if self.is_template else self.template_as_locals
         for field in self.metadata:
             kind = f"{'int64_t' if field.type == 'long' else 'int'}{'*' if field.length else '&'}"
             lines.append(f"  const constant {kind} {field.name} = {PARAMS}.{field.name};")

@@ -11,14 +11,14 @@ from jax import lax
 
 from benchmarks.models import ResNet50, UNet
 from benchmarks.transformers import Transformer
-from jaxmps._plan.device import CPU, NVIDIA_GPU
+from jaxmps._accelerate.costs import CPU_LIMITS, GPU_LIMITS
 
 SMALL = "stays: it is too small to gain"
 FEW_CLASSES = "cross_entropy, without the product: there are too few classes to gain"
 
 
-def outcomes_on(device, function, *args):
-    with mock.patch("jaxmps._accelerate.api._expected_device", lambda check: device):
+def outcomes_on(limits, function, *args):
+    with mock.patch("jaxmps._accelerate.api.expected_limits", lambda request: limits):
         return outcomes(function, *args)
 
 
@@ -86,7 +86,7 @@ CASES = {
 def test_the_choice_follows_the_device(name):
     function, shape, *expected = CASES[name]
     x = jax.ShapeDtypeStruct(shape, "float32")
-    found = [outcomes_on(device, function, x) for device in (NVIDIA_GPU, CPU)]
+    found = [outcomes_on(limits, function, x) for limits in (GPU_LIMITS, CPU_LIMITS)]
     assert found == [{outcome: 1} for outcome in expected]
 
 
@@ -105,7 +105,7 @@ def test_the_benchmarks_networks_on_a_gpu(network, shape, expected):
     def apply(x):
         return network(False, "bfloat16").init_with_output(jax.random.key(0), x)
 
-    assert outcomes_on(NVIDIA_GPU, apply, jax.ShapeDtypeStruct(shape, "bfloat16")) == expected
+    assert outcomes_on(GPU_LIMITS, apply, jax.ShapeDtypeStruct(shape, "bfloat16")) == expected
 
 
 @pytest.mark.parametrize("norm", ["layer_norm", "rms_norm"])
@@ -113,6 +113,6 @@ def test_the_benchmarks_language_models_on_a_gpu(norm):
     model = Transformer(norm == "rms_norm", 2, 768, 50257, (16, 1024), "float32")
     tokens = jax.ShapeDtypeStruct(model.tokens, "int32")
     variables = jax.eval_shape(model.init, jax.random.key(0), tokens, tokens)
-    found = outcomes_on(NVIDIA_GPU, model.apply, variables, tokens, tokens)
+    found = outcomes_on(GPU_LIMITS, model.apply, variables, tokens, tokens)
     # GPT-2's first norm follows the sum of two embeddings, one of which is broadcast.
     assert found == {norm: 1, f"add_{norm}": 4, "linear_cross_entropy": 1}

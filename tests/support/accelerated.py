@@ -15,7 +15,7 @@ import jaxmps
 
 def at_any_size():
     """The tests' arrays are too small for a replacement to pay."""
-    return mock.patch("jaxmps._accelerate.costs.why_slower", lambda site, device: None)
+    return mock.patch("jaxmps._accelerate.costs.why_slower", lambda site, limits: None)
 
 
 def outcomes(function, *args, **kwargs):

@@ -39,7 +39,7 @@ needs_nvrtc = pytest.mark.skipif(
 def on(backend):
     """Places arrays for the backend, and gives the name that `backend=` takes."""
     changes = {"simulator": Simulator(SIMULATED[backend])} if backend in SIMULATED else {}
-    device = jax.devices("cuda" if backend == "cuda" else "cpu")[0]
+    device = jax.devices(getattr(registry.BACKENDS.get(backend), "platform", "cpu"))[0]
     with jax.default_device(device), mock.patch.dict(registry.BACKENDS, changes):
         yield "simulator" if changes else backend
 
@@ -64,7 +64,9 @@ def kernels_in(text):
 
 
 def custom_calls_in(compiled_text):
-    return re.findall(r'custom_call_target="(jaxmps\w*)"', compiled_text)
+    on_plugin = re.findall(r"custom.call.*mps\.metal_kernel_jit", compiled_text)
+    own = re.findall(r'custom_call_target="(jaxmps\w*)"', compiled_text)
+    return own + ["jaxmps_mps"] * len(on_plugin)
 
 
 def compile_for(backend, function, *args, quickly=False):

@@ -142,6 +142,9 @@ class ClassLoss(_Loss[_Saved]):
     def reference(self, inputs: _Inputs) -> tuple[_Outputs, _Saved]:
         return reference.over_classes(self.spec, inputs)
 
+    def resume(self, inputs: _Inputs, saved: _Saved) -> _Outputs:
+        return reference.resume(self.spec, inputs, saved)
+
     def causes_of_nan(self, inputs: _Inputs) -> list[str]:
         return bad_indices(self.spec, inputs) or super().causes_of_nan(inputs)
 

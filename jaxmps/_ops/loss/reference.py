@@ -5,7 +5,7 @@ First derivatives are written out as in the kernels, so that the two agree at in
 
 import functools
 from collections.abc import Callable
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,16 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from ..._jax.pointwise import pointwise, product_or_zero, times, total, unfoldable, with_derivatives
+from ..._jax.pointwise import (
+    anew,
+    known_as,
+    pointwise,
+    product_or_zero,
+    times,
+    total,
+    unfoldable,
+    with_derivatives,
+)
 from .spec import (
     COSINE,
     SOFTMAX,
@@ -110,81 +119,107 @@ def elementwise(spec: LossSpec, inputs: LossInputs[jax.Array]) -> LossOutputs[ja
     return conclude(spec, times(w, terms), w != 0)
 
 
+class _Softmax(NamedTuple):
+    """Logits, and what is saved of them. All keep the axis of the classes."""
+
+    y: jax.Array
+    maximum: jax.Array
+    others: jax.Array
+
+
+def _measure(spec: LossSpec, y: jax.Array, one_hot: jax.Array | None) -> _Softmax:
+    """Without derivatives. `others` needs its last digits only beside a confident prediction."""
+    y, axis = lax.stop_gradient(y), spec.channel_axis
+    maximum = y.max(axis, keepdims=True, initial=jnp.finfo(y.dtype).min)
+    e = jnp.exp(y - maximum)
+    if one_hot is not None:
+        # If the label's logit is not the largest, the term is too large to need them.
+        return _Softmax(y, maximum, (e - one_hot.astype(e.dtype)).sum(axis, keepdims=True))
+    # This drops the 1 of each largest logit. The rough sum says whether there was just one: XLA may
+    # even compute y anew for each use, with other rounding, so that none equals the maximum.
+    rough = e.sum(axis, keepdims=True) - 1
+    exact = (e - jnp.floor(e)).sum(axis, keepdims=True)
+    return _Softmax(y, maximum, jnp.where(jnp.abs(exact - rough) < 0.5, exact, rough))
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _maximum(axis: int, y: jax.Array) -> jax.Array:
-    return y.max(axis, keepdims=True, initial=jnp.finfo(y.dtype).min)
+def _maximum(axis: int, y: jax.Array, known: jax.Array) -> jax.Array:
+    return known
 
 
 @_maximum.defjvp
 def _maximum_jvp(
-    axis: int, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+    axis: int, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, object]
 ) -> tuple[jax.Array, jax.Array]:
     # Any tangent would do, since a softmax ignores shifts. This one keeps a confident row's small
     # second derivatives from cancelling, and unlike JAX's own it is finite beside NaN.
-    maximum = _maximum(axis, *primals)
-    largest = primals[0] == maximum
-    count = jnp.maximum(largest.sum(axis, keepdims=True), 1).astype(maximum.dtype)
-    return maximum, jnp.where(largest, tangents[0], 0).sum(axis, keepdims=True) / count
+    largest = primals[0] == primals[1]
+    count = jnp.maximum(largest.sum(axis, keepdims=True), 1).astype(primals[1].dtype)
+    tangent = jnp.where(largest, tangents[0], 0).sum(axis, keepdims=True) / count
+    return _maximum(axis, *primals), tangent
 
 
-def _measure(axis: int, y: jax.Array, a: jax.Array, invalid: jax.Array) -> tuple[jax.Array, _Saved]:
-    """The exponentials, and what is saved. `a` is the labels times the class weights."""
-    maximum = _maximum(axis, y)
-    exponentials, classes = pointwise(jnp.exp, y - maximum), y.shape[axis]
-    # XLA may compute y anew for each use, with other rounding, so only one use may compare it.
-    places = lax.broadcasted_iota("int32", y.shape, axis % y.ndim)
-    top = jnp.where(y == maximum, places, classes).min(axis, keepdims=True, initial=classes)
-    others = (exponentials - (places == top).astype(y.dtype)).sum(axis, keepdims=True)
-    mass, invalid = a.sum(axis, keepdims=True), jnp.expand_dims(invalid, axis)
-    return exponentials, SoftmaxSaved(
-        maximum,
-        jnp.where(invalid, jnp.nan, others - (top == classes).astype(y.dtype)),
-        jnp.where(invalid | jnp.isinf(mass), jnp.nan, mass),
-    )
+def _with_derivatives(axis: int, known: _Softmax) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The logits less their maximum, the exponentials of those, and `others`."""
+    gaps = known.y - _maximum(axis, known.y, anew(known.maximum))
+    exponentials = pointwise(jnp.exp, gaps)
+    return gaps, exponentials, known_as(known.others, exponentials.sum(axis, keepdims=True))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _cross_entropy(axis: int, y: jax.Array, a: jax.Array, invalid: jax.Array) -> jax.Array:
-    _, (maximum, others, mass) = _measure(axis, y, a, invalid)
-    assert mass is not None
-    return times(a, maximum - y).sum(axis) + times(mass, jnp.log1p(others)).squeeze(axis)
+def _cross_entropy(
+    axis: int, known: _Softmax, a: jax.Array, mass: jax.Array | None, index: jax.Array | None
+) -> jax.Array:
+    """`a` is the labels times the class weights, and `mass` its sum unless that is 1.
+
+    If `a` is one-hot, `index` says where.
+    """
+    y, maximum, others = known
+    if index is None:
+        linear = times(a, unfoldable(maximum) - y).sum(axis, keepdims=True)
+    else:
+        linear = maximum - jnp.take_along_axis(y, index, axis, mode="clip")
+    logarithm = jnp.log1p(others) if mass is None else times(mass, jnp.log1p(others))
+    return (linear + logarithm).squeeze(axis)
 
 
-def _by_logits(e: jax.Array, a: jax.Array, mass: jax.Array, others: jax.Array) -> jax.Array:
-    # With no label, a row may hold anything.
-    others = jnp.where((mass == 0) & ~(others > -1), 0, others)
-    return (unfoldable(times(mass, e) - a) - a * others) / (1 + others)
+def _by_logits(
+    e: jax.Array, a: jax.Array, others: jax.Array, mass: jax.Array | None = None
+) -> jax.Array:
+    if mass is not None:
+        # With no label, a row may hold anything.
+        e, others = times(mass, e), jnp.where((mass == 0) & ~(others > -1), 0, others)
+    return ((e - a) - a * others) / (1 + others)
 
 
 @functools.partial(_cross_entropy.defjvp, symbolic_zeros=True)
 def _cross_entropy_jvp(
-    axis: int, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array | SymbolicZero, ...]
+    axis: int, primals: tuple[Any, ...], tangents: tuple[Any, ...]
 ) -> tuple[jax.Array, jax.Array]:
-    (y, a, _), (dy, da, _) = primals, tangents
-    exponentials, (maximum, others, mass) = _measure(axis, *primals)
-    assert mass is not None
+    (known, a, mass, _), ((dy, *_), da, *_) = primals, tangents
+    gaps, exponentials, others = _with_derivatives(axis, known)
     terms = []
     if not isinstance(dy, SymbolicZero):
-        terms.append(times(dy, pointwise(_by_logits, exponentials, a, mass, others)))
+        masses = [] if mass is None else [known_as(mass, a.sum(axis, keepdims=True))]
+        terms.append(times(dy, pointwise(_by_logits, exponentials, a, others, *masses)))
     if not isinstance(da, SymbolicZero):
-        terms.append(times(da, (maximum - y) + pointwise(jnp.log1p, others)))
+        terms.append(times(da, pointwise(jnp.log1p, others) - gaps))
     return _cross_entropy(axis, *primals), total(terms).sum(axis)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _logarithm(axis: int, y: jax.Array, invalid: jax.Array) -> jax.Array:
+def _logarithm(axis: int, known: _Softmax) -> jax.Array:
     """The log-sum-exp, less a maximum that counts as a constant."""
-    return jnp.log1p(_measure(axis, y, y, invalid)[1].others).squeeze(axis)
+    return jnp.log1p(known.others).squeeze(axis)
 
 
 @_logarithm.defjvp
 def _logarithm_jvp(
-    axis: int, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, object]
+    axis: int, primals: tuple[_Softmax], tangents: tuple[_Softmax]
 ) -> tuple[jax.Array, jax.Array]:
-    y, invalid = primals
-    exponentials, saved = _measure(axis, y, y, invalid)
-    softmax = pointwise(lambda e, others: e / (1 + others), exponentials, saved.others)
-    return _logarithm(axis, y, invalid), times(tangents[0], softmax).sum(axis)
+    _, exponentials, others = _with_derivatives(axis, *primals)
+    softmax = pointwise(lambda e, others: e / (1 + others), exponentials, others)
+    return _logarithm(axis, *primals), times(tangents[0].y, softmax).sum(axis)
 
 
 def _capped(cap: float, y: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -232,11 +267,16 @@ def invalid_indices(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
     return invalid & (inputs.class_weights != 0).any(spec.channel_axis)
 
 
+def _one_hot(spec: LossSpec, inputs: LossInputs[jax.Array], indices: jax.Array) -> jax.Array:
+    axis, shape = spec.channel_axis, inputs.predictions.shape
+    return jnp.expand_dims(indices, axis) == lax.broadcasted_iota("int32", shape, axis)
+
+
 def targets(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
     """The smoothed labels, of the predictions' shape, times the class weights."""
     axis, shape, t = spec.channel_axis, inputs.predictions.shape, inputs.labels
     if has_indices(inputs):
-        t = jnp.expand_dims(t, axis) == lax.broadcasted_iota("int32", shape, axis)
+        t = _one_hot(spec, inputs, anew(t))
     t = t.astype(spec.real)
     if spec.smoothing:
         floor = spec.smoothed_floor(shape[axis])
@@ -258,8 +298,7 @@ def gradient_from_saved(
     factor = product_or_zero(position_weights(spec, inputs), cotangents.value)[..., None]
     maxima, others, masses = jax.tree.map(lambda x: x[..., None], saved)
     exponentials, a = jnp.exp(y - maxima), targets(spec, inputs._replace(labels=one_hot))
-    masses = jnp.ones_like(others) if masses is None else masses
-    gradient = times(factor, _by_logits(exponentials, a, masses, others))
+    gradient = times(factor, _by_logits(exponentials, a, others, masses))
     of_logsumexp = [] if cotangents.logarithms is None else [cotangents.logarithms[..., None]]
     if spec.z_loss:
         of_logsumexp.append(product_or_zero(factor, 2 * spec.z_loss * (maxima + jnp.log1p(others))))
@@ -269,33 +308,60 @@ def gradient_from_saved(
     return gradient.astype(inputs.predictions.dtype)
 
 
+def _logits(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
+    y = inputs.predictions.astype(spec.real)
+    if spec.soft_cap is None:
+        return y
+    return with_derivatives(functools.partial(_capped, spec.soft_cap), y)
+
+
+def measure(spec: LossSpec, inputs: LossInputs[jax.Array]) -> _Saved:
+    """What softmax cross entropy saves for each position."""
+    axis, has_masses = spec.channel_axis, spec.has_masses(inputs)
+    is_by_label = not (has_masses or spec.z_loss or spec.returns_logsumexp)
+    one_hot = _one_hot(spec, inputs, inputs.labels) if is_by_label else None
+    maxima, others = (x.squeeze(axis) for x in _measure(spec, _logits(spec, inputs), one_hot)[1:])
+    spoiled = invalid_indices(spec, inputs) & (position_weights(spec, inputs) != 0)
+    saved = SoftmaxSaved(maxima, jnp.where(spoiled, jnp.nan, others))
+    if not has_masses:
+        return saved
+    masses = lax.stop_gradient(targets(spec, inputs)).sum(axis)
+    return saved._replace(masses=jnp.where(spoiled | jnp.isinf(masses), jnp.nan, masses))
+
+
+def resume(
+    spec: LossSpec, inputs: LossInputs[jax.Array], saved: _Saved | None
+) -> LossOutputs[jax.Array]:
+    axis, y, a = spec.channel_axis, _logits(spec, inputs), targets(spec, inputs)
+    w, counts = position_weights(spec, inputs), counted(spec, inputs)
+    if saved is None:
+        return conclude(spec, times(w, 1 - pointwise(jnp.multiply, y, a).sum(axis)), counts)
+
+    maximum, others, mass = jax.tree.map(lambda x: jnp.expand_dims(x, axis), saved)
+    known = _Softmax(y, maximum, others)
+    is_one_hot = mass is None and not spec.smoothing and y.shape[axis] != 0
+    index = jnp.expand_dims(inputs.labels, axis) if is_one_hot else None
+    terms = _cross_entropy(axis, known, a, mass, index)
+    terms += jnp.where(invalid_indices(spec, inputs), jnp.nan, 0)
+    if not spec.z_loss and not spec.returns_logsumexp:
+        return conclude(spec, times(w, terms), counts)
+
+    logarithms = _logarithm(axis, known)
+    if spec.z_loss:
+        terms += z_terms(spec, saved.maxima + logarithms)
+    outputs = conclude(spec, times(w, terms), counts)
+    if spec.returns_logsumexp:
+        outputs = outputs._replace(maxima=saved.maxima, logarithms=logarithms)
+    return outputs
+
+
 def over_classes(
     spec: LossSpec, inputs: LossInputs[jax.Array]
 ) -> tuple[LossOutputs[jax.Array], _Saved | None]:
     """Softmax cross entropy or cosine distance, and what is saved for each position."""
     assert spec.kind in (SOFTMAX, COSINE)
-    axis, y, a = spec.channel_axis, inputs.predictions.astype(spec.real), targets(spec, inputs)
-    w, counts = position_weights(spec, inputs), counted(spec, inputs)
-    if spec.kind == COSINE:
-        return conclude(spec, times(w, 1 - pointwise(jnp.multiply, y, a).sum(axis)), counts), None
-
-    if spec.soft_cap is not None:
-        y = with_derivatives(functools.partial(_capped, spec.soft_cap), y)
-    invalid = invalid_indices(spec, inputs)
-    terms = _cross_entropy(axis, y, a, invalid)
-    spoiled = invalid & (w != 0)
-    saved = jax.tree.map(lambda x: x.squeeze(axis), _measure(axis, y, a, spoiled)[1])
-    saved = saved if spec.has_masses(inputs) else saved._replace(masses=None)
-    if not spec.z_loss and not spec.returns_logsumexp:
-        return conclude(spec, times(w, terms), counts), saved
-
-    maxima, logarithms = lax.stop_gradient(saved.maxima), _logarithm(axis, y, spoiled)
-    if spec.z_loss:
-        terms += z_terms(spec, maxima + logarithms)
-    outputs = conclude(spec, times(w, terms), counts)
-    if spec.returns_logsumexp:
-        outputs = outputs._replace(maxima=maxima, logarithms=logarithms)
-    return outputs, saved
+    saved = measure(spec, inputs) if spec.kind == SOFTMAX else None
+    return resume(spec, inputs, saved), saved
 
 
 def z_terms(spec: LossSpec, logsumexp: jax.Array) -> jax.Array:

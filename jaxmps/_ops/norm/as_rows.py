@@ -27,8 +27,10 @@ def is_worthwhile(spec: NormSpec, backend: Request, inputs: NormInputs) -> bool:
     before, after = math.prod(shape[1:axis]), math.prod(shape[axis + 1 :])
     sizes = shape[0], before * after, shape[axis]
     expected = expected_backend(backend)
-    on_gpu = expected is not None and not expected.device.is_cpu
-    if expected is not None and not on_gpu and before == 1 and limits.has_short_planes(*sizes):
+    if expected is None:
+        return False
+    on_gpu = not expected.device.is_cpu
+    if not on_gpu and before == 1 and limits.has_short_planes(*sizes):
         return True
     if on_gpu and before == 1 and limits.aligns_as_rows(shape[0], after, spec.group_size):
         return True

@@ -168,6 +168,9 @@ class Normalize(_BatchOperation[jax.Array, Gates]):
     def reference(self, inputs: NormInputs) -> tuple[jax.Array, Gates]:
         return reference.normalize(self.spec, reference.widened(self.spec, inputs))
 
+    def resume(self, inputs: NormInputs, saved: Gates) -> jax.Array:
+        return self.reference(reference.repeated(inputs))[0]
+
     def forward(self, target: Target, inputs: NormInputs, save: bool) -> tuple[jax.Array, Gates]:
         def run(target: Target, inputs: NormInputs) -> tuple[jax.Array, Gates]:
             call = NormCall(target, self.spec, inputs)
@@ -203,7 +206,7 @@ class NormalizeAndContribute(_BatchOperation[_ResultAndShares, Gates]):
         return (elements, channels, channels, channels), elements
 
     def reference(self, inputs: NormInputs) -> tuple[_ResultAndShares, Gates]:
-        inputs = reference.widened(self.spec, inputs)
+        inputs = reference.widened(self.spec, reference.repeated(inputs))
         y, gates = reference.normalize(self.spec, inputs)
         return (y, *reference.shares(self.spec, inputs)), gates
 
@@ -246,7 +249,7 @@ class NormalizeBatch(_BatchOperation[tuple[jax.Array, Moments], _MomentsAndGates
 
     def resume(self, inputs: NormInputs, saved: _MomentsAndGates) -> tuple[jax.Array, Moments]:
         inputs = reference.with_statistics(self.spec, inputs, saved[0])
-        return reference.normalize(self.spec, inputs)[0], inputs.moments
+        return reference.normalize(self.spec, reference.repeated(inputs))[0], inputs.moments
 
     def forward(
         self, target: Target, inputs: NormInputs, save: bool

@@ -5,6 +5,8 @@ infinities and NaN.
 """
 
 import functools
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,13 +14,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from ..._jax.pointwise import parted, times, total
+from ..._jax.pointwise import anew, parted, times, total, unfoldable
 from ..activation import activate, passes
 from .spec import Gates, NormInputs, NormSpec, required
+from .spread import Reductions, spread_of
 from .statistics import Moments, finite_or_nan
-
-# Its square is more than any count.
-_HEADROOM = 2.0**17
 
 
 def widened(spec: NormSpec, inputs: NormInputs) -> NormInputs:
@@ -30,46 +30,51 @@ def along_channels(spec: NormSpec, values: jax.Array, x: jax.Array) -> jax.Array
     return jnp.expand_dims(values, [axis for axis in range(x.ndim) if axis != spec.channel_axis])
 
 
-def pooled(spec: NormSpec, values: jax.Array) -> jax.Array:
+def pooled(
+    spec: NormSpec, values: jax.Array, reduce: Callable[..., jax.Array] = jnp.sum
+) -> jax.Array:
     """For each channel, the sum over the channels of its group."""
     if spec.group_size == 1:
         return values
     groups = values.reshape(values.size // spec.group_size, spec.group_size)
-    return jnp.repeat(groups.sum(1, dtype=values.dtype), spec.group_size)
+    return jnp.repeat(reduce(groups, 1).astype(values.dtype), spec.group_size)
 
 
-def _kept(inputs: NormInputs, values: jax.Array) -> jax.Array:
-    return values if inputs.mask is None else jnp.where(inputs.mask, values, 0)
+def _kept(inputs: NormInputs, values: jax.Array, other: float = 0) -> jax.Array:
+    return values if inputs.mask is None else jnp.where(inputs.mask, values, other)
 
 
-def _sum(spec: NormSpec, values: jax.Array) -> jax.Array:
-    others = tuple(axis for axis in range(values.ndim) if axis != spec.channel_axis)
-    return pooled(spec, values.sum(others, dtype=values.dtype))
+def _other_axes(spec: NormSpec, x: jax.Array) -> tuple[int, ...]:
+    return tuple(axis for axis in range(x.ndim) if axis != spec.channel_axis)
+
+
+def _sum(spec: NormSpec, inputs: NormInputs, values: jax.Array) -> jax.Array:
+    return pooled(spec, _kept(inputs, values).sum(_other_axes(spec, values), dtype=values.dtype))
+
+
+def _count(spec: NormSpec, inputs: NormInputs) -> jax.Array:
+    x, axis = inputs.x, spec.channel_axis
+    if inputs.mask is not None:
+        return _sum(spec, inputs, jnp.ones(x.shape, spec.count_dtype))
+    sizes = [x.shape[other] for other in _other_axes(spec, x)]
+    return jnp.full(x.shape[axis], math.prod(sizes) * spec.group_size, spec.count_dtype)
 
 
 def _divisor(spec: NormSpec, count: jax.Array) -> jax.Array:
     return jnp.maximum(count, 1).astype(spec.real)
 
 
-def _gap(spec: NormSpec, inputs: NormInputs, centre: jax.Array) -> jax.Array:
-    return _kept(inputs, inputs.x - along_channels(spec, centre, inputs.x))
-
-
 def measure(spec: NormSpec, inputs: NormInputs) -> Moments:
     """Without derivatives: `with_statistics` adds those."""
-    inputs = NormInputs(x=lax.stop_gradient(inputs.x).astype(spec.real), mask=inputs.mask)
-    count = _sum(spec, _kept(inputs, jnp.ones(inputs.x.shape, spec.count_dtype)))
-    divisor = _divisor(spec, count)
-    # A second pass corrects the first one's rounding, so that a constant is its own mean.
-    rough = _sum(spec, _kept(inputs, inputs.x * along_channels(spec, 1 / divisor, inputs.x)))
-    gap = _gap(spec, inputs, rough)
-    mean = rough + _sum(spec, gap) / divisor
-    # Where the squares could add up to more than a float holds, they are taken on a smaller scale.
-    is_large = _sum(spec, jnp.abs(gap)) > jnp.finfo(spec.real).max ** 0.5 / 2
-    unit = jnp.where(is_large, _HEADROOM, 1).astype(spec.real)
-    gap = _gap(spec, inputs, mean) * along_channels(spec, 1 / unit, inputs.x)
-    variance = _sum(spec, gap * gap) / divisor * (unit * unit)
-    return Moments(finite_or_nan(mean), finite_or_nan(variance), count)
+    x, count = lax.stop_gradient(inputs.x).astype(spec.real), _count(spec, inputs)
+
+    def largest(values: jax.Array) -> jax.Array:
+        own = _kept(inputs, values, -jnp.inf).max(_other_axes(spec, x), initial=-jnp.inf)
+        return along_channels(spec, pooled(spec, own, jnp.max), x)
+
+    over = Reductions(lambda values: along_channels(spec, _sum(spec, inputs, values), x), largest)
+    spread = spread_of(x, along_channels(spec, _divisor(spec, count), x), over)
+    return Moments(spread.mean.ravel(), finite_or_nan(spread.variance).ravel(), count)
 
 
 def deviation_of(spec: NormSpec, inputs: NormInputs) -> jax.Array:
@@ -78,13 +83,26 @@ def deviation_of(spec: NormSpec, inputs: NormInputs) -> jax.Array:
     return jnp.sqrt(required(inputs.variance) + spec.epsilon)
 
 
-def shares(spec: NormSpec, inputs: NormInputs) -> tuple[jax.Array, ...]:
-    """Averages with the derivatives by x that the mean, the variance and the deviation have."""
-    mean, divisor = required(inputs.mean), _divisor(spec, required(inputs.count))
-    gap = _gap(spec, inputs, mean)
-    standard = _affine(spec, _Affine(inputs.x, inputs.mask, mean, deviation_of(spec, inputs)))
-    terms = gap, gap * gap, gap * _kept(inputs, standard) / 2
-    return tuple(_sum(spec, term) / divisor for term in terms)
+def _statistics_tangents(spec: NormSpec, inputs: NormInputs, dx: jax.Array) -> list[jax.Array]:
+    """Those of the mean, the variance and the deviation."""
+    x, mean = inputs.x, anew(required(inputs.mean), 3)
+    gap = _kept(inputs, x - along_channels(spec, anew(mean), x))
+    standard = _kept(inputs, _affine(spec, _Affine(x, None, mean, deviation_of(spec, inputs))))
+    divisor = _divisor(spec, required(inputs.count))
+    return [_sum(spec, inputs, term) / divisor for term in (dx, dx * (2 * gap), dx * standard)]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def shares(spec: NormSpec, inputs: NormInputs) -> list[jax.Array]:
+    """Zeros, with the derivatives by x that the mean, the variance and the deviation have."""
+    return [jnp.zeros_like(required(inputs.mean))] * 3
+
+
+@shares.defjvp
+def _shares_jvp(
+    spec: NormSpec, primals: tuple[NormInputs], tangents: tuple[NormInputs]
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    return shares(spec, *primals), _statistics_tangents(spec, *primals, tangents[0].x)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -102,7 +120,7 @@ def _statistics_jvp(
 ) -> tuple[tuple[jax.Array, ...], tuple[jax.Array, ...]]:
     x, mask, known = primals
     inputs = with_statistics(spec, NormInputs(x=x, mask=mask), known)
-    _, found = jax.jvp(lambda x: shares(spec, inputs._replace(x=x)), (x,), tangents[:1])
+    found = tuple(_statistics_tangents(spec, inputs, tangents[0]))
     return tuple(map(required, (inputs.mean, inputs.variance, inputs.deviation))), found
 
 
@@ -146,7 +164,8 @@ def _affine_jvp(
     }
 
     def by_channel(parameter: str, statistic: str) -> list[jax.Array]:
-        terms = [varied[parameter]] if parameter in varied else []
+        # XLA would merge a parameter's sum over images with that over pixels, in a further pass.
+        terms = [unfoldable(varied[parameter])] if parameter in varied else []
         terms += [-(given.scale * varied[statistic])] if statistic in varied else []
         return [jnp.broadcast_to(along_channels(spec, total(terms), x), x.shape)] if terms else []
 
@@ -154,8 +173,8 @@ def _affine_jvp(
     multiply = jnp.multiply if given.mask is None else times
     terms = by_channel("beta", "mean")
     for slope in by_channel("gamma", "deviation"):
-        standard = _affine(spec, given._replace(gamma=None, beta=None))
-        terms.append(multiply(parted(slope, standard), standard))
+        standard = _affine(spec, given._replace(mean=anew(given.mean), gamma=None, beta=None))
+        terms.append(multiply(parted(slope), standard))
     if "x" in varied:
         terms.append(multiply(varied["x"], along_channels(spec, given.scale, x)))
     return _affine(spec, given), total(terms)
@@ -175,3 +194,8 @@ def normalize(spec: NormSpec, inputs: NormInputs) -> tuple[jax.Array, Gates]:
     z = _affine(spec, _Affine(inputs.x, inputs.mask, *statistics, inputs.gamma, inputs.beta))
     z = z if inputs.residual is None else z + inputs.residual.astype(spec.real)
     return activate(spec.activation, spec.leak, z).astype(spec.dtype), _gates(spec, inputs, z)
+
+
+def repeated(inputs: NormInputs) -> NormInputs:
+    """For a derivative, which normalises x again."""
+    return inputs._replace(mean=anew(required(inputs.mean)))

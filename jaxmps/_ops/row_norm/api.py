@@ -51,7 +51,8 @@ def normalize_along(
     inputs = inputs._replace(gamma=whole(inputs.gamma), beta=whole(inputs.beta))
     if across:
         inputs = sharded_like(inputs, inputs.x)
-        return jax.tree.map(rows.unfold, reference.normalize(spec, inputs, across)[0])
+        statistics = reference.measure(spec, inputs, across)
+        return jax.tree.map(rows.unfold, reference.normalize(spec, inputs, statistics, across))
     return jax.tree.map(rows.unfold, apply(RowNorm(spec), inputs, backend))
 
 

@@ -17,6 +17,7 @@ from ..._plan.plan import Buffer
 from . import reference
 from .launches import PARAMETERS, RowNormCall
 from .layout import Layout
+from .plugin import fused_norm
 from .spec import RowInputs, RowNormSpec, RowOutputs, RowStatistics
 
 # By the names that the kernels give them.
@@ -69,7 +70,14 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
         return Partition(split, split, split)
 
     def reference(self, inputs: RowInputs) -> tuple[RowOutputs, RowStatistics]:
-        return reference.normalize(self.spec, inputs)
+        statistics = reference.measure(self.spec, inputs)
+        return reference.normalize(self.spec, inputs, statistics), statistics
+
+    def resume(self, inputs: RowInputs, saved: RowStatistics) -> RowOutputs:
+        return reference.normalize(self.spec, inputs, saved, uses=1)
+
+    def with_plugin_calls(self) -> "RowNorm":
+        return _PluginRowNorm(self.spec)
 
     def _run_piece(
         self, target: Target, arrays: _Arrays, plan: Callable[[RowNormCall], dict[str, Buffer]]
@@ -127,3 +135,21 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
         given = dict(inputs._asdict(), **saved._asdict(), dy=dy)
         given["dtotal"] = dtotal if "x" in wanted else None
         return self._run(target, _present(given), lambda call: call.backward(wanted))
+
+
+class _PluginRowNorm(RowNorm):
+    """The plugin's calls take no mask. They need no statistics, so MLX seldom computes those."""
+
+    def reference(self, inputs: RowInputs) -> tuple[RowOutputs, RowStatistics]:
+        outputs, statistics = super().reference(inputs)
+        return self.resume(inputs, statistics) if inputs.mask is None else outputs, statistics
+
+    def resume(self, inputs: RowInputs, saved: RowStatistics) -> RowOutputs:
+        if inputs.mask is not None:
+            return super().resume(inputs, saved)
+        spec = self.spec
+        return reference.finish(
+            spec,
+            inputs,
+            lambda x: fused_norm(x, inputs.gamma, inputs.beta, spec.centred, spec.epsilon),
+        )

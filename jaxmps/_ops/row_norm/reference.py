@@ -5,23 +5,25 @@ infinities and NaN.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from ..._jax.pointwise import parted, times, total, unfoldable
+from ..._jax.pointwise import anew, parted, times, total, unfoldable
 from ..activation import activate
+from ..norm.spread import Reductions, spread_of
 from ..norm.statistics import finite_or_nan
 from .spec import RowInputs, RowNormSpec, RowOutputs, RowStatistics
 
 # As in native/kernels/row_norm/row_norm_forward.metal.
 _SHRINK = 2.0**-80
 
-# Completes sums over the local part of rows that span several shards.
-Across = Callable[[jax.Array], jax.Array] | None
+# The keywords of JAX's collectives, for rows that span several shards.
+Across = Mapping[str, Any] | None
 
 
 def total_of(inputs: RowInputs) -> jax.Array:
@@ -35,92 +37,123 @@ def total_of(inputs: RowInputs) -> jax.Array:
     return lax.reduce_precision(exact, info.nexp, info.nmant) if is_bfloat else unfoldable(exact)
 
 
-def _sum(across: Across, values: jax.Array, mask: jax.Array | None) -> jax.Array:
-    sums = (values if mask is None else jnp.where(mask, values, 0)).sum(-1, keepdims=True)
-    return across(sums) if across else sums
+def _reductions(across: Across, mask: jax.Array | None) -> Reductions:
+    def kept(values: jax.Array, other: float) -> jax.Array:
+        return values if mask is None else jnp.where(mask, values, other)
+
+    def row_sums(values: jax.Array) -> jax.Array:
+        own = kept(values, 0).sum(-1, keepdims=True)
+        return lax.psum(own, **across) if across else own
+
+    def row_maxima(values: jax.Array) -> jax.Array:
+        own = kept(values, -jnp.inf).max(-1, keepdims=True, initial=-jnp.inf)
+        return lax.pmax(own, **across) if across else own
+
+    return Reductions(row_sums, row_maxima)
 
 
 def _count(across: Across, x: jax.Array, mask: jax.Array | None) -> jax.Array:
     if mask is None and across is None:
         return jnp.full((1,) * x.ndim, x.shape[-1], x.dtype)
-    return _sum(across, jnp.ones_like(x, "int32"), mask).astype(x.dtype)
+    return _reductions(across, mask).sum(jnp.ones_like(x, "int32")).astype(x.dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _standardise(
-    spec: RowNormSpec, across: Across, x: jax.Array, mask: jax.Array | None
-) -> tuple[jax.Array, ...]:
-    """The standardised rows, the reciprocals of their deviations, and their means."""
-    count = jnp.maximum(_count(across, x, mask), 1)
-    mean = jnp.zeros_like(x, shape=(*x.shape[:-1], 1))
+def measure(spec: RowNormSpec, inputs: RowInputs, across: Across = None) -> RowStatistics:
+    """Without derivatives: `normalize` adds those."""
+    x, mask = lax.stop_gradient(total_of(inputs)).astype(spec.real), inputs.mask
+    over, count = _reductions(across, mask), _count(across, x, mask)
+    mean, divisor = None, jnp.maximum(count, 1)
     if spec.centred:
-        # A second pass corrects the first one's rounding, so that a constant is its own mean.
-        rough = _sum(across, x, mask) / count
-        mean = finite_or_nan(rough + _sum(across, x - rough, mask) / count)
-    gap = x - mean
-    variance = _sum(across, gap * gap, mask) / count
-    shrunk = finite_or_nan(_sum(across, jnp.square(unfoldable(gap * _SHRINK)), mask) / count)
-    reciprocal = jnp.where(
-        jnp.isfinite(variance),
-        lax.rsqrt(variance + spec.epsilon),
-        lax.rsqrt(shrunk + spec.epsilon * _SHRINK**2) * _SHRINK,
-    )
-    return gap * reciprocal, reciprocal, mean
+        spread = spread_of(x, divisor, over)
+        mean, variance = spread.mean, spread.variance
+        beyond_range = lax.rsqrt(spread.in_units) / spread.unit
+    else:
+        variance = over.sum(x * x) / divisor
+        shrunk = finite_or_nan(over.sum(jnp.square(unfoldable(x * _SHRINK))) / divisor)
+        beyond_range = lax.rsqrt(shrunk) * _SHRINK
+    reciprocal = jnp.where(jnp.isfinite(variance), lax.rsqrt(variance + spec.epsilon), beyond_range)
+    kept = RowStatistics(mean, reciprocal, None if mask is None else count)
+    return jax.tree.map(lambda column: column[..., 0], kept)
 
 
-@_standardise.defjvp
-def _standardise_jvp(
-    spec: RowNormSpec,
-    across: Across,
-    primals: tuple[jax.Array, jax.Array | None],
-    tangents: tuple[jax.Array, object],
-) -> tuple[tuple[jax.Array, ...], tuple[jax.Array, ...]]:
-    (x, mask), dx = primals, tangents[0]
-    standard, reciprocal, mean = results = _standardise(spec, across, x, mask)
-    count = jnp.maximum(_count(across, x, mask), 1)
-    # Padding may hold NaN, so with a mask a cotangent of 0 wins over anything.
-    multiply = jnp.multiply if mask is None else times
-    scaled = multiply(dx, reciprocal)
-    slope = _sum(across, multiply(scaled, standard), mask) / count
-    terms = [scaled, -multiply(slope, standard)]
-    dmean = jnp.zeros_like(mean)
-    if spec.centred:
-        terms.append(-(_sum(across, scaled, mask) / count))
-        dmean = _sum(across, dx, mask) / count
-    return results, (total(terms), -multiply(slope, reciprocal), dmean)
+class _Affine(NamedTuple):
+    x: jax.Array
+    mask: jax.Array | None
+    mean: jax.Array | None
+    reciprocal: jax.Array
+    gamma: jax.Array | None = None
+
+    def repeated(self, uses: int = 1) -> "_Affine":
+        if self.mean is None:
+            return self._replace(reciprocal=anew(self.reciprocal, uses))
+        return self._replace(mean=anew(self.mean, uses))
+
+
+def _varied(tangents: _Affine) -> dict[str, jax.Array]:
+    return {n: t for n, t in tangents._asdict().items() if not isinstance(t, SymbolicZero | None)}
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _scaled(is_masked: bool, standard: jax.Array, gamma: jax.Array) -> jax.Array:
-    return standard * gamma
+def _scaled(across: Across, given: _Affine) -> tuple[jax.Array, jax.Array]:
+    """The standardised rows times gamma, and the reciprocals, with all that they owe to x."""
+    z = (given.x if given.mean is None else given.x - given.mean) * given.reciprocal
+    return z if given.gamma is None else z * given.gamma, given.reciprocal
 
 
 @functools.partial(_scaled.defjvp, symbolic_zeros=True)
 def _scaled_jvp(
-    is_masked: bool, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    (standard, gamma), (dstandard, dgamma) = primals, tangents
-    terms = [] if isinstance(dstandard, SymbolicZero) else [dstandard * gamma]
-    if not isinstance(dgamma, SymbolicZero):
-        multiply = times if is_masked else jnp.multiply
-        terms.append(multiply(parted(dgamma, standard), standard))
-    return _scaled(is_masked, standard, gamma), total(terms)
+    across: Across, primals: tuple[_Affine], tangents: tuple[_Affine]
+) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
+    (given,), (x, mask, mean, _, gamma), varied = primals, primals[0], _varied(*tangents)
+    z, reciprocal = _scaled(across, given)
+    over, count = _reductions(across, mask), jnp.maximum(_count(across, x, mask), 1)
+    # Padding may hold NaN, so with a mask a cotangent of 0 wins over anything.
+    multiply = jnp.multiply if mask is None else times
+
+    def standard(uses: int) -> jax.Array:
+        return _scaled(across, given._replace(gamma=None).repeated(uses))[0]
+
+    def average(tangent: jax.Array) -> jax.Array:
+        # Fused with what follows it, a CPU's sum would need every broadcast there stored.
+        return parted(over.sum(tangent) / count)
+
+    def scaled(tangent: jax.Array) -> jax.Array:
+        return tangent if gamma is None else tangent * gamma
+
+    # All that multiplies the standardised rows does so at once, as their product is a pass.
+    terms, factors, dreciprocal = [], [], jnp.zeros_like(reciprocal)
+    if "gamma" in varied:
+        factors.append(jnp.broadcast_to(varied["gamma"], x.shape))
+    if "x" in varied:
+        dx = multiply(varied["x"], reciprocal)
+        slope = average(multiply(dx, standard(2)))
+        terms.append(multiply(scaled(varied["x"]), reciprocal))
+        terms += [] if mean is None else [scaled(-average(dx))]
+        factors.append(jnp.broadcast_to(scaled(-slope), x.shape))
+        dreciprocal = -multiply(slope, reciprocal)
+    terms.append(multiply(parted(total(factors)), standard(1)))
+    return (z, reciprocal), (total(terms), dreciprocal)
 
 
-def normalize(
-    spec: RowNormSpec, inputs: RowInputs, across: Across = None
-) -> tuple[RowOutputs, RowStatistics]:
+def finish(
+    spec: RowNormSpec, inputs: RowInputs, affine: Callable[[jax.Array], jax.Array]
+) -> RowOutputs:
     # Converted once for both uses, so that its gradient is rounded once.
     stored = total_of(inputs)
     x = stored.astype(spec.real)
-    z, reciprocal, mean = _standardise(spec, across, x, inputs.mask)
-    if inputs.gamma is not None:
-        z = _scaled(inputs.mask is not None, z, inputs.gamma)
-    if inputs.beta is not None:
-        z = z + inputs.beta
-    y = activate(spec.activation, spec.leak, z).astype(spec.dtype)
-    counts = None if inputs.mask is None else _count(across, x, inputs.mask)[..., 0]
-    return (
-        RowOutputs(y, x.astype(stored.dtype) if spec.returns_total else None),
-        RowStatistics(mean[..., 0] if spec.centred else None, reciprocal[..., 0], counts),
-    )
+    y = activate(spec.activation, spec.leak, affine(x)).astype(spec.dtype)
+    return RowOutputs(y, x.astype(stored.dtype) if spec.returns_total else None)
+
+
+def normalize(
+    spec: RowNormSpec, inputs: RowInputs, known: RowStatistics, across: Across = None, uses: int = 0
+) -> RowOutputs:
+    """`known` are the total's own statistics, which this has been given `uses` times before."""
+    mean, reciprocal, _ = jax.tree.map(lambda of_rows: of_rows[..., None], known)
+
+    def affine(x: jax.Array) -> jax.Array:
+        given = _Affine(x, inputs.mask, mean, reciprocal, inputs.gamma)
+        z, _ = _scaled(across, given.repeated(uses))
+        return z if inputs.beta is None else z + inputs.beta
+
+    return finish(spec, inputs, affine)

@@ -123,11 +123,38 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Wide {
   T part[N];
 };
 
+// Every wide read of an input comes here. MLX passes a slice as an offset into its parent, so there
+// an input is aligned only to its elements, and they are read one by one, as MLX's kernels do.
+template <typename T, uint N>
+INLINE Wide<T, N> read_wide(device const uchar* first, uint element_bytes) {
+#ifdef JAXMPS_UNALIGNED_INPUTS
+  Wide<T, N> block;
+  UNROLL
+  for (uint i = 0; i < N; ++i) {
+    device const uchar* bytes = first + 4 * i;
+    uint word;
+    if (element_bytes == 1) {
+      word = bytes[0] | uint(bytes[1]) << 8 | uint(bytes[2]) << 16 | uint(bytes[3]) << 24;
+    } else if (element_bytes == 2) {
+      word = ((device const ushort*)bytes)[0] | uint(((device const ushort*)bytes)[1]) << 16;
+    } else {
+      word = *(device const uint*)bytes;
+    }
+    block.part[i] = as_type<T>(word);
+  }
+  return block;
+#else
+  (void)element_bytes;
+  return *(device const Wide<T, N>*)first;
+#endif
+}
+
 #if LAYOUT == ALIGNED
 
 template <typename T, uint N>
 INLINE Wide<T, N> load_wide(Source from, Span span) {
-  return *(device const Wide<T, N>*)(from.data + span.offset * bytes_of(from.dtype));
+  const uint bytes = bytes_of(from.dtype);
+  return read_wide<T, N>(from.data + span.offset * bytes, bytes);
 }
 
 template <typename T, uint N>

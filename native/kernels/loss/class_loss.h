@@ -304,17 +304,17 @@ INLINE threadgroup uchar* staged_byte(Stage stage, uint byte) {
 // How much of the stage can move in blocks of 16 bytes.
 INLINE uint wide_bytes(Stage stage) { return stage.first % 16 == 0 ? stage.bytes / 16 * 16 : 0; }
 
-INLINE void stage_in(Stage stage, device const uchar* from, uint thread_index, uint threads) {
+INLINE void stage_in(Stage stage, Source all_items, uint thread_index, uint threads) {
   typedef Wide<uint, 4> Block;
-  const uint wide = wide_bytes(stage);
-  from += stage.first;
+  const uint wide = wide_bytes(stage), element_bytes = bytes_of(all_items.dtype);
+  device const uchar* from = all_items.data + stage.first;
   // The step before may still be reading its rows.
   threadgroup_barrier(mem_flags::mem_threadgroup);
   const uint depth = DEPTH(3);
   Block blocks[depth];
   LOAD_AHEAD (turn, 16 * thread_index, wide, 16 * threads, depth) {
     if (turn.loads) {
-      blocks[turn.slot] = *(device const Block*)(from + min(turn.index, wide - 16));
+      blocks[turn.slot] = read_wide<uint, 4>(from + min(turn.index, wide - 16), element_bytes);
     } else if (turn.index < wide) {
       *(threadgroup Block*)staged_byte(stage, turn.index) = blocks[turn.slot];
     }

@@ -251,7 +251,7 @@ kernel void loss_positions_backward(
     load_indices(indices, in, o, positions);
     load_weights(row_weights, p, o, in, positions);
     load_saved(saved, positions, arrays, o);
-    if (o.staged != 0) stage_in(stage, y, thread_index, p.walk.across);
+    if (o.staged != 0) stage_in(stage, Source{y, o.y_dtype}, thread_index, p.walk.across);
     complete_saved(saved, row_weights, positions, indices, p, o);
     const Sink to = sink(dy, o.y_dtype, before);
 #if LAYOUT == SOLO

@@ -282,7 +282,7 @@ kernel void loss_positions(constant LossParams& p [[buffer(0)]],
     const Stage stage = stage_of(p, o, at, ITEM_IN(p, y, at.item), k, memory);
     Labels given;
     load_indices(given.index, in, o, positions);
-    if (o.staged != 0) stage_in(stage, y, thread_index, p.walk.across);
+    if (o.staged != 0) stage_in(stage, Source{y, o.y_dtype}, thread_index, p.walk.across);
     if (positions.count == 0) continue;
     own = combine(own, measure_positions(given, positions, stage, at, p, o, in, out));
   }

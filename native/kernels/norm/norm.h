@@ -140,7 +140,8 @@ INLINE void load_channels(thread Pack& pack, device const T* values,
   } else if (o.direct == 0) {
     EACH_ELEMENT (i, at.span) pack.element[i] = real(values[channels.of_element[i]]);
   } else if (LAYOUT == ALIGNED) {
-    const Wide<T, PACK_SIZE> block = *(device const Wide<T, PACK_SIZE>*)values;
+    const Wide<T, PACK_SIZE> block =
+        read_wide<T, PACK_SIZE>((device const uchar*)values, sizeof(T));
     EACH_ELEMENT (i, at.span) pack.element[i] = real(block.part[i]);
   } else {
     EACH_ELEMENT (i, at.span)
