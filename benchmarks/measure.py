@@ -15,7 +15,7 @@ from .sweep import sweep
 from .timing import copy_rate, jax_runner, median_milliseconds, on_gpu, seconds
 from .workloads import Workload, forward_and_backward
 
-SUITE_NAMES = ("first-call", *SUITES, "sweep", "steps", "transformers", "head", "compile")
+SUITE_NAMES = ("first-call", *SUITES, "passes", "sweep", "steps", "transformers", "head", "compile")
 _WITH_TORCH = ("layers", "row-norms")
 
 
@@ -126,7 +126,19 @@ def _first_call_timer(operation: str) -> Timer:
     return functools.partial(_first_call_row, operation)
 
 
+def _pass_rows(only: str) -> list[Row]:
+    """Counts, which are the same on every machine."""
+    if not importlib.util.find_spec("mlx"):
+        print("This suite needs mlx.")
+        return []
+    from .passes import pass_row
+
+    return [pass_row(workload) for workload in SUITES["plain"](False) if only in workload.label]
+
+
 def rows_of(suite: str, request: Request) -> list[Row]:
+    if suite == "passes":
+        return _pass_rows(request.only)
     if suite in ("steps", "transformers"):
         return in_turns(_step_timer, _models(suite, request.only))
     if suite == "compile":

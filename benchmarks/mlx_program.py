@@ -35,6 +35,7 @@ _ELEMENTWISE: dict[str, Callable[..., mx.array]] = {
     "or": mx.bitwise_or,
     "select": mx.where,
     "shift_left": mx.left_shift,
+    "shift_right_arithmetic": mx.right_shift,
     "square": lambda x: x * x,
 }
 _REDUCTIONS = {"add": mx.sum, "maximum": mx.max, "minimum": mx.min, "and": mx.all, "or": mx.any}
@@ -96,6 +97,8 @@ class MlxProgram:
                 return self.custom_call(op, *args)
             case "optimization_barrier":
                 return args
+            case "reduce_precision":  # only ever to the type's own
+                return args[0]
             case "constant":
                 return _constant(attributes["value"], shape, dtype)
             case "convert":
@@ -104,6 +107,15 @@ class MlxProgram:
                 return args[0].reshape(shape)
             case "transpose":
                 return args[0].transpose([*attributes["permutation"]])
+            case "pad":
+                widths = [
+                    *zip(
+                        attributes["edge_padding_low"], attributes["edge_padding_high"], strict=True
+                    )
+                ]
+                return mx.pad(args[0], widths, constant_values=args[1])
+            case "concatenate":
+                return mx.concatenate([*args], attributes["dimension"].value)
             case "slice":
                 parts = (attributes[n] for n in ("start_indices", "limit_indices", "strides"))
                 return args[0][tuple(map(slice, *parts))]

@@ -4,22 +4,28 @@ A pass is a read or a write of an array as large as the largest argument, whatev
 """
 
 import collections
+import dataclasses
 import io
 import math
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import mlx.core as mx
 from jaxlib.mlir import ir
 
+from jaxmps._backends.mps import Mps
+
 from .mlx_program import MlxProgram, array_type, lowered_for_plugin
+from .results import Row
+from .workloads import Workload, forward_and_backward
 
 # MLX prints its graph without shapes, so two operations that nothing else uses serve as marks.
 _STORED, _BROADCAST = "Contiguous", "AsStrided"
 _VIEWS = {"Broadcast", "ExpandDims", "Flatten", "Reshape", "Squeeze", "Transpose", "Unflatten"}
-_SHRINKING = {"Sum", "Max", "Min", "And", "Or", "CustomKernel"}
+_SHRINKING = {"Sum", "Max", "Min", "And", "Or", "Depends"}
 _SAMPLING = {"Gather", "GatherAxis", "Slice"}
 
 
@@ -52,16 +58,9 @@ class _Marked(MlxProgram):
     def _launch(
         self, args: Sequence[mx.array], types: Sequence[tuple[tuple[int, ...], mx.Dtype]]
     ) -> list[mx.array]:
-        names = ([f"{side}{i}" for i in range(len(x))] for side, x in dict(i=args, o=types).items())
-        shapes, dtypes = zip(*types, strict=True)
-        results = mx.fast.metal_kernel("unrun", *names, source="")(
-            inputs=[*args],
-            output_shapes=shapes,
-            output_dtypes=dtypes,
-            grid=(1, 1, 1),
-            threadgroup=(1, 1, 1),
-            stream=mx.gpu,
-        )
+        """Linux has no such kernels, so this only links their results to their operands."""
+        blanks = [mx.broadcast_to(mx.zeros((), dtype), shape) for shape, dtype in types]
+        results = mx.depends(blanks, [*args])
         return [self.stored(result) for result in results]
 
 
@@ -101,3 +100,22 @@ def count(function: Callable[..., object], *args: object) -> Count:
                 passes += len(outputs[step])
                 stored |= outputs[step]
     return Count(passes, launches)
+
+
+def count_workload(workload: Workload, function: Callable[..., object]) -> Count:
+    return count(forward_and_backward(function), *jax.eval_shape(workload.arrays))
+
+
+def pass_row(workload: Workload) -> Row:
+    """Passes, and launches, of each way to run it."""
+    with mock.patch.object(Mps, "problem", lambda *_: None):
+        kernels = count_workload(workload, dataclasses.replace(workload, backend="mps").with_jaxmps)
+    counts = {
+        "flax or optax": count_workload(workload, workload.with_xla),
+        "reference": count_workload(workload, workload.with_jaxmps),
+        "released plugin": count_workload(
+            workload, dataclasses.replace(workload, backend=None).with_jaxmps
+        ),
+        "kernels": kernels,
+    }
+    return {"workload": workload.label} | {n: "{} ({})".format(*c) for n, c in counts.items()}

@@ -85,7 +85,9 @@ def _built_in_text(launch: Launch) -> Text:
         if p.slot is None:
             return p.attribute
         array = "memory" if p.attribute == "threadgroup" else (inputs | outputs).get(p.name)
-        return f"({p.type.replace('real', 'jaxmps::real')}){array}" if array else "nullptr"
+        is_ours = p.element in ("real", *launch.source.structs)
+        pointer = p.type.replace(p.element, f"jaxmps::{p.element}") if is_ours else p.type
+        return f"({pointer}){array}" if array else "nullptr"
 
     arguments = ", ".join(map(argument, launch.source.kernels[launch.kernel].parameters))
     body = (

@@ -6,7 +6,8 @@ NaN. Here a zero wins, in derivatives of every order and in both modes.
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +42,11 @@ def product_or_zero(coefficient: ArrayLike, value: ArrayLike) -> jax.Array:
 def total(terms: Sequence[jax.Array]) -> jax.Array:
     """Unlike `sum`, this adds no constant to a tangent."""
     return functools.reduce(operator.add, terms)
+
+
+def varied(tangents: NamedTuple) -> dict[str, jax.Array]:
+    """Those that are not known to be zero, by name."""
+    return {n: t for n, t in tangents._asdict().items() if not isinstance(t, SymbolicZero | None)}
 
 
 @_times_p.def_abstract_eval
@@ -190,22 +196,24 @@ mlir.register_lowering(
 )
 
 
-def _identity(name: str, hides_on_cpu: bool) -> Callable[[jax.Array], jax.Array]:
-    """One that becomes a select, either on a CPU or everywhere else."""
+def _identity(name: str, hides: Mapping[str | None, bool]) -> Callable[[jax.Array], jax.Array]:
+    """One that becomes a select, on some platforms. None stands for all the others."""
     primitive = new_primitive(name)
     primitive.def_abstract_eval(lambda x: [x])
     ad.deflinear2(primitive, lambda cotangents, _: primitive.bind(*cotangents))
     define_batching(primitive, lambda x, axes: primitive.bind(*_batch_first(x, axes)))
-    for platform, hides in {None: not hides_on_cpu, "cpu": hides_on_cpu}.items():
-        rule = mlir.lower_fun(_hide_by_select if hides else lambda x: [x])
+    for platform, is_hidden in hides.items():
+        rule = mlir.lower_fun(_hide_by_select if is_hidden else lambda x: [x])
         mlir.register_lowering(primitive, rule, platform)
     return lambda x: primitive.bind(x)[0]
 
 
 # For a tangent that is to be multiplied. Transposed, it parts the product from its sum: on a CPU,
 # XLA would fuse the two into chains long enough to lose the fifth digit.
-parted = _identity("jaxmps_parted", hides_on_cpu=True)
-_distinct = _identity("jaxmps_distinct", hides_on_cpu=False)
+parted = _identity("jaxmps_parted", {"cpu": True, None: False})
+_distinct = _identity("jaxmps_distinct", {"cpu": False, None: True})
+# For a small operand of work that a GPU should repeat, and other processors share.
+again_on_gpu = _identity("jaxmps_again_on_gpu", {"cuda": True, None: False})
 
 
 def anew(x: jax.Array, uses: int = 1) -> jax.Array:

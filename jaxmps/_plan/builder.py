@@ -106,7 +106,11 @@ class PlanBuilder:
                 f"jaxmps: the array is too large: it needs {grid.threadgroups} threadgroups"
             )
         bound = {name: buffer.name for name, buffer in buffers.items() if buffer is not None}
-        reads = tuple(pair for pair in bound.items() if parameters[pair[0]].is_read_only)
+        results = {b.name for b in self._buffers.values() if b.role is not Role.INPUT}
+        finished = results & {b.name for b in buffers.values() if b and b.role is Role.INPUT}
+        reads = tuple(
+            (p, b) for p, b in bound.items() if parameters[p].is_read_only or b in finished
+        )
         writes = tuple(pair for pair in bound.items() if pair not in reads)
         launch = Launch(
             source, kernel, grid, threadgroup_bytes, Params(params), reads, writes, user_kernel

@@ -45,6 +45,10 @@ class Buffer:
         """The same buffer, for a launch that takes it to have another shape."""
         return dataclasses.replace(self, shape=tuple(shape))
 
+    def as_input(self) -> Self:
+        """An earlier launch's result, for a launch that only reads it through a writable pointer."""
+        return dataclasses.replace(self, role=Role.INPUT)
+
 
 @dataclasses.dataclass(frozen=True)
 class Grid:

@@ -70,7 +70,7 @@ def to_host(source: UserSource) -> str:
     needs_services = str(source.needs_threadgroup).lower()
     return f"""{library_text(source.words, without="cuda.h")}namespace msl {{
 {user_text_to_cxx(source.text)}
-static void jaxmps_run(void* const* jaxmps_slots, const jaxmps::HostThread* jaxmps_thread) {{
+static void jaxmps_run(void* const* jaxmps_slots, const ::jaxmps::HostThread* jaxmps_thread) {{
 {pointers}  const auto {PARAMS} = *(const jaxmps_Params*)jaxmps_buffer{buffers[-1].slot};
   compat::run_threads<{needs_services}>({PARAMS}, *jaxmps_thread,
       [&](const compat::Place& jaxmps_place) {{ {_call(source)} }});

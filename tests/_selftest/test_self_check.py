@@ -1,5 +1,6 @@
 """`python -m jaxmps`, and what a machine without Metal says about it."""
 
+import functools
 import itertools
 import runpy
 import sys
@@ -80,3 +81,14 @@ def test_naming_a_missing_backend_fails(command):
 def test_metal_is_refused_elsewhere_with_the_reason():
     with on("cpu"), pytest.raises(ValueError, match="Metal exists only on macOS"):
         jaxmps.add(1.0, 2.0, backend="metal")
+
+
+@pytest.mark.parametrize("case", [c for c in cases.all_cases(1) if c.usual], ids=lambda c: c.name)
+def test_the_formulas_that_are_timed_beside_ours_compute_the_same(case, rng):
+    arrays = [rng.uniform(0.05, 0.95, shape).astype(case.dtype) for shape in case.shapes]
+    with on("cpu"):
+        theirs, ours = (
+            np.float32(jax.jit(function)(*arrays))
+            for function in (case.usual, functools.partial(case.function, backend="cpu"))
+        )
+    np.testing.assert_allclose(theirs, ours, atol=1e-4 if case.dtype == "float32" else 3e-2)

@@ -26,6 +26,15 @@ class Case:
     # Why the MSL check, which knows less than Apple's compiler, cannot read it.
     beyond_check: str | None = None
 
+    @property
+    def lacking_in_plugin(self):
+        needs = {
+            "atomic outputs": self.atomic_outputs,
+            "templates": self.template and "if constexpr" in self.header + self.source,
+            "init_value": self.init_value is not None,
+        }
+        return next((name for name, is_needed in needs.items() if is_needed), None)
+
     def launch(self, inputs, backend):
         names = list(self.inputs), list(self.expected)
         options = {

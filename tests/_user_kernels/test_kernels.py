@@ -26,6 +26,10 @@ def test_matches_numpy(case, kernel_backend):
     if kernel_backend == "metal" and case.beyond_check and sys.platform != "darwin":
         pytest.skip(f"the double of Metal cannot read it: {case.beyond_check}")
     inputs = list(case.inputs.values())
+    if kernel_backend == "mps" and (lacking := case.lacking_in_plugin):
+        with pytest.raises(ValueError, match=f"jax-mps's call .* {lacking}"):
+            case.launch(inputs, kernel_backend)
+        return
     compiled = jax.jit(lambda inputs: case.launch(inputs, kernel_backend)).lower(inputs).compile()
     assert harness.custom_calls_in(compiled.as_text()) == [f"jaxmps_{kernel_backend}"]
     for (name, expected), actual in zip(case.expected.items(), compiled(inputs), strict=True):

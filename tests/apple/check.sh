@@ -4,7 +4,7 @@
 #   tests/apple/check.sh PYTHON [--full]
 #
 # PYTHON needs jaxmps with its `test` extra. --full adds the operations' whole suite, through the
-# test double on both paths and on the NEON build.
+# test doubles of Metal and of jax-mps, and on the NEON build.
 set -euo pipefail
 python=$("${1:?usage: $0 PYTHON [--full]}" -c 'import sys; print(sys.executable)')
 mode=${2:-}
@@ -48,6 +48,8 @@ install_wheels linux ziglang==0.17.1 nanobind macholib altgraph
 # Only read, for their descriptions of Apple's interfaces.
 install_wheels macos --only-binary=:all: --python-version 3.13 --platform macosx_14_0_arm64 \
   mlx-metal==0.32.5 pyobjc-framework-Metal==13.1 pyobjc-framework-Cocoa==13.1
+install_wheels plugin --only-binary=:all: --python-version 3.13 --platform macosx_14_0_arm64 \
+  --ignore-requires-python jax-mps==0.11.1
 install_actionlint
 wait $debian
 
@@ -69,6 +71,8 @@ if [[ $mode == --full ]]; then
     JAXMPS_TEST_METAL_DOUBLE=$path JAXMPS_TEST_BACKENDS=metal "${pytest[@]}" "${operations[@]}" ||
       status=$?
   done
+  JAXMPS_TEST_PLUGIN_DOUBLE=1 JAXMPS_TEST_BACKENDS=mps "${pytest[@]}" tests/_ops \
+    tests/_user_kernels/test_kernels.py -k "mps or test_accuracy" || status=$?
   JAXMPS_TEST_NEON=1 JAXMPS_TEST_BACKENDS=cpu "${pytest[@]}" "${operations[@]}" || status=$?
 fi
 exit $status

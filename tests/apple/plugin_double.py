@@ -171,7 +171,6 @@ def _simulate(options, body, results, *operands):
             if parameter.attribute != "buffer":
                 assert name == ("memory" if parameter.slot == 0 else parameter.attribute)
                 continue
-            assert name == "nullptr" or parameter.is_read_only == (name in given)
             slots.append("p" if parameter.is_params else "-")
             addresses.append(0 if name == "nullptr" else memory[name][0].ctypes.data)
             if parameter.is_params:

@@ -64,9 +64,12 @@ def kernels_in(text):
 
 
 def custom_calls_in(compiled_text):
-    on_plugin = re.findall(r"custom.call.*mps\.metal_kernel_jit", compiled_text)
-    own = re.findall(r'custom_call_target="(jaxmps\w*)"', compiled_text)
-    return own + ["jaxmps_mps"] * len(on_plugin)
+    """The double of jax-mps makes calls of its own, which have the plugin's in their metadata."""
+    calls = re.findall(r'custom_call_target="([\w.]+)"(.*)', compiled_text)
+    names = (
+        "jaxmps_mps" if "mps.metal_kernel_jit" in name + rest else name for name, rest in calls
+    )
+    return [name for name in names if name.startswith("jaxmps")]
 
 
 def compile_for(backend, function, *args, quickly=False):

@@ -134,7 +134,7 @@ class ClassLossCall(Call):
         self._launch(
             self._kernel, walk, dict(measuring, phase="measure_slices"), True, slices=slices
         )
-        merging = dict(flags, phase="merge_slices")
+        merging, slices = dict(flags, phase="merge_slices"), slices.as_input()
         self._launch(self._kernel, geometry.merging_walk(), merging, True, slices=slices, **buffers)
 
     def forward(self, save: bool) -> tuple[LossOutputs[Buffer], SoftmaxSaved[Buffer] | None]:

@@ -6,16 +6,15 @@ infinities and NaN.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 
-from ..._jax.pointwise import anew, parted, times, total, unfoldable
-from ..activation import activate, passes
+from ..._jax.pointwise import again_on_gpu, anew, parted, times, total, unfoldable, varied
+from ..activation import PIECEWISE_LINEAR, activate, passes
 from .spec import Gates, NormInputs, NormSpec, required
 from .spread import Reductions, spread_of
 from .statistics import Moments, finite_or_nan
@@ -156,17 +155,12 @@ def _affine(spec: NormSpec, given: _Affine) -> jax.Array:
 def _affine_jvp(
     spec: NormSpec, primals: tuple[_Affine], tangents: tuple[_Affine]
 ) -> tuple[jax.Array, jax.Array]:
-    (given,), x = primals, primals[0].x
-    varied = {
-        name: tangent
-        for name, tangent in tangents[0]._asdict().items()
-        if not isinstance(tangent, SymbolicZero | None)
-    }
+    (given,), x, moved = primals, primals[0].x, varied(*tangents)
 
     def by_channel(parameter: str, statistic: str) -> list[jax.Array]:
         # XLA would merge a parameter's sum over images with that over pixels, in a further pass.
-        terms = [unfoldable(varied[parameter])] if parameter in varied else []
-        terms += [-(given.scale * varied[statistic])] if statistic in varied else []
+        terms = [unfoldable(moved[parameter])] if parameter in moved else []
+        terms += [-(given.scale * moved[statistic])] if statistic in moved else []
         return [jnp.broadcast_to(along_channels(spec, total(terms), x), x.shape)] if terms else []
 
     # Padding may hold NaN, so with a mask a cotangent of 0 wins over anything.
@@ -175,25 +169,60 @@ def _affine_jvp(
     for slope in by_channel("gamma", "deviation"):
         standard = _affine(spec, given._replace(mean=anew(given.mean), gamma=None, beta=None))
         terms.append(multiply(parted(slope), standard))
-    if "x" in varied:
-        terms.append(multiply(varied["x"], along_channels(spec, given.scale, x)))
+    if "x" in moved:
+        terms.append(multiply(moved["x"], along_channels(spec, given.scale, x)))
     return _affine(spec, given), total(terms)
 
 
-def _gates(spec: NormSpec, inputs: NormInputs, z: jax.Array) -> Gates:
+def _gates(spec: NormSpec, inputs: NormInputs) -> Gates:
     shape = spec.gates_shape(inputs.x.shape, inputs.residual is not None)
     if shape is None:
         return None
-    bits = passes(spec.activation, z).reshape(shape[0], 8 * shape[1])
+    bits = passes(spec.activation, _before_activation(spec, inputs)).reshape(shape[0], 8 * shape[1])
     return jnp.packbits(bits, axis=1, bitorder="little")
+
+
+def _before_activation(spec: NormSpec, inputs: NormInputs) -> jax.Array:
+    statistics = required(inputs.mean), deviation_of(spec, inputs)
+    z = _affine(spec, _Affine(inputs.x, inputs.mask, *statistics, inputs.gamma, inputs.beta))
+    return z if inputs.residual is None else z + inputs.residual.astype(spec.real)
+
+
+def _activated(spec: NormSpec, inputs: NormInputs) -> jax.Array:
+    return activate(spec.activation, spec.leak, _before_activation(spec, inputs))
+
+
+_activated_twice = jax.custom_jvp(_activated, nondiff_argnums=(0,))
+
+
+@functools.partial(_activated_twice.defjvp, symbolic_zeros=True)
+def _activated_twice_jvp(
+    spec: NormSpec, primals: tuple[NormInputs], tangents: tuple[NormInputs]
+) -> tuple[jax.Array, jax.Array]:
+    """The gradient's sums and its elements each get a slope of their own.
+
+    A GPU would otherwise store a costly slope between them, as wide as the arithmetic.
+    """
+    (inputs,), moved, of_elements = primals, varied(*tangents), {"x", "residual"}
+
+    def through(names: Set[str], inputs: NormInputs) -> list[jax.Array]:
+        def function(part: dict[str, jax.Array]) -> jax.Array:
+            return _activated(spec, inputs._replace(**part))
+
+        part = {name: tangent for name, tangent in moved.items() if name in names}
+        given = {name: getattr(inputs, name) for name in part}
+        return [jax.jvp(function, [given], [part])[1]] if part else []
+
+    again = inputs._replace(mean=again_on_gpu(required(inputs.mean)))
+    terms = through(moved.keys() - of_elements, inputs) + through(of_elements, again)
+    return _activated(spec, inputs), total(terms)
 
 
 def normalize(spec: NormSpec, inputs: NormInputs) -> tuple[jax.Array, Gates]:
     """The result for the statistics in `inputs`, and its gates."""
-    statistics = required(inputs.mean), deviation_of(spec, inputs)
-    z = _affine(spec, _Affine(inputs.x, inputs.mask, *statistics, inputs.gamma, inputs.beta))
-    z = z if inputs.residual is None else z + inputs.residual.astype(spec.real)
-    return activate(spec.activation, spec.leak, z).astype(spec.dtype), _gates(spec, inputs, z)
+    is_costly = spec.activation not in ("identity", *PIECEWISE_LINEAR) and spec.dtype != spec.real
+    y = (_activated_twice if is_costly else _activated)(spec, inputs)
+    return y.astype(spec.dtype), _gates(spec, inputs)
 
 
 def repeated(inputs: NormInputs) -> NormInputs:

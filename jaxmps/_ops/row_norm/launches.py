@@ -90,7 +90,8 @@ class RowNormCall(Call):
         self.launch("row_norm_finish", grid, params, partials | statistics, _MOMENTS * grid.threads)
         inputs = {name: self.given.get(name) for name in PARAMETERS}
         inputs["x"] = total.get("total", self.given["x"])
-        self._launch("row_norm", walk, inputs | y | statistics, stage="apply")
+        inputs |= {name: buffer.as_input() for name, buffer in statistics.items()}
+        self._launch("row_norm", walk, inputs | y, stage="apply")
         return y | total | (statistics if save else {})
 
     def _row_sums(self) -> dict[str, Buffer]:
@@ -102,7 +103,7 @@ class RowNormCall(Call):
         self._launch("row_norm_backward", walk, inputs | partials, stage="measure", x_gradient=True)
         sums = {name: self.scratch(name, self.shape[:1]) for name in names}
         launch_sums(self, [(partials[name], sums[name]) for name in names])
-        return sums
+        return {name: buffer.as_input() for name, buffer in sums.items()}
 
     def backward(self, wanted: Set[str]) -> dict[str, Buffer]:
         summed = [name for name in PARAMETERS if name in wanted]

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 
-from ..._jax.pointwise import anew, parted, times, total, unfoldable
+from ..._jax.pointwise import anew, parted, times, total, unfoldable, varied
 from ..activation import activate
 from ..norm.spread import Reductions, spread_of
 from ..norm.statistics import finite_or_nan
@@ -89,10 +88,6 @@ class _Affine(NamedTuple):
         return self._replace(mean=anew(self.mean, uses))
 
 
-def _varied(tangents: _Affine) -> dict[str, jax.Array]:
-    return {n: t for n, t in tangents._asdict().items() if not isinstance(t, SymbolicZero | None)}
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _scaled(across: Across, given: _Affine) -> tuple[jax.Array, jax.Array]:
     """The standardised rows times gamma, and the reciprocals, with all that they owe to x."""
@@ -104,7 +99,7 @@ def _scaled(across: Across, given: _Affine) -> tuple[jax.Array, jax.Array]:
 def _scaled_jvp(
     across: Across, primals: tuple[_Affine], tangents: tuple[_Affine]
 ) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
-    (given,), (x, mask, mean, _, gamma), varied = primals, primals[0], _varied(*tangents)
+    (given,), (x, mask, mean, _, gamma), moved = primals, primals[0], varied(*tangents)
     z, reciprocal = _scaled(across, given)
     over, count = _reductions(across, mask), jnp.maximum(_count(across, x, mask), 1)
     # Padding may hold NaN, so with a mask a cotangent of 0 wins over anything.
@@ -122,12 +117,12 @@ def _scaled_jvp(
 
     # All that multiplies the standardised rows does so at once, as their product is a pass.
     terms, factors, dreciprocal = [], [], jnp.zeros_like(reciprocal)
-    if "gamma" in varied:
-        factors.append(jnp.broadcast_to(varied["gamma"], x.shape))
-    if "x" in varied:
-        dx = multiply(varied["x"], reciprocal)
+    if "gamma" in moved:
+        factors.append(jnp.broadcast_to(moved["gamma"], x.shape))
+    if "x" in moved:
+        dx = multiply(moved["x"], reciprocal)
         slope = average(multiply(dx, standard(2)))
-        terms.append(multiply(scaled(varied["x"]), reciprocal))
+        terms.append(multiply(scaled(moved["x"]), reciprocal))
         terms += [] if mean is None else [scaled(-average(dx))]
         factors.append(jnp.broadcast_to(scaled(-slope), x.shape))
         dreciprocal = -multiply(slope, reciprocal)

@@ -131,6 +131,7 @@ struct FloatLimits {
 
 namespace metal {
 
+using msl::uint;
 using half = compat::NarrowFloat<compat::HalfFormat>;
 using bfloat = compat::NarrowFloat<compat::BfloatFormat>;
 

@@ -1,0 +1,261 @@
+"""Programs that are lowered for jax-mps, against its released wheel and MLX's own compiler."""
+
+import functools
+import json
+import re
+
+import jax
+import jax.numpy as jnp
+import mlx.core as mx
+import numpy as np
+import oracle
+import pytest
+from _user_kernels.kernels import CASES as USER_KERNELS
+from harness import assert_close, normal, value_and_vjp, wide
+from jaxlib.mlir import ir, passmanager
+from jaxlib.mlir.dialects import stablehlo
+
+import jaxmps
+from apple.msl_check import check_msl
+from apple.plugin_double import KERNEL_CALL, python_package
+from apple.tools import installed
+from benchmarks import publish
+from benchmarks.mlx_program import MlxProgram, array_type, lowered_for_plugin
+from benchmarks.passes import count, count_workload, pass_row
+from benchmarks.suites import plain
+from benchmarks.workloads import Workload
+from jaxmps._msl.installed import SOURCE_OF_KERNEL
+from jaxmps._selftest.cases import Case, all_cases
+
+# The operations that `python -m jaxmps` does not reach.
+MORE_CASES = [
+    Case(
+        "batch_norm, mask, named axis",
+        lambda x, backend: jax.vmap(
+            lambda x: jaxmps.batch_norm(
+                x, mask=x > 0, axis_name="n", activation="gelu_exact", backend=backend
+            )[0],
+            axis_name="n",
+        )(x),
+        [(2, 8, 16)],
+    ),
+    Case(
+        "add_rms_norm, bfloat16",
+        lambda x, backend: jaxmps.add_rms_norm(x, x, activation="hard_swish", backend=backend)[0],
+        [(8, 16)],
+        "bfloat16",
+    ),
+]
+CASES = {case.name: case for case in [*all_cases(1), *MORE_CASES]}
+
+
+def walk(operation):
+    for region in operation.regions:
+        for block in region:
+            for inner in block:
+                yield inner.operation
+                yield from walk(inner.operation)
+
+
+@functools.cache
+def module_of(name, backend):
+    """Both passes, as the plugin gets them: jaxlib has by then written out CHLO's operations."""
+    case = CASES[name]
+
+    def both(*arrays):
+        value, pullback = jax.vjp(functools.partial(case.function, backend=backend), *arrays)
+        return value, pullback(value)
+
+    with python_package(has_call=backend == "mps"):
+        types = (jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes)
+        module = lowered_for_plugin(both, *types).compiler_ir()
+    stablehlo.register_stablehlo_passes()
+    with module.context:
+        pipeline = "builtin.module(func.func(chlo-legalize-to-stablehlo))"
+        passmanager.PassManager.parse(pipeline).run(module.operation)
+    return module
+
+
+def target_of(operation):
+    is_call = operation.name == "stablehlo.custom_call"
+    return operation.attributes["call_target_name"].value if is_call else operation.name
+
+
+@functools.cache
+def supported():
+    """The names of the plugin's handlers. Its own strings come before those of MLIR's dialects."""
+    library = installed("plugin/jax_plugins/mps/lib/libpjrt_plugin_mps.dylib").read_bytes()
+    start = library.index(b"stablehlo.exponential\0")
+    own = library[start : library.index(b"chlo.polygamma", start)].decode("latin-1").split("\0")
+    names = {word for word in own if re.fullmatch(r"(stablehlo|mps)\.\w+", word)}
+    return names | {"func.func", "func.call", "func.return"}
+
+
+def test_the_list_is_the_plugins_own():
+    assert {"stablehlo.reduce", "stablehlo.while", "mps.rms_norm_bwd"} < supported()
+    assert not {"stablehlo.if", "stablehlo.all_gather", KERNEL_CALL} & supported()
+
+
+@pytest.mark.parametrize("backend", [None, "mps"])
+@pytest.mark.parametrize("name", CASES)
+def test_the_plugin_supports_every_operation(name, backend):
+    operations = [*walk(module_of(name, backend).operation)]
+    assert set(map(target_of, operations)) - supported() == ({KERNEL_CALL} if backend else set())
+    for reduction in (op for op in operations if op.name == "stablehlo.reduce"):
+        body, _ = (op.name.partition(".")[2] for op in walk(reduction))
+        assert body in ("add", "maximum", "minimum", "and", "or")
+
+
+@pytest.mark.parametrize("norm", [jaxmps.layer_norm, jaxmps.rms_norm])
+def test_an_exported_program_has_none_of_the_plugins_calls(norm):
+    x = jax.ShapeDtypeStruct((4, 8), "float32")
+    assert "@mps." in lowered_for_plugin(norm, x).as_text()
+    assert "@mps." not in jax.export.export(jax.jit(norm), platforms=["mps"])(x).mlir_module()
+
+
+def kernel_calls(module):
+    return [op for op in walk(module.operation) if target_of(op) == KERNEL_CALL]
+
+
+def text_from_mlx(call):
+    """The kernel's name and text, which MLX would put after its utils.h."""
+    options, found = json.loads(ir.StringAttr(call.attributes["backend_config"]).value), []
+    geometry = {key: options.pop(key) for key in ("grid", "threadgroup")}
+    shapes, dtypes = zip(*map(array_type, call.results), strict=True)
+
+    def launch(*inputs):
+        return mx.fast.metal_kernel(**options)(
+            inputs=inputs, output_shapes=shapes, output_dtypes=dtypes, stream=mx.gpu, **geometry
+        )
+
+    mx.export_function(found.append, launch, *(mx.zeros(*array_type(x)) for x in call.operands))
+    return next(step["arguments"][:2] for step in found if step.get("name") == "CustomKernel")
+
+
+@functools.cache
+def built_in_texts():
+    """One for each kernel and layout."""
+    calls = (call for name in CASES for call in kernel_calls(module_of(name, "mps")))
+    pattern = r"#define KERNEL_(\w+).*?#define LAYOUT (\w+)"
+    by_kind = {re.search(pattern, str(c.attributes["backend_config"])).groups(): c for c in calls}
+    return {kind: text_from_mlx(call) for kind, call in by_kind.items()}
+
+
+@functools.cache
+def names_in_utils():
+    """Its macros, and what it declares outside any namespace, with those of its includes."""
+    root, files, text = installed("macos/mlx/include"), ["mlx/backend/metal/kernels/utils.h"], ""
+    for file in files:
+        text += (own := (root / file).read_text())
+        files += [name for name in re.findall(r'#include "(.*)"', own) if name not in files]
+    text = re.sub(r"//.*", "", text)
+    declared = r"^(?:struct (\w+)|typedef .* (\w+);|using (\w+) =|\w[\w:<>&* ]* (\w+)(?:\(| =))"
+    names = {"".join(groups) for groups in re.findall(declared, text, re.M)}
+    return set(re.findall(r"#define (\w+)", text)), names
+
+
+# All of utils.h that a signature needs. The check's library is too small to read the rest.
+PRELUDE = """#include <metal_stdlib>
+using namespace metal;
+typedef half float16_t;
+typedef bfloat bfloat16_t;
+"""
+
+
+def test_mlxs_text_for_every_kernel_is_valid():
+    texts = built_in_texts()
+    unlaunched = {"fill", "norm_tiles", "norm_tiles_backward"}
+    assert {kernel for kernel, _ in texts} == SOURCE_OF_KERNEL.keys() - unlaunched
+    assert {kind: check_msl(PRELUDE + text, name) for kind, (name, text) in texts.items()} == {
+        kind: [] for kind in texts
+    }
+
+
+def test_no_name_collides_with_mlxs():
+    macros, declared = names_in_utils()
+    assert {"MLX_MTL_PRAGMA_UNROLL", "instantiate_kernel"} < macros
+    assert {
+        "Limits",
+        "elem_to_loc",
+        "ceildiv",
+        "bfloat16_t",
+        "MAX_REDUCE_SPECIALIZED_DIMS",
+    } < declared
+    for _, text in built_in_texts().values():
+        ours = text.rpartition("[[kernel]]")[0]
+        words = set(re.findall(r"\b[A-Za-z_]\w*", re.sub(r"#line .*", "", ours)))
+        assert words & (macros | declared) == set()
+
+
+@pytest.mark.parametrize("name", ["elementwise_half", "broadcast_by_strides", "simd_scan"])
+def test_mlxs_text_for_a_users_kernel_is_valid(name):
+    case = USER_KERNELS[name]
+    with python_package():
+        lowered = lowered_for_plugin(lambda x: case.launch(x, "mps"), [*case.inputs.values()])
+    kernel, text = text_from_mlx(*kernel_calls(module := lowered.compiler_ir()))
+    helpers = "template <typename... T> long elem_to_loc(T...);\n"
+    assert module and check_msl(PRELUDE + helpers + text, kernel) == []
+
+
+def test_the_count_of_passes():
+    x, row = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(64, 8), (8,)])
+    assert count(lambda x, row: jnp.exp(x * row[None]) + 1, x, row) == (2, 1)
+    assert count(lambda x: (x - x.sum(0)[None]).max(0), x) == (4, 3)
+    assert count(lambda x, row: x.sum(1)[:, None] * row[None], x, row) == (2, 2)
+
+
+def test_the_published_counts_are_current():
+    assert [*map(pass_row, plain(False))] == publish.published()["CPU"].suites["passes"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("workload", plain(False), ids=lambda workload: workload.label)
+def test_plain_jax_makes_no_more_passes_than_flax_or_optax(workload, dtype):
+    workload = Workload(**vars(workload) | dict(dtype=dtype, shape=(2, *workload.shape[1:])))
+    ours, theirs = (count_workload(workload, f) for f in (workload.with_jaxmps, workload.with_xla))
+    assert ours.passes <= (23 if workload.activation == "relu" else theirs.passes)
+
+
+def on_mlx(function, arrays, cotangent):
+    """The reference's value and gradients, as MLX computes them on the CPU."""
+    both = value_and_vjp(functools.partial(function, backend="reference"))
+    program = MlxProgram(lowered_for_plugin(both, arrays, cotangent))
+    value, *gradients = map(
+        np.asarray, program(*map(mx.array, jax.tree.leaves((arrays, cotangent))))
+    )
+    return value, dict(zip(sorted(arrays), gradients, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (
+            lambda **options: jaxmps.batch_norm(**options, channel_axis=0)[0],
+            functools.partial(oracle.Norm, channel_axis=0),
+        ),
+        (jaxmps.layer_norm, functools.partial(oracle.RowNorm, centred=True)),
+        (jaxmps.rms_norm, functools.partial(oracle.RowNorm, centred=False)),
+    ],
+    ids=["batch", "layer", "rms"],
+)
+def test_hard_norms_under_mlx(function, expected, rng):
+    patterns = [[10000, 10001, 10002, 10003], [1234.567], [1e18, -1e18, 5e17], [-1e37], [0, 1e-3]]
+    x = np.float32([np.resize(pattern, 512) for pattern in patterns])
+    dy, right = normal(rng, x.shape), expected(wide(x))
+    y, gradients = on_mlx(function, dict(x=x), dy)
+    assert_close(y, right.y)
+    for found, wanted in zip(gradients["x"][:3], right.gradients(wide(dy))["x"], strict=False):
+        assert_close(found, wanted, scale=0)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_hard_cross_entropies_under_mlx(dense):
+    logits = np.float32([[20, 0, -np.inf], [1e8, 1e8, -np.inf], [np.nan, 0, 0]])
+    labels = np.float32([[1, 0, 0]] * 3) if dense else np.int32([0, 0, 0])
+    options = dict(labels=labels, weights=np.float32([1, 1, 0]), reduction="none")
+    function = functools.partial(jaxmps.cross_entropy, **options)
+    value, gradients = on_mlx(function, dict(logits=logits), np.ones(3, np.float32))
+    small = 2.061154e-9
+    np.testing.assert_allclose(value, [small, np.log(2), 0], rtol=1e-5)
+    wanted = [[-small, small, 0], [-0.5, 0.5, 0], [0, 0, 0]]
+    np.testing.assert_allclose(gradients["logits"], wanted, rtol=1e-5)
