@@ -11,6 +11,8 @@ from .workloads import ARITHMETIC, IMAGE_NORMS, OTHER_LOSSES, ROW_NORMS
 ROOT = Path(__file__).parents[1]
 PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
 MACHINES = ("H100", "CPU")
+# It has run only the suites that compare plain JAX, and is in no summary.
+OTHER_MACHINES = ("AVX-512",)
 
 # Between these two comments stands a table. The first names a summary, or machines and suites.
 _TABLE = re.compile(r"(<!-- results: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -100,7 +102,8 @@ _SUMMARIES = {"machines": _machines, "sweep": _sweep, "losses": _losses, "headli
 
 def _table(request: str, results: _ByMachine) -> str:
     if request in _SUMMARIES:
-        return "\n".join(table_lines(_SUMMARIES[request](results))) or "None."
+        own = results if request == "machines" else {name: results[name] for name in MACHINES}
+        return "\n".join(table_lines(_SUMMARIES[request](own))) or "None."
     names = [word for word in request.split() if word in results]
     suites = [word for word in request.split() if word not in results]
     rows = [
@@ -118,14 +121,16 @@ def with_tables(page: str, results: _ByMachine) -> str:
 
 
 def published() -> _ByMachine:
-    return {name: Results.read(PUBLISHED / f"{name.lower()}.json") for name in MACHINES}
+    names = (*MACHINES, *OTHER_MACHINES)
+    return {name: Results.read(PUBLISHED / f"{name.lower()}.json") for name in names}
 
 
 def main() -> None:
     results = published()
     for page in PAGES:
         page.write_text(with_tables(page.read_text("utf-8"), results), "utf-8")
-    for name, own in results.items():
+    for name in MACHINES:
+        own = results[name]
         draw_chart(own.suites["layers"], own.machine, ROOT / f"docs/{name.lower()}.png")
 
 

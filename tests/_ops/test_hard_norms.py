@@ -301,3 +301,18 @@ def test_a_small_gelu_keeps_its_digits(backend):
     y = run(lambda z: jaxmps.batch_norm_inference(z, 1, 0, 0, 1, **options), z, backend=backend)
     inner = np.sqrt(2 / np.pi) * (wide(z) + 0.044715 * wide(z) ** 3)
     np.testing.assert_allclose(y, z / (1 + np.exp(-2 * inner)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("function", [_batch_norm, jaxmps.layer_norm], ids=["batch", "layer"])
+def test_the_reference_at_every_scale(function, rng):
+    """Its sums of squares change their unit with the size. Each statistic has its own here."""
+    sizes = 2.0 ** np.arange(-40, 62, 3)[:, None]
+    outlier = np.r_[-1, np.full(299, 1e-7)] * sizes
+    x = np.float32(np.r_[rng.normal(3, 1, (len(sizes), 300)) * sizes, outlier])
+    constants = np.float32(np.outer([1.1e9, -1.3e21, 7e29, -3e37, 3e38], np.ones(300)))
+    options = dict(channel_axis=0) if function is _batch_norm else {}
+    with on("reference") as backend:
+        norm = functools.partial(function, backend=backend, **options)
+        y = run(lambda x: norm(x=x, epsilon=0), x, backend=backend)
+        assert not run(lambda x: norm(x=x), constants, backend=backend).any()
+    assert_close(y, oracle.Norm(wide(x), channel_axis=0, epsilon=0).y)

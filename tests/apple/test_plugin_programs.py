@@ -148,7 +148,7 @@ def names_in_utils():
     for file in files:
         text += (own := (root / file).read_text())
         files += [name for name in re.findall(r'#include "(.*)"', own) if name not in files]
-    text = re.sub(r"//.*", "", text)
+    text = re.sub(r"//.*|/\*[\s\S]*?\*/", "", text)
     declared = r"^(?:struct (\w+)|typedef .* (\w+);|using (\w+) =|\w[\w:<>&* ]* (\w+)(?:\(| =))"
     names = {"".join(groups) for groups in re.findall(declared, text, re.M)}
     return set(re.findall(r"#define (\w+)", text)), names
@@ -205,7 +205,7 @@ def test_the_count_of_passes():
 
 
 def test_the_published_counts_are_current():
-    assert [*map(pass_row, plain(False))] == publish.published()["CPU"].suites["passes"]
+    assert [*map(pass_row, plain(False))] == publish.published()["AVX-512"].suites["passes"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -216,9 +216,9 @@ def test_plain_jax_makes_no_more_passes_than_flax_or_optax(workload, dtype):
     assert ours.passes <= (23 if workload.activation == "relu" else theirs.passes)
 
 
-def on_mlx(function, arrays, cotangent):
-    """The reference's value and gradients, as MLX computes them on the CPU."""
-    both = value_and_vjp(functools.partial(function, backend="reference"))
+def on_mlx(function, arrays, cotangent, backend="reference"):
+    """The value and gradients, as MLX computes them on the CPU."""
+    both = value_and_vjp(functools.partial(function, backend=backend))
     program = MlxProgram(lowered_for_plugin(both, arrays, cotangent))
     value, *gradients = map(
         np.asarray, program(*map(mx.array, jax.tree.leaves((arrays, cotangent))))
@@ -246,6 +246,20 @@ def test_hard_norms_under_mlx(function, expected, rng):
     assert_close(y, right.y)
     for found, wanted in zip(gradients["x"][:3], right.gradients(wide(dy))["x"], strict=False):
         assert_close(found, wanted, scale=0)
+
+
+@pytest.mark.parametrize("centred", [True, False])
+def test_mlxs_own_norms_mean_what_ours_do(centred, rng):
+    arrays = dict(x=normal(rng, (3, 5, 24), mean=2), gamma=normal(rng, 24), beta=normal(rng, 24))
+    dy, right = (
+        normal(rng, (3, 5, 24)),
+        oracle.RowNorm(**wide(arrays), centred=centred, epsilon=0.5),
+    )
+    function = functools.partial(jaxmps.layer_norm if centred else jaxmps.rms_norm, epsilon=0.5)
+    y, gradients = on_mlx(function, arrays, dy, backend=None)
+    assert_close(y, right.y)
+    for name, gradient in gradients.items():
+        assert_close(gradient, right.gradients(wide(dy))[name], name)
 
 
 @pytest.mark.parametrize("dense", [False, True])
