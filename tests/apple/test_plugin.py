@@ -8,7 +8,6 @@ import sys
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import oracle
 import pytest
 from _user_kernels.kernels import CASES as USER_KERNELS

@@ -6,7 +6,7 @@ infinities and NaN.
 
 import functools
 import math
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -192,36 +192,33 @@ def _activated(spec: NormSpec, inputs: NormInputs) -> jax.Array:
     return activate(spec.activation, spec.leak, _before_activation(spec, inputs))
 
 
-_activated_twice = jax.custom_jvp(_activated, nondiff_argnums=(0,))
+_activated_in_parts = jax.custom_jvp(_activated, nondiff_argnums=(0,))
+# The inputs whose gradients come from the cotangent's sum, its weighted sum, and its elements.
+_PARTS = (("beta", "mean"), ("gamma", "variance", "deviation"), ("x", "residual"))
 
 
-@functools.partial(_activated_twice.defjvp, symbolic_zeros=True)
-def _activated_twice_jvp(
+@functools.partial(_activated_in_parts.defjvp, symbolic_zeros=True)
+def _activated_in_parts_jvp(
     spec: NormSpec, primals: tuple[NormInputs], tangents: tuple[NormInputs]
 ) -> tuple[jax.Array, jax.Array]:
-    """The gradient's sums and its elements each get a slope of their own.
+    """Each part gets a slope of its own. A GPU would store a shared one, in the wider type."""
+    (inputs,), moved, terms = primals, varied(*tangents), []
 
-    A GPU would otherwise store a costly slope between them, as wide as the arithmetic.
-    """
-    (inputs,), moved, of_elements = primals, varied(*tangents), {"x", "residual"}
+    def function(inputs: NormInputs, part: dict[str, jax.Array]) -> jax.Array:
+        return _activated(spec, inputs._replace(**part))
 
-    def through(names: Set[str], inputs: NormInputs) -> list[jax.Array]:
-        def function(part: dict[str, jax.Array]) -> jax.Array:
-            return _activated(spec, inputs._replace(**part))
-
-        part = {name: tangent for name, tangent in moved.items() if name in names}
-        given = {name: getattr(inputs, name) for name in part}
-        return [jax.jvp(function, [given], [part])[1]] if part else []
-
-    again = inputs._replace(mean=again_on_gpu(required(inputs.mean)))
-    terms = through(moved.keys() - of_elements, inputs) + through(of_elements, again)
-    return _activated(spec, inputs), total(terms)
+    for names in _PARTS:
+        if part := {name: moved[name] for name in names if name in moved}:
+            given = {name: getattr(inputs, name) for name in part}
+            terms.append(jax.jvp(functools.partial(function, inputs), [given], [part])[1])
+        inputs = inputs._replace(mean=again_on_gpu(required(inputs.mean)))
+    return _activated(spec, *primals), total(terms)
 
 
 def normalize(spec: NormSpec, inputs: NormInputs) -> tuple[jax.Array, Gates]:
     """The result for the statistics in `inputs`, and its gates."""
     is_costly = spec.activation not in ("identity", *PIECEWISE_LINEAR) and spec.dtype != spec.real
-    y = (_activated_twice if is_costly else _activated)(spec, inputs)
+    y = (_activated_in_parts if is_costly else _activated)(spec, inputs)
     return y.astype(spec.dtype), _gates(spec, inputs)
 
 
