@@ -46,7 +46,7 @@ class Buffer:
         return dataclasses.replace(self, shape=tuple(shape))
 
     def as_input(self) -> Self:
-        """An earlier launch's result, for a launch that only reads it through a writable pointer."""
+        """An earlier launch's result, for one that only reads it, through a writable pointer."""
         return dataclasses.replace(self, role=Role.INPUT)
 
 

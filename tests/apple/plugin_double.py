@@ -121,7 +121,7 @@ def _compiled(options, results, operands):
 
 
 def _compiled_unaligned(options, results, operands):
-    """Each input but the last, a constant, is a slice that starts at its parent's second element."""
+    """Each input but the last, a constant, becomes a slice from its parent's second element."""
     *names, last = options["input_names"]
     slices = "".join(f"const auto {name} = {name}_parent + 1;\n" for name in names)
     parents = [*(f"{name}_parent" for name in names), last]

@@ -193,8 +193,8 @@ def _activated(spec: NormSpec, inputs: NormInputs) -> jax.Array:
 
 
 _activated_in_parts = jax.custom_jvp(_activated, nondiff_argnums=(0,))
-# The inputs whose gradients come from the cotangent's sum, its weighted sum, and its elements.
-_PARTS = (("beta", "mean"), ("gamma", "variance", "deviation"), ("x", "residual"))
+# The inputs whose gradients are sums, and the others.
+_PARTS = (("gamma", "beta", "mean", "variance", "deviation"), ("x", "residual"))
 
 
 @functools.partial(_activated_in_parts.defjvp, symbolic_zeros=True)
