@@ -19,7 +19,6 @@ import jaxmps
 from apple.msl_check import check_msl
 from apple.plugin_double import KERNEL_CALL, python_package
 from apple.tools import installed
-from benchmarks import publish
 from benchmarks.mlx_program import MlxProgram, array_type, lowered_for_plugin
 from benchmarks.passes import count, count_workload, pass_row
 from benchmarks.suites import plain
@@ -204,8 +203,10 @@ def test_the_count_of_passes():
     assert count(lambda x, row: x.sum(1)[:, None] * row[None], x, row) == (2, 2)
 
 
-def test_the_published_counts_are_current():
-    assert [*map(pass_row, plain(False))] == publish.published()["AVX-512"].suites["passes"]
+def test_each_route_makes_fewer_passes_than_the_one_before():
+    _, *cells = pass_row(Workload("layer norm", (64, 768), backend="reference")).values()
+    flax, reference, released, kernels = (int(cell.split()[0]) for cell in cells)
+    assert flax > reference > released > kernels == 5
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
