@@ -1,5 +1,6 @@
 """Shapes that take another way than their neighbours, so that speed has no cliff."""
 
+import sys
 from functools import partial
 
 import jax
@@ -360,7 +361,9 @@ def test_some_types_are_left_to_xla_on_a_cpu(kind, usual, awkward):
         (jaxmps.multiply, "bfloat16", False),
     ],
 )
-def test_trivial_broadcasts_are_left_to_xla_on_a_cpu(function, dtype, has_kernels):
+def test_trivial_broadcasts_are_left_to_xla_on_a_cpu(function, dtype, has_kernels, monkeypatch):
+    monkeypatch.setenv("JAXMPS_METAL_MIN_BYTES", str(sys.maxsize))  # a Mac could choose its GPU
+
     def runs_kernels(other):
         operands = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(4096, 256), other])
         traced = jax.jit(function).trace(*operands)
