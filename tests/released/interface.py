@@ -15,6 +15,8 @@ _SPECIAL_METHODS = {"__call__", "__getitem__", "__iter__", "__len__"}
 _POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 _VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
 REQUIRED = "required"
+_ROOT = Path(__file__).parents[2]
+_FOR_CONTRIBUTORS = ("CONTRIBUTING.md", "architecture.md", "writing-kernels.md")
 
 
 def _is_ours(cls):
@@ -87,17 +89,22 @@ def _environment():
     return {f"${name}": None for name in re.findall(r'"(JAXMPS_\w+)"', code)}
 
 
+def public_objects():
+    """The exported functions and classes, by their public paths."""
+    modules = {name: importlib.import_module(name) for name in MODULES}
+    return {
+        f"{name}.{member}": getattr(module, member)
+        for name, module in modules.items()
+        for member in module.__all__
+    }
+
+
 def describe(samples):
     """Maps each public name to its parameters, or to None if it takes none.
 
     `samples` are named objects. They show attributes, and the classes that are only returned.
     """
-    modules = {name: importlib.import_module(name) for name in MODULES}
-    public = {
-        f"{name}.{member}": getattr(module, member)
-        for name, module in modules.items()
-        for member in module.__all__
-    }
+    public = public_objects()
     entries = _command_line() | _environment()
     entries |= {"jaxmps.__version__": None} if hasattr(jaxmps, "__version__") else {}
     for path, value in public.items():
@@ -113,6 +120,25 @@ def describe(samples):
             if not attribute.startswith("_"):
                 entries[f"<{name}>.{attribute}"] = None
     return dict(sorted(entries.items()))
+
+
+def documented(entries):
+    """The entries whose names the README, a user's page of the manual or an example shows."""
+    pages = [p for p in _ROOT.glob("docs/**/*.md") if p.name not in _FOR_CONTRIBUTORS]
+    files = [_ROOT / "README.md", *pages, *_ROOT.glob("examples/*.py")]
+    texts = [path.read_text("utf-8") for path in files]
+    # The API reference shows each exported name and each described member, with its docstring.
+    for path, value in public_objects().items():
+        members = inspect.getmembers(value) if inspect.isclass(value) else []
+        described = [(name, m) for name, m in members if callable(m) or isinstance(m, property)]
+        texts += [f"{name} {m.__doc__}" for name, m in [(path, value), *described] if m.__doc__]
+    words = {"__version__", *re.findall(r"\w+", " ".join(texts))}
+
+    def is_shown(path):
+        name = re.findall(r"\w+", path)[-1]
+        return name in words or name in _SPECIAL_METHODS
+
+    return {path: entry for path, entry in entries.items() if is_shown(path)}
 
 
 def _broken_calls(old, new):

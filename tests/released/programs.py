@@ -57,6 +57,19 @@ def _running_squares(x, backend):
     return function(x)
 
 
+def _head(hidden, kernel, bias, backend):
+    labels = jnp.arange(len(hidden)) * 7 % kernel.shape[1]
+    options = dict(z_loss=0.01, soft_cap=30.0, ignore_index=0, backend=backend)
+    with jax.default_matmul_precision("highest"):
+        return jaxmps.linear_cross_entropy(hidden, kernel, labels, bias=bias, **options)
+
+
+def _shifted(x, shift, backend):
+    """Only `accelerate` launches the kernels that fold a shift into a norm."""
+    norm = functools.partial(jaxmps.group_norm, num_groups=2, backend=backend)
+    return jaxmps.accelerate(lambda x, shift: jax.nn.silu(norm(x + shift[None, None])))(x, shift)
+
+
 PROGRAMS = {
     "batch_norm": Program(_block, [(3, 5, 16), (3, 5, 16), (16,), (16,)]),
     "batch_norm_of_any_batch": Program(
@@ -78,6 +91,12 @@ PROGRAMS = {
     ),
     "multiply": Program(jaxmps.multiply, [(6, 8), (8,)], "float64", backends=("cpu", "cuda")),
     "user_kernel": Program(_running_squares, [(20,)]),
+    "add_layer_norm": Program(jaxmps.add_layer_norm, [(5, 24), (5, 24), (24,), (24,)]),
+    "rms_norm": Program(jaxmps.rms_norm, [(3, 2, 40), (40,)], "bfloat16", any_batch=True),
+    "tiled_rows": Program(jaxmps.layer_norm, [(1, 16400)]),
+    "head": Program(_head, [(6, 4), (4, 300), (300,)]),
+    "shifted": Program(_shifted, [(2, 80, 6), (6,)]),
+    "tiles": Program(functools.partial(jaxmps.group_norm, num_groups=4), [(2, 256, 32)]),
 }
 
 

@@ -1,6 +1,7 @@
 """Records what a release promises: `python tests/released/record.py COMMIT`.
 
-Run it once, with that commit installed. It writes tests/data/COMMIT, which is never written again.
+Run it once, with that commit installed and its manual checked out.
+It writes tests/data/COMMIT, which is never written again.
 """
 
 import functools
@@ -19,7 +20,7 @@ sys.path[0] = str(TESTS)
 
 from apple.double import Double, install  # noqa: E402
 
-from released import interface, objects  # noqa: E402
+from released import interface, layers, objects  # noqa: E402
 from released.programs import PROGRAMS, draw, results  # noqa: E402
 
 
@@ -64,7 +65,9 @@ def main(commit):
     folder = TESTS / "data" / commit
     folder.mkdir()
     samples = objects.build()
-    write_json(folder / "interface.json", interface.describe(samples))
+    write_json(folder / "interface.json", interface.documented(interface.describe(samples)))
+    (folder / "names.pickle").write_bytes(pickle.dumps(interface.public_objects()))
+    (folder / "layers.pickle").write_bytes(pickle.dumps(layers.build()))
     (folder / "objects.pickle").write_bytes(pickle.dumps(samples))
     write_json(folder / "objects.json", objects.attributes(samples))
     np.savez_compressed(folder / "objects.npz", **objects.use(samples))

@@ -2,5 +2,7 @@ from pathlib import Path
 
 import pytest
 
-RELEASES = sorted(path.parent for path in Path(__file__).parents[1].glob("data/*/interface.json"))
+# From the oldest on.
+RELEASES = [Path(__file__).parents[1] / "data" / commit for commit in ("99a3453", "7aa4bbe")]
+LATEST = RELEASES[-1]
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)

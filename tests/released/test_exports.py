@@ -12,6 +12,7 @@ from jax import export
 from processes import run_python
 
 from jaxmps._runtime.exports import FIRST_RELEASE
+from jaxmps._runtime.native import extension
 from released.programs import results
 from released.releases import RELEASES, each_release
 
@@ -115,7 +116,8 @@ def test_the_exports_launch_every_kernel(backend):
 
 @each_release
 def test_no_fixture_holds_a_path(release):
-    for data in [*exports_of(release).values(), (release / "objects.pickle").read_bytes()]:
+    pickles = [path.read_bytes() for path in release.glob("*.pickle")]
+    for data in [*exports_of(release).values(), *pickles]:
         assert not re.search(rb"\.py\b|site-packages", data)
 
 
@@ -124,3 +126,10 @@ def test_moments_keep_their_type():
     structure = export.deserialize(bytearray(data)).out_tree
     _, moments = jax.tree.unflatten(structure, range(4))
     assert (type(moments).__name__, moments.variance) == ("Moments", 2)
+
+
+@each_release
+def test_an_old_cuda_kernel_lets_no_successor_start_early(release):
+    plans = harness.plans_in(text_of(exports_of(release)["cuda", "batch_norm"]))
+    texts = [text for plan in plans for text in extension.program_texts("cuda", plan)]
+    assert texts and not any("launch_dependents" in text for text in texts)

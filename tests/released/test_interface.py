@@ -1,17 +1,29 @@
-"""A program written against a release keeps working."""
+"""A program that follows a release's manual keeps working."""
 
 import json
 
 import pytest
 
 from released import interface, objects
-from released.releases import RELEASES, each_release
+from released.releases import LATEST, each_release
+
+
+def interface_of(release):
+    return json.loads((release / "interface.json").read_text())
 
 
 @each_release
-def test_nothing_released_has_changed(release):
-    released = json.loads((release / "interface.json").read_text())
+def test_nothing_documented_has_changed(release):
+    # The first release recorded undocumented names too, which are free to change.
+    promised = interface_of(LATEST).keys()
+    released = {path: entry for path, entry in interface_of(release).items() if path in promised}
+    assert len(released) > 300
     assert interface.breaks(released, interface.describe(objects.build())) == []
+
+
+def test_only_what_the_manual_shows_is_recorded():
+    entries = {"jaxmps.batch_norm": [], "<batch>.epsilon": None, "<batch>.scratch_size": None}
+    assert [*interface.documented(entries)] == ["jaxmps.batch_norm", "<batch>.epsilon"]
 
 
 @each_release
@@ -22,10 +34,6 @@ def test_options_keep_their_defaults(release):
         if isinstance(recorded, dict):
             options = {k: v for k, v in recorded.items() if not isinstance(v, list | dict)}
             assert options.items() <= current[name].items()
-
-
-def test_the_first_release_is_recorded():
-    assert "99a3453" in [release.name for release in RELEASES]
 
 
 def _released(x, gamma=None, *, epsilon=1e-5): ...

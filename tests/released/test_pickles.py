@@ -4,15 +4,20 @@ import json
 import pickle
 
 import numpy as np
-from harness import assert_close
+import oracle
+import pytest
+from harness import assert_close, wide
 from processes import run_python
 
-from released import objects
-from released.releases import each_release
+from released import interface, layers, objects
+from released.releases import RELEASES, each_release
+
+# The first release recorded neither names nor layers.
+each_later_release = pytest.mark.parametrize("release", RELEASES[1:], ids=lambda path: path.name)
 
 
-def unpickled(release):
-    return pickle.loads((release / "objects.pickle").read_bytes())
+def unpickled(release, name="objects"):
+    return pickle.loads((release / f"{name}.pickle").read_bytes())
 
 
 def assert_holds(actual, recorded, path=""):
@@ -54,3 +59,20 @@ def test_a_graph_can_be_extended_in_a_new_process(release):
         print(np.array_equal(twice, 2 * once))
     """
     assert run_python(code, release / "objects.pickle") == "True\n"
+
+
+@each_later_release
+def test_functions_and_classes(release):
+    recorded, current = unpickled(release, "names"), interface.public_objects()
+    assert len(recorded) > 50
+    assert [path for path, value in recorded.items() if value is not current[path]] == []
+
+
+@each_later_release
+def test_layers(release):
+    x = objects.X
+    expected = oracle.RowNorm(wide(x), objects.GAMMA, objects.BETA, centred=True, epsilon=0.5).y
+    results = layers.use(unpickled(release, "layers"), x)
+    assert len(results) == 3
+    for name, y in results.items():
+        assert_close(y, np.maximum(expected, 0), name)
