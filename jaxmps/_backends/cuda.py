@@ -66,6 +66,7 @@ def nvrtc_problem() -> str | None:
 class _Specialised(Variant):
     shared: int  # a bit for each of the launch's sharable parameters
     overlaps: bool  # whether a result may have the memory of an input
+    is_last: bool  # of its custom call, so that XLA's own kernel may come next
     resident_threads: int
     params: bytes  # if they are compiled in
 
@@ -75,7 +76,9 @@ class _Specialised(Variant):
         resident = {"RESIDENT_THREADS": str(self.resident_threads)} if self.resident_threads else {}
         words = ",".join(f"{word}u" for word in memoryview(self.params).cast("I"))
         params = {"FIXED_PARAMS": words} if words else {}
-        return super().macros | {"FIXED_SHARED": str(self.shared)} | overlap | resident | params
+        followed = {} if self.is_last else {"NEXT_LAUNCH_IS_OURS": "1"}
+        shared = {"FIXED_SHARED": str(self.shared)}
+        return super().macros | shared | overlap | followed | resident | params
 
 
 def _gains_from_sizes(launch: Launch) -> bool:
@@ -105,6 +108,7 @@ def _adapted(launch: Launch, plan: Plan, site: CallSite) -> Launch:
             **vars(grid.variant),
             shared=shared,
             overlaps=overlaps,
+            is_last=launch is plan.launches[-1],
             resident_threads=grid.resident_threads,
             params=params if is_large and _gains_from_sizes(launch) else b"",
         )

@@ -31,10 +31,16 @@ def text_records(plan: Plan, language: Language) -> str:
     return "".join(f" text {source.id} {_compressed(source, language)}" for source in sources)
 
 
-def exported_text(language: Language, source_id: str, carried: str) -> str | None:
-    """Another release's source, from its text record if it has one."""
+def _stored_text(language: Language, source_id: str, carried: str) -> str | None:
     if carried:
         return zlib.decompress(base64.b64decode(carried)).decode()
     with zipfile.ZipFile(FIRST_RELEASE) as archive:
         member = zipfile.Path(archive, f"{language}/{source_id}")
         return member.read_text("utf-8") if member.exists() else None
+
+
+def exported_text(language: Language, source_id: str, carried: str) -> str | None:
+    """Another release's source, from its text record if it has one."""
+    text = _stored_text(language, source_id, carried)
+    # Kernels exported by 0.1.0 let any successor start early. cuda_launch.h says why none may.
+    return text and text.replace("wait; griddepcontrol.launch_dependents;", "wait;")

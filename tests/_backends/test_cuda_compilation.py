@@ -1,7 +1,13 @@
 """Compiles the kernels with NVRTC, which needs no GPU."""
 
 import functools
+import importlib.util
+import os
+import re
+import shutil
 import struct
+import subprocess
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -49,21 +55,26 @@ def programs_in(text):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_compiles_to_machine_code(case):
+def test_compiles_to_machine_code(case, tmp_path):
     programs = programs_in(lowered_for_cuda(*CASES[case]))
-    # The oldest architecture takes the other side of every `#if` on it.
-    architecture = min(extension.nvrtc_architectures()) if case == "rows" else 90
     assert len(programs) >= 2
     for program in programs:
-        assert extension.compile_cubin(program, architecture).startswith(b"\x7fELF")
+        assert before_the_wait(instructions_of(program, tmp_path)) == []
+
+
+def test_the_oldest_architecture():
+    """It takes the other side of every `#if` on the architecture."""
+    oldest = min(extension.nvrtc_architectures())
+    for program in programs_in(lowered_for_cuda(*CASES["rows"])):
+        assert extension.compile_cubin(program, oldest).startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("kernel", SOURCE_OF_KERNEL)
-def test_every_kernel_compiles(kernel):
+def test_every_kernel_compiles_and_loads_nothing_before_its_wait(kernel, tmp_path):
     """As for a plan in which everything is shared and a result aliases an input."""
     variant = f"{VARIANTS['gpu'][1]};FIXED_SHARED={2**30 - 1};BUFFERS_OVERLAP=1"
     program = program_text("cuda", kernel, variant)
-    assert extension.compile_cubin(program, 90).startswith(b"\x7fELF")
+    assert before_the_wait(instructions_of(program, tmp_path)) == []
 
 
 def test_only_large_layers_are_compiled_for_their_sizes():
@@ -106,3 +117,34 @@ def test_a_backward_pass_with_narrow_loads_keeps_its_sizes_as_parameters(side, c
 def test_a_compile_error_carries_the_log():
     with pytest.raises(RuntimeError, match="undefined"):
         extension.compile_cubin("void f() { g(); }", 90)
+
+
+def instructions_of(program, folder):
+    """The names of those in its machine code for Hopper, in order."""
+    roots = importlib.util.find_spec("nvidia").submodule_search_locations
+    folders = [path for root in roots for path in Path(root).glob("*/bin")]
+    tool = shutil.which("nvdisasm", path=os.pathsep.join([*map(str, folders), os.environ["PATH"]]))
+    (folder / "kernel.cubin").write_bytes(extension.compile_cubin(program, 90))
+    listing = subprocess.check_output([tool, "--print-code", folder / "kernel.cubin"], text=True)
+    return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+ )?([A-Z]\w*)", listing)
+
+
+def before_the_wait(instructions):
+    """Those that could touch device memory, or jump over the wait. LDC reads only parameters."""
+    early = instructions[: instructions.index("ACQBULK")]
+    return [name for name in early if re.match(r"LD(?!C)|ST|ATOM|RED|CCTL|BR|JM|CALL", name)]
+
+
+def test_a_seeded_load_before_the_wait_is_found(tmp_path):
+    program = """extern "C" __global__ void early(const volatile float* x, float* y) {
+        const float value = *x;
+        asm volatile("griddepcontrol.wait;" : : : "memory");
+        *y = value; }"""
+    assert before_the_wait(instructions_of(program, tmp_path)) == ["LDG"]
+
+
+def test_only_a_launch_that_ours_follows_lets_it_start_early(tmp_path):
+    plans = plans_in(lowered_for_cuda(lambda x: jaxmps.loss(x, x, kind="log"), (4, 200), "float32"))
+    programs = max((extension.program_texts("cuda", plan) for plan in plans), key=len)
+    lets_start = ["PREEXIT" in instructions_of(program, tmp_path) for program in programs]
+    assert len(programs) > 1 and lets_start == [True] * (len(programs) - 1) + [False]

@@ -118,60 +118,64 @@ bool supports_early_start() {
 }
 
 struct LoadedPlan {
-  std::string text;
   std::vector<Function> functions;  // one for each launch
   bool early_start;
+};
+
+// A map for several threads, whose lock is never held while a value is made. A call into the driver
+// can wait for a GPU that is in a collective, and that collective can be waiting for another GPU
+// whose thread needs this map. Two threads may therefore make the same value; the first is kept.
+template <typename Scope, typename Value>
+class SharedCache {
+ public:
+  template <typename Make>
+  const Value& find_or_make(Scope scope, std::string_view key, Make make) {
+    {
+      const std::lock_guard lock(mutex_);
+      const auto& known = values_[scope];
+      if (const auto found = known.find(key); found != known.end()) return found->second;
+    }
+    Value made = make();
+    const std::lock_guard lock(mutex_);
+    return values_[scope].try_emplace(keys_.emplace_back(key), std::move(made)).first->second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::deque<std::string> keys_;  // owns the text that the maps' keys view
+  std::unordered_map<Scope, std::unordered_map<std::string_view, Value>> values_;
 };
 
 // Compiles each kernel once per architecture, and loads it once per context.
 class KernelCache {
  public:
   const LoadedPlan& find_or_load(std::string_view text, Context context) {
-    std::unique_lock lock(mutex_);
-    auto& known = plan_of_text_[context];
-    if (const auto found = known.find(text); found != known.end()) return *found->second;
-    LoadedPlan loaded{std::string(text), functions(parse_plan(text), context, lock),
-                      supports_early_start()};
-    const LoadedPlan& plan = plans_.emplace_back(std::move(loaded));
-    known.emplace(plan.text, &plan);
-    return plan;
+    return plans_.find_or_make(context, text, [&] {
+      const Plan plan = parse_plan(text);
+      const int architecture = current_architecture();
+      precompile(plan, architecture);
+      LoadedPlan loaded{{}, supports_early_start()};
+      for (const Launch& launch : plan.launches) {
+        loaded.functions.push_back(functions_.find_or_make(context, key(launch), [&] {
+          return load(cubin(launch, architecture).get(), std::string(launch.kernel));
+        }));
+        allow_threadgroup_memory(loaded.functions.back(), launch);
+      }
+      return loaded;
+    });
   }
 
+  // Compiles the plan's kernels side by side.
   void precompile(const Plan& plan, int architecture) {
-    std::vector<std::shared_future<std::string>> pending;
-    {
-      const std::lock_guard lock(mutex_);
-      for (const Launch& launch : plan.launches) {
-        pending.push_back(start_compiling(launch, architecture));
-      }
+    std::vector<std::future<void>> pending;
+    for (const Launch& launch : plan.launches) {
+      pending.push_back(
+          std::async(std::launch::async, [code = cubin(launch, architecture)] { code.wait(); }));
     }
-    for (const auto& cubin : pending) cubin.wait();
+    for (const auto& compiling : pending) compiling.wait();
   }
 
  private:
-  // Lets go of the lock while NVRTC works.
-  std::vector<Function> functions(const Plan& plan, Context context,
-                                  std::unique_lock<std::mutex>& lock) {
-    std::vector<Function> found;
-    std::vector<std::pair<size_t, std::shared_future<std::string>>> pending;
-    auto& loaded = functions_[context];
-    for (const Launch& launch : plan.launches) {
-      found.push_back(loaded[key(launch)]);
-      if (found.back()) continue;
-      pending.emplace_back(found.size() - 1, start_compiling(launch, current_architecture()));
-    }
-    for (const auto& [index, cubin] : pending) {
-      lock.unlock();
-      cubin.wait();
-      lock.lock();
-      Function& function = loaded[key(plan.launches[index])];
-      if (!function) function = load(cubin.get(), std::string(plan.launches[index].kernel));
-      found[index] = function;
-    }
-    for (size_t i = 0; i < found.size(); ++i) allow_threadgroup_memory(found[i], plan.launches[i]);
-    return found;
-  }
-
   static std::string key(const Launch& launch) {
     return launch.key()
         .append(" ")
@@ -180,13 +184,13 @@ class KernelCache {
         .append(std::to_string(launch.threads_bound()));
   }
 
-  std::shared_future<std::string> start_compiling(const Launch& launch, int architecture) {
-    auto& cubin = cubins_[architecture][key(launch)];
-    if (!cubin.valid()) {
-      cubin = std::async(std::launch::async, compile_cubin, program_text("cuda", launch),
-                         architecture, launch.fast_math);
-    }
-    return cubin;
+  // It is compiled by the first thread that waits for it, so a spare one costs nothing.
+  std::shared_future<std::string> cubin(const Launch& launch, int architecture) {
+    return cubins_.find_or_make(architecture, key(launch), [&] {
+      return std::async(std::launch::deferred, compile_cubin, program_text("cuda", launch),
+                        architecture, launch.fast_math)
+          .share();
+    });
   }
 
   static Function load(const std::string& cubin, const std::string& name) {
@@ -197,12 +201,9 @@ class KernelCache {
     return function;
   }
 
-  std::mutex mutex_;
-  std::unordered_map<int, std::unordered_map<std::string, std::shared_future<std::string>>> cubins_;
-  std::unordered_map<Context, std::unordered_map<std::string, Function>> functions_;
-  std::deque<LoadedPlan> plans_;
-  std::unordered_map<Context, std::unordered_map<std::string_view, const LoadedPlan*>>
-      plan_of_text_;
+  SharedCache<int, std::shared_future<std::string>> cubins_;
+  SharedCache<Context, Function> functions_;
+  SharedCache<Context, LoadedPlan> plans_;
 };
 
 KernelCache& kernel_cache() {
