@@ -111,3 +111,34 @@ def test_a_race_between_any_two_simd_groups_is_found():
     for pair in [[a, b] for a in range(4) for b in range(a)]:
         with harness.on("simulator"), reports("depends on the order in which threads run"):
             np.asarray(kernel(inputs=pair, output_dtypes=[X.dtype], backend="simulator", **size)[0])
+
+
+# Each thread reads what another has written. `fault` is an input, so that it compiles once.
+MIRROR = """threadgroup int shared[64];
+    const uint i = thread_position_in_grid.x, own = thread_index_in_threadgroup;
+    const bool is_last_group = threadgroup_position_in_grid.x + 1 == threadgroups_per_grid.x;
+    if (fault != 3 || own != 9) shared[own] = x[i];
+    const bool waits = fault != 1 && !(fault == 4 && is_last_group);
+    if (waits) threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int seen = shared[63 - own];
+    if (fault == 2) shared[own] = 0;
+    atomic_fetch_add_explicit(y + i, seen, memory_order_relaxed);
+"""
+
+
+def test_a_race_is_an_error_on_the_cpu(cpu):
+    kernel = jaxmps.metal_kernel("mirror", ["x", "fault"], ["y"], MIRROR, atomic_outputs=True)
+    size = dict(output_shapes=[(640,)], grid=(640, 1, 1), threadgroup=(64, 1, 1), init_value=7)
+
+    def mirrored(x, fault):
+        return np.asarray(
+            kernel(inputs=[x, fault], output_dtypes=["int32"], backend=cpu, **size)[0]
+        )
+
+    x = np.arange(640, dtype=np.int32)
+    # A read before a write, a write before a read, no write, and a race in the last group alone.
+    for given, fault in [(x, 1), (0 * x, 1), (x, 2), (x, 3), (x, 4)]:
+        with reports("output 'y' of custom_kernel_mirror depends on the order in which threads"):
+            mirrored(given, fault)
+    # The check's own launches must add nothing.
+    np.testing.assert_array_equal(mirrored(x, 0), 7 + x.reshape(10, 64)[:, ::-1].ravel())

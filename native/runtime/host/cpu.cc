@@ -10,6 +10,7 @@
 #include "core/handlers.h"
 #include "core/registry.h"
 #include "host/float_mode.h"
+#include "host/race_check.h"
 #include "host/threadgroup.h"
 
 namespace jaxmps {
@@ -62,6 +63,19 @@ void parallel_for(ffi::ThreadPool& pool, uint64_t threads, uint64_t count, const
   if (queue->failure) std::rethrow_exception(queue->failure);
 }
 
+template <typename Body>
+void explain_stray_access(Body users_kernel) {
+  try {
+    users_kernel();
+  } catch (const Fault& fault) {
+    if (!fault.is_access) throw;
+    throw Failure(std::string(fault.what()) +
+                  ". A read outside an array can fail here even if its value is discarded, which "
+                  "a GPU may forgive. Run the kernel with backend=\"simulator\" to learn which "
+                  "array and element");
+  }
+}
+
 struct BoundLaunch {
   const Launch& launch;
   const HostKernel& kernel;
@@ -70,15 +84,7 @@ struct BoundLaunch {
   // Runs groups [begin, end), counted through all items.
   void run(uint64_t begin, uint64_t end, uint32_t items) const {
     if (!launch.grid) return run_in_loop(begin, end, items);
-    try {
-      run_users_kernel(begin, end, items);
-    } catch (const Fault& fault) {
-      if (!fault.is_access) throw;
-      throw Failure(std::string(fault.what()) +
-                    ". A read outside an array can fail here even if its value is discarded, which "
-                    "a GPU may forgive. Run the kernel with backend=\"simulator\" to learn which "
-                    "array and element");
-    }
+    explain_stray_access([&] { run_users_kernel(begin, end, items); });
   }
 
   void run_users_kernel(uint64_t begin, uint64_t end, uint32_t items) const {
@@ -88,7 +94,7 @@ struct BoundLaunch {
     }
     std::vector<uint32_t> order(launch.threads);
     std::iota(order.begin(), order.end(), 0);
-    ThreadgroupRunner runner(kernel, launch, arguments.data(), items, std::move(order), {});
+    ThreadgroupRunner runner(kernel, launch, arguments.data(), items, std::move(order));
     for (uint64_t group = begin; group < end; ++group) runner.run(handlers, group);
   }
 
@@ -123,7 +129,8 @@ void run(const Call& call, ffi::ThreadPool& pool) {
   };
 
   // A thread that takes an item through all its launches finds it in cache from the second on.
-  if (const uint64_t threads = threads_for(cost); items % threads == 0 || items >= 8 * threads) {
+  const uint64_t threads = threads_for(cost);
+  if (items > 1 && (items % threads == 0 || items >= 8 * threads)) {
     parallel_for(pool, threads, items, [&](uint64_t begin, uint64_t end) {
       for (uint64_t item = begin; item < end; ++item) {
         for (const BoundLaunch& bound : launches) {
@@ -135,6 +142,10 @@ void run(const Call& call, ffi::ThreadPool& pool) {
     return;
   }
   for (const BoundLaunch& bound : launches) {
+    // A call with a user's kernel has one item, so it always comes this way.
+    if (bound.launch.grid) {
+      explain_stray_access([&] { check_for_races(call, bound.launch, bound.kernel); });
+    }
     parallel_for(pool, threads_for(bound.launch.cost), call.items * bound.launch.threadgroups,
                  [&](uint64_t begin, uint64_t end) { bound.run(begin, end, items); });
   }

@@ -5,45 +5,17 @@
 #include <algorithm>
 #include <cstring>
 #include <memory>
-#include <numeric>
 #include <optional>
-#include <random>
 
 #include "core/ffi_call.h"
 #include "core/handlers.h"
 #include "core/registry.h"
+#include "host/conditions.h"
 #include "host/float_mode.h"
 #include "host/threadgroup.h"
 
 namespace jaxmps {
 namespace {
-
-// Repeated, these make a NaN and a finite number in every float type: a maximum ignores the one,
-// and a product with zero hides the other.
-constexpr unsigned char kPoison = 0xff;
-constexpr unsigned char kOtherPoison = 0x5a;
-
-template <typename Index>
-std::vector<Index> shuffled(Index count, bool reversed) {
-  std::vector<Index> order(count);
-  std::iota(order.begin(), order.end(), 0);
-  std::shuffle(order.begin(), order.end(), std::minstd_rand());
-  if (reversed) std::reverse(order.begin(), order.end());
-  return order;
-}
-
-// One SIMD group after another. A group passes a SIMD call only when its last lane arrives, so with
-// mingled lanes two groups could do that in the same order in both trials.
-std::vector<uint32_t> thread_order(uint32_t threads, bool reversed) {
-  std::vector<uint32_t> order;
-  for (const uint32_t group : shuffled((threads + kSimdWidth - 1) / kSimdWidth, reversed)) {
-    const uint32_t first = group * kSimdWidth;
-    for (const uint32_t lane : shuffled(std::min(kSimdWidth, threads - first), reversed)) {
-      order.push_back(first + lane);
-    }
-  }
-  return order;
-}
 
 // For each buffer. A result that aliases an input has that input's.
 using Memory = std::vector<std::shared_ptr<GuardedMemory>>;
@@ -152,7 +124,7 @@ void simulate_launch(const HostKernel& kernel, const Launch& launch, void* const
   const FaultHandlers handlers;
   ThreadgroupRunner runner(kernel, launch, arguments, items,
                            thread_order(launch.threads, conditions.reversed),
-                           conditions.threadgroup_poison);
+                           conditions.threadgroup_poison, true);
   for (const uint64_t index :
        shuffled(uint64_t{launch.threadgroups} * items, conditions.reversed)) {
     runner.run(handlers, index);

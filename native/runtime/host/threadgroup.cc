@@ -48,12 +48,13 @@ ThreadgroupRunner::Variable::Variable(const char* id, size_t bytes)
 ThreadgroupRunner::ThreadgroupRunner(const HostKernel& kernel, const Launch& launch,
                                      void* const* arguments, uint32_t items,
                                      std::vector<uint32_t> order,
-                                     std::optional<unsigned char> poison)
+                                     std::optional<unsigned char> poison, bool is_strict)
     : kernel_(kernel),
       launch_(launch),
       arguments_(arguments),
       order_(std::move(order)),
-      poison_(poison) {
+      poison_(poison),
+      is_strict_(is_strict) {
   if (launch.threads > kMaxThreads) {
     throw Failure(std::string(launch.kernel) + " asks for more than 1024 threads per threadgroup");
   }
@@ -146,7 +147,7 @@ bool ThreadgroupRunner::release_lanes(uint32_t begin, uint32_t end) {
     if (!leader) {
       leader = i;
       values.active = 0;
-      std::memset(values.lanes, poison_.value_or(0), sizeof(values.lanes));
+      std::memset(values.lanes, is_strict_ ? *poison_ : 0, sizeof(values.lanes));
     } else if (!thread.is_with(threads_[*leader])) {
       throw Failure("the lanes of a SIMD group are in different SIMD calls: " + describe(*leader) +
                     " while " + describe(i));
@@ -171,7 +172,8 @@ bool ThreadgroupRunner::release_barrier() {
   if (leader == threads_.end()) return false;
   for (size_t i = 0; i < threads_.size(); ++i) {
     Thread& thread = threads_[i];
-    if (thread.state == State::kAbsent || (thread.state == State::kFinished && !poison_)) continue;
+    if (thread.state == State::kAbsent || (thread.state == State::kFinished && !is_strict_))
+      continue;
     if (thread.state == State::kFinished || !thread.is_with(*leader)) {
       throw Failure("only some threads reach a barrier: " + describe(leader - threads_.begin()) +
                     " while " + describe(i));

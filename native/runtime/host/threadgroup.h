@@ -15,12 +15,12 @@ namespace jaxmps {
 // Runs the groups of one launch, one after another, on the thread that made it.
 class ThreadgroupRunner {
  public:
-  // Each thread in `order` runs alone until it must wait for others. With a `poison`, for
-  // threadgroup memory and inactive lanes, it is also an error to finish while others wait at a
-  // barrier; GPUs let that pass.
+  // Each thread in `order` runs alone until it must wait for others. Threadgroup memory starts
+  // with any `poison`. If `is_strict`, inactive lanes hold it too, and it is an error to finish
+  // while others wait at a barrier; GPUs let that pass.
   ThreadgroupRunner(const HostKernel& kernel, const Launch& launch, void* const* arguments,
                     uint32_t items, std::vector<uint32_t> order,
-                    std::optional<unsigned char> poison);
+                    std::optional<unsigned char> poison = {}, bool is_strict = false);
 
   // `index` counts groups through all items. Throws if the kernel misbehaves.
   void run(const FaultHandlers& handlers, uint64_t index);
@@ -62,6 +62,7 @@ class ThreadgroupRunner {
   const std::vector<uint32_t> order_;
   std::vector<uint32_t> order_by_simd_group_;
   const std::optional<unsigned char> poison_;
+  const bool is_strict_;
   HostThread group_;
   std::vector<Thread> threads_;
   std::vector<SimdValues> exchanged_;  // per SIMD group

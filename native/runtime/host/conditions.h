@@ -1,0 +1,45 @@
+// What a GPU leaves undefined. A correct kernel gives the same bits under all conditions.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+#include <vector>
+
+#include "host_abi.h"
+
+namespace jaxmps {
+
+struct Conditions {
+  unsigned char threadgroup_poison;
+  bool reversed;  // take groups and threads in the opposite of the shuffled order
+};
+
+// Repeated, these make a NaN and a finite number in every float type: a maximum ignores the one,
+// and a product with zero hides the other.
+constexpr unsigned char kPoison = 0xff;
+constexpr unsigned char kOtherPoison = 0x5a;
+
+template <typename Index>
+std::vector<Index> shuffled(Index count, bool reversed) {
+  std::vector<Index> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), std::minstd_rand());
+  if (reversed) std::reverse(order.begin(), order.end());
+  return order;
+}
+
+// One SIMD group after another. A group passes a SIMD call only when its last lane arrives, so with
+// mingled lanes two groups could do that in the same order in both trials.
+inline std::vector<uint32_t> thread_order(uint32_t threads, bool reversed) {
+  std::vector<uint32_t> order;
+  for (const uint32_t group : shuffled((threads + kSimdWidth - 1) / kSimdWidth, reversed)) {
+    const uint32_t first = group * kSimdWidth;
+    for (const uint32_t lane : shuffled(std::min(kSimdWidth, threads - first), reversed)) {
+      order.push_back(first + lane);
+    }
+  }
+  return order;
+}
+
+}  // namespace jaxmps
