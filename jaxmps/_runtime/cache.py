@@ -4,6 +4,7 @@ import atexit
 import functools
 import os
 import shutil
+import stat
 import sys
 import tempfile
 import warnings
@@ -12,7 +13,7 @@ from pathlib import Path
 
 def _root() -> Path:
     if chosen := os.environ.get("JAXMPS_CACHE_DIR"):
-        return Path(chosen).absolute()
+        return Path(os.path.expanduser(chosen)).absolute()
     usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual), "jaxmps").absolute()
 
@@ -30,21 +31,41 @@ def _temporary_directory(name: str, reason: str) -> Path:
     return Path(directory)
 
 
-def cache_directory(name: str) -> Path:
-    """Kernels from the cache get executed, so nobody else may be able to write to it."""
-    directory = _root() / name
+def _problem_with(directory: Path) -> str | None:
+    """Makes it if it is missing."""
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = directory.stat()
     except OSError as error:
-        return _temporary_directory(name, f"{directory} cannot be made ({error.strerror})")
-    if status.st_uid != os.geteuid() or status.st_mode & 0o022:
-        return _temporary_directory(name, f"other users can write to {directory}")
-    return directory
+        return f"{directory} cannot be made ({error.strerror})"
+    if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return f"other users can write to {directory}"
+    if ~status.st_mode & (stat.S_IRUSR | stat.S_IXUSR):
+        return f"{directory} cannot be read (its mode is {stat.S_IMODE(status.st_mode):o})"
+    return None
 
 
-def writable(directory: Path) -> Path:
-    """A read-only cache still serves what it holds, but new entries must go elsewhere."""
-    if os.access(directory, os.W_OK):
-        return directory
-    return _temporary_directory(directory.name, f"{directory} is read-only")
+def cache_directory(name: str) -> Path:
+    """Kernels from the cache get executed, so nobody else may be able to write to it.
+
+    Whoever can write to the root could swap the folder inside it, so both are checked.
+    """
+    directory = _root() / name
+    problem = _problem_with(directory.parent) or _problem_with(directory)
+    return _temporary_directory(name, problem) if problem else directory
+
+
+def _write_whole(path: Path, data: bytes) -> Path:
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix="writing-") as workspace:
+        unfinished = Path(workspace, path.name)
+        unfinished.write_bytes(data)
+        return unfinished.replace(path)
+
+
+def store(path: Path, data: bytes) -> Path:
+    """Writes an entry, and gives its place: elsewhere if the cache is full or read-only."""
+    try:
+        return _write_whole(path, data)
+    except OSError as error:
+        reason = f"{path.parent} cannot be written ({error.strerror})"
+        return _write_whole(_temporary_directory(path.parent.name, reason) / path.name, data)

@@ -4,6 +4,7 @@ An entry is named by the hash of what went in and the hash of what came out. It 
 rename, so no lock is needed, and one whose content does not match its name is passed over.
 """
 
+import errno
 import hashlib
 import os
 import platform
@@ -14,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from .cache import cache_directory, writable
+from .cache import cache_directory, store
 from .native import instruction_set
 
 _FLAGS = [
@@ -67,8 +68,7 @@ def compile_library(text: str, purpose: str) -> Path:
     directory = cache_directory("kernels")
     if entry := _intact_entry(directory, key):
         return entry
-    directory = writable(directory)
-    with tempfile.TemporaryDirectory(dir=directory, prefix="building-") as workspace:
+    with tempfile.TemporaryDirectory(prefix="jaxmps-") as workspace:
         built = Path(workspace, "kernel.so")
         result = subprocess.run(
             [*_compiler(purpose), *flags, "-x", "c++", "-", "-o", str(built)],
@@ -80,5 +80,11 @@ def compile_library(text: str, purpose: str) -> Path:
         )
         if result.returncode != 0:
             log = result.stderr.decode(errors="replace")
+            if os.strerror(errno.ENOSPC) in log:
+                raise RuntimeError(
+                    f"{purpose} needs room for the compiler's files, and the disk of "
+                    f"{tempfile.gettempdir()} is full. Free some space, or set TMPDIR."
+                )
             raise CompilerRefusal(log or f"the compiler ended with status {result.returncode}")
-        return built.replace(directory / f"{key}-{_digest(built.read_bytes())}.so")
+        library = built.read_bytes()
+    return store(directory / f"{key}-{_digest(library)}.so", library)

@@ -11,7 +11,6 @@ import json
 import os
 import platform
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -27,7 +26,7 @@ from .._msl.installed import SOURCES
 from .._ops.arithmetic.api import add
 from .._ops.norm.api import batch_norm
 from .._runtime import native
-from .._runtime.cache import cache_directory, writable
+from .._runtime.cache import cache_directory, store
 from .trial import cpu_device, run_times
 
 # No further size is started after this many seconds, so that all takes about two.
@@ -139,8 +138,5 @@ def saved_or_measured() -> Crossover:
     # Another process may have finished first, and both should choose alike.
     if saved := _read(path):
         return saved
-    directory = writable(path.parent)
-    with tempfile.NamedTemporaryFile("w", dir=directory, delete=False) as file:
-        json.dump(measured._asdict(), file)
-    os.replace(file.name, directory / path.name)
+    store(path, json.dumps(measured._asdict()).encode())
     return measured

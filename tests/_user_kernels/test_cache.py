@@ -5,6 +5,7 @@ import ctypes
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -63,11 +64,47 @@ def test_simultaneous_compiles_leave_only_whole_entries(cache):
     assert {ctypes.CDLL(str(entry)).answer() for entry in entries} == {42}
 
 
-def test_a_cache_that_others_can_write_is_not_used(cache):
+@pytest.mark.parametrize(
+    ("folder", "mode", "reason"),
+    [
+        (".", 0o777, "other users can write"),
+        ("..", 0o777, "other users can write"),
+        ("..", 0o770, "other users can write"),
+        (".", 0o600, "cannot be read"),
+    ],
+)
+def test_a_cache_with_the_wrong_mode_is_not_used(cache, folder, mode, reason):
     cache.mkdir()
-    cache.chmod(0o777)
-    with pytest.warns(RuntimeWarning, match="other users can write"):
-        assert cache not in compile_answer().parents
+    (cache / folder).chmod(mode)
+    with pytest.warns(RuntimeWarning, match=reason):
+        entry = compile_answer()
+    assert cache not in entry.parents and ctypes.CDLL(str(entry)).answer() == 42
+
+
+def test_a_cache_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("JAXMPS_CACHE_DIR", "~/mine")
+    assert compile_answer().parent == tmp_path / "mine" / "kernels"
+
+
+def test_a_full_cache_is_passed_over(cache, monkeypatch):
+    write = Path.write_bytes
+
+    def write_unless_full(path, data):
+        return write(Path("/dev/full") if cache in path.parents else path, data)
+
+    if not Path("/dev/full").exists():
+        pytest.skip("this system has no device that is always full")
+    monkeypatch.setattr(Path, "write_bytes", write_unless_full)
+    with pytest.warns(RuntimeWarning, match="No space left"):
+        assert ctypes.CDLL(str(compile_answer())).answer() == 42
+    assert [*cache.iterdir()] == []
+
+
+def test_a_compiler_that_runs_out_of_space_is_not_blamed_on_the_kernel(cache, monkeypatch):
+    monkeypatch.setenv("CXX", "sh -c 'echo ld: No space left on device >&2; exit 1'")
+    with pytest.raises(RuntimeError, match=r"disk of .* is full"):
+        compile_answer()
 
 
 def test_no_compiler(cache, monkeypatch):
