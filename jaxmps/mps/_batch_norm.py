@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from .._checks import Checker
 from .._ops.activation import Activation, plain_activation
 from .._ops.norm.spec import NormInputs
-from .._ops.norm.statistics import Moments, merge_stacked
+from .._ops.norm.statistics import Moments, merge_stacked, reported
 from . import _norm_passes as passes
 from ._immutable import is_traced
 from ._norm_kernel import NormKernel, NormState
@@ -42,7 +42,7 @@ def _counted(images: np.int32 | jax.Array) -> np.int32 | jax.Array:
 
 @jax.jit
 def _merged(*parts: Moments) -> Moments:
-    return merge_stacked(jax.tree.map(lambda *arrays: jnp.stack(arrays), *parts))
+    return reported(merge_stacked(jax.tree.map(lambda *arrays: jnp.stack(arrays), *parts)))
 
 
 class BatchNormalizationState(NormState):

@@ -22,7 +22,7 @@ from .._ops.norm.arguments import count_type, parse
 from .._ops.norm.operation import Measure, Normalize, NormalizeAndContribute, NormalizeImage
 from .._ops.norm.reference import deviation_of
 from .._ops.norm.spec import Gates, NormInputs, NormSpec, required
-from .._ops.norm.statistics import Moments
+from .._ops.norm.statistics import Moments, reported
 
 ImagesSaved = tuple[Moments, Gates]
 
@@ -87,7 +87,7 @@ def _backward(
 
 @_pass
 def measure(setup: Setup, inputs: NormInputs) -> Moments:
-    return replicated(apply(Measure(setup.spec), NormInputs(x=inputs.x), setup.backend))
+    return replicated(reported(apply(Measure(setup.spec), NormInputs(x=inputs.x), setup.backend)))
 
 
 @_pass

@@ -351,3 +351,21 @@ def test_overflow_inside_a_gradient(backend):
     arrays = dict(primary=np.float32([1e-25, 1e25]), secondary=np.float32([1e-25, 1e25]))
     _, gradients = differentiate(jaxmps.divide, arrays, np.float32([1, 1]), backend=backend)
     np.testing.assert_allclose(gradients["secondary"], [-1e25, -1e-25], rtol=1e-6)
+
+
+@pytest.mark.parametrize("classes", [10, 600])
+@pytest.mark.parametrize("name", ["class weights", "head", "column of weights", "per element"])
+def test_sum_by_nonzero_weights_counts_positions(backend, name, classes):
+    logits, labels, kept = np.zeros((8, classes), np.float32), np.zeros(8, int), np.arange(8) < 4
+    options = dict(reduction="sum_by_nonzero_weights", backend=backend)
+    weighted = dict(options, weights=kept, class_weights=np.float32(np.arange(classes) < 7))
+    softmax = dict(options, kind="softmax_cross_entropy")
+    function = {
+        "class weights": lambda z: jaxmps.cross_entropy(z, labels, **weighted),
+        "head": lambda z: jaxmps.linear_cross_entropy(z[:, :8], z, labels, **weighted),
+        "column of weights": lambda z: jaxmps.loss(z, labels, weights=kept[:, None], **softmax),
+        "per element": lambda z: jaxmps.loss(
+            z, labels, weights=kept[:, None] * weighted["class_weights"], **softmax
+        ),
+    }[name]
+    assert_close(run(function, logits, backend=backend), np.log(classes))

@@ -229,10 +229,11 @@ def assert_each_channel_close(actual, expected, name):
 
 
 @pytest.mark.parametrize(
-    ("spread", "cotangent"), [(1e18, 1), (1.5e19, 1e22), (1e15, 1e-9), (1e-17, 1e-25)]
+    ("spread", "cotangent"),
+    [(1e18, 1), (1.5e19, 1e22), (1e20, 1), (1e30, 1e9), (1e15, 1e-9), (1e-17, 1e-25)],
 )
 def test_intermediates_beyond_the_range(norm, rng, spread, cotangent):
-    """The sum of squares, the sum of dy * (x - mean), and the variance's gradient."""
+    """The sum of squares, the variance, its gradient, and the sum of dy * (x - mean)."""
     x = norm.images(rng, [spread, -spread, spread / 2, -spread / 2])
     dy = np.float32(cotangent * (np.sign(x) + rng.random(x.shape)))
     y, gradients, expected = norm(x, dy, **({} if spread > 1 else dict(epsilon=0)))
@@ -248,11 +249,32 @@ def test_one_square_beyond_the_range_beside_padding(norm, rng):
     assert_close(y[mask], expected.y[mask])
 
 
-def test_a_variance_beyond_the_range_gives_nan_and_not_zeros(norm, rng):
-    x = norm.images(rng, [1e20, -1e20])
-    y, _, expected = norm(x, normal(rng, x.shape))
-    assert np.isnan(y[:, :2]).all()
-    assert_close(y[:, 2:], expected.y[:, 2:])
+@pytest.mark.parametrize("shards", [None, "shards"])
+def test_a_variance_beyond_the_range_is_nan_and_the_result_is_right(backend, shards, rng):
+    x = np.float32(rng.normal(size=(64, 3)) * [1e20, 1e30, 1])
+    # One shard is constant, so only the gap between the shards overflows.
+    x[:32, 0], x[32:, 0] = 1e20, -1e20
+    each = functools.partial(jaxmps.batch_norm, axis_name=shards, backend=backend)
+    parts, expected = x.reshape(2 if shards else 1, -1, 3), oracle.Norm(wide(x))
+    y, moments = run(jax.vmap(each, axis_name=shards), parts, backend=backend)
+    assert_close(y.reshape(x.shape), expected.y)
+    assert_close(moments.variance[0], [np.nan, np.nan, expected.variance[2, 0]])
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 4), (4096, 4, 4), (2, 300, 4)], ids=str)
+def test_every_norm_has_one_range(native_backend, shape, rng):
+    """The image norms run as rows on some shapes. Only `accelerate` gives a norm a shift."""
+    x, shift = np.float32(rng.normal(0, 1e25, shape)), np.float32([[[0, 1e26, 0, 0]]])
+
+    def shifted(x):
+        return jaxmps.group_norm(x + shift, num_groups=2)
+
+    for function, expected in [
+        (jaxmps.instance_norm, oracle.Norm(wide(x), groups=4)),
+        (jaxmps.accelerate(shifted), oracle.Norm(wide(x) + shift, groups=2)),
+        (jaxmps.layer_norm, oracle.RowNorm(wide(x), centred=True)),
+    ]:
+        assert_close(run(function, x, backend=native_backend), expected.y)
 
 
 @pytest.mark.parametrize("shards", [None, "shards"])

@@ -220,7 +220,7 @@ def _with_modules(modules):
 
 @contextlib.contextmanager
 def installed(**behaviour):
-    plugin, real_call = Plugin(**behaviour), jax.ffi.ffi_call
+    plugin, real_call, real_dot = Plugin(**behaviour), jax.ffi.ffi_call, jax.lax.dot_general
 
     def ffi_call(target, results, **how):
         if not target.startswith("mps."):
@@ -235,8 +235,14 @@ def installed(**behaviour):
 
         return call
 
+    def dot_general(left, right, axes, precision=None, preferred_element_type=None, **options):
+        """The plugin multiplies floats in their own type, and then converts the result."""
+        result = real_dot(left, right, axes, precision, **options)
+        return result.astype(preferred_element_type or result.dtype)
+
     _forget_choices()
     with (
+        mock.patch.object(jax.lax, "dot_general", dot_general),
         python_package(plugin.has_call),
         mock.patch.object(mps.Mps, "platform", "cpu"),
         mock.patch.object(jax.ffi, "ffi_call", ffi_call),

@@ -8,6 +8,7 @@ import sys
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import oracle
 import pytest
 from _user_kernels.kernels import CASES as USER_KERNELS
@@ -205,3 +206,22 @@ def test_the_gelu_that_the_plugin_has_replaced_is_still_known(monkeypatch, rng):
     for gelu in original, jax.nn.gelu:
         found = jaxmps.layer_norm(x, activation=gelu, backend="reference")
         assert_close(found, LayerNorm(wide(x), activation="gelu").y)
+
+
+@pytest.mark.parametrize("has_call", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_heads_gradients_are_summed_in_float32(install, rng, dtype, has_call):
+    """With a frequent label and hidden states that are alike, a block's sum passes 65504."""
+    hidden, kernel = normal(rng, (2048, 8), dtype, mean=2), normal(rng, (8, 256), dtype, spread=0.1)
+    labels = np.minimum(rng.zipf(1.5, 2048), 255)
+
+    def gradients():
+        head = functools.partial(jaxmps.linear_cross_entropy, labels=labels)
+        return jax.jit(jax.grad(head, (0, 1)))(hidden, kernel)
+
+    on_the_cpu = gradients()
+    install(has_call=has_call)
+    for actual, expected in zip(gradients(), on_the_cpu, strict=True):
+        # Each was rounded once, and the logits' gradients before that.
+        bound = float(jnp.finfo(dtype).eps) * np.abs(wide(expected)).max()
+        np.testing.assert_allclose(wide(actual), wide(expected), rtol=0, atol=bound)

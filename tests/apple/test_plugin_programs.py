@@ -239,13 +239,15 @@ def on_mlx(function, arrays, cotangent, backend="reference"):
     ],
     ids=["batch", "layer", "rms"],
 )
-def test_hard_norms_under_mlx(function, expected, rng):
-    patterns = [[10000, 10001, 10002, 10003], [1234.567], [1e18, -1e18, 5e17], [-1e37], [0, 1e-3]]
+@pytest.mark.parametrize("backend", ["reference", None], ids=["reference", "the plugin's norms"])
+def test_hard_norms_under_mlx(function, expected, backend, rng):
+    patterns = [[10000, 10001, 10002, 10003], [1234.567], [1e18, -1e18, 5e17], [1e30, -1e20]]
+    patterns += [[-1e37], [0, 1e-3]]
     x = np.float32([np.resize(pattern, 512) for pattern in patterns])
     dy, right = normal(rng, x.shape), expected(wide(x))
-    y, gradients = on_mlx(function, dict(x=x), dy)
+    y, gradients = on_mlx(function, dict(x=x), dy, backend)
     assert_close(y, right.y)
-    for found, wanted in zip(gradients["x"][:3], right.gradients(wide(dy))["x"], strict=False):
+    for found, wanted in zip(gradients["x"][:4], right.gradients(wide(dy))["x"], strict=False):
         assert_close(found, wanted, scale=0)
 
 

@@ -198,7 +198,8 @@ def loss(
     applied = np.broadcast_to(w, y.shape) if per_class else spread(np.broadcast_to(w, terms_shape))
     applied = applied * spread(used)
     terms = (applied * parts).sum(axis) if per_position else applied * parts
-    counts = {"mean": used.sum(), "sum_by_nonzero_weights": np.count_nonzero(applied)}
+    weighted = (applied != 0).any(axis) if per_position else applied != 0
+    counts = {"mean": used.sum(), "sum_by_nonzero_weights": weighted.sum()}
     divisor = max(counts.get(reduction, 1), 1)
 
     def gradients(cotangent):
@@ -244,7 +245,7 @@ def cross_entropy(
     w = np.asarray(used * (1.0 if weights is None else weights))
     logsumexp, log_p = special.logsumexp(y, -1), special.log_softmax(y, -1)
     terms = -(by_class * t * log_p).sum(-1) + z_loss * logsumexp**2
-    nonzero = np.count_nonzero(w) * (1 if class_weights is None else np.count_nonzero(by_class))
+    nonzero = np.count_nonzero(w) * np.any(by_class)
     divisor = max({"mean": np.sum(used), "sum_by_nonzero_weights": nonzero}.get(reduction, 1), 1)
 
     def gradients(cotangent, of_logsumexp=0.0):

@@ -15,7 +15,7 @@ from ..loss import arguments, entropy
 from ..loss.reference import counted
 from ..loss.spec import LossOutputs, LossSpec, Targets
 from .operation import Head
-from .spec import HeadInputs, HeadSpec
+from .spec import HeadInputs, HeadSpec, Precision
 
 
 def _shares_of_mean(loss: LossSpec, inputs: HeadInputs) -> jax.Array:
@@ -25,14 +25,14 @@ def _shares_of_mean(loss: LossSpec, inputs: HeadInputs) -> jax.Array:
     return inputs.real_weights(loss.real) / divisor
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _linear_cross_entropy(call: entropy.Entropy, inputs: HeadInputs) -> entropy.Result:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def parsed_head(call: entropy.Entropy, precision: Precision, inputs: HeadInputs) -> entropy.Result:
     def measure(loss: LossSpec, targets: Targets) -> LossOutputs[jax.Array]:
         own = inputs._replace(**targets._asdict())
         if loss.summed and call.reduction != "sum":
             own = own._replace(weights=_shares_of_mean(loss, own))
         kept = 0 if loss.summed else own.labels.ndim
-        spec = HeadSpec(loss, kept, jax.default_matmul_precision.value)
+        spec = HeadSpec(loss, kept, precision)
         return apply(Head(spec), own, call.backend)._replace(divisor=jnp.ones((), loss.real))
 
     labels, weights = sharded_like((inputs.labels, inputs.weights), inputs.hidden)
@@ -155,4 +155,4 @@ def linear_cross_entropy(
     inputs = HeadInputs(hidden, kernel, bias, arguments.as_int32(indices), *weighting)
     real = real_type(*inputs)
     call = entropy.parse(check, given, return_logsumexp, real, axis)
-    return _linear_cross_entropy(call, arguments.narrowed(real, inputs))
+    return parsed_head(call, jax.default_matmul_precision.value, arguments.narrowed(real, inputs))

@@ -124,6 +124,9 @@ class Products:
 
     def _product(self, left: jax.Array, right: jax.Array, axes: tuple[range, range]) -> jax.Array:
         """In the arithmetic's type."""
+        if self.target.is_on_plugin:
+            # jax-mps ignores the result type that a matmul asks for, and float16 would overflow.
+            left, right = left.astype(self.real), right.astype(self.real)
         return lax.dot_general(left, right, (axes, ((), ())), self.spec.precision, self.real)
 
     def _by_hidden(self, dlogits: jax.Array) -> jax.Array:

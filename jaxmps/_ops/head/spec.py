@@ -6,9 +6,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from ..loss.reference import stand_in
 from ..loss.spec import LossInputs, LossSpec
+
+Precision = str | lax.Precision | lax.DotAlgorithmPreset | None
 
 
 class ProductGradients(NamedTuple):
@@ -58,7 +61,7 @@ class HeadInputs(NamedTuple):
 class HeadSpec:
     loss: LossSpec
     kept_axes: int  # the leading ones of the positions; the terms are summed over the rest
-    precision: str | None  # of the products, as JAX was set to when the call was traced
+    precision: Precision  # of the matmuls, fixed when the call is traced
     # The inputs whose gradients the forward pass makes, for a cotangent of 1.
     anticipated: frozenset[str] = frozenset()
 

@@ -99,11 +99,11 @@ def loss(
             "sigmoid_cross_entropy", "categorical_cross_entropy", "hinge", "huber",
             "cosine_distance", "log" or "kl_divergence".
         weights: Broadcasts to the terms. Softmax cross entropy also takes weights of the
-            predictions' rank, which count once per class: class weights are (1, C), never (C,),
-            and a mask of rows is (N,), never (N, 1). A weight of 0 gives a term of 0, whatever
-            the prediction holds.
+            predictions' rank, which multiply each class's part of the term: class weights are
+            (1, C), never (C,). A weight of 0 gives a term of 0, whatever the prediction holds.
         reduction: "none", "sum", "mean" (over the terms that are not ignored) or
-            "sum_by_nonzero_weights". Unlike in PyTorch, weights never enter a divisor.
+            "sum_by_nonzero_weights" (over those that also have a weight other than 0). Unlike in
+            PyTorch, the size of a weight never enters a divisor.
         channel_axis: For softmax cross entropy and cosine distance.
         label_smoothing: For softmax and sigmoid cross entropy.
         ignore_index: A class index whose terms are 0 and not counted.

@@ -22,8 +22,18 @@ _Inputs = LossInputs[jax.Array]
 _Saved = SoftmaxSaved[jax.Array]
 
 # Shorter slices of large logits would slow down every program that leaves its classes whole.
-_FEWEST_CLASSES = 64
+FEWEST_CLASSES = 64
 _LARGE = 2**20
+
+
+def keeps_any_split(shape: tuple[int, ...], devices: int) -> bool:
+    """Whether an Auto mesh of that size can split any axis of such logits without a gather.
+
+    The classes are last. With fewer, the slices or the pieces of the positions would be too short.
+    """
+    return shape[-1] % devices == 0 and shape[-1] >= max(
+        FEWEST_CLASSES * devices, positions.LONG_ROW
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +49,7 @@ class Slices:
         classes = shape[spec.channel_axis]
         count = most = target.piece_count(classes)
         size = math.prod(shape)
-        fewest = 1 if isinstance(size, int) and size <= _LARGE else _FEWEST_CLASSES
+        fewest = 1 if isinstance(size, int) and size <= _LARGE else FEWEST_CLASSES
         while count > 1 and (most % count or classes // count < fewest):
             count -= 1
         is_sliced = spec.kind == SOFTMAX and (count > 1 or target.across)
@@ -95,7 +105,7 @@ class Slices:
 
     def _invalid(self, inputs: _Inputs) -> jax.Array:
         """As `reference.invalid_indices`, apart from ignored positions, which have no weight."""
-        if not has_indices(inputs) or self.whole.all_classes is not None:
+        if not has_indices(inputs) or not self.whole.checks_indices:
             return jnp.asarray(False)
         invalid = (inputs.labels < 0) | (inputs.labels >= self._classes)
         if inputs.class_weights is None:
@@ -174,9 +184,7 @@ class Slices:
         terms = surprise + times(masses, jnp.log1p(others))
         if spec.z_loss:
             terms += reference.z_terms(spec, maxima + jnp.log1p(others))
-        counts = reference.counted(spec, inputs)
-        if spec.counts == "weights" and inputs.class_weights is not None:
-            counts = self.target.total(counts)
+        counts = reference.counted(spec, inputs, self.target.total)
         others = jnp.where(invalid & (weights != 0), jnp.nan, others)
         return (
             reference.conclude(spec, times(weights, terms), counts),

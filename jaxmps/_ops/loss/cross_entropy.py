@@ -15,7 +15,7 @@ from .spec import SOFTMAX, LossInputs, LossOutputs, LossSpec, Targets
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _cross_entropy(call: entropy.Entropy, inputs: LossInputs[jax.Array]) -> entropy.Result:
+def parsed_cross_entropy(call: entropy.Entropy, inputs: LossInputs[jax.Array]) -> entropy.Result:
     def measure(spec: LossSpec, targets: Targets) -> LossOutputs[jax.Array]:
         return apply(ClassLoss(spec), LossInputs(inputs.predictions, *targets), call.backend)
 
@@ -121,4 +121,4 @@ def cross_entropy(
     )
     real = real_type(*inputs)
     call = entropy.parse(check, given, return_logsumexp, real, axis)
-    return _cross_entropy(call, arguments.narrowed(real, inputs))
+    return parsed_cross_entropy(call, arguments.narrowed(real, inputs))

@@ -102,7 +102,8 @@ class ClassLossCall(Call):
             smoothing=spec.smoothing,
             smoothed_floor=spec.smoothed_floor(self.real_classes),
             z_loss=spec.z_loss,
-            cap=spec.soft_cap or 0.0,
+            cap=dict(limit=spec.soft_cap or 0.0, of_minus_infinity=spec.capped_minus_infinity),
+            out_of_range=0.0 if spec.allows_any_index else math.nan,
             largest_real=float(np.finfo(spec.real).max),
         )
 

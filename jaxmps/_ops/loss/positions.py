@@ -21,7 +21,7 @@ _Saved = SoftmaxSaved[jax.Array] | None
 _Tree = TypeVar("_Tree")
 
 # A row of this many classes is enough work for one item.
-_LONG_ROW = 256
+LONG_ROW = 256
 
 
 def _piece_counts(target: Target, shape: tuple[int, ...], class_axis: int) -> tuple[int, ...]:
@@ -31,7 +31,7 @@ def _piece_counts(target: Target, shape: tuple[int, ...], class_axis: int) -> tu
     def count(size: int) -> int:
         # Only single entries can follow an uneven split, such as that of `logits[:, :-1]`.
         is_uneven = size > target.devices and size % target.devices
-        return size if is_uneven and shape[class_axis] >= _LONG_ROW else target.piece_count(size)
+        return size if is_uneven and shape[class_axis] >= LONG_ROW else target.piece_count(size)
 
     return up_to_last_cut(1 if axis == class_axis else count(n) for axis, n in enumerate(shape))
 

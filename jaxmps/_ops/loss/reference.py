@@ -222,10 +222,13 @@ def _logarithm_jvp(
     return _logarithm(axis, *primals), times(tangents[0].y, softmax).sum(axis)
 
 
-def _capped(cap: float, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _capped(spec: LossSpec, y: jax.Array) -> tuple[jax.Array, jax.Array]:
     """And the derivative, in a form that keeps its digits where it is small."""
+    cap = spec.soft_cap
+    assert cap is not None
     e = jnp.exp(jnp.where(y >= 0, -y, y) * (2 / cap))
-    return jnp.where(y == -jnp.inf, y, cap * jnp.tanh(y / cap)), 4 * e / jnp.square(1 + e)
+    value = jnp.where(y == -jnp.inf, spec.capped_minus_infinity, cap * jnp.tanh(y / cap))
+    return value, 4 * e / jnp.square(1 + e)
 
 
 def stand_in(shape: tuple[int, ...]) -> jax.Array:
@@ -244,22 +247,28 @@ def position_weights(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array
     return jnp.where(_ignored(spec, inputs), 0, w)
 
 
-def counted(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
-    """What each position adds to the divisor. Only the predictions' shape matters."""
-    if spec.counts == "terms":
+def counted(
+    spec: LossSpec,
+    inputs: LossInputs[jax.Array],
+    total: Callable[[jax.Array], jax.Array] = lambda own: own,
+) -> jax.Array:
+    """Whether each position adds 1 to the divisor. Only the predictions' shape matters.
+
+    `total` sums over the shards of the classes.
+    """
+    if spec.counts != "weights":
         return ~_ignored(spec, inputs)
     has_weight = position_weights(spec, inputs) != 0
     if inputs.class_weights is None:
         return has_weight
-    axis = spec.channel_axis
-    copies = inputs.predictions.shape[axis] // max(inputs.class_weights.shape[axis], 1)
-    return jnp.where(has_weight, (inputs.class_weights != 0).sum(axis) * copies, 0)
+    has_class = total((inputs.class_weights != 0).sum(spec.channel_axis)) != 0
+    return has_weight & has_class
 
 
 def invalid_indices(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
     """The positions whose class index is out of range, unless ignored or without class weights."""
     shape, ignored = inputs.predictions.shape, _ignored(spec, inputs)
-    if not has_indices(inputs) or spec.all_classes is not None:
+    if not has_indices(inputs) or not spec.checks_indices:
         return jnp.zeros_like(ignored)
     invalid = ~ignored & ((inputs.labels < 0) | (inputs.labels >= shape[spec.channel_axis]))
     if inputs.class_weights is None:
@@ -294,7 +303,7 @@ def gradient_from_saved(
     """By logits whose classes are last, and are any of those that `saved` covers."""
     y, slopes = inputs.predictions.astype(spec.real), None
     if spec.soft_cap is not None:
-        y, slopes = _capped(spec.soft_cap, y)
+        y, slopes = _capped(spec, y)
     factor = product_or_zero(position_weights(spec, inputs), cotangents.value)[..., None]
     maxima, others, masses = jax.tree.map(lambda x: x[..., None], saved)
     exponentials, a = jnp.exp(y - maxima), targets(spec, inputs._replace(labels=one_hot))
@@ -312,13 +321,13 @@ def _logits(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
     y = inputs.predictions.astype(spec.real)
     if spec.soft_cap is None:
         return y
-    return with_derivatives(functools.partial(_capped, spec.soft_cap), y)
+    return with_derivatives(functools.partial(_capped, spec), y)
 
 
 def measure(spec: LossSpec, inputs: LossInputs[jax.Array]) -> _Saved:
     """What softmax cross entropy saves for each position."""
     axis, has_masses = spec.channel_axis, spec.has_masses(inputs)
-    is_by_label = not (has_masses or spec.z_loss or spec.returns_logsumexp)
+    is_by_label = spec.checks_indices and not (has_masses or spec.z_loss or spec.returns_logsumexp)
     one_hot = _one_hot(spec, inputs, inputs.labels) if is_by_label else None
     maxima, others = (x.squeeze(axis) for x in _measure(spec, _logits(spec, inputs), one_hot)[1:])
     spoiled = invalid_indices(spec, inputs) & (position_weights(spec, inputs) != 0)

@@ -70,7 +70,7 @@ class LossSpec:
     kind: str
     real: np.dtype
     summed: bool
-    counts: str | None  # "terms" that are not ignored, non-zero "weights", or None
+    counts: str | None  # "terms" that are not ignored, those with non-zero "weights", or None
     channel_axis: int
     smoothing: float
     ignore_index: int | None
@@ -82,12 +82,26 @@ class LossSpec:
     # If the predictions have only a slice of the classes, how many there are in all. An index
     # outside the slice is then no error.
     all_classes: int | None = None
+    # `accelerate` must mean what the formulas of JAX and optax mean. There a soft cap turns -inf
+    # into -cap, and a class index out of range still has the log-sum-exp's gradient. Its term is
+    # then undefined, and the caller supplies it.
+    caps_minus_infinity: bool = False
+    allows_any_index: bool = False  # only without smoothing, class weights and `axis_name`
     title: str | None = None  # what errors call it, unless that is `loss`
 
     def has_masses(self, inputs: LossInputs[jax.Array]) -> bool:
         """Whether a position's labels, times the class weights, may sum to anything but 1."""
         is_sliced = self.all_classes is not None
         return not has_indices(inputs) or inputs.class_weights is not None or is_sliced
+
+    @property
+    def capped_minus_infinity(self) -> float:
+        return -self.soft_cap if self.soft_cap and self.caps_minus_infinity else -np.inf
+
+    @property
+    def checks_indices(self) -> bool:
+        """Whether a class index out of range gives NaN."""
+        return self.all_classes is None and not self.allows_any_index
 
     def smoothed_floor(self, classes: int) -> float:
         return self.smoothing / max(self.all_classes or classes, 1)

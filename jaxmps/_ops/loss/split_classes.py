@@ -71,9 +71,7 @@ def merged(
     if spec.z_loss:
         terms += reference.z_terms(spec, maxima + logarithms)
 
-    counts = reference.counted(spec, given)
-    if spec.counts == "weights" and targets.class_weights is not None:
-        counts = lax.psum(counts, axis_name)
+    counts = reference.counted(spec, given, lambda own: lax.psum(own, axis_name))
     outputs = reference.conclude(
         spec, times(reference.position_weights(spec, given), terms), counts
     )

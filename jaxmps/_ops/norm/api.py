@@ -20,7 +20,7 @@ from .arguments import count_type, parse
 from .named_axes import Shards
 from .operation import Normalize, NormalizeBatch, NormalizeImage
 from .spec import NormInputs, NormSpec
-from .statistics import Moments
+from .statistics import Moments, reported
 
 UNBOUND_ADVICE = "Under plain jit leave it out: the statistics already cover every device."
 _EXAMPLES = "jaxmps_examples"
@@ -57,7 +57,7 @@ def _batch_norm(
         y, moments = named_axes.train(spec, shards, backend, inputs)
     else:
         y, moments = apply(NormalizeBatch(spec), inputs, backend)
-    return y, replicated(moments)
+    return y, replicated(reported(moments))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -88,7 +88,7 @@ def norm_over_shards(
     """Batch norm of parsed arguments. With named axes, channels may also be in groups."""
     others = [size for axis, size in enumerate(inputs.x.shape) if axis != spec.channel_axis]
     elements = math.prod([*others, *map(lax.axis_size, shards.axis_name), spec.group_size])
-    spec = dataclasses.replace(spec, count_dtype=count_type(check, elements))
+    spec = dataclasses.replace(spec, count_dtype=count_type(check, elements), elements=elements)
     return _batch_norm(spec, shards, check.backend(backend), inputs)
 
 

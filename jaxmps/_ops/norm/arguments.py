@@ -104,5 +104,7 @@ def parse(
         residual = residual.astype(real)
     name, leak = parse_activation(check, activation)
     spec = NormSpec(axis, real, dtype, check.number("epsilon", epsilon, low=0), name, leak)
-    spec = dataclasses.replace(spec, allows_gates=not any(spec_of(x)[1:]))
+    spec = dataclasses.replace(
+        spec, allows_gates=not any(spec_of(x)[1:]), has_given_variance="variance" in vectors
+    )
     return spec, NormInputs(x=x.astype(x.dtype), residual=residual, mask=mask, **vectors)

@@ -106,7 +106,7 @@ class NormCall(Call):
             options=options,
             walk=walk.params,
             mask=mask,
-            epsilon=self.spec.epsilon,
+            variance=self.spec.variance_options._asdict(),
             leak=self.spec.leak,
             **tiling,
         )
@@ -234,7 +234,7 @@ class NormCall(Call):
             walk.partials_shape,
             1,
             uses,
-            epsilon=self.spec.epsilon,
+            variance=self.spec.variance_options._asdict(),
             feeds_back=feeds_back,
         )
         return also | found
@@ -245,7 +245,9 @@ class NormCall(Call):
         uses = {f"channel_d{name}": gradients[name] for name in ("mean", "deviation")}
         uses |= self._select("variance", "count") | feedback
         shape, size = (1, 1, self.extent.planes, 1), self.spec.group_size
-        self._launch_finish("norm_backward_pool", shape, size, uses, epsilon=self.spec.epsilon)
+        self._launch_finish(
+            "norm_backward_pool", shape, size, uses, variance=self.spec.variance_options._asdict()
+        )
         return feedback
 
     def propagate(self, out: Buffers) -> None:

@@ -17,7 +17,7 @@ from ..._jax.pointwise import again_on_gpu, anew, parted, times, total, unfoldab
 from ..activation import PIECEWISE_LINEAR, activate, passes
 from .spec import Gates, NormInputs, NormSpec, required
 from .spread import Reductions, spread_of
-from .statistics import Moments, finite_or_nan
+from .statistics import Moments, standard_deviation
 
 
 def widened(spec: NormSpec, inputs: NormInputs) -> NormInputs:
@@ -73,13 +73,13 @@ def measure(spec: NormSpec, inputs: NormInputs) -> Moments:
 
     over = Reductions(lambda values: along_channels(spec, _sum(spec, inputs, values), x), largest)
     spread = spread_of(x, along_channels(spec, _divisor(spec, count), x), over)
-    return Moments(spread.mean.ravel(), finite_or_nan(spread.variance).ravel(), count)
+    return Moments(spread.mean.ravel(), spread.stored_variance.ravel(), count)
 
 
 def deviation_of(spec: NormSpec, inputs: NormInputs) -> jax.Array:
     if inputs.deviation is not None:
         return inputs.deviation
-    return jnp.sqrt(required(inputs.variance) + spec.epsilon)
+    return standard_deviation(required(inputs.variance), spec.variance_options)
 
 
 def _statistics_tangents(spec: NormSpec, inputs: NormInputs, dx: jax.Array) -> list[jax.Array]:
@@ -108,7 +108,7 @@ def _shares_jvp(
 def _statistics(
     spec: NormSpec, x: jax.Array, mask: jax.Array | None, known: Moments
 ) -> tuple[jax.Array, ...]:
-    return known.mean, known.variance, jnp.sqrt(known.variance + spec.epsilon)
+    return known.mean, known.variance, standard_deviation(known.variance, spec.variance_options)
 
 
 @_statistics.defjvp

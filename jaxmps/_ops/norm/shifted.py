@@ -19,7 +19,7 @@ from . import as_rows, reference
 from .launches import NormCall
 from .operation import Norm, NormalizeImage
 from .spec import Gates, NormInputs, NormSpec, required
-from .statistics import Moments
+from .statistics import Moments, standard_deviation
 
 # Each channel's mean is its group's less its shift. The last array is the gap to its own mean.
 _Saved = tuple[Moments, Gates, jax.Array]
@@ -65,7 +65,7 @@ class NormalizeShiftedImage(Norm[jax.Array, _Saved]):
             target, inputs._replace(shift=None), (moments, gates), cotangents, wanted
         )
         # The sum of x's gradient over a channel, by the formula in propagate.h.
-        reciprocal = lax.rsqrt(moments.variance + spec.epsilon)
+        reciprocal = 1 / standard_deviation(moments.variance, spec.variance_options)
         plain, standard = (
             found[n] * required(inputs.gamma) * reciprocal for n in ("beta", "gamma")
         )

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ..activation import PIECEWISE_LINEAR
-from .statistics import Moments
+from .statistics import OVERFLOW_MARK, Moments, VarianceOptions
 
 # A bit for each element, if any are saved: whether the activation's derivative there is 1.
 Gates = jax.Array | None
@@ -68,8 +68,16 @@ class NormSpec:
     leak: float = 0.0
     group_size: int = 1
     count_dtype: np.dtype = dataclasses.field(default=np.dtype("int32"))
+    elements: int = 0  # in one statistic of a batch norm, over any named axes too
     # The gates' second axis joins all of x's but the first, so it cannot follow their sharding.
     allows_gates: bool = True
+    has_given_variance: bool = False  # from the caller, and not measured
+
+    @property
+    def variance_options(self) -> VarianceOptions:
+        return VarianceOptions(
+            self.epsilon, -math.inf if self.has_given_variance else OVERFLOW_MARK
+        )
 
     def gates_shape(self, shape: tuple[int, ...], has_residual: bool) -> tuple[int, int] | None:
         """The shape of the gates for an x of this shape. They save reading the residual again.

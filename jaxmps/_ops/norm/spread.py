@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .statistics import finite_or_nan
+from .statistics import finite_or_nan, stored_variance
 
 # From each size on, the unit in which float32 can hold the squares. Powers of two round nothing.
 _UNITS = {2.0**30: 2.0**48, 2.0**70: 2.0**96}
@@ -29,6 +29,10 @@ class Spread(NamedTuple):
     @property
     def variance(self) -> jax.Array:
         return self.in_units * self.unit * self.unit
+
+    @property
+    def stored_variance(self) -> jax.Array:
+        return stored_variance(self.variance, jnp.sqrt(self.in_units) * self.unit)
 
 
 def spread_of(x: jax.Array, count: jax.Array, over: Reductions) -> Spread:

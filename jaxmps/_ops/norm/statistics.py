@@ -7,6 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import export, lax
 
+from ..._jax.pointwise import unfoldable
+
+# Between the steps of a norm, a variance that overflows is stored as minus the standard deviation,
+# which always fits. These numbers are those of native/kernels/lib/moments.h.
+OVERFLOW_MARK = -(2.0**63)
+SHRINK = 2.0**-80
+
 
 class Moments(NamedTuple):
     """Statistics per channel. `variance` is biased, and `count` is an integer."""
@@ -21,7 +28,29 @@ export.register_namedtuple_serialization(Moments, serialized_name="jaxmps.Moment
 
 def finite_or_nan(statistic: jax.Array) -> jax.Array:
     """An infinite variance would silently normalise everything to 0."""
-    return jnp.where(jnp.isinf(statistic), jnp.nan, statistic)
+    # A constant NaN would stop a healthy program under `jax.debug_nans` and `jax.disable_jit`.
+    return statistic + lax.stop_gradient(statistic - statistic)
+
+
+def stored_variance(variance: jax.Array, deviation: jax.Array) -> jax.Array:
+    """The variance, or if that has overflowed, minus the standard deviation."""
+    return finite_or_nan(jnp.where(jnp.isfinite(variance), variance, -deviation))
+
+
+class VarianceOptions(NamedTuple):
+    epsilon: float
+    overflow_mark: float  # -inf for a caller's own variance, which is never a standard deviation
+
+
+def standard_deviation(stored: jax.Array, options: VarianceOptions) -> jax.Array:
+    """With epsilon inside the root, from a stored variance."""
+    return jnp.where(stored < options.overflow_mark, -stored, jnp.sqrt(stored + options.epsilon))
+
+
+def reported(stored: Moments) -> Moments:
+    """As users get them: a variance that has overflowed is NaN."""
+    nan_or_zero = jnp.sqrt(jnp.minimum(lax.stop_gradient(stored.variance), 0))
+    return stored._replace(variance=stored.variance + nan_or_zero)
 
 
 def merge(
@@ -38,8 +67,14 @@ def merge(
     gap = jnp.where(parts.count > 0, parts.mean - pivot, 0)
     offset = total(share * gap)
     # The share goes first, since a small part's square alone may overflow.
-    variance = total(share * parts.variance + share * (gap - offset) * (gap - offset))
-    return Moments(pivot + offset, finite_or_nan(variance), count)
+    plain = share * parts.variance + share * (gap - offset) * (gap - offset)
+    has_overflowed = parts.variance < OVERFLOW_MARK
+    own = jnp.where(has_overflowed, parts.variance, jnp.sqrt(jnp.abs(parts.variance)))
+    shrunk = share * sum(jnp.square(unfoldable(x * SHRINK)) for x in (own, gap - offset))
+    terms = [jnp.where(has_overflowed, jnp.inf, plain), lax.stop_gradient(shrunk)]
+    plain, shrunk = jnp.unstack(total(jnp.stack(terms, -1)), axis=-1)
+    variance = stored_variance(plain, jnp.sqrt(lax.stop_gradient(shrunk)) / SHRINK)
+    return Moments(pivot + offset, variance, count)
 
 
 def merge_named(part: Moments, axis_name: tuple[Hashable, ...]) -> Moments:

@@ -4,8 +4,13 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ..._backends.mps import plugin_call
+
+# Beside rows this large epsilon is lost, and the cube of their size, which MLX's backward pass
+# divides by, still fits in float32.
+_LARGEST = 2.0**28
 
 
 def _call(
@@ -26,6 +31,19 @@ _fused.defvjp(
 )
 
 
+def _conditioned(x: jax.Array, centred: bool) -> jax.Array:
+    """Rows with the same norm, that the plugin's calls get right.
+
+    Those give zeros where a sum of squares overflows, and round the mean of a constant row.
+    A row of ordinary size that has both signs is left exactly as it is.
+    """
+    fixed = lax.stop_gradient(x)
+    least, most = fixed.min(-1, keepdims=True), fixed.max(-1, keepdims=True)
+    pivot = jnp.clip(0, least, most) if centred else 0
+    size = jnp.maximum(most - pivot, pivot - least)
+    return (x - pivot) * (_LARGEST / jnp.maximum(size, _LARGEST))
+
+
 def fused_norm(
     x: jax.Array, gamma: jax.Array | None, beta: jax.Array | None, centred: bool, epsilon: float
 ) -> jax.Array:
@@ -34,6 +52,7 @@ def fused_norm(
     def is_one_row(parameter: jax.Array) -> bool:
         return parameter.size == x.shape[-1]
 
+    x = _conditioned(x, centred)
     weight, bias = jnp.ones(x.shape[-1], x.dtype), jnp.zeros(x.shape[-1], x.dtype)
     if gamma is not None and is_one_row(gamma):
         weight, gamma = gamma.ravel(), None

@@ -15,11 +15,8 @@ from jax import lax
 from ..._jax.pointwise import anew, parted, times, total, unfoldable, varied
 from ..activation import activate
 from ..norm.spread import Reductions, spread_of
-from ..norm.statistics import finite_or_nan
+from ..norm.statistics import SHRINK, finite_or_nan
 from .spec import RowInputs, RowNormSpec, RowOutputs, RowStatistics
-
-# As in native/kernels/row_norm/row_norm_forward.metal.
-_SHRINK = 2.0**-80
 
 # The keywords of JAX's collectives, for rows that span several shards.
 Across = Mapping[str, Any] | None
@@ -68,8 +65,8 @@ def measure(spec: RowNormSpec, inputs: RowInputs, across: Across = None) -> RowS
         beyond_range = lax.rsqrt(spread.in_units) / spread.unit
     else:
         variance = over.sum(x * x) / divisor
-        shrunk = finite_or_nan(over.sum(jnp.square(unfoldable(x * _SHRINK))) / divisor)
-        beyond_range = lax.rsqrt(shrunk) * _SHRINK
+        shrunk = finite_or_nan(over.sum(jnp.square(unfoldable(x * SHRINK))) / divisor)
+        beyond_range = lax.rsqrt(shrunk) * SHRINK
     reciprocal = jnp.where(jnp.isfinite(variance), lax.rsqrt(variance + spec.epsilon), beyond_range)
     kept = RowStatistics(mean, reciprocal, None if mask is None else count)
     return jax.tree.map(lambda column: column[..., 0], kept)

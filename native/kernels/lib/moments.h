@@ -61,6 +61,31 @@ INLINE CountedMoments value_of(MomentsChain chain) {
 // infinite variance would silently normalise everything to 0.
 INLINE real finite_or_nan(real value) { return isfinite(value) ? value : real(NAN); }
 
+// A sum of squares that overflows is taken again, of the elements times this.
+#define SHRINK real(0x1p-80)
+
+// A variance that overflows is stored as minus the standard deviation, which always fits. Such a
+// number is below this one. jaxmps/_ops/norm/statistics.py follows the same convention.
+#define OVERFLOW_MARK real(-0x1p63)
+
+// The variance to store, given that of the elements times SHRINK.
+INLINE real unshrunk_variance(real shrunk) {
+  const real variance = shrunk * (1 / SHRINK) * (1 / SHRINK);
+  return isfinite(variance) ? variance : finite_or_nan(-(shrunk * rsqrt(shrunk)) * (1 / SHRINK));
+}
+
+// The variance of the elements times `unit`, given the stored one.
+INLINE real scaled_variance(real stored, real unit) {
+  return stored * unit * (stored < OVERFLOW_MARK ? stored * unit : unit);
+}
+
+// One over the standard deviation, given the stored variance.
+INLINE real reciprocal_deviation(real stored, real epsilon, real overflow_mark) {
+  const bool is_deviation = stored < overflow_mark;
+  const real root = rsqrt(is_deviation ? -stored : stored + epsilon);
+  return is_deviation ? root * root : root;
+}
+
 INLINE real mean_of(Moments moments) { return finite_or_nan(moments.pivot + moments.offset); }
 
 INLINE real variance_of(Moments moments) { return moments.squares / max(moments.count, real(1)); }

@@ -53,7 +53,7 @@ struct LossOptions {
   uint cotangent_spread;
   uint has_logsumexp_cotangent;
   uint summed;         // forward: write partial sums and counts in place of the terms
-  uint count_weights;  // forward: count non-zero weights, not terms
+  uint count_weights;  // forward: count only the positions that have a non-zero weight
   uint saves;          // forward: write M, R and, unless it is 1, sum(a)
   uint y_gradient;     // backward: which gradients to write
   uint label_gradient;
@@ -87,7 +87,8 @@ struct LossParams {
   real smoothing;
   real smoothed_floor;  // what smoothing gives each class
   real z_loss;
-  real cap;
+  SoftCap cap;
+  real out_of_range;  // added to the results of a position whose index is no class: NaN, or 0
   real largest_real;
   LossShared shared;
 };

@@ -172,7 +172,7 @@ INLINE void differentiate_staged_row(thread const Saved& saved, int index, Stage
       write_staged(memory, o.y_dtype, turn.index, one_hot_gradient(ys[turn.slot], false, saved, 0));
     }
   }
-  write_staged(memory, o.y_dtype, label, one_hot_gradient(picked, true, saved, 0));
+  write_staged(memory, o.y_dtype, label, one_hot_gradient(picked, label == uint(index), saved, 0));
 }
 
 #if LAYOUT == SOLO
@@ -200,8 +200,9 @@ INLINE void differentiate_rows_end_to_end(Span positions, thread const Saved& sa
       }
       for (uint row = 0; row < rows.count; ++row) {
         const uint i = label_in(rows, row, indices);
+        const bool is_label = uint(indices.element[rows.first + row]) < p.classes;
         gradient.element[i] =
-            gradient_from_exponential(y.element[i], true, saved, rows.first + row);
+            gradient_from_exponential(y.element[i], is_label, saved, rows.first + row);
       }
       store(dy, rows.span, gradient);
       continue;

@@ -1,7 +1,12 @@
-// cap * tanh(y / cap), except that -inf, which rules a class out, stays -inf.
+// The soft cap of logits, limit * tanh(y / limit).
 #pragma once
 
 #include "../lib/pack.h"
+
+struct SoftCap {
+  real limit;
+  real of_minus_infinity;  // -inf if that rules a class out, and otherwise -limit
+};
 
 struct Capped {
   real value;
@@ -9,16 +14,17 @@ struct Capped {
 };
 
 // Near 0, where (1 - e) / (1 + e) would lose digits, tanh is its Pade approximant of degree 5.
-INLINE Capped capped(real y, real cap) {
-  const real u = fabs(y) * fast::divide(real(1), cap), q = u * u, e = exp_nonpositive(-2 * u);
+INLINE Capped capped(real y, real limit, real of_minus_infinity) {
+  const real u = fabs(y) * fast::divide(real(1), limit), q = u * u, e = exp_nonpositive(-2 * u);
   const bool is_small = u < (sizeof(real) == 4 ? real(0.5) : real(0.125));
   const real above = u * fma(q + 105, q, real(945));
   const real below = fma(fma(q, real(15), real(420)), q, real(945));
   const real inverse = fast::divide(real(1), is_small ? below : 1 + e);
   const real tanh = (is_small ? above : 1 - e) * inverse;
-  const real value = tanh * (y < 0 ? -cap : cap);
+  const real value = tanh * (y < 0 ? -limit : limit);
   const real far_slope = 4 * e * inverse * inverse;
-  return Capped{y == real(-INFINITY) ? y : value, is_small ? fma(-tanh, tanh, real(1)) : far_slope};
+  return Capped{y == real(-INFINITY) ? of_minus_infinity : value,
+                is_small ? fma(-tanh, tanh, real(1)) : far_slope};
 }
 
 // A CPU's kernels share one copy of each.
@@ -28,13 +34,15 @@ INLINE Capped capped(real y, real cap) {
 #define CAPPING INLINE
 #endif
 
-CAPPING void apply_cap(thread Pack& y, Span span, real cap) {
-  EACH_ELEMENT (i, span) y.element[i] = capped(y.element[i], cap).value;
+CAPPING void apply_cap(thread Pack& y, Span span, constant SoftCap& cap) {
+  const real limit = cap.limit, of_minus_infinity = cap.of_minus_infinity;
+  EACH_ELEMENT (i, span) y.element[i] = capped(y.element[i], limit, of_minus_infinity).value;
 }
 
-CAPPING void apply_cap(thread Pack& y, thread Pack& slopes, Span span, real cap) {
+CAPPING void apply_cap(thread Pack& y, thread Pack& slopes, Span span, constant SoftCap& cap) {
+  const real limit = cap.limit, of_minus_infinity = cap.of_minus_infinity;
   EACH_ELEMENT (i, span) {
-    const Capped both = capped(y.element[i], cap);
+    const Capped both = capped(y.element[i], limit, of_minus_infinity);
     y.element[i] = both.value;
     slopes.element[i] = both.slope;
   }

@@ -15,11 +15,11 @@ struct Outcome {
 INLINE Outcome conclude(Running r, real logarithm, int index, real weight, constant LossParams& p,
                         LossOptions o) {
   const real has_weight = weight != 0 ? real(1) : real(0);
-  const real weights = has_weight * fma(r.weighted, real(o.class_weight_dtype != kAbsent),
-                                        real(o.class_weight_dtype == kAbsent));
+  const real weighted_classes = r.weighted + real(o.class_weight_dtype == kAbsent);
+  const real weights = weighted_classes != 0 ? has_weight : real(0);
   const real used = is_ignored(p, index) ? real(0) : real(1);
   const real poison = times(used * weights * real(o.sliced == 0),
-                            uint(index) >= p.real_classes ? real(NAN) : real(0));
+                            uint(index) >= p.real_classes ? p.out_of_range : real(0));
   // An infinite maximum or mass gives NaN, whichever class came first.
   const real undefined = fma(real(0), r.maximum, poison);
   const real mass = r.mass + fma(real(0), r.mass, poison);
@@ -137,7 +137,8 @@ INLINE Running measure_row(thread const Place& at, int label, constant LossParam
       o.phase == kMergeSlices ? merge_slices(at, slices, p) : observe_steps(at, label, p, o, in);
   const Running r = reduce(own, team_of(p.walk, at), memory);
   if (!is_last) return r;
-  const real at_label = o.capped != 0 ? capped(picked, p.cap).value : picked;
+  const real at_label =
+      o.capped != 0 ? capped(picked, p.cap.limit, p.cap.of_minus_infinity).value : picked;
   return Running{r.maximum, r.others, 1, r.maximum - at_label, 0};
 }
 

@@ -7,6 +7,7 @@
 
 #include "../lib/activation.h"
 #include "../lib/broadcast.h"
+#include "../lib/moments.h"
 #include "../lib/partials.h"
 #include "../lib/tiling.h"
 #include "../lib/upcoming.h"
@@ -46,12 +47,21 @@ struct NormShared {
   uint shift;
 };
 
+struct VarianceOptions {
+  real epsilon;
+  real overflow_mark;  // -inf for a caller's own variance, which is never a standard deviation
+};
+
+INLINE real reciprocal_deviation(real stored, constant VarianceOptions& options) {
+  return reciprocal_deviation(stored, options.epsilon, options.overflow_mark);
+}
+
 struct NormParams {
   NormOptions options;
   Walk walk;
   Tiling tiling;
   Broadcast mask;
-  real epsilon;
+  VarianceOptions variance;
   real leak;
   NormShared shared;
 };
@@ -68,7 +78,7 @@ struct FinishParams {
   uint channels;
   uint group_size;
   uint feeds_back;  // write a Feedback in place of the statistics' gradients
-  real epsilon;
+  VarianceOptions variance;
   FinishShared shared;
 };
 
@@ -156,21 +166,23 @@ struct Affine {
   Pack beta;
 };
 
-INLINE void fill_scale(thread Affine& affine, Span span, real gamma, real variance, real epsilon) {
-  const real reciprocal = rsqrt(variance + epsilon);
+INLINE void fill_scale(thread Affine& affine, Span span, real gamma, real variance,
+                       constant VarianceOptions& options) {
+  const real reciprocal = reciprocal_deviation(variance, options);
   fill(affine.reciprocal, span, reciprocal);
   fill(affine.scale, span, gamma * reciprocal);
 }
 
-INLINE void load_affine(thread Affine& affine, ChannelArrays from, real epsilon,
-                        thread const Channels& channels, NormOptions o, thread const Place& at) {
+INLINE void load_affine(thread Affine& affine, ChannelArrays from,
+                        constant VarianceOptions& options, thread const Channels& channels,
+                        NormOptions o, thread const Place& at) {
   if (at.planar) {
-    fill_scale(affine, at.span, from.gamma[channels.first], from.variance[channels.first], epsilon);
+    fill_scale(affine, at.span, from.gamma[channels.first], from.variance[channels.first], options);
   } else {
     load_channels(affine.reciprocal, from.variance, channels, o, at);
     load_channels(affine.scale, from.gamma, channels, o, at);
     EACH_ELEMENT (i, at.span) {
-      affine.reciprocal.element[i] = rsqrt(affine.reciprocal.element[i] + epsilon);
+      affine.reciprocal.element[i] = reciprocal_deviation(affine.reciprocal.element[i], options);
       affine.scale.element[i] *= affine.reciprocal.element[i];
     }
   }

@@ -26,7 +26,7 @@ kernel void norm_backward(
   find_channels(channels, p.walk, o, at);
   const ChannelArrays given = channel_arrays(p, at.item, mean, variance, gamma, beta);
   if (o.y_dtype != kAbsent) {
-    load_affine(affine, given, p.epsilon, channels, o, at);
+    load_affine(affine, given, p.variance, channels, o, at);
   } else {
     load_channels(affine.mean, given.mean, channels, o, at);
     fill(affine.scale, at.span, 0);
@@ -65,7 +65,8 @@ kernel void norm_backward_finish(
   const Span channels = {ulong(item) * p.channels + gather.output, gather.outputs, 1};
   Pack dmeans, ddeviations;
   EACH_OUTPUT (i, gather) {
-    const real reciprocal = rsqrt(variance[i] + p.epsilon), scale = gamma[i] * reciprocal;
+    const real reciprocal = reciprocal_deviation(variance[i], p.variance),
+               scale = gamma[i] * reciprocal;
     dmeans.element[i] = -(scale * sums.first.element[i]);
     ddeviations.element[i] = -(scale * sums.second.element[i]);
     if (p.feeds_back == 0) continue;
@@ -100,8 +101,9 @@ kernel void norm_backward_pool(constant FinishParams& p [[buffer(0)]],
   EACH_OUTPUT (i, gather) {
     const ulong channel = (gather.output + i) * p.group_size,
                 first = ulong(item) * p.channels + channel;
-    const Feedback feedback = feedback_of(sums.first.element[i], sums.second.element[i],
-                                          rsqrt(variance[channel] + p.epsilon), count[channel]);
+    const Feedback feedback =
+        feedback_of(sums.first.element[i], sums.second.element[i],
+                    reciprocal_deviation(variance[channel], p.variance), count[channel]);
     for (uint c = gather.team.member; c < gather.count; c += gather.team.size) {
       offsets[first + c] = feedback.offset;
       roots[first + c] = feedback.root;
@@ -133,7 +135,7 @@ kernel void norm_plane_backward(
   PackSums pack_sums;
   find_channels(channels, p.walk, o, at);
   const ChannelArrays given = channel_arrays(p, at.item, mean, variance, gamma, beta);
-  load_affine(affine, given, p.epsilon, channels, o, at);
+  load_affine(affine, given, p.variance, channels, o, at);
 
   NormOptions pass = o;
   pass.sums = 1;
@@ -150,7 +152,7 @@ kernel void norm_plane_backward(
   }
   if (o.x_gradient == 0 && o.residual_gradient == 0) return;
 
-  const real reciprocal = rsqrt(given.variance[channel] + p.epsilon),
+  const real reciprocal = reciprocal_deviation(given.variance[channel], p.variance),
              scale = given.gamma[channel] * reciprocal;
   count = item_channels(count, ITEM_IN(p, count, at.item), p.walk.planes);
   const Feedback found =

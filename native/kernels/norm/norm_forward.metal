@@ -288,7 +288,7 @@ kernel void norm_apply(constant NormParams& p [[buffer(0)]], device const uchar*
   Channels channels;
   Affine affine;
   find_channels(channels, p.walk, o, at);
-  load_affine(affine, channel_arrays(p, at.item, mean, variance, gamma, beta), p.epsilon, channels,
+  load_affine(affine, channel_arrays(p, at.item, mean, variance, gamma, beta), p.variance, channels,
               o, at);
   const NormInputs in = inputs_of(p, o, at.item, x, residual, x);
   apply<DEPTH(2)>(p, o, in.x, in, affine, y, gates, at);
@@ -331,7 +331,7 @@ kernel void norm_plane(constant NormParams& p [[buffer(0)]], device const uchar*
   const ChannelArrays given = channel_arrays(p, at.item, mean, variance, gamma, beta);
   Affine affine;
   fill(affine.mean, at.span, mean_of(total));
-  fill_scale(affine, at.span, given.gamma[at.plane], found, p.epsilon);
+  fill_scale(affine, at.span, given.gamma[at.plane], found, p.variance);
   fill(affine.beta, at.span, given.beta[at.plane]);
   start_second_pass(p.walk, at);
   apply<DEPTH(2)>(p, o, in.x, in, affine, y, gates, at);

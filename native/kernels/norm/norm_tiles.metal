@@ -203,7 +203,7 @@ kernel void norm_tiles(constant NormParams& p [[buffer(0)]], device const uchar*
       total = Shifted{group.mean, finite_or_nan(group.variance), 0};
     }
     cells.mean[c] = total.mean;
-    cells.scale[c] *= rsqrt(total.variance + p.epsilon);
+    cells.scale[c] *= reciprocal_deviation(total.variance, p.variance);
     if (tile.at.slice != 0 || tile.first_cell + c != channel * tiling.channel_cells) continue;
     const ulong output = ulong(own.item) * p.walk.planes + channel;
     if (o.shifted != 0) gaps[output] = total.gap;
@@ -269,7 +269,7 @@ kernel void norm_tiles_backward(
     if (thread_index == 0) *verdict = 0;
     EACH_CELL (c, tile, p.walk) {
       const uint channel = channel_of(p, tile, c);
-      const real reciprocal = rsqrt(given.variance[channel] + p.epsilon);
+      const real reciprocal = reciprocal_deviation(given.variance[channel], p.variance);
       cells.mean[c] = given.mean[channel];
       cells.reciprocal[c] = reciprocal;
       cells.scale[c] = given.gamma[channel] * reciprocal;
@@ -288,7 +288,8 @@ kernel void norm_tiles_backward(
     const Team team = team_of(tiling.channels, thread_index);
     EACH_TURN_OF_TEAM (number, band.channels, tiling.channels, team) {
       const uint channel = band.first + min(number, band.channels - 1);
-      const real scale = given.gamma[channel] * rsqrt(given.variance[channel] + p.epsilon);
+      const real scale =
+          given.gamma[channel] * reciprocal_deviation(given.variance[channel], p.variance);
       const Sums total =
           collect(board, tiling.channels, number, band.channels, team, waiting, work);
       if (team.member != 0 || number >= band.channels) continue;

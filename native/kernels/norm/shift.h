@@ -36,11 +36,16 @@ INLINE Shifted pool_shifted(Channels channels, device const real* shift, uint ow
 #define DISTANCE(c) ((measured(channels, c).mean - pivot) + (shift[c] - shift[first]))
   real centre = 0;
   for (uint c = first; c < first + size; ++c) centre = fma(DISTANCE(c), share, centre);
-  real variance = 0;
-  for (uint c = first; c < first + size; ++c) {
-    const real gap = DISTANCE(c) - centre;
-    variance += fma(gap * share, gap, measured(channels, c).variance * share);
+  const real own_gap = DISTANCE(own) - centre;
+  const real mean = finite_or_nan(measured(channels, own).mean - own_gap);
+  for (real unit = 1;; unit = SHRINK) {
+    real variance = 0;
+    for (uint c = first; c < first + size; ++c) {
+      const real gap = (DISTANCE(c) - centre) * unit;
+      variance +=
+          fma(gap * share, gap, scaled_variance(measured(channels, c).variance, unit) * share);
+    }
+    if (unit != 1) return Shifted{mean, unshrunk_variance(variance), own_gap};
+    if (isfinite(variance)) return Shifted{mean, variance, own_gap};
   }
-  const real gap = DISTANCE(own) - centre;
-  return Shifted{finite_or_nan(measured(channels, own).mean - gap), finite_or_nan(variance), gap};
 }

@@ -7,10 +7,6 @@
 #include "end_to_end.h"
 #endif
 
-// A sum of squares can overflow although the row can be normalised. So it is also taken of the
-// elements times this.
-#define SHRINK real(0x1p-80)
-
 struct RowMoments {
   Moments moments;
   real shrunk_squares;
@@ -31,13 +27,8 @@ struct SavedRows {
 INLINE RowStatistics statistics_of(RowMoments m, real epsilon) {
   const real share = fast::divide(real(1), max(m.moments.count, real(1)));
   real variance = m.moments.squares * share;
-  real unit = 1;
-  if (!isfinite(variance)) {
-    const real shrunk = m.shrunk_squares * share;
-    variance = shrunk * (1 / SHRINK) * (1 / SHRINK);
-    if (!isfinite(variance)) variance = finite_or_nan(shrunk), epsilon = 0, unit = SHRINK;
-  }
-  return RowStatistics{mean_of(m.moments), rsqrt(variance + epsilon) * unit};
+  if (!isfinite(variance)) variance = unshrunk_variance(m.shrunk_squares * share);
+  return RowStatistics{mean_of(m.moments), reciprocal_deviation(variance, epsilon, OVERFLOW_MARK)};
 }
 
 INLINE void save(SavedRows to, ulong row, RowStatistics s, real count, RowOptions o) {
