@@ -91,6 +91,9 @@ rms_norm.defvjp(forward, backward)
 
 
 def main() -> None:
+    if jax.default_backend() == "mps":
+        # The jax-mps plugin runs no user's kernel. A Mac's GPU runs it on JAX's CPU arrays.
+        jax.config.update("jax_default_device", jax.devices("cpu")[0])
     rng = np.random.default_rng(0)
     x, weight = rng.normal(size=(12, 100)), rng.normal(size=100)
     expected = x / np.sqrt((x**2).mean(1, keepdims=True) + EPSILON) * weight

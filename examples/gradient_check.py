@@ -39,6 +39,9 @@ def problem(dtype):
 
 
 def main():
+    if jax.default_backend() == "mps":
+        # The device of jax-mps, a plugin for a Mac's GPU, has no float64.
+        jax.config.update("jax_default_device", jax.devices("cpu")[0])
     gradients = {}
     for dtype, (step, tolerance) in STEP_AND_TOLERANCE.items():
         # On a GPU, float32 matrix products keep only three digits unless asked for more.

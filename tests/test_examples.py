@@ -52,6 +52,24 @@ def test_gradient_check_catches_a_gradient_that_is_slightly_wrong(load):
         example.main()
 
 
+@pytest.mark.parametrize("name", ["gradient_check", "custom_kernel"])
+def test_what_jax_mps_cannot_run_moves_to_the_cpu(load, monkeypatch, name):
+    """A second CPU device stands in for the plugin's."""
+    example, (cpu, plugin, *_), used = load(name), jax.devices("cpu"), set()
+
+    def check_grads(function, arguments, *_, **__):
+        used.update(function(*arguments).devices())
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "mps")
+    monkeypatch.setattr(example, "check_grads", check_grads)
+    jax.config.update("jax_default_device", plugin)
+    try:
+        example.main()
+    finally:
+        jax.config.update("jax_default_device", None)
+    assert used == {cpu}
+
+
 def test_a_model_is_accelerated_unedited(load, capsys):
     load("accelerate_model").main(["--layers=1", "--vocabulary=8192"])
     output = capsys.readouterr().out

@@ -1,21 +1,29 @@
 """The public functions."""
 
 import functools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Hashable, Sequence
 from typing import ParamSpec, TypeVar, cast
 
 import jax
+from jax import lax
 
 from .._checks import Checker
-from .arguments import Function, Packed, PureCall, with_state
+from .arguments import Crossing, Function, Outcome, PureCall, Static
 from .costs import Limits, expected_limits
+from .nnx_state import is_nnx_object, update_context
 from .report import table
 from .search import Search
+from .snapshots import CanChange, snapshot_of_function
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_Returned = Packed[tuple[object, object]]
+_Packed = tuple[Static[Outcome], Sequence[jax.Array]]
+
+# Outside `jax.jit`, a function is compiled for this many sets of arguments that are not arrays. A
+# number that changes with each call would otherwise cost a compilation, and its memory, each time.
+_MOST_PROGRAMS = 8
 
 
 def _require_function(check: Checker, function: object) -> None:
@@ -24,21 +32,85 @@ def _require_function(check: Checker, function: object) -> None:
 
 
 def _search(
-    function: Function, limits: Limits | None, call: Packed[PureCall]
-) -> tuple[Search, _Returned]:
-    """And the types of the results."""
+    check: Checker,
+    function: Function,
+    limits: Limits | None,
+    static: Static[PureCall],
+    arrays: Sequence[jax.Array],
+) -> tuple[Search, Static[Outcome]]:
+    def traced(arrays: Sequence[jax.Array]) -> _Packed:
+        return Static.split(static.joined(arrays).run(check, function))
 
-    def traced(call: Packed[PureCall]) -> _Returned:
-        return Packed.of(call.unpacked().run(function))
-
-    program, types = jax.make_jaxpr(traced, return_shape=True)(call)
-    return Search(program, limits), types
+    program, (of_results, _) = jax.make_jaxpr(traced, return_shape=True)(arrays)
+    return Search(program, limits), of_results
 
 
-def _accelerated(function: Function, limits: Limits | None, call: Packed[PureCall]) -> _Returned:
-    search, types = _search(function, limits, call)
-    results = search.replay().function()(*jax.tree.leaves(call))
-    return jax.tree.unflatten(jax.tree.structure(types), results)
+def _accelerated(
+    check: Checker,
+    function: Function,
+    limits: Limits | None,
+    static: Static[PureCall],
+    arrays: Sequence[jax.Array],
+) -> _Packed:
+    search, of_results = _search(check, function, limits, static, arrays)
+    return of_results, search.replay().function()(*arrays)
+
+
+def _is_under_another_interpreter(arguments: object) -> bool:
+    """Such as `jet` or quax, which have rules for JAX's operations and none for ours."""
+    kinds = {type(leaf) for leaf in jax.tree.leaves(arguments, is_nnx_object)}
+    tracers = (kind for kind in kinds if issubclass(kind, jax.core.Tracer))
+    return any(not kind.__module__.startswith("jax._") for kind in tracers)
+
+
+def _is_being_staged() -> bool:
+    """Under `jax.jit`, and in the body of a loop, even an operation on no arrays is traced."""
+    return isinstance(lax.iota("int32", 0), jax.core.Tracer)
+
+
+class _Accelerated:
+    def __init__(self, check: Checker, function: Function) -> None:
+        self._check, self._function = check, function
+        self._traced = functools.partial(_accelerated, check, function)
+        self._compiled = jax.jit(self._traced, static_argnums=(0, 1))
+        self._keys: set[Hashable] = set()
+        self._has_warned = False
+
+    def _key_for(self, call: Crossing) -> Static[PureCall] | str:
+        """Or else the reason why no compiled program can serve."""
+        try:
+            more = None if call.has_function else snapshot_of_function(self._function)
+            static = call.static.with_key(more)
+        except CanChange as error:
+            return f"{error} could change between calls"
+        if static.key not in self._keys and len(self._keys) >= _MOST_PROGRAMS:
+            return f"what is not an array has taken over {_MOST_PROGRAMS} different values"
+        self._keys.add(static.key)
+        return static
+
+    def __call__(self, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        is_disabled = jax.config.jax_disable_jit  # type: ignore[attr-defined]
+        if is_disabled or _is_under_another_interpreter((self._function, args, kwargs)):
+            return self._function(*args, **kwargs)
+        limits = expected_limits(self._check.backend(None))
+        with update_context():
+            call = Crossing(self._function, args, kwargs)
+            # An outer trace is compiled and cached as a whole, so there nothing is remembered.
+            is_staged = _is_being_staged()
+            static = call.static if is_staged else self._key_for(call)
+            if not isinstance(static, str):
+                run = self._traced if is_staged else self._compiled
+                of_results, arrays = run(limits, static, call.arrays)
+                return call.finish(of_results.joined(arrays))
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"jaxmps.accelerate: some calls run as written, because {static}. Call the "
+                "function under jax.jit, or pass what changes as an array or an nnx object.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return self._function(*args, **kwargs)
 
 
 def accelerate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -54,17 +126,11 @@ def accelerate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
     """
     check = Checker("accelerate")
     _require_function(check, function)
-    uncached = functools.partial(_accelerated, function)
-    compiled = jax.jit(uncached, static_argnums=0, inline=True)
+    run = _Accelerated(check, function)
 
     @functools.wraps(function, updated=())
     def accelerated(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        pure, write_back = PureCall.of((with_state(function), args, kwargs))
-        call = Packed.of(pure)
-        run = compiled if call.can_be_remembered else uncached
-        result, changes = run(expected_limits(check.backend(None)), call).unpacked()
-        write_back(changes)
-        return cast(_Result, result)
+        return cast(_Result, run(args, kwargs))
 
     return accelerated
 
@@ -77,5 +143,7 @@ def explain(function: Callable[..., object], /, *args: object, **kwargs: object)
     """
     check = Checker("explain")
     _require_function(check, function)
-    call = Packed.of(PureCall.of((with_state(function), args, kwargs))[0])
-    return table(_search(function, expected_limits(check.backend(None)), call)[0].findings)
+    limits = expected_limits(check.backend(None))
+    with update_context():
+        call = Crossing(function, args, kwargs)
+        return table(_search(check, function, limits, call.static, call.arrays)[0].findings)

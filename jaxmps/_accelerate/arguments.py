@@ -1,18 +1,20 @@
-"""Carries a call's arguments and results, arrays and others alike, across `jax.jit`."""
+"""Carries a call's arguments, results and side effects across a trace."""
 
 import dataclasses
-import enum
-import inspect
-import numbers
-import sys
-from collections.abc import Callable, Sequence
-from types import ModuleType
-from typing import Generic, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
+from .._checks import Checker
+from . import nnx_state
+from .mutations import Edit, Watch, apply_edits, containers_in
+from .snapshots import CanChange, snapshot
+
 _Tree = TypeVar("_Tree")
+
+Function = Callable[..., object]
 
 
 def _is_array(leaf: object) -> bool:
@@ -21,129 +23,93 @@ def _is_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | jax.Ref | jax.ShapeDtypeStruct)
 
 
-def _cannot_change(leaf: object) -> bool:
-    """Functions count, as they do for `jit`."""
-    if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-        fields = (getattr(leaf, field.name) for field in dataclasses.fields(leaf))
-        is_hashed_by_value = type(leaf).__hash__ not in (None, object.__hash__)
-        return is_hashed_by_value and all(map(_cannot_change, fields))
-    if isinstance(leaf, tuple):
-        return all(map(_cannot_change, leaf))
-    kinds = (type(None), numbers.Number, np.generic, str, bytes, np.dtype, enum.Enum)
-    return isinstance(leaf, kinds) or (callable(leaf) and bool(type(leaf).__hash__))
-
-
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Packed(Generic[_Tree]):
-    """A pytree whose only leaves are the arrays of another."""
+class Static(Generic[_Tree]):
+    """All of a pytree but its arrays. `jax.jit` compares only the key."""
 
-    arrays: Sequence[jax.Array | None]
-    structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata=dict(static=True))
-    # With their types, since 1 == 1.0 == True.
-    others: tuple[tuple[type, object] | None, ...] = dataclasses.field(metadata=dict(static=True))
+    structure: jax.tree_util.PyTreeDef = dataclasses.field(compare=False)
+    others: dict[int, object] = dataclasses.field(compare=False)  # the leaves, by their places
+    key: Hashable = dataclasses.field(default_factory=object)  # by default it equals no other
 
     @classmethod
-    def of(cls, tree: _Tree) -> "Packed[_Tree]":
+    def split(cls, tree: _Tree) -> tuple["Static[_Tree]", list[jax.Array]]:
         leaves, structure = jax.tree.flatten(tree)
-        others = tuple(None if _is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
-        arrays = [None if other else leaf for leaf, other in zip(leaves, others, strict=True)]
-        return cls(arrays, structure, others)
+        others = {place: leaf for place, leaf in enumerate(leaves) if not _is_array(leaf)}
+        return cls(structure, others), [x for i, x in enumerate(leaves) if i not in others]
 
-    def unpacked(self) -> _Tree:
-        pairs = zip(self.arrays, self.others, strict=True)
-        return jax.tree.unflatten(self.structure, [o[1] if o else array for array, o in pairs])
+    def with_key(self, more: Hashable) -> "Static[_Tree]":
+        """Raises CanChange if a leaf's contents cannot be read."""
+        contents = tuple((place, snapshot(leaf)) for place, leaf in self.others.items())
+        return dataclasses.replace(self, key=(self.structure, contents, more))
 
-    @property
-    def can_be_remembered(self) -> bool:
-        """Whether a trace for these arguments holds for all that compare equal."""
-        return all(_cannot_change(other[1]) for other in self.others if other)
-
-
-Function = Callable[..., object]
-Call = tuple[Function | None, Sequence[object], dict[str, object]]
+    def joined(self, arrays: Sequence[jax.Array]) -> _Tree:
+        rest, places = iter(arrays), range(len(arrays) + len(self.others))
+        leaves = [self.others[i] if i in self.others else next(rest) for i in places]
+        return jax.tree.unflatten(self.structure, leaves)
 
 
-def with_state(function: Function) -> Function | None:
-    """As a pytree, if it is a module or a module's method.
-
-    Others are no arguments: JAX's caches would keep them, and what they close over, alive.
-    """
-    if inspect.ismethod(function) and isinstance(function.__self__, _stateful_kinds()):
-        return jax.tree_util.Partial(function.__func__, function.__self__)
-    is_leaf = jax.tree_util.all_leaves([function])
-    return None if is_leaf and not isinstance(function, _stateful_kinds()) else function
+# `jax.jit` keeps the one that the function returned when it was traced.
+jax.tree_util.register_static(Static)
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Place:
-    """Stands for one of the stateful objects."""
+class Outcome(NamedTuple):
+    """A pure call's results. The first two have stand-ins for their nnx objects."""
 
-    number: int
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class PureCall:
-    """flax.nnx's objects change in place, so their state goes in apart and its changes return."""
-
-    call: Call
-    split: tuple[object, ...] = ()  # as `nnx.split` gives it
-
-    @classmethod
-    def of(cls, call: Call) -> tuple["PureCall", Callable[[object], None]]:
-        """And the function that writes the changes to the caller's objects."""
-        nnx, kinds, objects = _nnx(), _stateful_kinds(), []
-
-        def replace(leaf: object) -> object:
-            if not isinstance(leaf, kinds):
-                return leaf
-            objects.append(leaf)
-            return _Place(len(objects) - 1)
-
-        rest = jax.tree.map(replace, call, is_leaf=lambda node: isinstance(node, kinds))
-        if not nnx or not objects:
-            return cls(call), lambda changes: None
-        return cls(rest, nnx.split(objects)), lambda changes: nnx.update(objects, changes)
-
-    def run(self, function: Function) -> tuple[object, object]:
-        """The result and the changes. `function` serves if the call has none."""
-
-        def result_of(call: Call) -> object:
-            own, args, kwargs = call
-            return (function if own is None else own)(*args, **kwargs)
-
-        nnx = _nnx()
-        if not nnx or not self.split:
-            return result_of(self.call), None
-        objects = nnx.merge(*self.split, copy=True)
-
-        def contents() -> dict[object, tuple[object, list[object]]]:
-            flat = nnx.to_flat_state(nnx.state(objects))
-            return {path: (variable, jax.tree.leaves(variable)) for path, variable in flat}
-
-        def is_place(node: object) -> bool:
-            return isinstance(node, _Place)
-
-        def restore(leaf: object) -> object:
-            return objects[leaf.number] if isinstance(leaf, _Place) else leaf
-
-        before = contents()
-        result = result_of(jax.tree.map(restore, self.call, is_leaf=is_place))
-        changes = {
-            path: variable
-            for path, (variable, leaves) in contents().items()
-            if path not in before or [*map(id, leaves)] != [*map(id, before[path][1])]
-        }
-        return result, nnx.from_flat_state(changes)
+    result: object
+    edits: dict[int, Edit]
+    changes: nnx_state.Changes
 
 
-def _nnx() -> ModuleType | None:
-    """A program that has such objects has imported it."""
-    return sys.modules.get("flax.nnx")
+class PureCall(NamedTuple):
+    """With stand-ins for its nnx objects, whose state is apart."""
+
+    # None unless it has state, since JAX's caches would keep it, and its closure, alive.
+    function: Function | None
+    args: Sequence[object]
+    kwargs: dict[str, object]
+    state: tuple[object, ...]
+
+    def run(self, check: Checker, function: Function) -> Outcome:
+        """`function` serves if the call has none."""
+        copies = nnx_state.Copies(self.state)
+        own, args, kwargs = call = nnx_state.put_back(self[:3], copies.objects)
+        watch = Watch(check, function if own is None else None, call)
+        result = (function if own is None else own)(*args, **kwargs)
+        (result, edits), returned = nnx_state.taken_out((result, watch.edits()))
+        _refuse_opaque_results(check, (result, edits), self)
+        return Outcome(result, edits, copies.changes(returned))
 
 
-def _stateful_kinds() -> tuple[type, ...]:
-    nnx = _nnx()
-    return (nnx.Pytree, nnx.Variable) if nnx else ()
+def _refuse_opaque_results(check: Checker, results: object, call: PureCall) -> None:
+    """An object that is no pytree could hold an array of the trace, which ends with the call."""
+    passed = {*map(id, jax.tree.leaves(call))}
+    for leaf in jax.tree.leaves(results):
+        try:
+            if not _is_array(leaf) and id(leaf) not in passed:
+                snapshot(leaf)
+        except CanChange:
+            raise check.type_error(
+                f"the function returns an object of type {type(leaf).__name__}, which is neither "
+                "a pytree nor a constant. Return a dict or a tuple, or register the class, as with "
+                "jax.tree_util.register_dataclass."
+            ) from None
+
+
+class Crossing:
+    """The caller's side of one call. Make and use it within `nnx_state.update_context()`."""
+
+    def __init__(
+        self, function: Function, args: Sequence[object], kwargs: dict[str, object]
+    ) -> None:
+        is_pytree = not jax.tree_util.all_leaves([function])
+        self.has_function = is_pytree or nnx_state.has_nnx_state(function)
+        self._given = (function if self.has_function else None, args, kwargs)
+        rest, self._objects = nnx_state.taken_out(self._given)
+        self.static, self.arrays = Static.split(PureCall(*rest, nnx_state.split(self._objects)))
+
+    def finish(self, outcome: Outcome) -> object:
+        """Makes the function's changes in the caller's objects, and gives its result."""
+        result, edits = nnx_state.put_back(outcome[:2], outcome.changes.apply(self._objects))
+        if edits:
+            apply_edits(containers_in(self._given), edits)
+        return result

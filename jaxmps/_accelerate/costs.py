@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 from .._backends.choice import Request, expected_backend, expects_plugin
 from .._jax.graph import Node, Value
+from .._ops.loss.class_slices import FEWEST_CLASSES
 from .cross_entropy import CrossEntropy
 from .head import Head
 from .norm_site import Norm
 from .sites import Site, is_view
 from .terms import ELEMENTWISE
-from .views import source
+from .views import is_float, source
 
 
 class Limits(NamedTuple):
@@ -151,23 +152,41 @@ def _of_norm(norm: Norm, limits: Limits) -> str | None:
     return None
 
 
+def _has_other_gradient(loss: CrossEntropy) -> bool:
+    """XLA writes the sum of all the logits' gradients as one array, but ours must stand apart."""
+    others = (user for user in _users(loss.logits[-1].value) if user not in loss.nodes)
+    return any(user.op != "stop_gradient" and any(map(is_float, user.outputs)) for user in others)
+
+
 def _of_loss(loss: CrossEntropy, limits: Limits) -> str | None:
     classes = loss.classes.size
     least = limits.logits_of_few_classes if classes <= _FEW_CLASSES else limits.logits
-    return _TOO_SMALL if math.prod(loss.shape) < least else None
+    if math.prod(loss.shape) < least:
+        return _TOO_SMALL
+    logits = loss.logits_operand()
+    shards = logits.split_axes().get((loss.classes,), 1) if logits else 1
+    if shards > 1 and classes < shards * FEWEST_CLASSES:
+        return "each device has too few classes to gain"
+    if _has_other_gradient(loss):
+        return "another term uses the logits, and their gradient would be stored twice"
+    return None
 
 
 def _of_head(head: Head, limits: Limits) -> str | None:
     classes = head.loss.classes.size
     if classes < max(_HEAD_CLASSES, _HEAD_CLASSES_PER_WIDTH * head.width):
         return "there are too few classes to gain"
-    return "the logits are small" if math.prod(head.loss.shape) < limits.head_logits else None
+    if math.prod(head.loss.shape) < limits.head_logits:
+        return "the logits are small"
+    # The head sums the weights' gradient in an array of its own, of float32 or wider.
+    if head.loss.terms.size * min(head.product.outputs[0].dtype.itemsize, 4) < head.width * 4:
+        return "the weights are larger than the logits"
+    return None
 
 
 def needs_gradient(site: Site, limits: Limits) -> bool:
     """Whether it pays only with its backward pass, as most norms do."""
-    # An outer `vmap` must see the sums over its named axis.
-    if not isinstance(site, Norm) or site.is_own or site.axis_names:
+    if not isinstance(site, Norm) or site.is_own:
         return False
     return site.form.kind not in limits.forward_gains
 

@@ -1,17 +1,26 @@
 """The formulas of softmax cross entropy, and the call that replaces them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
+from .._backends.choice import requested_backend
 from .._jax.graph import Node, Value
-from .._jax.markers import either
+from .._jax.markers import either, label
 from .._jax.replay import Arrays
-from .._ops.loss.cross_entropy import cross_entropy
+from .._ops.loss.arguments import as_int32
+from .._ops.loss.class_slices import keeps_any_split
+from .._ops.loss.cross_entropy import parsed_cross_entropy
+from .._ops.loss.entropy import Entropy
+from .._ops.loss.spec import SOFTMAX, LossInputs, LossSpec
 from .digits import Axes, Digit, counting, joined, size_of
 from .patterns import Match, Pattern, Use, matches
+from .properties import Property, arithmetic_type
 from .sites import Operand, Site, described, nodes_between
 from .views import Access, Chain, is_float
 
@@ -26,21 +35,36 @@ def _pick(x: Array, indices: Array) -> Array:
     return jnp.take_along_axis(x, indices[:, None], -1, wrap_negative_indices=False)[:, 0]
 
 
+def _maximum(x: Array) -> Array:
+    return jnp.max(x, -1, initial=-jnp.inf)
+
+
+def _logsumexp(x: Array) -> Array:
+    maximum = _maximum(x)
+    shift = lax.stop_gradient(jnp.where(jnp.isfinite(maximum), maximum, 0))
+    return jnp.log(jnp.abs(jnp.exp(x - shift[:, None]).sum(-1))) + shift
+
+
+def _log_softmax(x: Array) -> Array:
+    shifted = x - lax.stop_gradient(_maximum(x)[:, None])
+    return shifted - jnp.log(jnp.exp(shifted).sum(-1, keepdims=True))
+
+
 def _by_indices(x: Array, indices: Array) -> Array:
-    return jax.nn.logsumexp(x, -1) - _pick(x, indices)
+    return _logsumexp(x) - _pick(x, indices)
 
 
 def _log_likelihood_by_indices(x: Array, indices: Array) -> Array:
-    return _pick(jax.nn.log_softmax(x), indices)
+    return _pick(_log_softmax(x), indices)
 
 
 def _log_likelihood(x: Array, labels: Array) -> Array:
-    products = labels * jax.nn.log_softmax(x)
-    return either(products, jnp.where(labels != 0, products, 0)).sum(-1)
+    products = labels * _log_softmax(x)
+    return either(products, label("masked", jnp.where(labels != 0, products, 0))).sum(-1)
 
 
 def _one_hot(indices: Array) -> Array:
-    return jax.nn.one_hot(indices, 3)
+    return (indices[:, None] == lax.broadcasted_iota(indices.dtype, (1, 3), 1)).astype("float64")
 
 
 # By the operation in which each ends: the formula, and its sign.
@@ -51,6 +75,14 @@ _FORMULAS: dict[str, tuple[Pattern, int]] = {
 }
 
 
+class Indices(NamedTuple):
+    """A program's class indices, made ready for those that are out of range."""
+
+    indices: Array
+    has_gradient: Array | None  # None if every position has one
+    nan_or_zero: Array  # to add to the terms
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CrossEntropy(Site):
     terms: Value  # one for each position
@@ -59,6 +91,7 @@ class CrossEntropy(Site):
     classes: Digit
     sign: int
     is_one_hot: bool = False  # then an index out of range gives 0, and not NaN
+    masks_labels: bool = False  # whether a dense label of 0 has a gradient of 0
 
     @property
     def is_dense(self) -> bool:
@@ -107,26 +140,78 @@ class CrossEntropy(Site):
     def inputs(self) -> list[Value]:
         return [o.value for o in (self.logits_operand(), self.labels_operand()) if o]
 
+    @property
+    def honoured(self) -> Set[Property]:
+        return {Property.FLOAT64, Property.MORE_VARYING}
+
+    def properties(self) -> set[Property]:
+        is_too_long = self.classes.size >= np.iinfo(np.int32).max
+        return super().properties() | ({Property.TOO_LONG} if is_too_long else set())
+
+    def keeps_splits(self, devices: int) -> bool:
+        return self.channel_axis == len(self.terms.shape) and keeps_any_split(self.shape, devices)
+
+    def call(self, reduction: str, channel_axis: int, soft_cap: float | None = None) -> Entropy:
+        """With the conventions of the program's formula, where those of our functions differ."""
+        spec = LossSpec(
+            kind=SOFTMAX,
+            real=arithmetic_type(self.nodes),
+            summed=reduction != "none",
+            counts=None,
+            channel_axis=channel_axis,
+            smoothing=0.0,
+            ignore_index=None,
+            soft_cap=soft_cap,
+            caps_minus_infinity=True,
+            allows_any_index=self._keeps_softmax,
+            title="a cross entropy that jaxmps.accelerate replaced",
+        )
+        return Entropy(spec, reduction, (), requested_backend("accelerate", None))
+
+    @property
+    def _keeps_softmax(self) -> bool:
+        """Whether an index out of range still has a gradient: that of the log-sum-exp."""
+        return self.root.op == "sub"
+
     def given_labels(self, arrays: Arrays) -> Array:
         operand = self.labels_operand()
         assert operand
         return jnp.broadcast_to(operand(arrays), self.shape if self.is_dense else self.terms.shape)
 
-    def is_in_range(self, indices: Array) -> Array:
-        last = min(self.classes.size - 1, jnp.iinfo(indices.dtype).max)
-        return (indices >= 0) & (indices <= last)
+    def given_indices(self, arrays: Arrays, real: np.dtype) -> Indices:
+        indices = as_int32(self.given_labels(arrays))
+        is_valid = (indices >= 0) & (indices < self.classes.size)
+        # 0 / 0 makes the NaN. A constant one would stop a healthy program under `jax.debug_nans`.
+        nan_or_zero = jnp.zeros_like(indices, real)
+        if not self.is_one_hot:
+            nan_or_zero /= is_valid.astype(real)
+        if self._keeps_softmax:
+            return Indices(jnp.where(is_valid, indices, -1), None, nan_or_zero)
+        return Indices(jnp.where(is_valid, indices, 0), is_valid, nan_or_zero)
 
     def run(self, arrays: Arrays) -> Sequence[Array]:
-        logits, labels = self.logits_operand(), self.given_labels(arrays)
-        assert logits
-        terms = cross_entropy(
-            logits(arrays),
-            labels,
-            channel_axis=self.channel_axis,
-            weights=self.is_in_range(labels) if self.is_one_hot else None,
-            reduction="none",
-        )
+        operand, call = self.logits_operand(), self.call("none", self.channel_axis)
+        assert operand
+        logits = operand(arrays)
+        if self.is_dense:
+            labels = self.given_labels(arrays)
+            labels = _masking_zeros(labels) if self.masks_labels else labels
+            terms = parsed_cross_entropy(call, LossInputs(logits, labels))
+        else:
+            indices, weights, nan_or_zero = self.given_indices(arrays, call.spec.real)
+            terms = parsed_cross_entropy(call, LossInputs(logits, indices, weights)) + nan_or_zero
         return [terms if self.sign > 0 else -terms]
+
+
+@jax.custom_jvp
+def _masking_zeros(labels: Array) -> Array:
+    """`where(labels != 0, labels, 0)`, which takes no pass over them unless they are learned."""
+    return labels
+
+
+@_masking_zeros.defjvp
+def _masking_zeros_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return _masking_zeros(*primals), jnp.where(primals[0] != 0, tangents[0], 0)
 
 
 def _by_class(use: Use) -> Chain:
@@ -174,6 +259,12 @@ def _site(node: Node, match: Match, sign: int) -> CrossEntropy | None:
         classes=classes[0],
         sign=sign,
         is_one_hot=indices is not None,
+        # optax writes this mask too, but gives it a derivative rule that ignores it.
+        masks_labels=any(
+            all(call.op != "transparent" for call in select.calls)
+            for use in match.all("masked")
+            if (select := use.chain[-1].value.producer)
+        ),
     )
 
 

@@ -26,6 +26,10 @@ class Digit(NamedTuple):
     def end(self) -> int:
         return self.unit * self.size
 
+    def overlaps(self, other: "Digit") -> bool:
+        """For digits of one counter."""
+        return self.unit < other.end and other.unit < self.end
+
 
 Digits = tuple[Digit, ...]  # most significant first
 Axes = tuple[Digits, ...]  # an axis of size 1 has none

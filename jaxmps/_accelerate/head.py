@@ -2,19 +2,23 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from .._jax.graph import Node, Value
 from .._jax.markers import either, label
 from .._jax.replay import Arrays, bind, conformed
-from .._ops.head.api import linear_cross_entropy
+from .._jax.sharding import vary_together
+from .._ops.head.api import parsed_head
+from .._ops.head.spec import HeadInputs, Precision
 from .cross_entropy import CrossEntropy
 from .digits import Arrangement, Axes, Digit, counting, joined
 from .patterns import Match, matches
+from .properties import Property
 from .sites import Operand, Site, described, is_view, nodes_between
 from .views import Access, is_cast, is_float
 
@@ -85,46 +89,72 @@ class Head(Site):
         ]
         return [operand.value for operand in operands if operand] + factors
 
+    @property
+    def honoured(self) -> Set[Property]:
+        return self.loss.honoured | {Property.RESHARDED}
+
+    def properties(self) -> set[Property]:
+        found = super().properties() | (self.loss.properties() & {Property.TOO_LONG})
+        if not _is_known_precision(self.product.params["precision"]):
+            found.add(Property.UNKNOWN_OPTION)
+        if self.hidden.arrangement.target[-1] in self.hidden.split_axes():
+            found.add(Property.SPLIT_REDUCTION)
+        return found
+
+    def keeps_splits(self, devices: int) -> bool:
+        """Of all but the hidden states' width, where XLA would have summed all the logits."""
+        return True
+
     def _apply_mean(self, arrays: Arrays, terms: Array) -> Array:
-        """All in the terms' type, since half precision would spoil small weights."""
+        """All in the terms' type, since half precision would spoil small weights.
+
+        The terms already vary over every `shard_map` axis that the mean does. A cast to varying on
+        the way would become, in the weights, a sum over the devices.
+        """
         value = self.loss.terms
         for node in self.mean:
-            if not is_cast(node):
+            if not is_cast(node) and node.op != "pvary":
                 given = (terms if v is value else arrays[v] for v in node.inputs)
                 pairs = zip(given, map(is_float, node.inputs), strict=True)
-                (terms,) = bind(node, [jnp.asarray(a, terms.dtype) if f else a for a, f in pairs])
+                operands = [jnp.asarray(a, terms.dtype) if f else a for a, f in pairs]
+                (terms,) = bind(node, vary_together(operands))
             (value,) = node.outputs
         return terms
 
     def run(self, arrays: Arrays) -> Sequence[Array]:
         loss, dtype = self.loss, self.product.outputs[0].dtype
-        labels = loss.given_labels(arrays)
-        is_valid = loss.is_in_range(labels)
-        # A label out of range gives NaN, which the program's mean may or may not drop.
-        spoiled = jnp.where(is_valid | loss.is_one_hot, 0, jnp.nan)
-        real = jnp.dtype("float64" if dtype == "float64" else "float32")
-        spoiled = conformed(spoiled, loss.terms.type.update(dtype=real))
-        nan_or_zero, pull_back = jax.vjp(functools.partial(self._apply_mean, arrays), spoiled)
+        call = loss.call("sum", len(loss.terms.shape), self.soft_cap)
+        hidden = self.onto_terms(self.hidden(arrays)[self.window]).astype(dtype)
+        indices, has_gradient, spoiled = loss.given_indices(arrays, call.spec.real)
+        # A label out of range or a NaN in the hidden states spoils a term, which the program's mean
+        # may or may not drop. The head itself skips every position whose weight is 0.
+        nans = jnp.where(jnp.isnan(hidden), lax.stop_gradient(hidden), 0).sum(-1)
+        like = loss.terms.type.update(
+            dtype=call.spec.real, manual_axis_type=self.result.type.manual_axis_type
+        )
+        mean = functools.partial(self._apply_mean, arrays)
+        nan_or_zero, pull_back = jax.vjp(mean, conformed(spoiled + nans, like))
         (weights,) = pull_back(jnp.full_like(nan_or_zero, loss.sign))
-        precision = self.product.params["precision"]
-        with jax.default_matmul_precision(_precision_name(precision)):
-            value = linear_cross_entropy(
-                self.onto_terms(self.hidden(arrays)[self.window]).astype(dtype),
-                self.kernel(arrays).astype(dtype),
-                labels,
-                bias=self.bias(arrays) if self.bias else None,
-                weights=jnp.where(is_valid, weights, 0),
-                reduction="sum",
-                soft_cap=self.soft_cap,
-            )
+        if has_gradient is not None:
+            weights = jnp.where(has_gradient, weights, 0)
+        bias = self.bias(arrays) if self.bias else None
+        inputs = HeadInputs(hidden, self.kernel(arrays).astype(dtype), bias, indices, weights, None)
+        value = parsed_head(call, _for_all_matmuls(self.product.params["precision"]), inputs)
         return [value.reshape(nan_or_zero.shape) + nan_or_zero]
 
 
-def _precision_name(precision: object) -> str | None:
-    """Of two, the higher serves for both."""
+def _is_known_precision(precision: object) -> bool:
+    """The gradients are summed in float32, which an algorithm must allow."""
+    if isinstance(precision, lax.DotAlgorithmPreset):
+        return precision.accumulation_type in (None, np.float32)
+    return precision is None or type(precision) is tuple
+
+
+def _for_all_matmuls(precision: tuple[lax.Precision, ...] | Precision) -> Precision:
+    """Of the two operands' precisions, the higher serves for both."""
     if isinstance(precision, tuple):
-        return max(precision, key=lambda one: one.value).name.lower()
-    return getattr(precision, "name", None)
+        return max(precision, key=lambda one: one.value)
+    return precision or lax.Precision.DEFAULT
 
 
 def _before_slice(
@@ -186,7 +216,9 @@ def _head(
         onto_terms=onto_terms,
         mean=mean,
     )
-    return "something else uses the logits" if head.obstacle() else head
+    if head.shares_a_value():
+        return "something else uses the logits"
+    return head.obstacle() or head
 
 
 def head_around(loss: CrossEntropy) -> Head | str | None:

@@ -30,9 +30,7 @@ class _Pieces(NamedTuple):
             return None
 
         def touching(digits: Sequence[Digit]) -> Digits:
-            return tuple(
-                p for p in pieces if any(d.unit < p.end and p.unit < d.end for d in digits)
-            )
+            return tuple(piece for piece in pieces if any(map(piece.overlaps, digits)))
 
         return cls(pieces, touching(kept), touching(varying))
 

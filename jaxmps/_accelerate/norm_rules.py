@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Container, Iterator
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._jax.graph import Node, Value
-from .._jax.markers import either, label
+from .._jax.markers import either, gelu, label, relu, relu6
 from .digits import size_of
 from .norm_site import SHIFTS, Norm
 from .patterns import Match, Pattern, matches
@@ -55,19 +56,19 @@ def _blended(x: Array, flag: Array, running: Array, *, new: Array, old: Array) -
     return jnp.where(flag[:, None], mean, new * mean + old * running)
 
 
-def _activation(function: Pattern) -> Pattern:
-    """Without its options, which a pattern would take for operands."""
-    return lambda y: function(y)
+def _gelu(y: Array) -> Array:
+    inner = math.sqrt(2 / math.pi) * (y + 0.044715 * y**3)
+    return either(y * (0.5 * (1 + jnp.tanh(inner))), gelu(y))
 
 
 _ACTIVATIONS: dict[str, Pattern] = {
-    "relu": _activation(jax.nn.relu),
-    "relu6": _activation(jax.nn.relu6),
-    "leaky_relu": lambda y, *, slope: jax.nn.leaky_relu(y, slope),
-    "silu": _activation(jax.nn.silu),
-    "gelu": _activation(jax.nn.gelu),
-    "gelu_exact": _activation(functools.partial(jax.nn.gelu, approximate=False)),
-    "hard_swish": _activation(jax.nn.hard_swish),
+    "relu": lambda y: relu(y),
+    "relu6": lambda y: relu6(y),
+    "leaky_relu": lambda y, *, slope: jnp.where(y >= 0, y, slope * y),
+    "silu": lambda y: y * lax.logistic(y),
+    "gelu": _gelu,
+    "gelu_exact": lambda y: 0.5 * y * lax.erfc(-y * math.sqrt(0.5)),
+    "hard_swish": lambda y: y * (relu6(y + 3) / 6),
 }
 # In the order in which a kernel applies them.
 _OPERANDS: dict[str, Pattern] = {
@@ -161,7 +162,7 @@ def norm_at(node: Node) -> Norm | None:
     }
     for pattern, rule in rules.items():
         for match in matches(pattern, Access.whole(node.outputs[0])):
-            if 0 <= match.number("epsilon") < float("inf") and (site := rule(node, match)):
+            if match.number("epsilon") >= 0 and (site := rule(node, match)):
                 return site
     return None
 

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 
 import jax
+import jax.numpy as jnp
 
-from .._jax.graph import Value
+from .._jax.graph import Node, Value
 from .._jax.replay import Arrays
 from .._ops.activation import Activation
 from .._ops.norm import api as norms
@@ -14,6 +15,7 @@ from .._ops.norm.statistics import Moments
 from .._ops.row_norm import api as row_norms
 from .digits import Digits, joined, size_of
 from .norm_forms import Form, channel_form, row_form
+from .properties import Property, arithmetic_type, reason_against
 from .shifts import of_shifted
 from .sites import Operand, Site, described, moved
 from .views import Access, Chain
@@ -23,6 +25,17 @@ _PARAMETERS = ("gamma", "beta", "mean", "variance")
 SHIFTS = ("shift", "second shift")
 # A parameter is broadcast along its row. One that then nears x's size is no parameter.
 _SMALLEST_SHARE = 4
+
+_OF_IMAGES = {Property.FLOAT64, Property.MORE_VARYING, Property.RESIDUAL, Property.SHIFT}
+# By the kind of norm.
+_HONOURED = {
+    "row": {Property.FLOAT64, Property.MORE_VARYING, Property.UNCENTRED, Property.SUM_BEFORE},
+    "instance": _OF_IMAGES,
+    "group": _OF_IMAGES,
+    "batch": _OF_IMAGES
+    | {Property.GIVEN_STATISTICS, Property.RETURNED_STATISTICS}
+    | {Property.NAMED_AXIS, Property.SPLIT_REDUCTION},
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,7 +51,7 @@ class Norm(Site):
     # The values that hold the mean, variance or count, the total of x and the branch, or y again.
     gives: Mapping[Access, str] = dataclasses.field(default_factory=dict)
     backend: str | None = None
-    is_own: bool = False  # whether the program already calls jaxmps here
+    own_nodes: frozenset[Node] = frozenset()  # of the call, if the program already has jaxmps here
     channels_last: bool = False  # whether to move them there
 
     @property
@@ -46,29 +59,63 @@ class Norm(Site):
         return "mean" in self.arrays
 
     @property
-    def _needs_batch_norm(self) -> bool:
-        return (
-            self.is_frozen or bool(self.axis_names) or bool({*self.gives.values()} - {"y", "total"})
-        )
+    def is_own(self) -> bool:
+        return bool(self.own_nodes)
 
-    def _forms(self) -> list[Form | None]:
+    @property
+    def written_nodes(self) -> Set[Node]:
+        return self.nodes - self.own_nodes
+
+    @property
+    def _of_formula(self) -> set[Property]:
+        """The properties that decide which kinds of norm could serve."""
+        has = {
+            Property.UNCENTRED: not self.is_centred,
+            Property.NAMED_AXIS: bool(self.axis_names),
+            Property.GIVEN_STATISTICS: self.is_frozen,
+            Property.RETURNED_STATISTICS: bool({*self.gives.values()} - {"y", "total"}),
+            Property.SUM_BEFORE: "branch" in self.arrays,
+            Property.SHIFT: SHIFTS[0] in self.arrays,
+            Property.RESIDUAL: "residual" in self.arrays,
+        }
+        return {name for name, holds in has.items() if holds}
+
+    def properties(self) -> set[Property]:
+        found = super().properties() | self._of_formula
+        split = self.operands["x"].split_axes()
+        is_kept = [any(d.overlaps(k) for d in axis for k in self.kept) for axis in split]
+        most = 2**31 if self.form.kind == "row" else 2**32
+        # A named axis can only raise the count, which the function then checks for itself.
+        found |= {Property.TOO_LONG} if self.result.size >= most * size_of(self.kept) else set()
+        found |= {Property.SPLIT_REDUCTION} if not all(is_kept) else set()
+        if any(is_kept) and Property.RETURNED_STATISTICS in found:
+            found.add(Property.SPLIT_STATISTICS)
+        return found
+
+    @property
+    def honoured(self) -> Set[Property]:
+        # All of a kernel's results vary wherever any operand does, which only y may.
+        return _HONOURED[self.form.kind] - ({Property.MORE_VARYING} if self.gives else set())
+
+    def keeps_splits(self, devices: int) -> bool:
+        """The kernels keep only the leading axes split."""
+        return False
+
+    def _forms(self) -> list[Form]:
+        """Those that have its axes, the best first."""
         varying = [self.arrays[name][-1].digits for name in _PARAMETERS if name in self.arrays]
         digits = [digit for digits in varying for digit in digits]
         rows = row_form(self.result.shape, self.kept, digits)
         channels = channel_form(self.result.shape, self.kept, digits, self.channels_last)
-        if self._needs_batch_norm:
-            return [channels if channels and channels.kind == "batch" else None]
-        if not self.is_centred or "branch" in self.arrays:
+        # Rows stay rows, unless only a batch norm has what they need.
+        if rows and rows.is_natural and self._of_formula <= _HONOURED["row"] | _OF_IMAGES:
             return [rows]
-        if rows and rows.is_natural:
-            return [rows]
-        return [channels, rows]
+        return [form for form in (channels, rows) if form]
 
     def _operands_in(self, form: Form) -> dict[str, Operand] | None:
         found = {name: Operand.best_of(chain, form.axes) for name, chain in self.arrays.items()}
         operands = {name: operand for name, operand in found.items() if operand}
-        is_for_images = not operands.keys().isdisjoint(["residual", *SHIFTS])
-        if len(operands) < len(found) or (form.kind == "row" and is_for_images):
+        if len(operands) < len(found):
             return None
         whole = (operands[name] for name in ("x", "branch", "residual") if name in operands)
         if not all(operand.is_whole for operand in whole):
@@ -82,7 +129,8 @@ class Norm(Site):
 
     @functools.cached_property
     def _fit(self) -> tuple[Form, dict[str, Operand]] | None:
-        fits = ((form, self._operands_in(form)) for form in self._forms() if form)
+        forms = (form for form in self._forms() if self._of_formula <= _HONOURED[form.kind])
+        fits = ((form, self._operands_in(form)) for form in forms)
         return next(((form, operands) for form, operands in fits if operands), None)
 
     @property
@@ -104,12 +152,14 @@ class Norm(Site):
         return [Access.whole(self.result), *self.gives]
 
     def inputs(self) -> list[Value]:
-        return [operand.value for operand in self.operands.values()]
+        return [operand.value for operand in (self.operands["x"], *self.operands.values())]
 
     def obstacle(self) -> str | None:
-        if not self._fit and self.gives:
-            return "something else uses a value within it"
-        return super().obstacle() if self._fit else "no kernel has its axes"
+        if self._fit:
+            return super().obstacle()
+        last = self._forms()[-1:]
+        unhonoured = {p for form in last for p in self._of_formula - _HONOURED[form.kind]}
+        return reason_against(unhonoured) or "no kernel has its axes"
 
     @property
     def function(self) -> str:
@@ -136,6 +186,9 @@ class Norm(Site):
         form = self.form
         given = {name: operand(arrays) for name, operand in self.operands.items()}
         shifts = [given.pop(name) for name in SHIFTS if name in given]
+        if arithmetic_type(self.nodes) == "float64":
+            # The functions compute in the type of their widest argument.
+            given["gamma"] = jnp.asarray(given.get("gamma", 1), "float64")
         options: dict[str, object] = {"gamma": None, "beta": None, **given, **form.options}
         options.update(epsilon=self.epsilon, activation=self.activation)
         options.update(dtype=self.result.dtype, backend=self.backend)

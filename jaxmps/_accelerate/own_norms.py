@@ -1,6 +1,7 @@
 """Reads jaxmps's own norms back from a program, so that they too can take in their neighbours."""
 
 import dataclasses
+import math
 from collections.abc import Hashable, Sequence
 
 from .._jax.graph import Graph, Node, Value
@@ -11,6 +12,7 @@ from .._ops.norm.statistics import Moments
 from .._ops.row_norm.operation import RowNorm
 from .digits import Digit, Digits, counting, joined
 from .norm_site import Norm
+from .terms import axis_size
 from .views import Access, Chain, chain
 
 _NEUTRAL = {"gamma": 1, "beta": 0}
@@ -60,7 +62,7 @@ def _of_primitive(node: Node) -> Norm | None:
         activation=activations.get(spec.activation, spec.activation),
         gives=gives,
         backend=call.request and call.request.name,
-        is_own=True,
+        own_nodes=frozenset([node]),
     )
 
 
@@ -89,8 +91,14 @@ def _over_named_axes(graph: Graph, normalize: Norm, call: Node) -> Norm | None:
     nodes = [node for node in graph.nodes if call in node.calls]
     names = [*map(_named_axes, nodes)]
     mean = normalize.arrays["mean"][0]
-    has_groups = normalize.origin.params["call"].stage.operation.spec.group_size != 1
-    if None in names or mean.digits != normalize.kept or has_groups:
+    spec = normalize.origin.params["call"].stage.operation.spec
+    if None in names or mean.digits != normalize.kept or spec.group_size != 1:
+        return None
+    sizes = {
+        n: axis_size(node, n) for node, own in zip(nodes, names, strict=True) for n in own or ()
+    }
+    # A `vmap` within the program that maps no operand leaves no axis behind, but was counted.
+    if spec.elements * mean.value.size != normalize.result.size * math.prod(sizes.values()):
         return None
     arrays = {n: c for n, c in normalize.arrays.items() if n not in ("mean", "variance")}
     ends = {access.value for found in arrays.values() for access in found}
@@ -102,15 +110,16 @@ def _over_named_axes(graph: Graph, normalize: Norm, call: Node) -> Norm | None:
     return dataclasses.replace(
         normalize,
         nodes=so_far - views,
+        own_nodes=so_far,
         arrays=arrays,
         gives=gives,
-        axis_names=tuple(dict.fromkeys(name for some in names for name in some or ())),
+        axis_names=tuple(sizes),
     )
 
 
 def own_norm_at(graph: Graph, node: Node) -> Norm | None:
     if node.op != "jaxmps_forward" or not (site := _of_primitive(node)):
         return None
-    if node.calls and node.calls[-1].op == "custom_jvp_call":
+    if node.calls and node.calls[-1].op == "transparent":
         return _over_named_axes(graph, site, node.calls[-1])
     return site

@@ -1,6 +1,7 @@
 """Finds, in a traced program, a formula that is written in ordinary JAX.
 
-A pattern is a function. Its positional parameters stand for arrays, which are floats but for
+A pattern is a function that writes its formula out: plugins replace functions of `jax.nn`, so it
+calls none. Its positional parameters stand for arrays, which are floats but for
 `_DTYPES`, and its keyword-only ones for constants. It matches whatever does the same arithmetic,
 in any order of commutative operands and with any views between. The match records which elements
 of each array were read, from which a rule learns the axes.
@@ -10,6 +11,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
@@ -47,7 +49,6 @@ def _product(access: Access, exponent: float) -> list[Factor]:
 
 @functools.cache
 def _parsed(pattern: Pattern) -> _Part:
-    """It is traced by the JAX that traces the programs, so it follows changes in `jax.nn`."""
     parameters = inspect.signature(pattern).parameters
     numbers = {name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
 
@@ -175,7 +176,8 @@ class _Matcher:
             yield from [found] * holds(value, part.number)
         elif part.op == "number":
             earlier = (use.chain[0].value.constant for use in found.all(part.name))
-            if value.constant is not None and all(n == value.constant for n in earlier):
+            is_finite = value.constant is not None and math.isfinite(value.constant)
+            if is_finite and all(n == value.constant for n in earlier):
                 yield found.adding(Use(part.name, (access,), within))
         elif part.op == "iota":
             yield from [found.adding(Use(part.name, (access,), within))] * (value.op == "iota")

@@ -4,7 +4,8 @@ import collections
 from collections.abc import Sequence
 from pathlib import Path
 
-from .._jax.graph import Node, body_of_call, source_of
+from .._jax.calls import source_of
+from .._jax.graph import Node, body_of_call
 from .search import Finding
 
 _LIBRARIES = {"jax", "jaxlib", "jaxtyping", "flax", "equinox", "optax", "jaxmps"}

@@ -3,8 +3,9 @@
 import dataclasses
 from typing import NamedTuple
 
-from .._jax.graph import Graph, Node, Program, body_of_call
-from .._jax.replay import Replay, Step, bodies_of, if_differentiated, with_bodies
+from .._jax.calls import Program
+from .._jax.graph import Graph, Node, body_of_call
+from .._jax.replay import Replay, Step, beside_original, bodies_of, with_bodies
 from . import costs
 from .cross_entropy import CrossEntropy, cross_entropy_at
 from .head import Head, head_around
@@ -85,7 +86,7 @@ class Search:
             return self._veto
         if not self._replaced.isdisjoint(site.nodes):
             return "it shares its work with another site"
-        return site.obstacle() or costs.why_slower(site, self._limits)
+        return site.obstacle() or site.why_gathered() or costs.why_slower(site, self._limits)
 
     def _settle(self, site: Site, reason: str | None, remark: str = "") -> None:
         self._seen |= site.nodes
@@ -95,7 +96,10 @@ class Search:
             return
         assert self._limits
         step, needs_gradient = site.step(), costs.needs_gradient(site, self._limits)
-        self._steps.append(if_differentiated(step, site.nodes) if needs_gradient else step)
+        known = self._graph.known
+        self._steps.append(
+            beside_original(step, site.nodes, known, needs_gradient, site.keeps_splits)
+        )
         self._replaced |= site.nodes
         outcome = site.replacement + remark
         self._note(

@@ -2,19 +2,20 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 
 import jax
 
 from .._jax.graph import Node, Value
 from .._jax.replay import Arrays, Step, conformed
-from .._jax.sharding import spec_of
-from .digits import Arrangement, Axes, Digits, joined, size_of
+from .._jax.sharding import shards_along, spec_of
+from .digits import Arrangement, Axes, Digits, by_axis, joined, size_of
+from .properties import Property, auto_devices, has_unknown_option, properties_of, reason_against
 from .terms import ELEMENTWISE
 from .views import Access, Chain, beneath
 
 # What running averages are made of.
-_LIGHT = ELEMENTWISE | {"and", "gt", "reduce_or", "scatter"}
+_LIGHT = ELEMENTWISE | {"and", "gt", "min", "reduce_or", "scatter"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,12 @@ class Operand:
     def is_whole(self) -> bool:
         """Whether it varies along every axis."""
         return self.value.size == size_of(joined(self.arrangement.target))
+
+    def split_axes(self) -> dict[Digits, int]:
+        """The value's axes that an Explicit mesh splits, each with its number of shards."""
+        axes = by_axis(self.arrangement.source, self.value.shape) or ()
+        shards = {axis: shards_along(self.value.type, i) for i, axis in enumerate(axes)}
+        return {axis: count for axis, count in shards.items() if count > 1}
 
     def spans(self, axis: Digits) -> bool:
         return any(digit in self.arrangement.source for digit in axis)
@@ -111,7 +118,30 @@ class Site(abc.ABC):
         return ()
 
     @abc.abstractmethod
-    def inputs(self) -> list[Value]: ...
+    def inputs(self) -> list[Value]:
+        """The first is the array that it normalises, or from which its logits come."""
+
+    @property
+    @abc.abstractmethod
+    def honoured(self) -> Set[Property]:
+        """The properties that the replacement is known to keep. Any other leaves the site alone."""
+
+    def properties(self) -> set[Property]:
+        found = {*properties_of(self.nodes, self.inputs()[0])}
+        if any(has_unknown_option(node, self.root) for node in self.written_nodes):
+            found.add(Property.UNKNOWN_OPTION)
+        if any(value.type.weak_type for value in (self.result, *self.by_products)):
+            found.add(Property.WEAK_TYPE)
+        return found
+
+    @property
+    def written_nodes(self) -> Set[Node]:
+        """Those that are the program's own arithmetic, and not part of a call to jaxmps."""
+        return self.nodes
+
+    @abc.abstractmethod
+    def keeps_splits(self, devices: int) -> bool:
+        """Whether the replacement gathers nothing, however an Auto mesh of that size splits it."""
 
     @abc.abstractmethod
     def run(self, arrays: Arrays) -> Sequence[jax.Array]:
@@ -121,7 +151,9 @@ class Site(abc.ABC):
         outputs = [self.result, *self.by_products]
 
         def run(arrays: Arrays) -> list[jax.Array]:
-            pairs = zip(self.run(arrays), outputs, strict=True)
+            # The program's own promotions have passed JAX's checks already.
+            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+                pairs = zip(self.run(arrays), outputs, strict=True)
             return [conformed(array, value.type) for array, value in pairs]
 
         return Step(self.root, self.inputs(), outputs, run)
@@ -140,19 +172,29 @@ class Site(abc.ABC):
                 given.update(node.outputs)
         return given
 
+    def shares_a_value(self) -> bool:
+        """Whether something else needs a value within it that the replacement does not give."""
+        within = {value for node in self.nodes for value in node.outputs}
+        return any(map(self.is_needed_outside, within - self._given() - {self.result}))
+
     def obstacle(self) -> str | None:
-        """Why the program around it rules the replacement out."""
+        """Why the replacement could change what the program means."""
+        if self.shares_a_value():
+            return "something else uses a value within it"
         given = self._given()
-        for value in (value for node in self.nodes for value in node.outputs):
-            if value is not self.result and value not in given and self.is_needed_outside(value):
-                return "something else uses a value within it"
         if given.intersection(self.inputs()) or not self._can_wait(given):
             return "a value within it is needed before its result"
-        varying = [value.type.manual_axis_type.varying for value in self.inputs()]
-        if self.by_products and frozenset().union(*varying) != varying[0]:
-            return "its operands are not all split as its input is"
-        if self.result.type.weak_type:
-            return "its result is weakly typed"
+        return reason_against(self.properties() - self.honoured)
+
+    def why_gathered(self) -> str | None:
+        """For an Auto mesh that tracing shows. choice_by_use.py deals with one that it does not."""
+        if (devices := auto_devices(self.root, self.inputs())) > 1 and not self.keeps_splits(
+            devices
+        ):
+            return (
+                "an Auto mesh may split an axis that the kernel would gather; "
+                "use an Explicit mesh or shard_map"
+            )
         return None
 
     def _can_wait(self, given: set[Value]) -> bool:

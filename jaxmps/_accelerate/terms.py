@@ -14,9 +14,20 @@ from .digits import Digit, Digits, counting, joined
 from .views import Access, chain
 
 ELEMENTWISE = {
-    *("abs", "add", "convert_element_type", "div", "eq", "erf", "erfc", "exp", "ge", "integer_pow"),
-    *("is_finite", "log", "logistic", "max", "mul", "ne", "neg", "pow", "relu", "relu6", "rsqrt"),
-    *("select_n", "sqrt", "square", "stop_gradient", "sub", "tanh"),
+    *("abs", "add", "convert_element_type", "div", "eq", "erf", "erfc", "exp", "ge", "gelu"),
+    *(
+        "integer_pow",
+        "is_finite",
+        "log",
+        "logistic",
+        "max",
+        "mul",
+        "ne",
+        "neg",
+        "pow",
+        "relu",
+    ),
+    *("relu6", "rsqrt", "select_n", "sqrt", "square", "stop_gradient", "sub", "tanh"),
 }
 COMMUTATIVE = {"add", "dot", "eq", "max", "ne"}
 SUMS = {"reduce_sum", "psum", "psum_invariant"}
@@ -46,7 +57,7 @@ def holds(value: Value, number: Number) -> bool:
     return value.constant is not None and value.constant == rounded(number, value.dtype)
 
 
-def _axis_size(node: Node, name: Hashable) -> int:
+def axis_size(node: Node, name: Hashable) -> int:
     mesh: jax.sharding.AbstractMesh = node.inputs[0].type.sharding.mesh
     return mesh.shape[name] if name in mesh.manual_axes else lax.axis_size(name)
 
@@ -82,7 +93,7 @@ def _divided_sum(access: Access, so_far: Reduction) -> tuple[Access, Reduction] 
         summed = chain(above)[-1]
         if summed.value.op in SUMS and (found := _reduced(summed, so_far)):
             assert summed.value.producer
-            sizes = (_axis_size(summed.value.producer, n) for n in found[1].names - so_far.names)
+            sizes = (axis_size(summed.value.producer, n) for n in found[1].names - so_far.names)
             count = found[1].count // so_far.count * math.prod(sizes)
             return found if holds(scale, count if node.op == "div" else 1 / count) else None
     return None

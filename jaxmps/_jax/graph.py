@@ -2,23 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
+from .calls import Program, body_in, opened, read
 from .constants import Number, constant_of, folded
-
-Program = Jaxpr | ClosedJaxpr
-
-# Functions with a derivative rule of their own, by package. A rule can be anything, so only these
-# are understood: the first as operations, and the second as their bodies, whose derivative it is.
-_OPERATIONS = {("jax", "relu"), ("jax", "relu6")}
-_TRANSPARENT = {("jax", "_logsumexp_impl"), ("optax", "weighted_logsoftmax"), ("jaxmps", "train")}
 
 
 @dataclasses.dataclass(eq=False)
@@ -53,44 +46,17 @@ class Value:
 @dataclasses.dataclass(eq=False)
 class Node:
     equation: JaxprEqn
-    op: str  # the primitive's name, or that of one of `_OPERATIONS`
+    op: str  # the primitive's name, or another that calls.py gives it
+    params: Mapping[str, Any]
     inputs: list[Value]
     calls: "tuple[Node, ...]"  # the opened ones around it, outermost first
     outputs: list[Value] = dataclasses.field(default_factory=list)
     position: int = -1  # in `Graph.nodes`
 
     @property
-    def params(self) -> Mapping[str, Any]:
-        return self.equation.params
-
-    @property
     def has_effects(self) -> bool:
         # Naming an axis counts as one in JAX, though it does nothing.
         return any(type(effect).__name__ != "NamedAxisEffect" for effect in self.equation.effects)
-
-
-def _opened(program: Program) -> tuple[Jaxpr, Sequence[object]]:
-    return (program.jaxpr, program.consts) if isinstance(program, ClosedJaxpr) else (program, ())
-
-
-def source_of(program: Program) -> tuple[str, Path]:
-    """The name and file of the function that was traced."""
-    name, _, place = (_opened(program)[0].debug_info.func_src_info or "").partition(" at ")
-    return name, Path(place.rpartition(":")[0])
-
-
-def _origin_of_rule(equation: JaxprEqn) -> tuple[str, str] | None:
-    """The package and name of a `custom_jvp`, if that package wrote both function and rule."""
-    body = equation.params["call_jaxpr"]
-    name, file = source_of(body)
-    rule = Path(equation.params["jvp_jaxpr_fun"].debug_info.func_src_info or "")
-    for package, known in _OPERATIONS | _TRANSPARENT:
-        if name == known and {package} <= {*file.parts[-4:]} & {*rule.parts[-4:]}:
-            # A user's rule around such a function takes on its name.
-            inner = (e for e in _opened(body)[0].eqns if e.primitive is equation.primitive)
-            is_wrapper = any(source_of(e.params["call_jaxpr"])[0] == name for e in inner)
-            return None if is_wrapper else (package, name)
-    return None
 
 
 def _is_plain_jit(node: Node) -> bool:
@@ -107,7 +73,7 @@ class Graph:
 
     def __init__(self, program: Program) -> None:
         self.known: dict[Value, object] = {}
-        self.inputs = [Value(var.aval) for var in _opened(program)[0].invars]  # type: ignore[arg-type]
+        self.inputs = [Value(var.aval) for var in opened(program)[0].invars]  # type: ignore[arg-type]
         self.nodes: list[Node] = []
         self.results = self._read(program, self.inputs, ())
         for value in self.results:
@@ -120,28 +86,26 @@ class Graph:
         return value
 
     def _read(self, program: Program, inputs: list[Value], calls: tuple[Node, ...]) -> list[Value]:
-        jaxpr, consts = _opened(program)
+        jaxpr, consts = opened(program)
         values = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, array in zip(jaxpr.constvars, consts, strict=True):
             values[var] = self._known(var.aval, array)
 
-        def read(atom: Var | Literal) -> Value:
+        def value_of(atom: Var | Literal) -> Value:
             return self._known(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
-            node = Node(equation, equation.primitive.name, [*map(read, equation.invars)], calls)
-            origin = _origin_of_rule(equation) if node.op == "custom_jvp_call" else None
-            if origin in _TRANSPARENT or _is_plain_jit(node):
+            node = Node(equation, *read(equation), [*map(value_of, equation.invars)], calls)
+            if node.op == "transparent" or _is_plain_jit(node):
                 node.outputs = self._read(body_of_call(node), node.inputs, (*calls, node))
             else:
-                node.op = origin[1] if origin else node.op
                 node.outputs = [Value(var.aval, node) for var in equation.outvars]  # type: ignore[arg-type]
                 if node.inputs and not equation.primitive.multiple_results:
                     (output,), numbers = node.outputs, [value.constant for value in node.inputs]
                     output.constant = folded(node.op, numbers, getattr(output.type, "dtype", None))
                 self.nodes.append(node)
             values.update(zip(equation.outvars, node.outputs, strict=True))
-        return [*map(read, jaxpr.outvars)]
+        return [*map(value_of, jaxpr.outvars)]
 
     def _drop_unused_nodes(self) -> None:
         used = []
@@ -156,4 +120,4 @@ class Graph:
 
 
 def body_of_call(call: Node) -> Program:
-    return call.params["jaxpr" if "jaxpr" in call.params else "call_jaxpr"]
+    return body_in(call.params)

@@ -10,6 +10,7 @@ from jax.interpreters import mlir
 from .._backends.backend import Backend
 from .._backends.choice import candidates, choose_backend, lower_on_backend, takes_own_norms
 from .._backends.cpu import CPU
+from .._backends.mps import MPS
 from .cost import declare_cost
 from .primitive import Lowered, operand_types
 from .sharding import call_with_auto_axes, mesh_of, sharded_like
@@ -17,7 +18,7 @@ from .stages import Forward, StageCall, Tangent
 from .target import Target
 
 
-def _automatic_devices(ctx: mlir.LoweringRuleContext) -> int:
+def automatic_devices(ctx: mlir.LoweringRuleContext) -> int:
     """How many devices XLA may spread a call over; shard_map's own axes are already split."""
     context = ctx.module_context.axis_context
     if isinstance(context, mlir.SPMDAxisContext):
@@ -52,7 +53,12 @@ def lower_stage(
         )
 
     def lower_kernels(backend: Backend | None) -> Lowered:
-        target = Target(backend, _automatic_devices(ctx), is_on_cpu=platform == CPU.platform)
+        target = Target(
+            backend,
+            automatic_devices(ctx),
+            is_on_cpu=platform == CPU.platform,
+            is_on_plugin=platform == MPS.platform,
+        )
         kernels = call.kernels_on_shards if is_explicit else call.kernels
         return lower(functools.partial(kernels, target, batch_rank))
 

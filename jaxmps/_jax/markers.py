@@ -1,5 +1,7 @@
 """Operations that stand only in patterns, which are traced and never run."""
 
+from collections.abc import Callable
+
 import jax
 from jax.extend.core import Primitive
 
@@ -17,3 +19,13 @@ def either(*choices: jax.Array) -> jax.Array:
 def label(name: str, array: jax.Array) -> jax.Array:
     """Lets a rule ask which value of the program this was."""
     return _label_p.bind(array, name=name)
+
+
+def _operation(name: str) -> Callable[[jax.Array], jax.Array]:
+    primitive = Primitive(name)
+    primitive.def_abstract_eval(lambda array: array)
+    return primitive.bind
+
+
+# These match the functions with derivative rules of their own that calls.py knows by those names.
+relu, relu6, gelu = map(_operation, ("relu", "relu6", "gelu"))

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar, cast
+from typing import NoReturn, Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
+from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.sharding import NamedSharding
@@ -20,6 +21,13 @@ Shaped = jax.Array | ShapedArray
 Lowered = Sequence[mlir.ir.Value | Sequence[mlir.ir.Value]]
 
 _Result = TypeVar("_Result")
+
+
+class Axis(Protocol):
+    """What a batching rule is told of its `vmap`."""
+
+    name: Hashable
+    size: int
 
 
 def result_type(
@@ -50,6 +58,18 @@ def _invalid_value(results: Sequence[jax.Array]) -> str | None:
     return None
 
 
+def refuse_jet(primitive: Primitive) -> None:
+    """Without a rule, `jet` raises a bare KeyError."""
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise NotImplementedError(
+            "jaxmps has no rules for jax.experimental.jet. Nest jax.jvp in its place. A function "
+            "from jaxmps.accelerate works if no jax.jit stands between it and jet."
+        )
+
+    jet.jet_rules[primitive] = refuse
+
+
 def new_primitive(name: str, describe: Describe | None = None) -> Primitive:
     """One with several results, which is compiled when it is called eagerly."""
     primitive = Primitive(name)
@@ -70,6 +90,7 @@ def new_primitive(name: str, describe: Describe | None = None) -> Primitive:
         return results
 
     primitive.def_impl(run_eagerly)
+    refuse_jet(primitive)
     return primitive
 
 

@@ -5,14 +5,16 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from typing import cast
 
 import jax
 from jax import lax
 from jax.core import ShapedArray
 from jax.extend import source_info_util
 
+from .calls import Program, source_of
 from .choice_by_use import choice_by_use
-from .graph import Graph, Node, Program, Value, body_of_call, source_of
+from .graph import Graph, Node, Value, body_of_call
 from .sharding import sharded_like
 
 Arrays = dict[Value, jax.Array]
@@ -27,6 +29,8 @@ _BODIES = {
     "shard_map": ["jaxpr"],
     "while": ["cond_jaxpr", "body_jaxpr"],
 }
+# Casts, broadcasts and a one-hot encoding of an operand take fewer operations than this.
+_DEEPEST_VIEW = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,8 +50,8 @@ def bodies_of(node: Node) -> list[Program]:
 
 
 def bind(node: Node, operands: Sequence[jax.Array], **changes: object) -> list[jax.Array]:
-    primitive = node.equation.primitive
-    results = primitive.bind(*operands, **primitive.get_bind_params({**node.params, **changes}))
+    primitive, params = node.equation.primitive, {**node.equation.params, **changes}
+    results = primitive.bind(*operands, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
 
 
@@ -62,15 +66,46 @@ def _unchanged(node: Node) -> Step:
     return Step(node, node.inputs, node.outputs, lambda a: bind(node, [a[v] for v in node.inputs]))
 
 
-def if_differentiated(step: Step, nodes: Set[Node]) -> Step:
-    """Runs the step if any of its inputs is differentiated, and else the nodes that it replaces."""
-    ordered = sorted(nodes, key=lambda node: node.position)
-    theirs = (value for node in ordered for value in node.inputs if value.producer not in nodes)
-    inputs = [*dict.fromkeys([*step.inputs, *theirs])]
+def _recipe(value: Value, given: Set[Value], depth: int = _DEEPEST_VIEW) -> set[Node] | None:
+    """The few nodes that make a value from the given ones and constants. None if it takes more."""
+    if value in given or not (node := value.producer):
+        return set() if value in given or value.constant is not None else None
+    if depth == 0 or node.equation.effects:
+        return None
+    nodes = {node}
+    for operand in node.inputs:
+        if (more := _recipe(operand, given, depth - 1)) is None:
+            return None
+        nodes |= more
+    return nodes
+
+
+def beside_original(
+    step: Step,
+    nodes: Set[Node],
+    known: Mapping[Value, object],
+    needs_gradient: bool,
+    keeps_splits: Callable[[int], bool],
+) -> Step:
+    """Runs the step or the nodes that it replaces, as choice_by_use.py decides."""
+    # Reverse mode saves every input. So what only the original reads, such as a one-hot array, is
+    # made again from the step's own inputs.
+    inputs, needed = dict.fromkeys(step.inputs), {*nodes}
+    for node in sorted(nodes, key=lambda node: node.position):
+        for value in (value for value in node.inputs if value.producer not in nodes):
+            if (recipe := _recipe(value, {*step.inputs})) is None:
+                inputs[value] = None
+            needed |= recipe or set()
+    read = (value for node in needed for value in node.inputs if value not in inputs)
+    constants = {value: known[value] for value in read if value in known}
 
     def original(*operands: jax.Array) -> list[jax.Array]:
-        arrays = dict(zip(inputs, operands, strict=True))
-        for node in ordered:
+        arrays = cast(Arrays, constants) | dict(zip(inputs, operands, strict=True))
+        for node in sorted(needed, key=lambda node: node.position):
+            # A call with a derivative rule of its own must run whole to keep that rule.
+            node = next((call for call in node.calls if call.op == "transparent"), node)
+            if arrays.keys() >= {*node.outputs}:
+                continue
             with node.equation.ctx.manager:
                 arrays.update(zip(node.outputs, _unchanged(node).run(arrays), strict=True))
         return [arrays[value] for value in step.outputs]
@@ -79,10 +114,15 @@ def if_differentiated(step: Step, nodes: Set[Node]) -> Step:
         return step.run(dict(zip(inputs, operands, strict=True)))
 
     def run(arrays: Arrays) -> list[jax.Array]:
-        operands = (arrays[value] for value in inputs)
-        return choice_by_use(*operands, plain=original, differentiated=replacement)
+        return choice_by_use(
+            *(arrays[value] for value in inputs),
+            plain=original,
+            fast=replacement,
+            needs_gradient=needs_gradient,
+            keeps_splits=keeps_splits,
+        )
 
-    return Step(step.node, inputs, step.outputs, run)
+    return Step(step.node, [*inputs], step.outputs, run)
 
 
 def with_bodies(node: Node, bodies: Sequence["Replay"]) -> Step:
@@ -98,7 +138,7 @@ def with_bodies(node: Node, bodies: Sequence["Replay"]) -> Step:
             names = params["newly_manual_axes"]
             return jax.shard_map(bodies[0].function(), axis_names=names, **options)(*operands)
         if node.op == "remat2":
-            options = {name: params[name] for name in ("prevent_cse", "policy")}
+            options = {name: params[name] for name in ("prevent_cse", "policy") if name in params}
             return jax.checkpoint(bodies[0].function(), **options)(*operands)
         traced = tuple(
             jax.make_jaxpr(body.function())(*(value.type for value in body.graph.inputs))

@@ -21,6 +21,7 @@ class Target:
     devices: int = 1  # that XLA may spread the call over, in a way that tracing cannot see
     items: int = 1  # in the leading batch axes, over all devices
     is_on_cpu: bool = False  # whether XLA's own code runs on one
+    is_on_plugin: bool = False  # whether jax-mps runs that code
     across: Names = ()  # `Partition.across`, where the call has one device's shards
     interleaved: tuple[int, ...] = ()  # see `Site.interleaved`
 

@@ -1,13 +1,12 @@
 """A collective over a named vmap axis that any function of the stacked values can define."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from .primitive import new_primitive
+from .primitive import Axis, new_primitive
 
 _Reduce = Callable[..., Sequence[jax.Array]]
 
@@ -23,13 +22,8 @@ def reduce_over(axis_name: Hashable, function: _Reduce, *arrays: jax.Array) -> l
     return _reduce_p.bind(*arrays, axis_name=axis_name, function=function)
 
 
-class _Axis(Protocol):
-    name: Hashable
-    size: int
-
-
 def _batch(
-    axis: _Axis,
+    axis: Axis,
     operands: Sequence[jax.Array],
     dims: Sequence[int | None],
     axis_name: Hashable,

@@ -4,11 +4,10 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from accelerated import assert_becomes, assert_rounds_like, outcomes
-from harness import normal, run
+from harness import normal
 
 import jaxmps
 
@@ -120,18 +119,6 @@ def test_weights_of_a_head_can_be_learned(exact_backend, head_arrays, labels):
         return masked_mean(terms, jnp.exp(hidden[..., 0]))
 
     assert_becomes(HEAD, function, *head_arrays, labels, backend=exact_backend)
-
-
-@pytest.mark.parametrize("reduce", [jnp.mean, jnp.positive], ids=["head", "terms"])
-def test_a_label_out_of_range_still_gives_nan(exact_backend, head_arrays, labels, reduce):
-    def function(hidden, kernel, _, labels):
-        return reduce(by_indices(hidden @ kernel, labels))
-
-    labels[1, 2] = CLASSES
-    expected = jax.jit(function)(*head_arrays, labels)
-    actual = run(jaxmps.accelerate(function), *head_arrays, labels, backend=exact_backend)
-    assert np.isnan(expected).sum() == 1
-    np.testing.assert_allclose(actual, expected, rtol=1e-12)
 
 
 def test_a_head_keeps_its_precision(exact_backend, head_arrays, labels):

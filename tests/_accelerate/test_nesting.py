@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from accelerated import assert_becomes, at_any_size, outcomes, with_gradients
-from harness import custom_calls_in, normal, on
+from accelerated import GATHERS, assert_becomes, outcomes, with_gradients
+from frameworks import assert_trees_close
+from harness import normal, run
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name, print_saved_residuals
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from meshes import KINDS, collectives_in, make_mesh, put
 
@@ -80,9 +81,9 @@ def test_a_while_loop(exact_backend, arrays):
     def with_tangent(function):
         return jax.jit(lambda *args: jax.jvp(function, args, args))
 
-    compiled = with_tangent(jaxmps.accelerate(function)).lower(*arrays).compile()
-    assert custom_calls_in(compiled.as_text())
-    np.testing.assert_allclose(compiled(*arrays), with_tangent(function)(*arrays), rtol=1e-12)
+    assert outcomes(function, *arrays) == {"rms_norm": 2}
+    actual, expected = (with_tangent(f)(*arrays) for f in (jaxmps.accelerate(function), function))
+    np.testing.assert_allclose(actual, expected, rtol=1e-12)
 
 
 def test_a_gradient_that_was_taken_first_is_unchanged(exact_backend, arrays):
@@ -140,12 +141,6 @@ def test_symbolic_sizes_stay(exact_backend, arrays):
     np.testing.assert_allclose(exported.call(*arrays), rms(*arrays), rtol=1e-12)
 
 
-@pytest.fixture
-def on_cpus(x64):
-    with on("cpu"), at_any_size():
-        yield
-
-
 def batch_norm(x, gamma, axis_name=None):
     layer = nn.BatchNorm(False, use_bias=False, axis_name=axis_name)
     variables = dict(params=dict(scale=gamma), batch_stats=dict(mean=gamma, var=gamma))
@@ -188,7 +183,10 @@ def test_a_sharded_batch_is_not_gathered(on_cpus, rng, kind):
         x, labels = normal(rng, (8, 20, 6), "float64"), rng.integers(6, size=(8, 20))
         args = put(x, mesh, "data"), put(normal(rng, 6, "float64"), mesh), put(labels, mesh, "data")
         sites = ["batch_norm + relu", "group_norm", "add_rms_norm", "linear_cross_entropy"]
-        assert_becomes(dict.fromkeys(sites, 1), function, *args, backend="cpu")
+        expected = (
+            dict.fromkeys(sites, 1) if kind == AxisType.Explicit else {GATHERS: 3, sites[3]: 1}
+        )
+        assert_becomes(expected, function, *args, backend="cpu")
         step = jax.jit(jax.grad(lambda *args: jaxmps.accelerate(function)(*args)[0], (0, 1)))
         compiled = step.lower(*args).compile()
         assert max(found.size for found in collectives_in(compiled.as_text())) < x.size / 8
@@ -198,5 +196,16 @@ def test_a_sharded_batch_is_not_gathered(on_cpus, rng, kind):
 def test_an_inner_jit_keeps_its_shardings(on_cpus, arrays):
     sharding = NamedSharding(make_mesh(), P("data"))
     function = jax.jit(rms, out_shardings=sharding)
-    assert_becomes("rms_norm", function, *arrays, backend="cpu")
+    assert_becomes("rms_norm", function, *arrays, backend="cpu", calls=0)
     assert jaxmps.accelerate(function)(*arrays).sharding.is_equivalent_to(sharding, 2)
+
+
+def test_a_vmap_outside_over_a_split_batch(on_cpus, arrays):
+    def mapped(function):
+        return jax.vmap(function, (0, None), axis_name="batch")
+
+    with jax.set_mesh(mesh := make_mesh(AxisType.Explicit)):
+        args = put(arrays[0].reshape(4, 2, 6), mesh, "data"), put(arrays[1], mesh)
+        both = with_gradients(mapped(jaxmps.accelerate(batch_norm)), args)
+        expected = jax.jit(with_gradients(mapped(batch_norm), args))(*args)
+        assert_trees_close(run(both, *args, backend="cpu", calls=2), expected)

@@ -1,179 +1,155 @@
-"""Random programs of patterns, near misses and extra uses give the same values and gradients.
-
-A program is drawn from its seed while it is traced, so each trace makes the same one.
-"""
+"""Random programs give the same values, gradients and state with and without `accelerate`."""
 
 import collections
+import functools
 import os
 import random
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
-from accelerated import assert_unchanged, outcomes
-from harness import normal
-from jax import lax
+from accelerated import outcomes, with_gradients
+from flax import nnx
+from frameworks import types_of
+from harness import normal, on, run
+from jax.sharding import PartitionSpec as P
+from meshes import KINDS, make_mesh
 
 import jaxmps
+from _accelerate.programs import Program, Traits
 
-SEEDS = range(2 * int(os.environ.get("JAXMPS_TEST_EXAMPLES", "15")))
-ACTIVATIONS = [jax.nn.relu, jax.nn.silu, jax.nn.gelu, jax.nn.leaky_relu, jnp.tanh, jax.nn.elu]
-
-
-class Program:
-    def __init__(self, seed, supply):
-        self.random, self.supply, self.extras = random.Random(seed), supply, []
-
-    def one_of(self, *choices):
-        return self.random.choice(choices)
-
-    def rarely(self, chance=0.03):
-        return self.random.random() < chance
-
-    def seen(self, value):
-        """Now and then a value is used again, or is not quite what the pattern wants."""
-        if self.rarely():
-            self.extras.append(self.one_of(jnp.sin, jnp.positive)(value))
-        if self.rarely(0.015):
-            return self.one_of(lax.stop_gradient, jnp.flip, lambda v: 1.5 * v)(value)
-        return value
-
-    def parameter(self, shape):
-        size = int(np.prod(shape))
-        start = self.random.randrange(self.supply.size - size)
-        return self.supply[start : start + size].reshape(shape)
-
-    def along(self, x, axes):
-        return self.parameter([n if axis in axes else 1 for axis, n in enumerate(x.shape)])
-
-    def mean(self, x, axes):
-        if self.rarely():
-            axes = self.axes(x)
-        if self.rarely():
-            return x.sum(axes, keepdims=True)
-        count = np.prod([x.shape[axis] for axis in axes]).item()
-        means = [
-            lambda: x.mean(axes, keepdims=True),
-            lambda: jnp.expand_dims(x.sum(axes) / count, axes),
-            lambda: x.sum(axes, keepdims=True) * (1 / count),
-            lambda: x.mean(axes[:1], keepdims=True).mean(axes[1:], keepdims=True),
-        ]
-        return self.seen(self.one_of(*means)())
-
-    def axes(self, x):
-        every = tuple(range(x.ndim))
-        some = tuple(sorted(self.random.sample(every, self.random.randint(1, x.ndim))))
-        return self.one_of(every[-1:], every[-1:], every[:-1] or every, every[1:-1] or every, some)
-
-    def standardised(self, x, axes):
-        square = self.one_of(jnp.square, lambda x: x * x, lambda x: x**2)
-        mean = 0 if self.rarely(0.3) else self.mean(x, axes)
-        deviations = self.seen(x - mean) if isinstance(mean, jax.Array) else x
-        if isinstance(mean, jax.Array) and self.rarely(0.4):
-            variance = jnp.maximum(0, self.mean(square(x), axes) - square(mean))
-        else:
-            variance = self.mean(self.seen(square(deviations)), axes)
-        if self.rarely(0.15):
-            self.extras.append(0.9 * self.parameter(variance.shape) + 0.1 * variance)
-        if self.rarely(0.1):
-            kept = [self.random.randrange(x.ndim)]
-            deviations, variance = x - self.along(x, kept), jnp.exp(self.along(x, kept))
-        epsilon = self.one_of(0.5, 0.1)
-        if self.rarely():
-            return deviations / (jnp.sqrt(variance + 1) + epsilon)
-        if self.rarely(0.5):
-            return deviations * self.seen(lax.rsqrt(variance + epsilon))
-        return deviations / self.seen(jnp.sqrt(epsilon + variance))
-
-    def norm(self, x):
-        y = self.seen(x + self.parameter(x.shape)) if self.rarely(0.3) else x
-        if x.shape[-1] % 2 == 0 and x.ndim > 1 and self.rarely(0.3):
-            groups = y.reshape(*x.shape[:-1], 2, -1)
-            y = self.standardised(groups, (*range(1, x.ndim - 1), x.ndim)).reshape(x.shape)
-        else:
-            y = self.standardised(y, self.axes(x))
-        features = self.axes(x) if self.rarely(0.3) else [x.ndim - 1]
-        steps = [
-            lambda y: y * (self.one_of(0, 1) + self.along(x, features)),
-            lambda y: self.along(x, features) + y,
-            lambda y: y + self.one_of(x, self.parameter(x.shape)),
-            self.one_of(*ACTIVATIONS),
-        ]
-        if self.rarely(0.2):
-            self.random.shuffle(steps)
-        for step in steps:
-            y = y if self.rarely(0.3) else step(self.seen(y))
-        return y
-
-    def nested(self, block, x):
-        def alone(x):
-            outer, self.extras = self.extras, []
-            y = block(x)
-            inner, self.extras = self.extras, outer
-            return y, inner
-
-        def scanned(x):
-            return lax.scan(lambda x, _: alone(x), x, length=2)
-
-        wrappers = [alone, jax.jit(alone), jax.checkpoint(alone), scanned]
-        y, extras = self.one_of(*wrappers, *[jax.vmap(alone)] * (x.ndim > 1))(x)
-        self.extras += extras
-        return y
-
-    def loss(self, x):
-        classes = self.one_of(x.shape[-1], 5)
-        logits = self.seen(x @ self.parameter((x.shape[-1], classes)))
-        if self.rarely(0.5):
-            logits = self.seen(logits + self.along(logits, [x.ndim - 1] * (not self.rarely(0.2))))
-        if self.rarely(0.2):
-            logits = 2 * jnp.tanh(logits / self.one_of(2, 2, 3))
-        if self.rarely(0.2):
-            logits = logits[1:]
-        labels = jnp.floor(99 * self.parameter(logits.shape[:-1])).astype(int) % (classes + 1) - 1
-        losses = [
-            lambda: optax.softmax_cross_entropy_with_integer_labels(logits, labels),
-            lambda: optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, classes)),
-            lambda: -(self.seen(jax.nn.log_softmax(logits)) * self.parameter(logits.shape)).sum(-1),
-        ]
-        terms, weights = self.seen(self.one_of(*losses, losses[0])()), self.parameter(labels.shape)
-        means = [
-            terms.mean,
-            lambda: terms.mean(0).sum(),
-            lambda: (terms * weights).sum() / jnp.exp(weights).sum(),
-            lambda: jnp.where(labels < 0, self.one_of(0, 0, 1), terms).mean(),
-            lambda: (terms * terms).mean(),
-        ]
-        return self.one_of(*means)()
-
-    def __call__(self):
-        sizes = [self.one_of(2, 4, 4, 6), *(self.one_of(1, 3, 4, 4, 6) for _ in range(3))]
-        x = self.parameter(sizes[: self.random.randint(2, 4)])
-        for _ in range(2):
-            x = self.nested(self.norm, x) if self.rarely(0.4) else self.norm(x)
-            x = x.swapaxes(1, -1) if self.rarely(0.2) else x
-        return self.loss(x), self.extras
+SEEDS = range(int(os.environ.get("JAXMPS_TEST_PROGRAMS", "48")))
+SETTINGS = ["alone", "shard_map", "vmap inside", "shard_map", "vmap outside", "state"]
 
 
-def program_of(seed):
-    supply = normal(np.random.default_rng(seed), 2000, "float64")
-    return (lambda supply: Program(seed, supply)()), supply
+class Draw:
+    """One program in one setting."""
+
+    def __init__(self, seed):
+        self.seed, self.setting = seed, SETTINGS[seed % len(SETTINGS)]
+        self.supply, self.traits = normal(np.random.default_rng(seed), 2000, "float64"), Traits()
+        choose = random.Random(-seed).choice
+        is_mapped = self.setting not in ("alone", "state")
+        self.names = choose([("a",), ("a",), ("a", "b")]) if is_mapped else ()
+        self.kind, self.check_vma = choose(KINDS), choose([True, True, True, False])
+
+    def body(self, supply):
+        return Program(self.seed, supply, self.traits, self.names)()
+
+    def mapped(self, function):
+        """Gives each device's or index's results."""
+        if self.setting == "shard_map":
+            mesh = make_mesh(self.kind, **dict.fromkeys(self.names, 2))
+            specs = dict(in_specs=P(), out_specs=P(self.names), check_vma=self.check_vma)
+            return jax.shard_map(
+                lambda x: jax.tree.map(lambda y: y[None], function(x)), mesh=mesh, **specs
+            )
+        for name in self.names:
+            function = jax.vmap(function, in_axes=None, axis_name=name, axis_size=2)
+        return function
+
+    def function(self, transform=lambda function: function):
+        if self.setting == "vmap outside":
+            return self.mapped(transform(self.body))
+        return transform(self.mapped(self.body))
+
+    def outcomes(self):
+        found = collections.Counter()
+
+        def listing(function):
+            return lambda supply: found.update(outcomes(function, supply))
+
+        jax.eval_shape(self.function(listing), self.supply)
+        return found
+
+    def assert_close(self, actual, expected, are_gradients=False):
+        """A stored value is exact, but its gradient is rounded."""
+        assert types_of(actual) == types_of(expected)
+        digits = 1e-4 if self.traits.arithmetic == "float32" else 1e-12
+        if are_gradients:
+            digits = max(digits, 8 * float(jnp.finfo(self.traits.storage).eps))
+        for ours, theirs in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+            ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
+            is_finite = np.isfinite(theirs)
+            bound = digits * np.abs(theirs[is_finite]).max(initial=1)
+            np.testing.assert_allclose(ours[is_finite], theirs[is_finite], rtol=0, atol=bound)
+            # The original makes NaN of 0 times an infinity, and of 0 times NaN in a gradient.
+            if not are_gradients and not self.traits.has_infinities:
+                assert np.isnan(ours[~is_finite]).all()
+
+
+def is_replaced(outcome):
+    return not outcome.startswith("stays")
+
+
+def check_gradients(draw, backend):
+    expected = jax.jit(with_gradients(draw.function(), [draw.supply]))(draw.supply)
+    fast = draw.function(jaxmps.accelerate)
+
+    def both_ways(supply):
+        return with_gradients(fast, [supply])(supply), fast(supply)
+
+    calls = int(any(map(is_replaced, draw.outcomes())))
+    # On a GPU, XLA adds the gradients of the program's own gathers in any order.
+    checks = dict(calls=calls, repeats=backend != "cuda")
+    (values, gradients), again = run(both_ways, draw.supply, backend=backend, **checks)
+    draw.assert_close((values, again), (expected[0], expected[0]))
+    draw.assert_close(gradients, expected[1], are_gradients=True)
+
+
+class Model(nnx.Module):
+    """Runs a program, and changes itself in some of the ways that flax's modules do."""
+
+    def __init__(self, draw):
+        self.supply = nnx.Param(jnp.asarray(draw.supply))
+        self.average = nnx.BatchStat(jnp.zeros(()))
+        self.calls, self.is_training = 0, True
+        self.body, self.changes = draw.body, tuple(random.Random(draw.seed).sample(range(5), 3))
+
+    def step(self):
+        value, extras = self.body(self.supply[...] * (1 if self.is_training else 0.5))
+        if 0 in self.changes:
+            self.average[...] += value
+        if 1 in self.changes:
+            self.calls += 1
+        if 2 in self.changes:
+            self.is_training = not self.is_training
+        if 3 in self.changes:
+            self.sow(nnx.Intermediate, "seen", value)
+        popped = nnx.pop(self, nnx.Intermediate) if 4 in self.changes else None
+        return value, extras, jax.tree.leaves(popped)
+
+
+def check_state(draw):
+    """The model is passed by its method, and its weights change between the calls."""
+    ours, theirs = Model(draw), Model(draw)
+    fast, plain = jaxmps.accelerate(lambda step: step()), nnx.jit(Model.step)
+    for _ in range(2):
+        draw.assert_close(fast(ours.step), plain(theirs))
+        draw.assert_close(nnx.state(ours), nnx.state(theirs))
+        assert (ours.calls, ours.is_training) == (theirs.calls, theirs.is_training)
+        for model in (ours, theirs):
+            model.supply[...] = model.supply[::-1]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_values_and_gradients(exact_backend, seed):
-    function, supply = program_of(seed)
-    is_replaced = any(not name.startswith("stays") for name in outcomes(function, supply))
-    if not is_replaced:
-        assert "jaxmps_" not in str(jax.make_jaxpr(jaxmps.accelerate(function))(supply))
-        return
-    assert_unchanged(function, supply, backend=exact_backend, calls=1)
+def test_nothing_changes(exact_backend, seed):
+    draw = Draw(seed)
+    # Only the CPU has enough devices for a mesh.
+    backend = "cpu" if draw.setting == "shard_map" else exact_backend
+    with on(backend), jax.default_matmul_precision("highest"):
+        check_state(draw) if draw.setting == "state" else check_gradients(draw, backend)
 
 
-def test_the_programs_reach_every_kind_of_site(exact_backend):
-    found = collections.Counter()
-    for seed in range(30):
-        found.update(name.split()[0].rstrip(",") for name in outcomes(*program_of(seed)))
+def test_a_good_share_of_sites_is_replaced_in_every_setting(exact_backend):
+    found = collections.defaultdict(collections.Counter)
+    for draw in map(Draw, range(72)):
+        found[draw.setting] += draw.outcomes()
+    for setting, counts in found.items():
+        replaced = sum(count for outcome, count in counts.items() if is_replaced(outcome))
+        assert replaced > 0.4 * counts.total(), setting
+    every = functools.reduce(collections.Counter.__add__, found.values())
     norms = [f"{kind}_norm" for kind in ("batch", "group", "instance", "layer", "rms", "add_layer")]
-    assert found.keys() >= {*norms, "cross_entropy", "linear_cross_entropy", "stays:"}
+    kinds = {outcome.split()[0].rstrip(",") for outcome in every}
+    assert kinds >= {*norms, "cross_entropy", "linear_cross_entropy", "stays:"}

@@ -100,7 +100,7 @@ def test_a_head_of_many_blocks_moves_its_kernel_once(rng, name, kind):
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_a_split_head_as_a_gpu_runs_it(rng, monkeypatch, kind):
     """In one loop of three products, whose classes are filled up."""
-    monkeypatch.setattr(lowering, "Target", lambda *given, is_on_cpu: Target(*given))
+    monkeypatch.setattr(lowering, "Target", lambda *given, **_: Target(*given))
     subject = subjects_of_shape(4, 30, 18)["head"]
     subject = dataclasses.replace(
         subject,

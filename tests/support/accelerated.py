@@ -12,6 +12,11 @@ from harness import run, wide
 
 import jaxmps
 
+GATHERS = (
+    "stays: an Auto mesh may split an axis that the kernel would gather; use an Explicit mesh or "
+    "shard_map"
+)
+
 
 def at_any_size():
     """The tests' arrays are too small for a replacement to pay."""
@@ -61,12 +66,12 @@ def assert_unchanged(function, *args, backend, calls=2):
     assert_trees_close(actual, (expected, expected[0]))
 
 
-def assert_becomes(expected, function, *args, backend):
+def assert_becomes(expected, function, *args, backend, calls=1):
     """`expected` is one outcome, or how often each occurs."""
     expected = {expected: 1} if isinstance(expected, str) else expected
     assert outcomes(function, *args) == expected, jaxmps.explain(function, *args)
     is_replaced = any(not outcome.startswith("stays") for outcome in expected)
-    assert_unchanged(function, *args, backend=backend, calls=int(is_replaced))
+    assert_unchanged(function, *args, backend=backend, calls=calls * is_replaced)
 
 
 def assert_rounds_like(function, oracle, *args, backend, roundings):

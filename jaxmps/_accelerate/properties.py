@@ -1,0 +1,111 @@
+"""What a site may have beyond plain arithmetic on one device, and how to read that from a program.
+
+A formula's match says nothing about named axes, shardings, types or an operation's options, since
+matching looks through them. So they are read here from every node of a site, and each replacement
+lists those that it honours. A site with any other stays as it is, and so does one with an option
+that this file has never heard of.
+"""
+
+import enum
+import math
+from collections.abc import Collection, Iterable, Iterator, Set
+
+import jax
+import numpy as np
+
+from .._jax.graph import Node, Value
+
+
+class Property(enum.Enum):
+    """Each value is the reason that `explain` gives if the replacement does not honour it."""
+
+    UNKNOWN_OPTION = "it has an option or a placement that no kernel has"
+    TOO_LONG = "it reduces over more elements than a kernel can count"
+    WEAK_TYPE = "its result is weakly typed"
+    FLOAT64 = "it widens its input to float64"
+    UNCENTRED = "no kernel has its axes without subtracting the mean"
+    NAMED_AXIS = "only batch norm can take statistics over a named axis"
+    SUM_OF_COPIES = "it sums over a named axis along which its input does not vary"
+    MORE_VARYING = "its operands are not all split as its input is"
+    RESHARDED = "it changes its sharding midway"
+    SPLIT_REDUCTION = "the mesh splits an axis that it sums over"
+    SPLIT_STATISTICS = "the mesh splits the statistics that it returns"
+    GIVEN_STATISTICS = "only batch norm can take given statistics"
+    RETURNED_STATISTICS = "something else uses a value within it"
+    SUM_BEFORE = "only a row norm can take in the sum before it"
+    SHIFT = "a row norm cannot take in a shift"
+    RESIDUAL = "a row norm cannot take in a residual"
+
+
+def reason_against(unhonoured: Set[Property]) -> str | None:
+    return next((known.value for known in Property if known in unhonoured), None)
+
+
+# The parameters whose meaning terms.py, views.py or a site reads. Any other must be off.
+_UNDERSTOOD = {
+    *("axes", "axis", "broadcast_dimensions", "dimension", "dimension_numbers", "dimensions"),
+    *("dtype", "fill_value", "indices_are_sorted", "limit_indices", "mode", "new_dtype"),
+    *("new_sizes", "permutation", "precision", "preferred_element_type", "shape", "slice_sizes"),
+    *("start_indices", "strides", "unique_indices", "weak_type", "y"),
+    # These show in the results' types, which are read below.
+    *("concrete_mesh", "dst_sharding", "out_sharding", "sharding"),
+}
+# calls.py has vouched for these, whose parameters are programs and rules.
+_CALLS = ("gelu", "relu", "relu6")
+
+
+def _is_off(option: object) -> bool:
+    return option is None or option is False or option == ()
+
+
+def has_unknown_option(node: Node, root: Node) -> bool:
+    """`root` is the node in whose place, and with whose metadata, the replacement would run."""
+    context = node.equation.ctx
+    is_annotated = context.xla_metadata != root.equation.ctx.xla_metadata
+    if is_annotated or getattr(context, "compute_type", None):
+        return True
+    options = (value for name, value in node.params.items() if name not in _UNDERSTOOD)
+    return node.op not in _CALLS and not all(map(_is_off, options))
+
+
+def _is_placed_specially(value: Value) -> bool:
+    """In the host's memory, or waiting for a sum over devices."""
+    manual, spec = value.type.manual_axis_type, value.type.sharding.spec
+    is_unreduced = manual.unreduced or manual.reduced or spec.unreduced or spec.reduced
+    return bool(is_unreduced) or value.type.memory_space != jax.memory.Space.Device
+
+
+def _values_of(nodes: Iterable[Node]) -> list[Value]:
+    every = (value for node in nodes for value in (*node.inputs, *node.outputs))
+    return [value for value in every if value.constant is None]
+
+
+def arithmetic_type(nodes: Iterable[Node]) -> np.dtype:
+    """The type in which a replacement must compute to lose none of the nodes' digits."""
+    is_double = any(value.dtype == "float64" for node in nodes for value in node.outputs)
+    return np.dtype("float64" if is_double else "float32")
+
+
+def auto_devices(root: Node, values: Iterable[Value]) -> int:
+    """The size of the Auto mesh that the values are on, or that was set at the node, or else 1."""
+    with root.equation.ctx.manager:
+        meshes = {jax.sharding.get_abstract_mesh(), *(v.type.sharding.mesh for v in values)}
+    return max(math.prod(mesh.shape[name] for name in mesh.auto_axes) for mesh in meshes)
+
+
+def properties_of(nodes: Collection[Node], source: Value) -> Iterator[Property]:
+    """`source` is the array that the site normalises, or from which its logits come."""
+    varying = source.type.manual_axis_type.varying
+    for node in nodes:
+        if node.op in ("psum", "psum_invariant"):
+            names = {name for name in node.params["axes"] if not isinstance(name, int)}
+            yield from [Property.NAMED_AXIS] * bool(names)
+            is_of_copies = node.op == "psum_invariant" and not names <= varying
+            yield from [Property.SUM_OF_COPIES] * is_of_copies
+        yield from [Property.RESHARDED] * (
+            node.op == "reshard" and node.outputs[0].size >= source.size
+        )
+    for value in _values_of(nodes):
+        yield from [Property.UNKNOWN_OPTION] * _is_placed_specially(value)
+        yield from [Property.MORE_VARYING] * (not value.type.manual_axis_type.varying <= varying)
+    yield from [Property.FLOAT64] * (arithmetic_type(nodes) == "float64" != source.dtype)

@@ -1,0 +1,237 @@
+"""Draws programs of patterns, near misses and extra uses, in the settings where those can differ.
+
+A program is drawn from its seed while it is traced, so each trace makes the same one.
+"""
+
+import functools
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+ACTIVATIONS = [jax.nn.relu, jax.nn.silu, jax.nn.gelu, jax.nn.leaky_relu, jnp.tanh, jax.nn.elu]
+
+
+class Traits:
+    """What a program has drawn that its comparison must allow for."""
+
+    arithmetic = storage = jnp.dtype("float64")  # the narrowest types of each
+    has_infinities = False
+
+
+class Program:
+    """Its arrays are cut from `supply`. Along each named axis they are the same, or vary."""
+
+    def __init__(self, seed, supply, traits, names=()):
+        self.random, self.supply, self.extras = random.Random(seed), supply, []
+        self.traits, self.names = traits, names
+        self.mixes_types = self.rarely(0.3)
+        self.varying_share = self.one_of(0, 0.2, 0.5)
+
+    def one_of(self, *choices):
+        return self.random.choice(choices)
+
+    def rarely(self, chance=0.03):
+        return self.random.random() < chance
+
+    def seen(self, value):
+        """Now and then a value is used again, or is not quite what the pattern wants."""
+        if self.rarely():
+            self.extras.append(self.one_of(jnp.sin, jnp.positive)(value))
+        if self.rarely(0.015):
+            return self.one_of(lax.stop_gradient, jnp.flip, lambda v: 1.5 * v)(value)
+        return value
+
+    def some_names(self, chance):
+        return tuple(name for name in self.names if self.rarely(chance))
+
+    def stored(self, value):
+        """In a narrower type that holds it exactly, if the program mixes types."""
+        if not self.mixes_types or self.rarely(0.7):
+            return value
+        dtype = jnp.dtype(self.one_of("float32", "float32", "bfloat16", "float16"))
+        self.traits.storage = max(self.traits.storage, dtype, key=lambda t: jnp.finfo(t).eps)
+        exact = jnp.round(value * 32).clip(-256, 256) / 32
+        narrow = (lax.stop_gradient(exact) + (value - lax.stop_gradient(value))).astype(dtype)
+        return narrow.astype(value.dtype)
+
+    def with_any_type(self, value):
+        if self.mixes_types and self.rarely(0.2):
+            self.traits.arithmetic = jnp.dtype("float32")
+            return value.astype("float32")
+        return value
+
+    def parameter(self, shape, varying_share=None):
+        size = int(np.prod(shape))
+        start = self.random.randrange(self.supply.size - size)
+        value = self.supply[start : start + size].reshape(shape)
+        for name in self.some_names(varying_share or self.varying_share):
+            value = value * (1 - 0.3 * lax.axis_index(name).astype(value.dtype))
+        return self.with_any_type(self.stored(value))
+
+    def along(self, x, axes):
+        return self.parameter([n if axis in axes else 1 for axis, n in enumerate(x.shape)])
+
+    def over(self, names, collective, value):
+        """JAX takes several axes at once only if the value varies along all or none."""
+        varies = {name in jax.typeof(value).manual_axis_type.varying for name in names}
+        is_at_once = self.rarely(0.5) and len(varies) == 1
+        return functools.reduce(collective, [names] if is_at_once else names, value)
+
+    def mean(self, x, axes, names):
+        mean, names = self.local_mean(x, axes), self.some_names(0.5) if self.rarely() else names
+        return self.seen(self.over(names, lax.pmean, mean))
+
+    def local_mean(self, x, axes):
+        if self.rarely():
+            axes = self.axes(x)
+        if self.rarely():
+            return x.sum(axes, keepdims=True)
+        count = np.prod([x.shape[axis] for axis in axes]).item()
+        means = [
+            lambda: x.mean(axes, keepdims=True),
+            lambda: jnp.expand_dims(x.sum(axes) / count, axes),
+            lambda: x.sum(axes, keepdims=True) * (1 / count),
+            lambda: x.mean(axes[:1], keepdims=True).mean(axes[1:], keepdims=True),
+        ]
+        return self.one_of(*means)()
+
+    def axes(self, x):
+        every = tuple(range(x.ndim))
+        some = tuple(sorted(self.random.sample(every, self.random.randint(1, x.ndim))))
+        return self.one_of(every[-1:], every[-1:], every[:-1] or every, every[1:-1] or every, some)
+
+    def standardised(self, x, axes):
+        square = self.one_of(jnp.square, lambda x: x * x, lambda x: x**2)
+        names = self.some_names(self.one_of(0, 0.7))
+        mean = 0 if self.rarely(0.3) else self.mean(x, axes, names)
+        deviations = self.seen(x - mean) if isinstance(mean, jax.Array) else x
+        if isinstance(mean, jax.Array) and self.rarely(0.4):
+            variance = jnp.maximum(0, self.mean(square(x), axes, names) - square(mean))
+        else:
+            variance = self.mean(self.seen(square(deviations)), axes, names)
+        if self.rarely(0.15):
+            self.extras.append(0.9 * self.parameter(variance.shape) + 0.1 * variance)
+        if self.rarely(0.1):
+            kept = [self.random.randrange(x.ndim)]
+            deviations, variance = x - self.along(x, kept), jnp.exp(self.along(x, kept))
+        epsilon = self.one_of(0.5, 0.1)
+        if self.rarely():
+            return deviations / (jnp.sqrt(variance + 1) + epsilon)
+        if self.rarely(0.5):
+            return deviations * self.seen(lax.rsqrt(variance + epsilon))
+        return deviations / self.seen(jnp.sqrt(epsilon + variance))
+
+    def norm(self, x):
+        y = self.seen(x + self.parameter(x.shape)) if self.rarely(0.3) else x
+        y = self.seen(y + self.along(y, [y.ndim - 1])) if self.rarely(0.1) else y
+        if x.shape[-1] % 2 == 0 and x.ndim > 1 and self.rarely(0.3):
+            groups = y.reshape(*x.shape[:-1], 2, -1)
+            y = self.standardised(groups, (*range(1, x.ndim - 1), x.ndim)).reshape(x.shape)
+        else:
+            y = self.standardised(y, self.axes(x))
+        features = self.axes(x) if self.rarely(0.3) else [x.ndim - 1]
+        steps = [
+            lambda y: y * (self.one_of(0, 1) + self.along(x, features)),
+            lambda y: self.along(x, features) + y,
+            lambda y: y + self.one_of(x, self.parameter(x.shape)),
+            self.one_of(*ACTIVATIONS),
+        ]
+        if self.rarely(0.2):
+            self.random.shuffle(steps)
+        for step in steps:
+            y = y if self.rarely(0.3) else step(self.seen(y))
+        return y
+
+    def nested(self, block, x):
+        def alone(x):
+            outer, self.extras = self.extras, []
+            y = block(x)
+            inner, self.extras = self.extras, outer
+            return y, inner
+
+        def step(x, _):
+            y, extras = alone(x)
+            return y.astype(x.dtype), extras
+
+        def scanned(x):
+            # The carry must vary from the start wherever a step could make it vary.
+            return lax.scan(step, x + sum(0 * lax.axis_index(n) for n in self.names), length=2)
+
+        wrappers = [alone, jax.jit(alone), jax.checkpoint(alone), scanned]
+        y, extras = self.one_of(*wrappers, *[jax.vmap(alone)] * (x.ndim > 1))(x)
+        self.extras += extras
+        return y
+
+    def bias(self, logits):
+        bias = self.along(logits, [logits.ndim - 1] * (not self.rarely(0.2)))
+        if self.rarely(0.25) and bias.size > 1:
+            self.traits.has_infinities = True
+            return bias.at[..., 1].set(-jnp.inf)
+        return bias
+
+    def labels(self, shape, classes):
+        """Some are -1, and in a few programs some are out of range."""
+        exact = lax.stop_gradient(self.parameter(shape).astype("float64"))
+        return jnp.floor(99 * exact).astype(int) % (classes + 1 + self.rarely(0.15)) - 1
+
+    def terms(self, logits, labels):
+        classes = logits.shape[-1]
+
+        def picked():
+            log_p = self.seen(jax.nn.log_softmax(logits))
+            return -jnp.take_along_axis(log_p, labels[..., None], -1)[..., 0]
+
+        def dense():
+            return self.parameter(logits.shape) * (self.labels(logits.shape, 2) > 0)
+
+        def masked():
+            nudge = self.parameter(logits.shape)
+            t = dense() + (nudge - lax.stop_gradient(nudge))  # so that its zeros are learned too
+            return -jnp.where(t != 0, t * jax.nn.log_softmax(logits), 0).sum(-1)
+
+        losses = [
+            *[lambda: optax.softmax_cross_entropy_with_integer_labels(logits, labels)] * 4,
+            picked,
+            lambda: optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, classes)),
+            lambda: -(self.seen(jax.nn.log_softmax(logits)) * dense()).sum(-1),
+            masked,
+        ]
+        return self.seen(self.one_of(*losses)())
+
+    def loss(self, x):
+        classes = self.one_of(x.shape[-1], 5)
+        logits = self.seen(x @ self.parameter((x.shape[-1], classes)))
+        if self.rarely(0.5):
+            logits = self.seen(logits + self.bias(logits))
+        if self.rarely(0.3):
+            logits = 2 * jnp.tanh(logits / self.one_of(2, 2, 3))
+        if self.rarely(0.2):
+            logits = logits[1:]
+        logits = logits.astype("float64") if self.rarely(0.5) else logits
+        logits = self.stored(logits) if not self.traits.has_infinities else logits
+        labels = self.labels(logits.shape[:-1], classes)
+        terms, weights = self.terms(logits, labels), self.parameter(labels.shape, 0.7)
+        is_real = (labels >= 0) & (labels < classes)
+        means = [
+            terms.mean,
+            lambda: terms.mean(0).sum(),
+            lambda: (terms * weights).sum(),
+            lambda: (terms * weights).sum() / jnp.exp(weights).sum(),
+            lambda: jnp.where(is_real, terms, self.one_of(0, 0, 1)).mean(),
+            lambda: jnp.where(weights > 0, terms, 0).sum(),
+            lambda: (terms * terms).mean(),
+        ]
+        value, names = self.one_of(*means)(), self.some_names(0.5)
+        return self.over(names, self.one_of(lax.psum, lax.pmean), value)
+
+    def __call__(self):
+        sizes = [self.one_of(2, 4, 4, 6), *(self.one_of(1, 3, 4, 4, 6) for _ in range(3))]
+        x = self.parameter(sizes[: self.random.randint(2, 4)], self.one_of(None, 0.9))
+        for _ in range(2):
+            x = self.nested(self.norm, x) if self.rarely(0.4) else self.norm(x)
+            x = x.swapaxes(1, -1) if self.rarely(0.2) else x
+        return self.loss(x), self.extras
