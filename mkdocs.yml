@@ -20,7 +20,7 @@ nav:
       - porting-from-mps.md
       - custom-kernels.md
       - examples.md
-  - Running it: [backends.md, apple.md, performance.md, troubleshooting.md]
+  - Running it: [backends.md, apple.md, performance.md, troubleshooting.md, CHANGELOG.md]
   - API reference: [api/functions.md, api/layers.md, api/mps.md]
   - Developing: [CONTRIBUTING.md, architecture.md, writing-kernels.md]
 

@@ -1,4 +1,4 @@
-"""Adds the README and the examples to the site, and points the pages' links at them."""
+"""Adds the README, the changelog and the examples to the site, and points links at them."""
 
 import re
 from pathlib import Path
@@ -12,6 +12,7 @@ ROOT = Path(__file__).parent.parent
 def on_files(files: Files, config: MkDocsConfig) -> Files:
     readme = (ROOT / "README.md").read_text("utf-8")
     pages = {"index.md": readme.replace("](docs/", "](").replace("](examples)", "](examples.md)")}
+    pages["CHANGELOG.md"] = (ROOT / "CHANGELOG.md").read_text("utf-8").replace("](docs/", "](")
     pages["examples.md"] = "# Examples\n" + "".join(
         f"\n## {path.name} {{#{path.stem}}}\n\n````python\n{path.read_text('utf-8')}````\n"
         for path in sorted(ROOT.glob("examples/*.py"))
