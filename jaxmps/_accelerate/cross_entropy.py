@@ -181,10 +181,12 @@ class CrossEntropy(Site):
     def given_indices(self, arrays: Arrays, real: np.dtype) -> Indices:
         indices = as_int32(self.given_labels(arrays))
         is_valid = (indices >= 0) & (indices < self.classes.size)
-        # 0 / 0 makes the NaN. A constant one would stop a healthy program under `jax.debug_nans`.
-        nan_or_zero = jnp.zeros_like(indices, real)
-        if not self.is_one_hot:
-            nan_or_zero /= is_valid.astype(real)
+        # The root of -1 makes the NaN. A constant one would stop a healthy program under
+        # `jax.debug_nans`, and jaxlib 0.10.2 folds 0 / 0 to 0 inside small sums on the CPU.
+        if self.is_one_hot:
+            nan_or_zero = jnp.zeros_like(indices, real)
+        else:
+            nan_or_zero = jnp.sqrt(is_valid.astype(real) - 1)
         if self._keeps_softmax:
             return Indices(jnp.where(is_valid, indices, -1), None, nan_or_zero)
         return Indices(jnp.where(is_valid, indices, 0), is_valid, nan_or_zero)

@@ -108,6 +108,35 @@ def test_a_count_spans_its_named_axis(exact_backend, x, is_inside, in_axes):
     assert_trees_close((y, moments), mapped(norm)(x))
 
 
+@pytest.mark.parametrize("varying", ["x", "gamma"])
+@pytest.mark.parametrize("is_ours", [False, True], ids=["by hand", "jaxmps.batch_norm"])
+def test_statistics_over_two_axes_with_a_value_that_varies_along_one(on_cpus, x, varying, is_ours):
+    def by_hand(x, gamma):
+        def mean(value):
+            return lax.pmean(lax.pmean(value.mean(0, keepdims=True), "a"), "b")
+
+        deviations = x - mean(x)
+        return jax.nn.relu(deviations * lax.rsqrt(mean(deviations**2) + 0.1) * gamma[None])
+
+    def ours(x, gamma):
+        options = dict(epsilon=0.1, activation="relu", axis_name=("a", "b"))
+        return jaxmps.batch_norm(x, gamma, **options)[0]
+
+    def mapped(norm):
+        def shard(x, gamma):
+            a, b = lax.axis_index("a"), lax.axis_index("b")
+            return norm(x + b, gamma) if varying == "x" else norm(x * (1 + a) + b, gamma + b)
+
+        return jax.shard_map(shard, mesh=make_mesh(a=2, b=2), in_specs=P(), out_specs=P(("a", "b")))
+
+    args = x, x[0]
+    fast = mapped(ours) if is_ours else jaxmps.accelerate(mapped(by_hand))
+    # A site stays if x is the same along one of the axes that its statistics span.
+    calls = int(is_ours or varying == "gamma")
+    actual = run(with_gradients(fast, args), *args, backend="cpu", calls=calls)
+    assert_trees_close(actual, jax.jit(with_gradients(mapped(by_hand), args))(*args))
+
+
 @pytest.fixture(params=[name for name in BACKENDS if name not in ("reference", "metal", "mps")])
 def any_backend(request, x64, monkeypatch):
     """For the conventions, which each backend's plans must follow."""
@@ -129,6 +158,18 @@ def test_a_soft_cap_takes_minus_infinity_to_its_limit(any_backend, head, cause):
         return by_indices(2 * jnp.tanh(logits / 2), labels).mean()
 
     assert_becomes(HEAD, function, hidden, weights, backend=any_backend)
+
+
+def test_a_label_out_of_range_spoils_a_weighted_mean_without_gradients(exact_backend, head):
+    hidden, weights, labels = head
+    labels = np.where(np.arange(len(labels)) == 1, CLASSES, labels)
+
+    def function(hidden, weights, labels, shares):
+        return (by_indices(hidden @ weights, labels) * shares).sum() / jnp.exp(shares).sum()
+
+    args = hidden, weights, labels, hidden[:, 0]
+    assert np.isnan(function(*args))
+    assert np.isnan(run(jaxmps.accelerate(function), *args, backend=exact_backend))
 
 
 def picked(logits, labels):

@@ -133,6 +133,7 @@ def check_state(draw):
             model.supply[...] = model.supply[::-1]
 
 
+@pytest.mark.filterwarnings("ignore:Using 'Module.sow")  # Programs in the wild still do.
 @pytest.mark.parametrize("seed", SEEDS)
 def test_nothing_changes(exact_backend, seed):
     draw = Draw(seed)

@@ -52,6 +52,12 @@ def _measure(spec: NormSpec, shards: Shards, backend: Request, inputs: NormInput
 
 
 def _psum(shards: Shards, share: jax.Array) -> jax.Array:
+    # JAX sums over several mesh axes only if the value varies along all of them or none.
+    varying = jax.typeof(share).manual_axis_type.varying
+    meshed = [n for n in shards.axis_name if n in jax.sharding.get_abstract_mesh().manual_axes]
+    missing = tuple(name for name in meshed if name not in varying)
+    if 0 < len(missing) < len(meshed):
+        share = lax.pcast(share, missing, to="varying")
     # JAX's psum over a vmap axis mistakes the explicit sharding of the other axes.
     return call_with_auto_axes(lambda x: [lax.psum(x, **shards._asdict())], share, [share])[0]
 
