@@ -57,7 +57,7 @@ def _accelerated(
 
 
 def _is_under_another_interpreter(arguments: object) -> bool:
-    """Such as `jet` or quax, which have rules for JAX's operations and none for ours."""
+    """Interpreters such as `jet` and quax have rules for JAX's operations, but none for ours."""
     kinds = {type(leaf) for leaf in jax.tree.leaves(arguments, is_nnx_object)}
     tracers = (kind for kind in kinds if issubclass(kind, jax.core.Tracer))
     return any(not kind.__module__.startswith("jax._") for kind in tracers)
@@ -77,7 +77,7 @@ class _Accelerated:
         self._has_warned = False
 
     def _key_for(self, call: Crossing) -> Static[PureCall] | str:
-        """Or else the reason why no compiled program can serve."""
+        """Gives the call's cache key, or the reason why no compiled program can serve it."""
         try:
             more = None if call.has_function else snapshot_of_function(self._function)
             static = call.static.with_key(more)

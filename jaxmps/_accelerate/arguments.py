@@ -61,7 +61,7 @@ class Outcome(NamedTuple):
 
 
 class PureCall(NamedTuple):
-    """With stand-ins for its nnx objects, whose state is apart."""
+    """A call whose nnx objects are replaced by stand-ins, with their state held in `state`."""
 
     # None unless it has state, since JAX's caches would keep it, and its closure, alive.
     function: Function | None

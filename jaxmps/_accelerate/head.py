@@ -102,7 +102,7 @@ class Head(Site):
         return found
 
     def keeps_splits(self, devices: int) -> bool:
-        """Of all but the hidden states' width, where XLA would have summed all the logits."""
+        """The head gathers only a split width, for which XLA would all-reduce the logits."""
         return True
 
     def _apply_mean(self, arrays: Arrays, terms: Array) -> Array:

@@ -86,8 +86,10 @@ class Norm(Site):
         is_kept = [any(d.overlaps(k) for d in axis for k in self.kept) for axis in split]
         most = 2**31 if self.form.kind == "row" else 2**32
         # A named axis can only raise the count, which the function then checks for itself.
-        found |= {Property.TOO_LONG} if self.result.size >= most * size_of(self.kept) else set()
-        found |= {Property.SPLIT_REDUCTION} if not all(is_kept) else set()
+        if self.result.size >= most * size_of(self.kept):
+            found.add(Property.TOO_LONG)
+        if not all(is_kept):
+            found.add(Property.SPLIT_REDUCTION)
         if any(is_kept) and Property.RETURNED_STATISTICS in found:
             found.add(Property.SPLIT_STATISTICS)
         return found
@@ -102,7 +104,7 @@ class Norm(Site):
         return False
 
     def _forms(self) -> list[Form]:
-        """Those that have its axes, the best first."""
+        """The kernel layouts that fit this norm's axes, the best first."""
         varying = [self.arrays[name][-1].digits for name in _PARAMETERS if name in self.arrays]
         digits = [digit for digits in varying for digit in digits]
         rows = row_form(self.result.shape, self.kept, digits)

@@ -99,13 +99,16 @@ def properties_of(nodes: Collection[Node], source: Value) -> Iterator[Property]:
     for node in nodes:
         if node.op in ("psum", "psum_invariant"):
             names = {name for name in node.params["axes"] if not isinstance(name, int)}
-            yield from [Property.NAMED_AXIS] * bool(names)
-            is_of_copies = node.op == "psum_invariant" and not names <= varying
-            yield from [Property.SUM_OF_COPIES] * is_of_copies
-        yield from [Property.RESHARDED] * (
-            node.op == "reshard" and node.outputs[0].size >= source.size
-        )
+            if names:
+                yield Property.NAMED_AXIS
+            if node.op == "psum_invariant" and not names <= varying:
+                yield Property.SUM_OF_COPIES
+        if node.op == "reshard" and node.outputs[0].size >= source.size:
+            yield Property.RESHARDED
     for value in _values_of(nodes):
-        yield from [Property.UNKNOWN_OPTION] * _is_placed_specially(value)
-        yield from [Property.MORE_VARYING] * (not value.type.manual_axis_type.varying <= varying)
-    yield from [Property.FLOAT64] * (arithmetic_type(nodes) == "float64" != source.dtype)
+        if _is_placed_specially(value):
+            yield Property.UNKNOWN_OPTION
+        if not value.type.manual_axis_type.varying <= varying:
+            yield Property.MORE_VARYING
+    if arithmetic_type(nodes) == "float64" and source.dtype != "float64":
+        yield Property.FLOAT64

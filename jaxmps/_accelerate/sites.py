@@ -188,9 +188,8 @@ class Site(abc.ABC):
 
     def why_gathered(self) -> str | None:
         """For an Auto mesh that tracing shows. choice_by_use.py deals with one that it does not."""
-        if (devices := auto_devices(self.root, self.inputs())) > 1 and not self.keeps_splits(
-            devices
-        ):
+        devices = auto_devices(self.root, self.inputs())
+        if devices > 1 and not self.keeps_splits(devices):
             return (
                 "an Auto mesh may split an axis that the kernel would gather; "
                 "use an Explicit mesh or shard_map"

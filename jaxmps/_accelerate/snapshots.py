@@ -73,9 +73,8 @@ def _parts(value: object) -> list[object]:
 def snapshot(value: object, depth: int = _DEEPEST) -> Hashable:
     """Equal for two values only if a function cannot tell them apart. Raises CanChange."""
     if isinstance(value, numbers.Number | np.generic):
-        return type(value).__name__, repr(
-            value
-        )  # since 1 == 1.0 == True, 0.0 == -0.0 and nan != nan
+        # Equality will not do, since 1 == 1.0 == True, 0.0 == -0.0 and nan != nan.
+        return type(value).__name__, repr(value)
     if isinstance(value, jax.core.Tracer) or depth == 0:
         raise CanChange("an object that holds a traced array, or itself")
     if isinstance(value, jax.Array):

@@ -15,18 +15,7 @@ from .views import Access, chain
 
 ELEMENTWISE = {
     *("abs", "add", "convert_element_type", "div", "eq", "erf", "erfc", "exp", "ge", "gelu"),
-    *(
-        "integer_pow",
-        "is_finite",
-        "log",
-        "logistic",
-        "max",
-        "mul",
-        "ne",
-        "neg",
-        "pow",
-        "relu",
-    ),
+    *("integer_pow", "is_finite", "log", "logistic", "max", "mul", "ne", "neg", "pow", "relu"),
     *("relu6", "rsqrt", "select_n", "sqrt", "square", "stop_gradient", "sub", "tanh"),
 }
 COMMUTATIVE = {"add", "dot", "eq", "max", "ne"}
