@@ -31,7 +31,7 @@ _State = TypeVar("_State")
 _NO_STATE = object()
 
 
-class _Options(call.Options):
+class _KeywordsWithResidual(call.NormKeywords):
     residual: jax.Array | None
 
 
@@ -53,8 +53,8 @@ def _options(
     layer: "BatchNorm | GroupNorm",
     given: call.Elements,
     *promoted: jax.Array | None,
-) -> _Options:
-    return _Options(
+) -> _KeywordsWithResidual:
+    return _KeywordsWithResidual(
         channel_axis=1,
         epsilon=layer.eps,
         activation=layer.activation,

@@ -33,7 +33,7 @@ def _call(
     given: call.Elements,
     sizes: tuple[int, ...],
     axis_name: Hashable | None,
-) -> call.Call:
+) -> call.LayerCall:
     """Declares the parameters in flax's order, so that each gets the same random key."""
     scale = bias = None
     if layer.use_scale:
@@ -43,7 +43,7 @@ def _call(
     dtype = layer.dtype
     if dtype is None:
         dtype = call.result_type(given.x, given.residual, scale, bias)
-    return call.Call(check, layer, given, scale, bias, dtype, axis_name)
+    return call.LayerCall(check, layer, given, scale, bias, dtype, axis_name)
 
 
 class BatchNorm(nn.BatchNorm):

@@ -32,7 +32,7 @@ def _call(
     layer: _Layer,
     given: call.Elements,
     *statistics: nnx.Variable[jax.Array],
-) -> tuple[call.Call, list[jax.Array]]:
+) -> tuple[call.LayerCall, list[jax.Array]]:
     """The call, and the values of the statistics."""
     variables = (*statistics, layer.scale, *(() if isinstance(layer, RMSNorm) else (layer.bias,)))
     arrays: Any = (given.x, *(None if v is None else v[...] for v in variables))
@@ -45,7 +45,9 @@ def _call(
     dtype = layer.dtype
     if dtype is None:
         dtype = call.result_type(x, given.residual, scale, bias, *(() if is_custom else values))
-    return call.Call(check, layer, given._replace(x=x), scale, bias, dtype, layer.axis_name), values
+    return call.LayerCall(
+        check, layer, given._replace(x=x), scale, bias, dtype, layer.axis_name
+    ), values
 
 
 class BatchNorm(nnx.BatchNorm):

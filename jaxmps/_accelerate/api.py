@@ -9,7 +9,7 @@ import jax
 from jax import lax
 
 from .._checks import Checker
-from .arguments import Crossing, Function, Outcome, PureCall, Static
+from .arguments import CallResults, Crossing, Function, PureCall, Static
 from .costs import Limits, expected_limits
 from .nnx_state import is_nnx_object, update_context
 from .report import table
@@ -19,7 +19,7 @@ from .snapshots import CanChange, snapshot_of_function
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_Packed = tuple[Static[Outcome], Sequence[jax.Array]]
+_Packed = tuple[Static[CallResults], Sequence[jax.Array]]
 
 # Outside `jax.jit`, a function is compiled for this many sets of arguments that are not arrays. A
 # number that changes with each call would otherwise cost a compilation, and its memory, each time.
@@ -37,7 +37,7 @@ def _search(
     limits: Limits | None,
     static: Static[PureCall],
     arrays: Sequence[jax.Array],
-) -> tuple[Search, Static[Outcome]]:
+) -> tuple[Search, Static[CallResults]]:
     def traced(arrays: Sequence[jax.Array]) -> _Packed:
         return Static.split(static.joined(arrays).run(check, function))
 

@@ -52,7 +52,7 @@ class Static(Generic[_Tree]):
 jax.tree_util.register_static(Static)
 
 
-class Outcome(NamedTuple):
+class CallResults(NamedTuple):
     """A pure call's results. The first two have stand-ins for their nnx objects."""
 
     result: object
@@ -69,7 +69,7 @@ class PureCall(NamedTuple):
     kwargs: dict[str, object]
     state: tuple[object, ...]
 
-    def run(self, check: Checker, function: Function) -> Outcome:
+    def run(self, check: Checker, function: Function) -> CallResults:
         """`function` serves if the call has none."""
         copies = nnx_state.Copies(self.state)
         own, args, kwargs = call = nnx_state.put_back(self[:3], copies.objects)
@@ -77,7 +77,7 @@ class PureCall(NamedTuple):
         result = (function if own is None else own)(*args, **kwargs)
         (result, edits), returned = nnx_state.taken_out((result, watch.edits()))
         _refuse_opaque_results(check, (result, edits), self)
-        return Outcome(result, edits, copies.changes(returned))
+        return CallResults(result, edits, copies.changes(returned))
 
 
 def _refuse_opaque_results(check: Checker, results: object, call: PureCall) -> None:
@@ -107,7 +107,7 @@ class Crossing:
         rest, self._objects = nnx_state.taken_out(self._given)
         self.static, self.arrays = Static.split(PureCall(*rest, nnx_state.split(self._objects)))
 
-    def finish(self, outcome: Outcome) -> object:
+    def finish(self, outcome: CallResults) -> object:
         """Makes the function's changes in the caller's objects, and gives its result."""
         result, edits = nnx_state.put_back(outcome[:2], outcome.changes.apply(self._objects))
         if edits:

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .._backends.choice import Request, expected_backend, expects_plugin
-from .._jax.graph import Node, Value
 from .._ops.loss.class_slices import FEWEST_CLASSES
-from .cross_entropy import CrossEntropy
-from .head import Head
-from .norm_site import Norm
+from .cross_entropy import LossSite
+from .graph import JaxprNode, JaxprValue
+from .head import HeadSite
+from .norm_site import NormSite
 from .sites import Site, is_view
 from .terms import ELEMENTWISE
 from .views import is_float, source
@@ -80,7 +80,9 @@ def expected_limits(request: Request) -> Limits | None:
     return CPU_LIMITS if backend.device.is_cpu else GPU_LIMITS
 
 
-def _nearest_product(start: Iterable[Node], step: Callable[[Node], Iterable[Node]]) -> str | None:
+def _nearest_product(
+    start: Iterable[JaxprNode], step: Callable[[JaxprNode], Iterable[JaxprNode]]
+) -> str | None:
     nodes = [*start]
     for node in nodes:
         if node.op in _PRODUCTS:
@@ -90,8 +92,8 @@ def _nearest_product(start: Iterable[Node], step: Callable[[Node], Iterable[Node
     return None
 
 
-def _products_around(norm: Norm) -> set[str | None]:
-    def producers(values: Iterable[Value]) -> list[Node]:
+def _products_around(norm: NormSite) -> set[str | None]:
+    def producers(values: Iterable[JaxprValue]) -> list[JaxprNode]:
         return [v.producer for v in values if v.producer and v.size * 2 >= norm.result.size]
 
     before = _nearest_product(
@@ -101,7 +103,7 @@ def _products_around(norm: Norm) -> set[str | None]:
     return {before, after} - {None}
 
 
-def placed(norm: Norm) -> Norm:
+def placed(norm: NormSite) -> NormSite:
     """XLA runs convolutions with the channels last, so beside one, moving them there is free."""
     if norm.is_own or "conv_general_dilated" not in _products_around(norm):
         return norm
@@ -109,28 +111,28 @@ def placed(norm: Norm) -> Norm:
     return norm if moved.obstacle() else moved
 
 
-def _users(value: Value) -> list[Node]:
+def _users(value: JaxprValue) -> list[JaxprNode]:
     """Of it and of its views."""
     return [
         n for user in value.users for n in (_users(user.outputs[0]) if is_view(user) else [user])
     ]
 
 
-def _has_step_before(norm: Norm) -> bool:
+def _has_step_before(norm: NormSite) -> bool:
     """One whose result XLA would never store. Products take in a sum themselves."""
     x = source(norm.arrays["x"][-1].value)
     is_step = x.op in ELEMENTWISE - {"add", "sub"}
     return is_step and not x.is_result and norm.nodes.issuperset(_users(x))
 
 
-def _has_step_after(norm: Norm) -> bool:
+def _has_step_after(norm: NormSite) -> bool:
     """A sum that follows the bare norm is a skip connection, which another norm takes in."""
     steps = ELEMENTWISE if norm.activation else ELEMENTWISE - {"add"}
     users = _users(norm.result)
     return bool(users) and not norm.result.is_result and all(user.op in steps for user in users)
 
 
-def _of_norm(norm: Norm, limits: Limits) -> str | None:
+def _of_norm(norm: NormSite, limits: Limits) -> str | None:
     form, x = norm.form, norm.operands["x"].arrangement
     features = math.prod(x.shape[axis] for axis in form.feature_axes)
     least = limits.image_elements if len(x.shape) > 2 else limits.dense_elements
@@ -152,13 +154,13 @@ def _of_norm(norm: Norm, limits: Limits) -> str | None:
     return None
 
 
-def _has_other_gradient(loss: CrossEntropy) -> bool:
+def _has_other_gradient(loss: LossSite) -> bool:
     """XLA writes the sum of all the logits' gradients as one array, but ours must stand apart."""
     others = (user for user in _users(loss.logits[-1].value) if user not in loss.nodes)
     return any(user.op != "stop_gradient" and any(map(is_float, user.outputs)) for user in others)
 
 
-def _of_loss(loss: CrossEntropy, limits: Limits) -> str | None:
+def _of_loss(loss: LossSite, limits: Limits) -> str | None:
     classes = loss.classes.size
     least = limits.logits_of_few_classes if classes <= _FEW_CLASSES else limits.logits
     if math.prod(loss.shape) < least:
@@ -172,7 +174,7 @@ def _of_loss(loss: CrossEntropy, limits: Limits) -> str | None:
     return None
 
 
-def _of_head(head: Head, limits: Limits) -> str | None:
+def _of_head(head: HeadSite, limits: Limits) -> str | None:
     classes = head.loss.classes.size
     if classes < max(_HEAD_CLASSES, _HEAD_CLASSES_PER_WIDTH * head.width):
         return "there are too few classes to gain"
@@ -186,7 +188,7 @@ def _of_head(head: Head, limits: Limits) -> str | None:
 
 def needs_gradient(site: Site, limits: Limits) -> bool:
     """Whether it pays only with its backward pass, as most norms do."""
-    if not isinstance(site, Norm) or site.is_own:
+    if not isinstance(site, NormSite) or site.is_own:
         return False
     return site.form.kind not in limits.forward_gains
 
@@ -194,10 +196,10 @@ def needs_gradient(site: Site, limits: Limits) -> bool:
 def why_slower(site: Site, limits: Limits) -> str | None:
     """None if the replacement pays."""
     match site:
-        case Norm(is_own=False):
+        case NormSite(is_own=False):
             return _of_norm(site, limits)
-        case CrossEntropy():
+        case LossSite():
             return _of_loss(site, limits)
-        case Head():
+        case HeadSite():
             return _of_head(site, limits)
     return None

@@ -10,17 +10,16 @@ import numpy as np
 from jax import lax
 
 from .._backends.choice import requested_backend
-from .._jax.graph import Node, Value
-from .._jax.markers import either, label
-from .._jax.replay import Arrays
 from .._ops.loss.arguments import as_int32
 from .._ops.loss.class_slices import keeps_any_split
 from .._ops.loss.cross_entropy import parsed_cross_entropy
 from .._ops.loss.entropy import Entropy
 from .._ops.loss.spec import SOFTMAX, LossInputs, LossSpec
 from .digits import Axes, Digit, counting, joined, size_of
-from .patterns import Match, Pattern, Use, matches
+from .graph import JaxprNode, JaxprValue
+from .patterns import Match, Pattern, Use, either, label, matches
 from .properties import Property, arithmetic_type
+from .replay import Arrays
 from .sites import Operand, Site, described, nodes_between
 from .views import Access, Chain, is_float
 
@@ -84,8 +83,8 @@ class Indices(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CrossEntropy(Site):
-    terms: Value  # one for each position
+class LossSite(Site):
+    terms: JaxprValue  # one for each position
     logits: Chain
     labels: Chain
     classes: Digit
@@ -137,7 +136,7 @@ class CrossEntropy(Site):
     def replacement(self) -> str:
         return "jaxmps.cross_entropy"
 
-    def inputs(self) -> list[Value]:
+    def inputs(self) -> list[JaxprValue]:
         return [o.value for o in (self.logits_operand(), self.labels_operand()) if o]
 
     @property
@@ -237,7 +236,7 @@ def _indices_of_one_hot(labels: Access, classes: Digit) -> Chain | None:
     return None
 
 
-def _site(node: Node, match: Match, sign: int) -> CrossEntropy | None:
+def _site(node: JaxprNode, match: Match, sign: int) -> LossSite | None:
     (result,), uses = node.outputs, match.shared("x")
     logits, *others = map(_by_class, uses)
     classes = [digit for digit in logits[0].digits if digit.counter != 0]
@@ -249,7 +248,7 @@ def _site(node: Node, match: Match, sign: int) -> CrossEntropy | None:
     if any(other[0].digits != labels[0].digits for other in others):
         return None
     indices = _indices_of_one_hot(labels[-1], classes[0]) if is_float(labels[0].value) else None
-    return CrossEntropy(
+    return LossSite(
         origin=node,
         result=result,
         nodes=nodes_between(
@@ -270,7 +269,7 @@ def _site(node: Node, match: Match, sign: int) -> CrossEntropy | None:
     )
 
 
-def cross_entropy_at(node: Node) -> CrossEntropy | None:
+def cross_entropy_at(node: JaxprNode) -> LossSite | None:
     if node.op not in _FORMULAS or not is_float(node.outputs[0]):
         return None
     pattern, sign = _FORMULAS[node.op]

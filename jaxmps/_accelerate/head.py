@@ -9,16 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._jax.graph import Node, Value
-from .._jax.markers import either, label
-from .._jax.replay import Arrays, bind, conformed
 from .._jax.sharding import vary_together
 from .._ops.head.api import parsed_head
 from .._ops.head.spec import HeadInputs, Precision
-from .cross_entropy import CrossEntropy
+from .cross_entropy import LossSite
 from .digits import Arrangement, Axes, Digit, counting, joined
-from .patterns import Match, matches
+from .graph import JaxprNode, JaxprValue
+from .patterns import Match, either, label, matches
 from .properties import Property
+from .replay import Arrays, bind, conformed
 from .sites import Operand, Site, described, is_view, nodes_between
 from .views import Access, is_cast, is_float
 
@@ -31,7 +30,7 @@ def _logits(hidden: Array, kernel: Array, bias: Array, *, cap: Array) -> Array:
     return either(logits, cap * jnp.tanh(logits / cap))
 
 
-def _is_linear(node: Node, value: Value) -> bool:
+def _is_linear(node: JaxprNode, value: JaxprValue) -> bool:
     """In that operand, and 0 where it is 0."""
     if node.op == "select_n":
         return all(case is value or case.constant == 0 for case in node.inputs[1:])
@@ -40,7 +39,7 @@ def _is_linear(node: Node, value: Value) -> bool:
     return value is node.inputs[0] and (node.op == "div" or is_view(node))
 
 
-def _mean_after(terms: Value) -> list[Node]:
+def _mean_after(terms: JaxprValue) -> list[JaxprNode]:
     """The linear steps from the terms to one number, or none. Any masked or nested mean is such."""
     steps, value = [], terms
     while (node := value.sole_user) and _is_linear(node, value) and is_float(node.outputs[0]):
@@ -54,9 +53,9 @@ def _mean_after(terms: Value) -> list[Node]:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Head(Site):
-    loss: CrossEntropy
-    product: Node
+class HeadSite(Site):
+    loss: LossSite
+    product: JaxprNode
     hidden: Operand
     kernel: Operand
     bias: Operand | None
@@ -64,7 +63,7 @@ class Head(Site):
     # Drops positions from the hidden states, where the program drops them from the logits.
     window: tuple[slice, ...]
     onto_terms: Arrangement
-    mean: Sequence[Node]
+    mean: Sequence[JaxprNode]
 
     @property
     def width(self) -> int:
@@ -81,7 +80,7 @@ class Head(Site):
     def replacement(self) -> str:
         return "jaxmps.linear_cross_entropy"
 
-    def inputs(self) -> list[Value]:
+    def inputs(self) -> list[JaxprValue]:
         operands = (self.hidden, self.kernel, self.bias, self.loss.labels_operand())
         steps = {self.loss.root, *self.mean}
         factors = [
@@ -176,8 +175,8 @@ def _before_slice(
 
 
 def _head(
-    loss: CrossEntropy, match: Match, positions: Axes, left: Axes, window: tuple[slice, ...]
-) -> Head | str | None:
+    loss: LossSite, match: Match, positions: Axes, left: Axes, window: tuple[slice, ...]
+) -> HeadSite | str | None:
     hidden_use, kernel_use = match.all("hidden")[0], match.all("kernel")[0]
     product = match.all("product")[0].chain[-1].value
     assert hidden_use.reduction and product.producer
@@ -202,7 +201,7 @@ def _head(
         return "no mean or sum follows, or something else uses the terms"
     ends = [use.chain for name in ("hidden", "kernel", "bias") for use in match.all(name)]
     views = nodes_between(loss.terms, [*ends, loss.labels])
-    head = Head(
+    head = HeadSite(
         origin=loss.origin,
         result=mean[-1].outputs[0],
         nodes=views | {*mean},
@@ -221,7 +220,7 @@ def _head(
     return head.obstacle() or head
 
 
-def head_around(loss: CrossEntropy) -> Head | str | None:
+def head_around(loss: LossSite) -> HeadSite | str | None:
     """None if no product makes the logits, and a reason if one does but must stay."""
     logits, positions = loss.logits[-1], counting(loss.terms.shape)
     unsliced = logits, positions, positions, ()

@@ -1,6 +1,6 @@
 """Notices what looks like a norm or a cross entropy and is none that is known, for `explain`."""
 
-from .._jax.graph import Node, Value
+from .graph import JaxprNode, JaxprValue
 from .norm_rules import statistics_behind
 from .terms import terms
 from .views import Access, source
@@ -8,25 +8,25 @@ from .views import Access, source
 _SQUARES = ("square", "mul", "integer_pow", "pow")
 
 
-def _has_epsilon(root: Node) -> bool:
+def _has_epsilon(root: JaxprNode) -> bool:
     under = source(root.inputs[0]).producer
     return bool(under and under.op == "add" and any(v.constant is not None for v in under.inputs))
 
 
-def _is_root(node: Node) -> bool:
+def _is_root(node: JaxprNode) -> bool:
     return node.op in ("sqrt", "rsqrt") or (
         node.op == "pow" and node.inputs[1].constant in (0.5, -0.5)
     )
 
 
-def _makers(value: Value) -> list[str | None]:
+def _makers(value: JaxprValue) -> list[str | None]:
     """The operation that makes it, and if that is a mask, those under the mask."""
     node = source(value).producer
     masked = node.inputs[1:] if node and node.op == "select_n" else []
     return [source(value).op, *(source(case).op for case in masked)]
 
 
-def near_miss_at(node: Node) -> tuple[str, str] | None:
+def near_miss_at(node: JaxprNode) -> tuple[str, str] | None:
     """What it resembles, and how it differs."""
     if node.op != "log" and not _is_root(node):
         return None

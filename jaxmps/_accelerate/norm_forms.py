@@ -16,7 +16,7 @@ class Form(NamedTuple):
     is_natural: bool = False  # whether rows lie last, and the parameters suggest no other norm
 
 
-class _Pieces(NamedTuple):
+class _SplitAxes(NamedTuple):
     """The result's axes, cut so that the statistics vary along all or none of each piece."""
 
     all: Digits
@@ -24,7 +24,9 @@ class _Pieces(NamedTuple):
     varying: Digits  # the parameters vary along these
 
     @classmethod
-    def of(cls, shape: Sequence[int], kept: Digits, varying: Sequence[Digit]) -> "_Pieces | None":
+    def of(
+        cls, shape: Sequence[int], kept: Digits, varying: Sequence[Digit]
+    ) -> "_SplitAxes | None":
         pieces = cut(itertools.chain(*counting(shape)), kept)
         if pieces is None:
             return None
@@ -44,7 +46,7 @@ def _each(digits: Digits) -> Axes:
 
 
 def row_form(shape: Sequence[int], kept: Digits, varying: Sequence[Digit]) -> Form | None:
-    pieces = _Pieces.of(shape, kept, varying)
+    pieces = _SplitAxes.of(shape, kept, varying)
     if pieces is None or not (row := pieces.reduced):
         return None
     ordered = pieces.kept + row
@@ -54,7 +56,7 @@ def row_form(shape: Sequence[int], kept: Digits, varying: Sequence[Digit]) -> Fo
     return Form("row", _each(ordered), last, range(len(ordered)), dict(axis=last), is_natural)
 
 
-def _channels(shape: Sequence[int], pieces: _Pieces) -> tuple[Digits, Digits]:
+def _channels(shape: Sequence[int], pieces: _SplitAxes) -> tuple[Digits, Digits]:
     """The piece that counts the groups, and the one that counts the channels of a group."""
     within = tuple(piece for piece in pieces.reduced if piece in pieces.varying)
     if not within:
@@ -70,7 +72,7 @@ def _channels(shape: Sequence[int], pieces: _Pieces) -> tuple[Digits, Digits]:
 def channel_form(
     shape: Sequence[int], kept: Digits, varying: Sequence[Digit], channels_last: bool
 ) -> Form | None:
-    pieces = _Pieces.of(shape, kept, varying)
+    pieces = _SplitAxes.of(shape, kept, varying)
     if pieces is None:
         return None
     groups, within = _channels(shape, pieces)

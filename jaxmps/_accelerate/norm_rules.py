@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._jax.graph import Node, Value
-from .._jax.markers import either, gelu, label, relu, relu6
 from .digits import size_of
-from .norm_site import SHIFTS, Norm
-from .patterns import Match, Pattern, matches
+from .graph import JaxprNode, JaxprValue
+from .norm_site import SHIFTS, NormSite
+from .patterns import Match, Pattern, either, gelu, label, matches, relu, relu6
 from .sites import is_view, nodes_between
 from .terms import ELEMENTWISE, SUMS
 from .views import Access, Chain, chain, is_cast, is_float, rounds, source
@@ -81,10 +80,10 @@ _HORIZON = 16
 _OF_STATISTICS = {*ELEMENTWISE, *SUMS, "slice", "stack"}
 
 
-def statistics_behind(value: Value) -> list[Node]:
+def statistics_behind(value: JaxprValue) -> list[JaxprNode]:
     """The operations by which a value comes from a sum of many elements, or none if it does not."""
     pending = [value]
-    seen: dict[Node, None] = {}
+    seen: dict[JaxprNode, None] = {}
     while pending and len(seen) < 4 * _HORIZON:
         node = pending.pop().producer
         if node and node not in seen and (node.op in _OF_STATISTICS or is_view(node)):
@@ -98,7 +97,7 @@ def _arrays(match: Match, *names: str) -> dict[str, Chain]:
     return {name: found for name in names if (found := match.array(name))}
 
 
-def _measuring(node: Node, match: Match, is_centred: bool) -> Norm | None:
+def _measuring(node: JaxprNode, match: Match, is_centred: bool) -> NormSite | None:
     """A norm that computes its statistics."""
     uses, (result,) = match.shared("x"), node.outputs
     x = next(use.chain for use in uses if not use.reduction)
@@ -108,7 +107,7 @@ def _measuring(node: Node, match: Match, is_centred: bool) -> Norm | None:
         return None
     arrays = dict(x=x) | _arrays(match, "gamma")
     chains = [*(use.chain for use in match.all("x")), *arrays.values()]
-    site = Norm(
+    site = NormSite(
         origin=node,
         result=result,
         nodes=nodes_between(result, chains),
@@ -128,12 +127,12 @@ def _measuring(node: Node, match: Match, is_centred: bool) -> Norm | None:
     return dataclasses.replace(site, gives={use.chain[-1]: use.name for use in wanted})
 
 
-def _is_centred_otherwise(x: Value) -> bool:
+def _is_centred_otherwise(x: JaxprValue) -> bool:
     """Then this is half of a layer norm that differs from ours."""
     return x.op == "sub" and bool(x.producer and statistics_behind(source(x.producer.inputs[1])))
 
 
-def _with_given_statistics(node: Node, match: Match) -> Norm | None:
+def _with_given_statistics(node: JaxprNode, match: Match) -> NormSite | None:
     arrays, (result,) = _arrays(match, "x", "mean", "variance", "gamma"), node.outputs
     mean, variance = arrays["mean"][-1], arrays["variance"][-1]
     if len(mean.digits) != 1 or mean.digits != variance.digits or mean.value.size == result.size:
@@ -141,7 +140,7 @@ def _with_given_statistics(node: Node, match: Match) -> Norm | None:
     is_measured = statistics_behind(mean.value) or statistics_behind(variance.value)
     if is_measured and not any(matches(_blended, mean)):
         return None
-    return Norm(
+    return NormSite(
         origin=node,
         result=result,
         nodes=nodes_between(result, arrays.values()),
@@ -151,11 +150,11 @@ def _with_given_statistics(node: Node, match: Match) -> Norm | None:
     )
 
 
-def norm_at(node: Node) -> Norm | None:
+def norm_at(node: JaxprNode) -> NormSite | None:
     """The norm whose standardisation ends in this node."""
     if node.op not in ("mul", "div") or not is_float(node.outputs[0]) or is_view(node):
         return None
-    rules: dict[Pattern, Callable[[Node, Match], Norm | None]] = {
+    rules: dict[Pattern, Callable[[JaxprNode, Match], NormSite | None]] = {
         _centred: functools.partial(_measuring, is_centred=True),
         _root_mean_square: functools.partial(_measuring, is_centred=False),
         _frozen: _with_given_statistics,
@@ -167,9 +166,9 @@ def norm_at(node: Node) -> Norm | None:
     return None
 
 
-def _following(value: Value) -> list[Node]:
+def _following(value: JaxprValue) -> list[JaxprNode]:
     """The next few elementwise operations, in order."""
-    found: dict[Node, None] = {}
+    found: dict[JaxprNode, None] = {}
     pending = [*value.users]
     while pending and len(found) < _HORIZON:
         node = pending.pop(0)
@@ -179,14 +178,14 @@ def _following(value: Value) -> list[Node]:
     return sorted(found, key=lambda node: node.position)
 
 
-def _taking(site: Norm, result: Value, operand: dict[str, Chain]) -> Norm:
+def _taking(site: NormSite, result: JaxprValue, operand: dict[str, Chain]) -> NormSite:
     ends = [(Access.whole(site.result),), *operand.values()]
     nodes = site.nodes | nodes_between(result, ends)
     arrays = {**site.arrays, **operand}
     return dataclasses.replace(site, result=result, nodes=nodes, arrays=arrays)
 
 
-def _applied_to(site: Norm, pattern: Pattern, node: Node) -> Iterator[Match]:
+def _applied_to(site: NormSite, pattern: Pattern, node: JaxprNode) -> Iterator[Match]:
     """The matches in which `y` is the norm's result, with its elements in the same order."""
     whole = Access.whole(site.result)
     for match in matches(pattern, Access.whole(node.outputs[0]), {site.result}):
@@ -194,7 +193,7 @@ def _applied_to(site: Norm, pattern: Pattern, node: Node) -> Iterator[Match]:
             yield match
 
 
-def _steps_after(site: Norm) -> Iterator[Norm]:
+def _steps_after(site: NormSite) -> Iterator[NormSite]:
     """Each way in which the norm could take in one more step."""
     last = max((i for i, name in enumerate(_OPERANDS) if name in site.arrays), default=-1)
     for node in _following(site.result):
@@ -219,13 +218,13 @@ def _steps_after(site: Norm) -> Iterator[Norm]:
                         yield _taking(site, result, {name: operand})
 
 
-def _nodes_with_sum(site: Norm, total: Access, node: Node) -> frozenset[Node]:
+def _nodes_with_sum(site: NormSite, total: Access, node: JaxprNode) -> frozenset[JaxprNode]:
     """The site's, the one that adds up its x, and the views after that."""
     others = [c for n, c in site.arrays.items() if n != "x"]
     return site.nodes | nodes_between(site.result, [(total,), *others]) | {node}
 
 
-def _steps_before(site: Norm) -> Iterator[Norm]:
+def _steps_before(site: NormSite) -> Iterator[NormSite]:
     """A row norm can take in the sum that makes its x."""
     total = site.arrays["x"][-1]
     node = total.value.producer
@@ -244,7 +243,7 @@ def _steps_before(site: Norm) -> Iterator[Norm]:
     )
 
 
-def _shifts_before(site: Norm) -> Iterator[Norm]:
+def _shifts_before(site: NormSite) -> Iterator[NormSite]:
     """An image norm can take in a term of x that has a parameter's shape."""
     total, name = site.arrays["x"][-1], next((n for n in SHIFTS if n not in site.arrays), None)
     node = total.value.producer
@@ -263,7 +262,7 @@ def _shifts_before(site: Norm) -> Iterator[Norm]:
                 yield larger
 
 
-def _narrowed(site: Norm) -> Iterator[Norm]:
+def _narrowed(site: NormSite) -> Iterator[NormSite]:
     """Several dense layers may each round the result alike."""
     users = sorted(site.result.users, key=lambda node: node.position)
     if users and all(is_cast(user) and rounds(user) for user in users):
@@ -273,10 +272,10 @@ def _narrowed(site: Norm) -> Iterator[Norm]:
             yield dataclasses.replace(site, result=first, nodes=site.nodes | {*users}, gives=gives)
 
 
-def grown(site: Norm, taken: Container[Node]) -> Norm:
+def grown(site: NormSite, taken: Container[JaxprNode]) -> NormSite:
     """With every step around it that its kernel can do, and that no other site has taken."""
 
-    def best(candidates: Iterator[Norm]) -> Norm | None:
+    def best(candidates: Iterator[NormSite]) -> NormSite | None:
         free = (c for c in candidates if not any(node in taken for node in c.nodes - site.nodes))
         return next((candidate for candidate in free if not candidate.obstacle()), None)
 

@@ -7,15 +7,15 @@ from collections.abc import Hashable, Mapping, Sequence, Set
 import jax
 import jax.numpy as jnp
 
-from .._jax.graph import Node, Value
-from .._jax.replay import Arrays
 from .._ops.activation import Activation
 from .._ops.norm import api as norms
 from .._ops.norm.statistics import Moments
 from .._ops.row_norm import api as row_norms
 from .digits import Digits, joined, size_of
+from .graph import JaxprNode, JaxprValue
 from .norm_forms import Form, channel_form, row_form
 from .properties import Property, arithmetic_type, reason_against
+from .replay import Arrays
 from .shifts import of_shifted
 from .sites import Operand, Site, described, moved
 from .views import Access, Chain
@@ -39,7 +39,7 @@ _HONOURED = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Norm(Site):
+class NormSite(Site):
     """`activation(gamma * standardised(x + branch + shifts) + beta + residual)`."""
 
     arrays: Mapping[str, Chain]  # by the names of the functions' arguments
@@ -51,7 +51,9 @@ class Norm(Site):
     # The values that hold the mean, variance or count, the total of x and the branch, or y again.
     gives: Mapping[Access, str] = dataclasses.field(default_factory=dict)
     backend: str | None = None
-    own_nodes: frozenset[Node] = frozenset()  # of the call, if the program already has jaxmps here
+    own_nodes: frozenset[JaxprNode] = (
+        frozenset()
+    )  # of the call, if the program already has jaxmps here
     channels_last: bool = False  # whether to move them there
 
     @property
@@ -63,7 +65,7 @@ class Norm(Site):
         return bool(self.own_nodes)
 
     @property
-    def written_nodes(self) -> Set[Node]:
+    def written_nodes(self) -> Set[JaxprNode]:
         return self.nodes - self.own_nodes
 
     @property
@@ -146,14 +148,14 @@ class Norm(Site):
         return self._fit[1]
 
     @property
-    def by_products(self) -> Sequence[Value]:
+    def by_products(self) -> Sequence[JaxprValue]:
         return [access.value for access in self.gives]
 
     @property
     def _outputs(self) -> list[Access]:
         return [Access.whole(self.result), *self.gives]
 
-    def inputs(self) -> list[Value]:
+    def inputs(self) -> list[JaxprValue]:
         return [operand.value for operand in (self.operands["x"], *self.operands.values())]
 
     def obstacle(self) -> str | None:

@@ -4,14 +4,14 @@ import dataclasses
 import math
 from collections.abc import Hashable, Sequence
 
-from .._jax.graph import Graph, Node, Value
 from .._jax.stages import Forward
 from .._ops.activation import Activation
 from .._ops.norm.operation import Normalize, NormalizeBatch, NormalizeImage
 from .._ops.norm.statistics import Moments
 from .._ops.row_norm.operation import RowNorm
 from .digits import Digit, Digits, counting, joined
-from .norm_site import Norm
+from .graph import JaxprGraph, JaxprNode, JaxprValue
+from .norm_site import NormSite
 from .terms import axis_size
 from .views import Access, Chain, chain
 
@@ -19,7 +19,7 @@ _NEUTRAL = {"gamma": 1, "beta": 0}
 _ARGUMENTS = ("x", "branch", "gamma", "beta", "residual", "mask", "mean", "variance")
 
 
-def _of_primitive(node: Node) -> Norm | None:
+def _of_primitive(node: JaxprNode) -> NormSite | None:
     call, batch = node.params["call"], range(node.params["batch_rank"])
     operation = call.stage.operation
     kinds = (Normalize, NormalizeBatch, NormalizeImage, RowNorm)
@@ -51,7 +51,7 @@ def _of_primitive(node: Node) -> Norm | None:
         kept = joined([*axes[: len(batch)], _groups(axes[channel_axis], operation.spec.group_size)])
         gives = _moments(more, kept)
     activations: dict[str, Activation] = {"identity": None, "leaky_relu": ("leaky_relu", spec.leak)}
-    return Norm(
+    return NormSite(
         origin=node,
         result=y,
         nodes=frozenset([node]),
@@ -71,12 +71,12 @@ def _groups(channels: Digits, group_size: int) -> Digits:
     return tuple(digit for digit in groups if digit.size != 1)
 
 
-def _moments(values: Sequence[Value], kept: Digits) -> dict[Access, str]:
+def _moments(values: Sequence[JaxprValue], kept: Digits) -> dict[Access, str]:
     pairs = zip(values, Moments._fields, strict=False)
     return {Access(value, kept): name for value, name in pairs if value.users or value.is_result}
 
 
-def _named_axes(node: Node) -> list[Hashable] | None:
+def _named_axes(node: JaxprNode) -> list[Hashable] | None:
     """Those over which it is a collective. None if only over some of the devices."""
     if node.params.get("axis_index_groups"):
         return None
@@ -86,7 +86,7 @@ def _named_axes(node: Node) -> list[Hashable] | None:
     return [name for name in axes if not isinstance(name, int)]
 
 
-def _over_named_axes(graph: Graph, normalize: Norm, call: Node) -> Norm | None:
+def _over_named_axes(graph: JaxprGraph, normalize: NormSite, call: JaxprNode) -> NormSite | None:
     """`named_axes.train` measures, merges and then normalises, as one call."""
     nodes = [node for node in graph.nodes if call in node.calls]
     names = [*map(_named_axes, nodes)]
@@ -117,7 +117,7 @@ def _over_named_axes(graph: Graph, normalize: Norm, call: Node) -> Norm | None:
     )
 
 
-def own_norm_at(graph: Graph, node: Node) -> Norm | None:
+def own_norm_at(graph: JaxprGraph, node: JaxprNode) -> NormSite | None:
     if node.op != "jaxmps_forward" or not (site := _of_primitive(node)):
         return None
     if node.calls and node.calls[-1].op == "transparent":

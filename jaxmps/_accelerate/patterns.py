@@ -16,9 +16,10 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+from jax.extend.core import Primitive
 
-from .._jax.graph import Graph, Value
 from .digits import Digit, Digits, cut, joined, size_of
+from .graph import JaxprGraph, JaxprValue
 from .terms import COMMUTATIVE, Factor, Reduction, factors, holds, terms
 from .views import Access, Chain, chain
 
@@ -26,6 +27,31 @@ Pattern = Callable[..., jax.Array]
 
 _SHAPE = (3, 3)
 _DTYPES = {"indices": "int32", "flag": "bool"}
+
+_either_p = Primitive("either")
+_either_p.def_abstract_eval(lambda first, *_: first)
+_label_p = Primitive("label")
+_label_p.def_abstract_eval(lambda array, name: array)
+
+
+def either(*choices: jax.Array) -> jax.Array:
+    """Matches any of them. A product outside does not merge with products inside."""
+    return _either_p.bind(*choices)
+
+
+def label(name: str, array: jax.Array) -> jax.Array:
+    """Lets a rule ask which value of the program this was."""
+    return _label_p.bind(array, name=name)
+
+
+def _operation(name: str) -> Callable[[jax.Array], jax.Array]:
+    primitive = Primitive(name)
+    primitive.def_abstract_eval(lambda array: array)
+    return primitive.bind
+
+
+# These match the functions with derivative rules of their own that calls.py knows by those names.
+relu, relu6, gelu = map(_operation, ("relu", "relu6", "gelu"))
 
 
 class _Part(NamedTuple):
@@ -61,7 +87,7 @@ def _parsed(pattern: Pattern) -> _Part:
         return pattern(**dict(zip(parameters, arrays, strict=True)))
 
     with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.disable_jit(False):
-        graph = Graph(jax.make_jaxpr(by_position)(*map(stand_in, parameters)))
+        graph = JaxprGraph(jax.make_jaxpr(by_position)(*map(stand_in, parameters)))
     names = dict(zip(graph.inputs, parameters, strict=True))
 
     def parse(access: Access) -> _Part:
@@ -152,7 +178,7 @@ class Match:
 
 @dataclasses.dataclass(frozen=True)
 class _Matcher:
-    stops: Container[Value]
+    stops: Container[JaxprValue]
 
     def match(
         self, part: _Part, access: Access, found: Match, within: Reduction | None
@@ -229,6 +255,6 @@ class _Matcher:
             yield from self._match_all(parts[1:], operands[1:], more, within)
 
 
-def matches(pattern: Pattern, access: Access, stops: Container[Value] = ()) -> Iterator[Match]:
+def matches(pattern: Pattern, access: Access, stops: Container[JaxprValue] = ()) -> Iterator[Match]:
     """It does not look into how the values in `stops` were made."""
     return _Matcher(stops).match(_parsed(pattern), access, Match(), None)

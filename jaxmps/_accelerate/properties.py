@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Iterator, Set
 import jax
 import numpy as np
 
-from .._jax.graph import Node, Value
+from .graph import JaxprNode, JaxprValue
 
 
 class Property(enum.Enum):
@@ -58,7 +58,7 @@ def _is_off(option: object) -> bool:
     return option is None or option is False or option == ()
 
 
-def has_unknown_option(node: Node, root: Node) -> bool:
+def has_unknown_option(node: JaxprNode, root: JaxprNode) -> bool:
     """`root` is the node in whose place, and with whose metadata, the replacement would run."""
     context = node.equation.ctx
     is_annotated = context.xla_metadata != root.equation.ctx.xla_metadata
@@ -68,32 +68,32 @@ def has_unknown_option(node: Node, root: Node) -> bool:
     return node.op not in _CALLS and not all(map(_is_off, options))
 
 
-def _is_placed_specially(value: Value) -> bool:
+def _is_placed_specially(value: JaxprValue) -> bool:
     """In the host's memory, or waiting for a sum over devices."""
     manual, spec = value.type.manual_axis_type, value.type.sharding.spec
     is_unreduced = manual.unreduced or manual.reduced or spec.unreduced or spec.reduced
     return bool(is_unreduced) or value.type.memory_space != jax.memory.Space.Device
 
 
-def _values_of(nodes: Iterable[Node]) -> list[Value]:
+def _values_of(nodes: Iterable[JaxprNode]) -> list[JaxprValue]:
     every = (value for node in nodes for value in (*node.inputs, *node.outputs))
     return [value for value in every if value.constant is None]
 
 
-def arithmetic_type(nodes: Iterable[Node]) -> np.dtype:
+def arithmetic_type(nodes: Iterable[JaxprNode]) -> np.dtype:
     """The type in which a replacement must compute to lose none of the nodes' digits."""
     is_double = any(value.dtype == "float64" for node in nodes for value in node.outputs)
     return np.dtype("float64" if is_double else "float32")
 
 
-def auto_devices(root: Node, values: Iterable[Value]) -> int:
+def auto_devices(root: JaxprNode, values: Iterable[JaxprValue]) -> int:
     """The size of the Auto mesh that the values are on, or that was set at the node, or else 1."""
     with root.equation.ctx.manager:
         meshes = {jax.sharding.get_abstract_mesh(), *(v.type.sharding.mesh for v in values)}
     return max(math.prod(mesh.shape[name] for name in mesh.auto_axes) for mesh in meshes)
 
 
-def properties_of(nodes: Collection[Node], source: Value) -> Iterator[Property]:
+def properties_of(nodes: Collection[JaxprNode], source: JaxprValue) -> Iterator[Property]:
     """`source` is the array that the site normalises, or from which its logits come."""
     varying = source.type.manual_axis_type.varying
     for node in nodes:

@@ -4,8 +4,8 @@ import collections
 from collections.abc import Sequence
 from pathlib import Path
 
-from .._jax.calls import source_of
-from .._jax.graph import Node, body_of_call
+from .calls import source_of
+from .graph import JaxprNode, body_of_call
 from .search import Finding
 
 _LIBRARIES = {"jax", "jaxlib", "jaxtyping", "flax", "equinox", "optax", "jaxmps"}
@@ -18,7 +18,7 @@ def _is_users(file: Path) -> bool:
     return not is_python and not (packages and packages[-1] in _LIBRARIES)
 
 
-def _source_line(path: Sequence[Node]) -> str:
+def _source_line(path: Sequence[JaxprNode]) -> str:
     """The innermost line outside the libraries."""
     for outer, node in zip([None, *path][-2::-1], path[::-1], strict=True):
         # JAX traces a library's jitted function once, for whichever line called it first.

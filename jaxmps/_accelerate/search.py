@@ -3,28 +3,28 @@
 import dataclasses
 from typing import NamedTuple
 
-from .._jax.calls import Program
-from .._jax.graph import Graph, Node, body_of_call
-from .._jax.replay import Replay, Step, beside_original, bodies_of, with_bodies
 from . import costs
-from .cross_entropy import CrossEntropy, cross_entropy_at
-from .head import Head, head_around
+from .calls import Program
+from .cross_entropy import LossSite, cross_entropy_at
+from .graph import JaxprGraph, JaxprNode, body_of_call
+from .head import HeadSite, head_around
 from .near_misses import near_miss_at
 from .norm_rules import grown, norm_at
-from .norm_site import Norm
+from .norm_site import NormSite
 from .own_norms import own_norm_at
+from .replay import Replay, Step, beside_original, bodies_of, with_bodies
 from .sites import Site
 
 
 class Finding(NamedTuple):
-    path: tuple[Node, ...]  # from the outermost loop or call to the operation itself
+    path: tuple[JaxprNode, ...]  # from the outermost loop or call to the operation itself
     title: str
     outcome: str  # what it became, or why it stayed
     is_replaced: bool = False
     needs_gradient: bool = False  # whether it is replaced only if it is differentiated
 
 
-def _has_symbolic_size(graph: Graph) -> bool:
+def _has_symbolic_size(graph: JaxprGraph) -> bool:
     values = (value for node in graph.nodes for value in (*node.inputs, *node.outputs))
     return not all(isinstance(n, int) for v in values for n in getattr(v.type, "shape", ()))
 
@@ -35,12 +35,12 @@ class Search:
     def __init__(
         self, program: Program, limits: costs.Limits | None, veto: str | None = None
     ) -> None:
-        self._graph, self._limits = Graph(program), limits
+        self._graph, self._limits = JaxprGraph(program), limits
         self._veto = veto or (None if limits else "no kernels run on this device")
         self._steps: list[Step] = []
-        self._replaced: set[Node] = set()
-        self._seen: set[Node] = set()
-        self._origins: set[Node] = set()
+        self._replaced: set[JaxprNode] = set()
+        self._seen: set[JaxprNode] = set()
+        self._origins: set[JaxprNode] = set()
         self.findings: list[Finding] = []
         if _has_symbolic_size(self._graph):
             self._note(self._graph.nodes[0], "everything here", "some sizes are symbolic")
@@ -56,10 +56,10 @@ class Search:
     def replay(self) -> Replay:
         return Replay(self._graph, self._steps, self._replaced)
 
-    def _note(self, node: Node, title: str, outcome: str, **flags: bool) -> None:
+    def _note(self, node: JaxprNode, title: str, outcome: str, **flags: bool) -> None:
         self.findings.append(Finding((*node.calls, node), title, outcome, **flags))
 
-    def _visit(self, node: Node) -> None:
+    def _visit(self, node: JaxprNode) -> None:
         if node.op in ("custom_jvp_call", "custom_vjp_call"):
             veto: str | None = f"it is inside a {node.op.removesuffix('_call')}"
             self._enter(node, [Search(body_of_call(node), self._limits, veto)])
@@ -74,7 +74,7 @@ class Search:
         elif loss := cross_entropy_at(node):
             self._consider_loss(loss)
 
-    def _enter(self, node: Node, bodies: "list[Search]") -> None:
+    def _enter(self, node: JaxprNode, bodies: "list[Search]") -> None:
         found = [finding for body in bodies for finding in body.findings]
         self.findings += [f._replace(path=(*node.calls, node, *f.path)) for f in found]
         if any(finding.is_replaced for finding in found):
@@ -106,7 +106,7 @@ class Search:
             site.origin, site.title, outcome, is_replaced=True, needs_gradient=needs_gradient
         )
 
-    def _consider_norm(self, found: Norm) -> None:
+    def _consider_norm(self, found: NormSite) -> None:
         if not self._origins.isdisjoint(found.nodes):
             return  # the same norm again, with a gamma that it did not take in
         site = found if found.obstacle() else grown(found, self._replaced)
@@ -117,10 +117,10 @@ class Search:
         reason = self._why_not(site)
         self._settle(dataclasses.replace(site, nodes=found.nodes) if reason else site, reason)
 
-    def _consider_loss(self, loss: CrossEntropy) -> None:
+    def _consider_loss(self, loss: LossSite) -> None:
         head = None if loss.obstacle() else head_around(loss)
-        reason = self._why_not(head) if isinstance(head, Head) else head
-        if isinstance(head, Head) and not reason:
+        reason = self._why_not(head) if isinstance(head, HeadSite) else head
+        if isinstance(head, HeadSite) and not reason:
             self._settle(head, None)
         else:
             remark = f", without the product: {reason}" if reason else ""

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 
 import jax
 
-from .._jax.graph import Node, Value
-from .._jax.replay import Arrays, Step, conformed
 from .._jax.sharding import shards_along, spec_of
 from .digits import Arrangement, Axes, Digits, by_axis, joined, size_of
+from .graph import JaxprNode, JaxprValue
 from .properties import Property, auto_devices, has_unknown_option, properties_of, reason_against
+from .replay import Arrays, Step, conformed
 from .terms import ELEMENTWISE
 from .views import Access, Chain, beneath
 
@@ -22,7 +22,7 @@ _LIGHT = ELEMENTWISE | {"and", "gt", "min", "reduce_or", "scatter"}
 class Operand:
     """A value of the program, and how to bring it onto a kernel's axes."""
 
-    value: Value
+    value: JaxprValue
     arrangement: Arrangement
 
     @classmethod
@@ -71,10 +71,10 @@ def moved(array: jax.Array, axes: Sequence[Digits], onto: Access) -> jax.Array:
     return arrangement(array).reshape(onto.value.shape)
 
 
-def nodes_between(result: Value, operands: Iterable[Chain | None]) -> frozenset[Node]:
+def nodes_between(result: JaxprValue, operands: Iterable[Chain | None]) -> frozenset[JaxprNode]:
     """Those that compute the result from the operands, leaving out constants."""
     ends = {access.value for chain in operands for access in chain or ()}
-    nodes: set[Node] = set()
+    nodes: set[JaxprNode] = set()
     pending = [result]
     while pending:
         value = pending.pop()
@@ -87,18 +87,18 @@ def nodes_between(result: Value, operands: Iterable[Chain | None]) -> frozenset[
     return frozenset(nodes)
 
 
-def is_view(node: Node) -> bool:
+def is_view(node: JaxprNode) -> bool:
     return len(node.outputs) == 1 and beneath(Access.whole(node.outputs[0])) is not None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Site(abc.ABC):
-    origin: Node  # whose source line is shown
-    result: Value
-    nodes: frozenset[Node]  # whose work it takes over
+    origin: JaxprNode  # whose source line is shown
+    result: JaxprValue
+    nodes: frozenset[JaxprNode]  # whose work it takes over
 
     @property
-    def root(self) -> Node:
+    def root(self) -> JaxprNode:
         assert self.result.producer
         return self.result.producer
 
@@ -113,12 +113,12 @@ class Site(abc.ABC):
         """The call that stands in."""
 
     @property
-    def by_products(self) -> Sequence[Value]:
+    def by_products(self) -> Sequence[JaxprValue]:
         """The values on the way to the result that the call gives too."""
         return ()
 
     @abc.abstractmethod
-    def inputs(self) -> list[Value]:
+    def inputs(self) -> list[JaxprValue]:
         """The first is the array that it normalises, or from which its logits come."""
 
     @property
@@ -135,7 +135,7 @@ class Site(abc.ABC):
         return found
 
     @property
-    def written_nodes(self) -> Set[Node]:
+    def written_nodes(self) -> Set[JaxprNode]:
         """Those that are the program's own arithmetic, and not part of a call to jaxmps."""
         return self.nodes
 
@@ -158,13 +158,13 @@ class Site(abc.ABC):
 
         return Step(self.root, self.inputs(), outputs, run)
 
-    def _outside_users(self, value: Value) -> Iterator[Node]:
+    def _outside_users(self, value: JaxprValue) -> Iterator[JaxprNode]:
         return (user for user in value.users if user not in self.nodes)
 
-    def is_needed_outside(self, value: Value) -> bool:
+    def is_needed_outside(self, value: JaxprValue) -> bool:
         return value.is_result or any(self._outside_users(value))
 
-    def _given(self) -> set[Value]:
+    def _given(self) -> set[JaxprValue]:
         """The by-products and their views."""
         given = {*self.by_products}
         for node in sorted(self.nodes, key=lambda node: node.position):
@@ -196,7 +196,7 @@ class Site(abc.ABC):
             )
         return None
 
-    def _can_wait(self, given: set[Value]) -> bool:
+    def _can_wait(self, given: set[JaxprValue]) -> bool:
         """Whether what uses the by-products early, as a running average does, can come later."""
         pending = [user for value in given for user in self._outside_users(value)]
         largest, seen = max((value.size for value in self.by_products), default=0), set()
@@ -214,5 +214,5 @@ class Site(abc.ABC):
         return True
 
 
-def described(value: Value, shape: Sequence[int] | None = None) -> str:
+def described(value: JaxprValue, shape: Sequence[int] | None = None) -> str:
     return f"{value.dtype}[{','.join(map(str, value.shape if shape is None else shape))}]"

@@ -14,7 +14,7 @@ from collections.abc import Hashable
 import jax
 import numpy as np
 
-from .._jax.calls import closed_over
+from .calls import closed_over
 from .nnx_state import has_nnx_state
 
 _ATOMS = (type(None), str, bytes, range, type, enum.Enum, np.dtype, np.ufunc, types.ModuleType)

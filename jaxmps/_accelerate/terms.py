@@ -8,9 +8,8 @@ from typing import NamedTuple
 import jax
 from jax import lax
 
-from .._jax.constants import Number, rounded
-from .._jax.graph import Node, Value
 from .digits import Digit, Digits, counting, joined
+from .graph import JaxprNode, JaxprValue, Number, rounded
 from .views import Access, chain
 
 ELEMENTWISE = {
@@ -41,12 +40,12 @@ class Term(NamedTuple):
     reduction: Reduction | None = None
 
 
-def holds(value: Value, number: Number) -> bool:
+def holds(value: JaxprValue, number: Number) -> bool:
     """Whether it is that constant, as nearly as its type allows."""
     return value.constant is not None and value.constant == rounded(number, value.dtype)
 
 
-def axis_size(node: Node, name: Hashable) -> int:
+def axis_size(node: JaxprNode, name: Hashable) -> int:
     mesh: jax.sharding.AbstractMesh = node.inputs[0].type.sharding.mesh
     return mesh.shape[name] if name in mesh.manual_axes else lax.axis_size(name)
 
@@ -123,7 +122,7 @@ def _means(access: Access) -> Iterator[Term]:
             yield Term("mean", [access], reduction)
 
 
-def _dot(access: Access, node: Node) -> Iterator[Term]:
+def _dot(access: Access, node: JaxprNode) -> Iterator[Term]:
     contracted, (batch, _) = node.params["dimension_numbers"]
     if batch or (axes := access.axes) is None or not node.inputs[0].size:
         return
@@ -136,7 +135,7 @@ def _dot(access: Access, node: Node) -> Iterator[Term]:
     yield Term("dot", operands, reduction)
 
 
-def _pick(access: Access, node: Node) -> Iterator[Term]:
+def _pick(access: Access, node: JaxprNode) -> Iterator[Term]:
     """A gather of one entry along one axis, which gives NaN for an index out of range."""
     (table, indices), numbers, axes = node.inputs, node.params["dimension_numbers"], access.axes
     fill = node.params["fill_value"]

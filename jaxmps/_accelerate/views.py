@@ -3,8 +3,8 @@
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from .._jax.graph import Node, Value
 from .digits import Axes, Digits, by_axis, counting, joined
+from .graph import JaxprNode, JaxprValue
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _RESHAPES = ("reshape", "squeeze", "copy", "pvary", "reshard")
@@ -15,18 +15,20 @@ _NEUTRAL = {"mul": (1, (0, 1)), "sub": (0, (1,))}
 class Access(NamedTuple):
     """A value, and which of its elements a formula reads."""
 
-    value: Value
+    value: JaxprValue
     digits: Digits
 
     @classmethod
-    def whole(cls, value: Value) -> "Access":
+    def whole(cls, value: JaxprValue) -> "Access":
         return cls(value, joined(counting(value.shape)))
 
     @property
     def axes(self) -> Axes | None:
         return by_axis(self.digits, self.value.shape)
 
-    def of_operand(self, operand: Value, places: Sequence[int] | None = None) -> "Access | None":
+    def of_operand(
+        self, operand: JaxprValue, places: Sequence[int] | None = None
+    ) -> "Access | None":
         """The operand's axes are this value's at `places`, by default its first, or have size 1."""
         if operand.size == 1:
             return Access(operand, ())
@@ -42,20 +44,20 @@ class Access(NamedTuple):
 Chain = tuple[Access, ...]
 
 
-def is_float(value: Value) -> bool:
+def is_float(value: JaxprValue) -> bool:
     return str(getattr(value.type, "dtype", None)) in _FLOATS
 
 
-def is_cast(node: Node) -> bool:
+def is_cast(node: JaxprNode) -> bool:
     return node.op == "convert_element_type" and all(map(is_float, node.inputs + node.outputs))
 
 
-def rounds(node: Node) -> bool:
+def rounds(node: JaxprNode) -> bool:
     before, after = node.inputs[0].dtype, node.outputs[0].dtype
     return is_cast(node) and before != after and before.itemsize >= after.itemsize
 
 
-def _passed_on(node: Node) -> Value | None:
+def _passed_on(node: JaxprNode) -> JaxprValue | None:
     """The operand that an elementwise operation gives back as it is."""
     numbers = [value.constant for value in node.inputs]
     if node.op in _NEUTRAL:
@@ -66,7 +68,7 @@ def _passed_on(node: Node) -> Value | None:
     return node.inputs[0] if is_cast(node) else None
 
 
-def _takes_all(node: Node) -> bool:
+def _takes_all(node: JaxprNode) -> bool:
     """As does `take(x, 0, axis)` on an axis of size 1."""
     if node.op != "gather":
         return False
@@ -89,11 +91,11 @@ def beneath(access: Access) -> Access | None:
     return access.of_operand(operand) if operand else None
 
 
-def _reorders(node: Node) -> bool:
+def _reorders(node: JaxprNode) -> bool:
     return node.op == "reshape" and node.params["dimensions"] is not None
 
 
-def chain(access: Access, stops: Container[Value] = (), exact: bool = False) -> Chain:
+def chain(access: Access, stops: Container[JaxprValue] = (), exact: bool = False) -> Chain:
     """With `exact`, it ends where the values on the two sides differ: in rounding or sharding."""
     steps = [access]
     while access.value not in stops and (deeper := beneath(access)):
@@ -104,6 +106,6 @@ def chain(access: Access, stops: Container[Value] = (), exact: bool = False) -> 
     return tuple(steps)
 
 
-def source(value: Value) -> Value:
+def source(value: JaxprValue) -> JaxprValue:
     """The value of which this one is a view."""
     return chain(Access.whole(value))[-1].value

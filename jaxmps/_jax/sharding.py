@@ -18,22 +18,20 @@ Spec = tuple[Names, ...]
 _Tree = TypeVar("_Tree")
 
 
-def vary_together(tree: _Tree) -> _Tree:
-    """Under shard_map, makes every array vary over every axis that any of them does.
+def vary_over(array: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
+    """Under shard_map, marks the array as varying over these mesh axes too.
 
     The cast transposes to the sum over shards that a replicated parameter's gradient needs.
     """
+    missing = tuple(sorted(axes - jax.typeof(array).manual_axis_type.varying, key=str))
+    return lax.pcast(array, missing, to="varying") if missing else array
 
-    def varying(array: jax.Array) -> frozenset[Hashable]:
-        return jax.typeof(array).manual_axis_type.varying
 
-    axes = frozenset().union(*map(varying, jax.tree.leaves(tree)))
-
-    def cast(array: jax.Array) -> jax.Array:
-        missing = tuple(sorted(axes - varying(array), key=str))
-        return lax.pcast(array, missing, to="varying") if missing else array
-
-    return jax.tree.map(cast, tree)
+def vary_together(tree: _Tree) -> _Tree:
+    """Under shard_map, makes every array vary over every axis that any of them does."""
+    varying = (jax.typeof(array).manual_axis_type.varying for array in jax.tree.leaves(tree))
+    axes = frozenset[Hashable]().union(*varying)
+    return jax.tree.map(lambda array: vary_over(array, axes), tree)
 
 
 def _sharding_of(array: Typed) -> NamedSharding:

@@ -32,7 +32,7 @@ class Layer(Protocol):
     axis_index_groups: Sequence[Sequence[int]] | None
 
 
-class Options(TypedDict):
+class NormKeywords(TypedDict):
     """The keywords that every functional norm takes from a layer."""
 
     channel_axis: int
@@ -98,7 +98,7 @@ def instance_features(check: Checker, feature_axes: object, x: jax.Array) -> Fol
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class LayerCall:
     """A layer with the arrays of one call."""
 
     check: Checker
@@ -159,8 +159,8 @@ class Call:
         images, vectors = self.given.map(batch.fold), self._vectors(features)
         return batch.unfold(self._each_image(images, vectors, images.x.ndim - 1, num_groups))
 
-    def _options(self, channel_axis: int) -> Options:
-        return Options(
+    def _options(self, channel_axis: int) -> NormKeywords:
+        return NormKeywords(
             channel_axis=channel_axis,
             epsilon=self.layer.epsilon,
             activation=self.layer.activation,

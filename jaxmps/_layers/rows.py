@@ -7,10 +7,12 @@ import jax
 from .._ops.axes import sorted_axes
 from .._ops.row_norm.api import normalize_along, row_norm
 from .._ops.row_norm.arguments import parse
-from .call import Call, explaining_index_groups
+from .call import LayerCall, explaining_index_groups
 
 
-def normalize(call: Call, centred: bool, reduction_axes: object, feature_axes: object) -> jax.Array:
+def normalize(
+    call: LayerCall, centred: bool, reduction_axes: object, feature_axes: object
+) -> jax.Array:
     """The two sets of axes are independent. A parameter has the features' shape, or is flat."""
     check, layer, (x, _, mask) = call.check, call.layer, call.given
     x = check.floating("x", x)

@@ -10,7 +10,7 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from .tokens import CLOSERS, Code, Text
+from .tokens import CLOSERS, Code, TokenizedSource
 
 SIMD_FUNCTION = re.compile(
     r"simdgroup_(|barrier|load|store|multiply|multiply_accumulate)"
@@ -40,7 +40,7 @@ class _Function:
         return self.code.words[self.code.statement_start(self.start) : self.start]
 
 
-def add_joins(text: Text) -> None:
+def add_joins(text: TokenizedSource) -> None:
     calls = {word for word in text.words if SIMD_FUNCTION.fullmatch(word)}
     if not calls:
         return

@@ -7,7 +7,7 @@ import re
 
 from .._msl.translate import to_cxx
 from .convergence import add_joins
-from .tokens import CLOSERS, Code, Text
+from .tokens import CLOSERS, Code, TokenizedSource
 
 _FLOAT = re.compile(
     r"((?:\d+\.\d*|\.\d+)(?:e[-+]?\d+)?|\d+e[-+]?\d+|0x[\da-f.]+p[-+]?\d+)(f|h|bf|)", re.IGNORECASE
@@ -19,7 +19,7 @@ _ASSIGNMENTS = {"=", "<<=", ">>=", *(f"{operator}=" for operator in "-+*/%&|^")}
 
 def user_text_to_cxx(msl: str) -> str:
     """C++ for native/compat/user. Line numbers are kept."""
-    text = Text(msl)
+    text = TokenizedSource(msl)
     members = {name for code in text.pieces for name in _member_names(code)}
     for directive in text.directives:
         _restrict_include(directive)

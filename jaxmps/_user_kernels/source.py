@@ -9,7 +9,7 @@ from .._msl.variants import Layout, Variant
 from .convergence import SIMD_FUNCTION
 from .definition import ELEMENT_TYPES, Definition, Input, TemplateArgument
 from .library import LIBRARY, SIMD_MATRIX_NAME
-from .tokens import Text
+from .tokens import TokenizedSource
 
 
 class _OnlyVariant(Variant):
@@ -76,9 +76,9 @@ class UserSource(Source):
         self.definition = definition
         self.name = f"custom_kernel_{definition.name}"
         self.id = f"custom-{hashlib.sha256(definition.encoded.encode()).hexdigest()[:24]}"
-        self._user_text = Text(f"{definition.header}\n{definition.source}")
+        self._user_text = TokenizedSource(f"{definition.header}\n{definition.source}")
         self.words = self._user_text.words
-        body_words = Text(definition.source).words
+        body_words = TokenizedSource(definition.source).words
 
         self.metadata = [
             Field(kind, f"{array.name}_{suffix}", None if suffix == "ndim" else array.rank)
@@ -101,7 +101,9 @@ class UserSource(Source):
         buffers = [(_input_type(array), array.name) for array in definition.inputs]
         buffers += [(template.format(ELEMENT_TYPES[o.dtype]), o.name) for o in definition.outputs]
         buffers += [("const constant jaxmps_Params&", PARAMS)]
-        parameters = [_Buffer(*buffer, "buffer", slot) for slot, buffer in enumerate(buffers)]
+        parameters = [
+            _BufferParameter(*buffer, "buffer", slot) for slot, buffer in enumerate(buffers)
+        ]
         # A macro in the header may name an attribute too.
         named = body_words.union(*(body.words for _, body in self._user_text.macros))
         attributes = [Parameter(t, a, a, None) for a, t in ATTRIBUTES.items() if a in named]
@@ -207,7 +209,7 @@ class UserSource(Source):
         return "\n".join(lines)
 
 
-class _Buffer(Parameter):
+class _BufferParameter(Parameter):
     @property
     def is_params(self) -> bool:
         """A 0-d input is a reference too."""

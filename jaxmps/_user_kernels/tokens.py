@@ -76,7 +76,7 @@ class Code:
         return i
 
 
-class Text:
+class TokenizedSource:
     """A whole text: its code, and each macro's name and body."""
 
     def __init__(self, text: str) -> None:

@@ -5,12 +5,12 @@ import re
 import pytest
 
 from jaxmps._user_kernels.convergence import add_joins
-from jaxmps._user_kernels.tokens import Text
+from jaxmps._user_kernels.tokens import TokenizedSource
 
 
 def joined(code):
     """With no white space, and each join as J, or X on leaving a scope, and its place in order."""
-    text = Text(code)
+    text = TokenizedSource(code)
     add_joins(text)
     result = str(text)
     assert result.count("\n") == code.count("\n")
@@ -64,6 +64,6 @@ def test_a_macro_counts_as_a_call():
 
 
 def test_unbalanced_brackets_become_a_compile_error():
-    text = Text("kernel void k() { { simd_sum(x); }")
+    text = TokenizedSource("kernel void k() { { simd_sum(x); }")
     add_joins(text)
     assert "#error brackets must balance" in str(text)

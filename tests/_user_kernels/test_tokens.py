@@ -4,19 +4,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxmps._user_kernels.tokens import Text
+from jaxmps._user_kernels.tokens import TokenizedSource
 
 PIECES = [*"ab1.e+-<>=(){}[];#\"'\\ \n", "//", "/*", "*/", "define", "\\\n", "é"]
 
 
 def words(text):
-    return [word for word in Text(text).code.words if word]
+    return [word for word in TokenizedSource(text).code.words if word]
 
 
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from(PIECES)).map("".join))
 def test_any_text_comes_back_unchanged(text):
-    assert str(Text(text)) == text
+    assert str(TokenizedSource(text)) == text
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_tokens(text, expected):
 
 
 def test_directives_are_apart_from_the_code():
-    text = Text("a\n  #define F(x) x + \\\n 1\n#define G (y)\nb # c")
+    text = TokenizedSource("a\n  #define F(x) x + \\\n 1\n#define G (y)\nb # c")
     assert words(str(text)) == ["a", "b", "#", "c"]
     assert [(name, body.words) for name, body in text.macros] == [
         ("F", ["x", "+", "1"]),
@@ -44,23 +44,23 @@ def test_directives_are_apart_from_the_code():
 
 
 def test_brackets():
-    code = Text("f(a[1], {b}); g = h;").code
+    code = TokenizedSource("f(a[1], {b}); g = h;").code
     assert code.is_balanced and code[code.after(1)] == ";"
     assert [code[code.parent[i]] for i in (2, 4, 8)] == ["(", "[", "{"]
     assert code[code.statement_start(code.words.index("h"))] == "g"
-    assert not any(Text(text).code.is_balanced for text in ["(", "(]", "())"])
+    assert not any(TokenizedSource(text).code.is_balanced for text in ["(", "(]", "())"])
 
 
 @pytest.mark.parametrize(
     ("text", "following"), [("f<a<b>, (c > d)>(x)", "("), ("i < n && j > 0", "<"), ("i < n;", "<")]
 )
 def test_template_arguments_are_told_from_comparisons(text, following):
-    code = Text(text).code
+    code = TokenizedSource(text).code
     assert code[code.after_template_arguments(1)] == following
 
 
 def test_an_edit_keeps_comments_and_lines():
-    text = Text("a /* one */ +\n b")
+    text = TokenizedSource("a /* one */ +\n b")
     text.code.tokens[0].prepend("(")
     text.code.tokens[2].append(")")
     assert str(text) == "(a /* one */ +\n b)"

@@ -8,16 +8,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import cast
 
 import jax
-from jax import lax
 from jax.core import ShapedArray
 from jax.extend import source_info_util
 
+from .._jax.sharding import sharded_like, vary_over
 from .calls import Program, source_of
 from .choice_by_use import choice_by_use
-from .graph import Graph, Node, Value, body_of_call
-from .sharding import sharded_like
+from .graph import JaxprGraph, JaxprNode, JaxprValue, body_of_call
 
-Arrays = dict[Value, jax.Array]
+Arrays = dict[JaxprValue, jax.Array]
 
 # The parameters that hold the programs of each operation that can be entered.
 _BODIES = {
@@ -37,19 +36,19 @@ _DEEPEST_VIEW = 8
 class Step:
     """Runs in the place, and under the names, of `node`."""
 
-    node: Node
-    inputs: Sequence[Value]
-    outputs: Sequence[Value]
+    node: JaxprNode
+    inputs: Sequence[JaxprValue]
+    outputs: Sequence[JaxprValue]
     run: Callable[[Arrays], Sequence[jax.Array]]
 
 
-def bodies_of(node: Node) -> list[Program]:
+def bodies_of(node: JaxprNode) -> list[Program]:
     """The programs of a loop, branch or the like, which `with_bodies` can replace."""
     programs = [node.params[name] for name in _BODIES.get(node.op, ())]
     return [*programs[0]] if node.op == "cond" else programs
 
 
-def bind(node: Node, operands: Sequence[jax.Array], **changes: object) -> list[jax.Array]:
+def bind(node: JaxprNode, operands: Sequence[jax.Array], **changes: object) -> list[jax.Array]:
     primitive, params = node.equation.primitive, {**node.equation.params, **changes}
     results = primitive.bind(*operands, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
@@ -57,16 +56,16 @@ def bind(node: Node, operands: Sequence[jax.Array], **changes: object) -> list[j
 
 def conformed(array: jax.Array, like: ShapedArray) -> jax.Array:
     """With that dtype and sharding, and varying over the same axes of a `shard_map`."""
-    array = sharded_like(array.astype(like.dtype), like)
-    missing = like.manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
-    return lax.pcast(array, tuple(sorted(missing, key=str)), to="varying") if missing else array
+    return vary_over(sharded_like(array.astype(like.dtype), like), like.manual_axis_type.varying)
 
 
-def _unchanged(node: Node) -> Step:
+def _unchanged(node: JaxprNode) -> Step:
     return Step(node, node.inputs, node.outputs, lambda a: bind(node, [a[v] for v in node.inputs]))
 
 
-def _recipe(value: Value, given: Set[Value], depth: int = _DEEPEST_VIEW) -> set[Node] | None:
+def _recipe(
+    value: JaxprValue, given: Set[JaxprValue], depth: int = _DEEPEST_VIEW
+) -> set[JaxprNode] | None:
     """The few nodes that make a value from the given ones and constants. None if it takes more."""
     if value in given or not (node := value.producer):
         return set() if value in given or value.constant is not None else None
@@ -82,8 +81,8 @@ def _recipe(value: Value, given: Set[Value], depth: int = _DEEPEST_VIEW) -> set[
 
 def beside_original(
     step: Step,
-    nodes: Set[Node],
-    known: Mapping[Value, object],
+    nodes: Set[JaxprNode],
+    known: Mapping[JaxprValue, object],
     needs_gradient: bool,
     keeps_splits: Callable[[int], bool],
 ) -> Step:
@@ -125,7 +124,7 @@ def beside_original(
     return Step(step.node, [*inputs], step.outputs, run)
 
 
-def with_bodies(node: Node, bodies: Sequence["Replay"]) -> Step:
+def with_bodies(node: JaxprNode, bodies: Sequence["Replay"]) -> Step:
     params = node.params
 
     def run(arrays: Arrays) -> Sequence[jax.Array]:
@@ -151,7 +150,7 @@ def with_bodies(node: Node, bodies: Sequence["Replay"]) -> Step:
 
 
 @contextlib.contextmanager
-def _setting_of(node: Node) -> Iterator[None]:
+def _setting_of(node: JaxprNode) -> Iterator[None]:
     """Its names, source line, mesh and metadata."""
     source = node.equation.source_info
     names = source_info_util.current_name_stack() + source.name_stack
@@ -168,20 +167,20 @@ class Replay:
     A step may also give values from before its place. Their users then wait for it.
     """
 
-    def __init__(self, graph: Graph, steps: Sequence[Step], replaced: Set[Node]) -> None:
+    def __init__(self, graph: JaxprGraph, steps: Sequence[Step], replaced: Set[JaxprNode]) -> None:
         self.graph = graph
         self._changed_calls = {call for node in replaced for call in node.calls}
-        self._readers: Mapping[Value, set[Step]] = collections.defaultdict(set)
+        self._readers: Mapping[JaxprValue, set[Step]] = collections.defaultdict(set)
         self._steps = self._needed({step.node: step for step in steps})
 
-    def _needed(self, replacements: Mapping[Node, Step]) -> list[Step]:
+    def _needed(self, replacements: Mapping[JaxprNode, Step]) -> list[Step]:
         """In an order in which they can run."""
         makers = {value: step for step in replacements.values() for value in step.outputs}
         at_node = dict(replacements)
         pending = [n for n in self.graph.nodes if n.has_effects]
-        needed: dict[Node, Step] = {}
+        needed: dict[JaxprNode, Step] = {}
 
-        def maker_of(value: Value) -> list[Node]:
+        def maker_of(value: JaxprValue) -> list[JaxprNode]:
             node = makers[value].node if value in makers else value.producer
             return [node] if node else []
 
@@ -193,8 +192,8 @@ class Replay:
                     self._readers[value].add(step)
                     pending += maker_of(value)
 
-        ordered: dict[Node, Step] = {}
-        waiting: list[Node] = []
+        ordered: dict[JaxprNode, Step] = {}
+        waiting: list[JaxprNode] = []
         for node in sorted(needed, key=lambda node: node.position):
             candidates, waiting = ([node, *waiting], []) if node in at_node else ([node], waiting)
             for next_node in candidates:
@@ -224,7 +223,7 @@ class Replay:
                 with _setting_of(step.node):
                     arrays.update(zip(step.outputs, step.run(arrays), strict=True))
 
-    def _run_call(self, call: Node, steps: Sequence[Step], arrays: Arrays, depth: int) -> None:
+    def _run_call(self, call: JaxprNode, steps: Sequence[Step], arrays: Arrays, depth: int) -> None:
         """Closes an opened call again: as it was, or else as a new `jit` of the same name."""
         own = {*steps}
         made = (value for step in steps for value in step.outputs)

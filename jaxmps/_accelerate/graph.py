@@ -2,24 +2,62 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeGuard
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from .calls import Program, body_in, opened, read
-from .constants import Number, constant_of, folded
+
+Number = bool | int | float
+
+_COPIES = ("broadcast_in_dim", "convert_element_type", "copy", "pvary", "reshape", "squeeze")
+# What the libraries do with counts, epsilons and fixed indices.
+_RULES: dict[str, Callable[..., object]] = {
+    **dict.fromkeys(_COPIES, lambda number: number),
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "lt", "gt")},
+    "div": np.divide,
+    "sqrt": np.sqrt,
+    "select_n": lambda which, *cases: cases[min(max(int(which), 0), len(cases) - 1)],
+}
+
+
+def _is_real(dtype: object) -> TypeGuard[np.dtype]:
+    kinds = (jnp.floating, jnp.integer, jnp.bool_)
+    return isinstance(dtype, np.dtype) and any(jnp.issubdtype(dtype, kind) for kind in kinds)
+
+
+def rounded(number: object, dtype: np.dtype) -> Number:
+    with np.errstate(all="ignore"):
+        return np.asarray(number).astype(dtype).item()
+
+
+def constant_of(array: object) -> Number | None:
+    """Of a literal, or an array that a function closes over."""
+    aval = jax.typeof(array)
+    if isinstance(array, jax.core.Tracer | jax.Ref) or getattr(aval, "shape", None) != ():
+        return None
+    return rounded(array, aval.dtype) if _is_real(aval.dtype) else None
+
+
+def folded(primitive: str, operands: Sequence[Number | None], dtype: object) -> Number | None:
+    if primitive not in _RULES or None in operands or not _is_real(dtype):
+        return None
+    with np.errstate(all="ignore"):
+        return rounded(_RULES[primitive](*operands), dtype)
 
 
 @dataclasses.dataclass(eq=False)
-class Value:
+class JaxprValue:
     type: ShapedArray
-    producer: "Node | None" = None
+    producer: "JaxprNode | None" = None
     constant: Number | None = None  # if every element is known to hold it
-    users: "list[Node]" = dataclasses.field(default_factory=list)
+    users: "list[JaxprNode]" = dataclasses.field(default_factory=list)
     is_result: bool = False
 
     @property
@@ -39,19 +77,19 @@ class Value:
         return self.producer.op if self.producer else None
 
     @property
-    def sole_user(self) -> "Node | None":
+    def sole_user(self) -> "JaxprNode | None":
         return self.users[0] if len(self.users) == 1 and not self.is_result else None
 
 
 @dataclasses.dataclass(eq=False)
-class Node:
+class JaxprNode:
     equation: JaxprEqn
     op: str  # the primitive's name, or another that calls.py gives it
     params: Mapping[str, Any]
-    inputs: list[Value]
-    calls: "tuple[Node, ...]"  # the opened ones around it, outermost first
-    outputs: list[Value] = dataclasses.field(default_factory=list)
-    position: int = -1  # in `Graph.nodes`
+    inputs: list[JaxprValue]
+    calls: "tuple[JaxprNode, ...]"  # the opened ones around it, outermost first
+    outputs: list[JaxprValue] = dataclasses.field(default_factory=list)
+    position: int = -1  # in `JaxprGraph.nodes`
 
     @property
     def has_effects(self) -> bool:
@@ -59,7 +97,7 @@ class Node:
         return any(type(effect).__name__ != "NamedAxisEffect" for effect in self.equation.effects)
 
 
-def _is_plain_jit(node: Node) -> bool:
+def _is_plain_jit(node: JaxprNode) -> bool:
     if node.op != "jit" or node.has_effects:
         return False
     shardings = (*node.params["in_shardings"], *node.params["out_shardings"])
@@ -68,38 +106,40 @@ def _is_plain_jit(node: Node) -> bool:
     return not is_placed and not any(any(node.params[name]) for name in options)
 
 
-class Graph:
+class JaxprGraph:
     """Its nodes are in the program's order, without those that nothing needs."""
 
     def __init__(self, program: Program) -> None:
-        self.known: dict[Value, object] = {}
-        self.inputs = [Value(var.aval) for var in opened(program)[0].invars]  # type: ignore[arg-type]
-        self.nodes: list[Node] = []
+        self.known: dict[JaxprValue, object] = {}
+        self.inputs = [JaxprValue(var.aval) for var in opened(program)[0].invars]  # type: ignore[arg-type]
+        self.nodes: list[JaxprNode] = []
         self.results = self._read(program, self.inputs, ())
         for value in self.results:
             value.is_result = True
         self._drop_unused_nodes()
 
-    def _known(self, aval: object, array: object) -> Value:
-        value = Value(aval, constant=constant_of(array))  # type: ignore[arg-type]
+    def _known(self, aval: object, array: object) -> JaxprValue:
+        value = JaxprValue(aval, constant=constant_of(array))  # type: ignore[arg-type]
         self.known[value] = array
         return value
 
-    def _read(self, program: Program, inputs: list[Value], calls: tuple[Node, ...]) -> list[Value]:
+    def _read(
+        self, program: Program, inputs: list[JaxprValue], calls: tuple[JaxprNode, ...]
+    ) -> list[JaxprValue]:
         jaxpr, consts = opened(program)
         values = dict(zip(jaxpr.invars, inputs, strict=True))
         for var, array in zip(jaxpr.constvars, consts, strict=True):
             values[var] = self._known(var.aval, array)
 
-        def value_of(atom: Var | Literal) -> Value:
+        def value_of(atom: Var | Literal) -> JaxprValue:
             return self._known(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
-            node = Node(equation, *read(equation), [*map(value_of, equation.invars)], calls)
+            node = JaxprNode(equation, *read(equation), [*map(value_of, equation.invars)], calls)
             if node.op == "transparent" or _is_plain_jit(node):
                 node.outputs = self._read(body_of_call(node), node.inputs, (*calls, node))
             else:
-                node.outputs = [Value(var.aval, node) for var in equation.outvars]  # type: ignore[arg-type]
+                node.outputs = [JaxprValue(var.aval, node) for var in equation.outvars]  # type: ignore[arg-type]
                 if node.inputs and not equation.primitive.multiple_results:
                     (output,), numbers = node.outputs, [value.constant for value in node.inputs]
                     output.constant = folded(node.op, numbers, getattr(output.type, "dtype", None))
@@ -119,5 +159,5 @@ class Graph:
             node.position = position
 
 
-def body_of_call(call: Node) -> Program:
+def body_of_call(call: JaxprNode) -> Program:
     return body_in(call.params)
