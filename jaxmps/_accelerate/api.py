@@ -84,7 +84,7 @@ class _Accelerated:
         except CanChange as error:
             return f"{error} could change between calls"
         if static.key not in self._keys and len(self._keys) >= _MOST_PROGRAMS:
-            return f"what is not an array has taken over {_MOST_PROGRAMS} different values"
+            return f"its non-array arguments have had over {_MOST_PROGRAMS} different values"
         self._keys.add(static.key)
         return static
 

@@ -126,7 +126,7 @@ class LossSite(Site):
 
     def obstacle(self) -> str | None:
         has_operands = self.logits_operand() and self.labels_operand()
-        return super().obstacle() if has_operands else "no kernel has its axes"
+        return super().obstacle() if has_operands else "no kernel supports its axes"
 
     @property
     def title(self) -> str:

@@ -74,7 +74,7 @@ class HeadSite(Site):
         logits = described(
             self.product.outputs[0], (*self.loss.terms.shape, self.loss.classes.size)
         )
-        return f"product and cross entropy of {logits}"
+        return f"matmul and cross entropy of {logits}"
 
     @property
     def replacement(self) -> str:
@@ -196,9 +196,9 @@ def _head(
         return None
     sums = [use.chain[-1].value for use in match.all("sum")]
     if any(value.dtype != product.dtype for value in (*product.producer.inputs, *sums)):
-        return "the logits are wider than the product's operands"
+        return "the logits have a wider dtype than the matmul's operands"
     if not (mean := _mean_after(loss.terms)):
-        return "no mean or sum follows, or something else uses the terms"
+        return "no mean or sum follows, or something else uses the unreduced losses"
     ends = [use.chain for name in ("hidden", "kernel", "bias") for use in match.all(name)]
     views = nodes_between(loss.terms, [*ends, loss.labels])
     head = HeadSite(

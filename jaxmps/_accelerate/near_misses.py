@@ -43,9 +43,9 @@ def near_miss_at(node: JaxprNode) -> tuple[str, str] | None:
     elif any(step.op == "stop_gradient" for step in steps):
         difference = "it has a stop_gradient"
     elif not any(term.op == "mean" for term in readings):
-        difference = "it sums, or divides by another number than the count"
+        difference = "it sums, or divides by a number other than the count"
     elif not _has_epsilon(node):
         difference = "it has no constant epsilon inside the root"
     else:
-        difference = "its formula is none of those known"
+        difference = "it matches no known formula"
     return "something like a norm", difference

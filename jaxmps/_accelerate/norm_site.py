@@ -163,7 +163,7 @@ class NormSite(Site):
             return super().obstacle()
         last = self._forms()[-1:]
         unhonoured = {p for form in last for p in self._of_formula - _HONOURED[form.kind]}
-        return reason_against(unhonoured) or "no kernel has its axes"
+        return reason_against(unhonoured) or "no kernel supports its axes"
 
     @property
     def function(self) -> str:

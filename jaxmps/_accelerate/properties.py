@@ -19,11 +19,11 @@ from .graph import JaxprNode, JaxprValue
 class Property(enum.Enum):
     """Each value is the reason that `explain` gives if the replacement does not honour it."""
 
-    UNKNOWN_OPTION = "it has an option or a placement that no kernel has"
+    UNKNOWN_OPTION = "it has an option or a placement that no kernel supports"
     TOO_LONG = "it reduces over more elements than a kernel can count"
     WEAK_TYPE = "its result is weakly typed"
     FLOAT64 = "it widens its input to float64"
-    UNCENTRED = "no kernel has its axes without subtracting the mean"
+    UNCENTRED = "no kernel supports its axes without subtracting the mean"
     NAMED_AXIS = "only batch norm can take statistics over a named axis"
     SUM_OF_COPIES = "it sums over a named axis along which its input does not vary"
     MORE_VARYING = "its operands are not all split as its input is"
@@ -31,10 +31,10 @@ class Property(enum.Enum):
     SPLIT_REDUCTION = "the mesh splits an axis that it sums over"
     SPLIT_STATISTICS = "the mesh splits the statistics that it returns"
     GIVEN_STATISTICS = "only batch norm can take given statistics"
-    RETURNED_STATISTICS = "something else uses a value within it"
-    SUM_BEFORE = "only a row norm can take in the sum before it"
-    SHIFT = "a row norm cannot take in a shift"
-    RESIDUAL = "a row norm cannot take in a residual"
+    RETURNED_STATISTICS = "something else uses one of its intermediate values"
+    SUM_BEFORE = "only layer and RMS norm can fuse the sum before them"
+    SHIFT = "layer and RMS norm cannot fuse a bias before them"
+    RESIDUAL = "layer and RMS norm cannot fuse a residual after them"
 
 
 def reason_against(unhonoured: Set[Property]) -> str | None:

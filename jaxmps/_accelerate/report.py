@@ -36,7 +36,11 @@ def table(findings: Sequence[Finding]) -> str:
     if not findings:
         return "jaxmps.accelerate finds no norm and no cross entropy in this function."
     counts = collections.Counter(
-        (_source_line(f.path), f.title, f.outcome if f.is_replaced else f"stays: {f.outcome}")
+        (
+            _source_line(f.path),
+            f.title,
+            f.outcome if f.is_replaced else f"not replaced: {f.outcome}",
+        )
         for f in findings
     )
     rows = [_HEADINGS, *((line, title, str(n), end) for (line, title, end), n in counts.items())]

@@ -85,7 +85,7 @@ class Search:
         if self._veto or not self._limits:
             return self._veto
         if not self._replaced.isdisjoint(site.nodes):
-            return "it shares its work with another site"
+            return "it overlaps another replacement"
         return site.obstacle() or site.why_gathered() or costs.why_slower(site, self._limits)
 
     def _settle(self, site: Site, reason: str | None, remark: str = "") -> None:
@@ -111,7 +111,7 @@ class Search:
             return  # the same norm again, with a gamma that it did not take in
         site = found if found.obstacle() else grown(found, self._replaced)
         if site.is_own and (site is found or site.replacement == found.replacement):
-            self._settle(found, "it is jaxmps's already, with nothing more to take in")
+            self._settle(found, "it already calls jaxmps, and there is nothing more to fuse")
             return
         site = costs.placed(site)
         reason = self._why_not(site)
@@ -123,5 +123,5 @@ class Search:
         if isinstance(head, HeadSite) and not reason:
             self._settle(head, None)
         else:
-            remark = f", without the product: {reason}" if reason else ""
+            remark = f", without the matmul: {reason}" if reason else ""
             self._settle(loss, self._why_not(loss), remark)

@@ -180,10 +180,10 @@ class Site(abc.ABC):
     def obstacle(self) -> str | None:
         """Why the replacement could change what the program means."""
         if self.shares_a_value():
-            return "something else uses a value within it"
+            return "something else uses one of its intermediate values"
         given = self._given()
         if given.intersection(self.inputs()) or not self._can_wait(given):
-            return "a value within it is needed before its result"
+            return "one of its intermediate values is needed before its result"
         return reason_against(self.properties() - self.honoured)
 
     def why_gathered(self) -> str | None:

@@ -108,7 +108,7 @@ def test_an_equinox_module_is_a_function(exact_backend, x):
 
 def test_the_reference_backend_leaves_everything(exact_backend, x, monkeypatch):
     monkeypatch.setenv("JAXMPS_BACKEND", "reference")
-    assert outcomes(rms, x) == {"stays: no kernels run on this device": 1}
+    assert outcomes(rms, x) == {"not replaced: no kernels run on this device": 1}
     assert not custom_calls_in(jax.jit(jaxmps.accelerate(rms)).lower(x).compile().as_text())
 
 
@@ -123,8 +123,8 @@ def test_explain_gives_each_site_with_its_line(exact_backend):
     assert [" ".join(row.split()) for row in rows] == [
         "source line found times outcome",
         f"test_api.py:{first + 2} RMS norm of float64[4] 2 jaxmps.rms_norm",
-        f"test_api.py:{first + 3} something like a norm 1 stays: it sums, or divides by another"
-        " number than the count",
+        f"test_api.py:{first + 3} something like a norm 1 not replaced: it sums, or divides by"
+        " a number other than the count",
         "2 of 3 sites replaced, 2 of them only if differentiated.",
     ]
     assert "finds no norm" in jaxmps.explain(jnp.sin, 1.0)

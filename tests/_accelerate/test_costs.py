@@ -13,8 +13,8 @@ from benchmarks.models import ResNet50, UNet
 from benchmarks.transformers import Transformer
 from jaxmps._accelerate.costs import CPU_LIMITS, GPU_LIMITS
 
-SMALL = "stays: it is too small to gain"
-FEW_CLASSES = "cross_entropy, without the product: there are too few classes to gain"
+SMALL = "not replaced: it is too small to gain"
+FEW_CLASSES = "cross_entropy, without the matmul: there are too few classes to gain"
 
 
 def outcomes_on(limits, function, *args):
@@ -44,11 +44,15 @@ CASES = {
     "rows": (over(1), (1024, 256), "layer_norm", "layer_norm"),
     "fewer rows": (over(1), (512, 256), SMALL, "layer_norm"),
     "few rows": (over(1), (256, 256), SMALL, SMALL),
-    "short rows": (over(1), (2**17, 8), *["stays: XLA is as fast on rows of this length"] * 2),
+    "short rows": (
+        over(1),
+        (2**17, 8),
+        *["not replaced: XLA is as fast on rows of this length"] * 2,
+    ),
     "long rows": (
         over(1),
         (64, 2**15),
-        "stays: XLA is as fast on rows of this length",
+        "not replaced: XLA is as fast on rows of this length",
         "layer_norm",
     ),
     "dense": (over(0), (256, 256), SMALL, SMALL),
@@ -57,19 +61,19 @@ CASES = {
     "small images": (
         over(1, 2),
         (1024, 4, 4, 64),
-        "stays: XLA is as fast on images this small",
+        "not replaced: XLA is as fast on images this small",
         "instance_norm",
     ),
     "a step before": (
         lambda x: over(1)(jnp.tanh(x)),
         (1024, 256),
-        "stays: XLA fuses it with the step before",
+        "not replaced: XLA fuses it with the step before",
         "layer_norm",
     ),
     "a step after": (
         lambda x: jnp.tanh(over(0)(x)),
         (4096, 256),
-        "stays: XLA fuses it with the step after",
+        "not replaced: XLA fuses it with the step after",
         "batch_norm",
     ),
     "21 classes": (loss, (1024, 21), SMALL, "cross_entropy"),

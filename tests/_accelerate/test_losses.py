@@ -17,7 +17,7 @@ HEAD = "linear_cross_entropy"
 
 
 def alone(reason):
-    return f"cross_entropy, without the product: {reason}"
+    return f"cross_entropy, without the matmul: {reason}"
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("name", NEAR_MISSES)
 def test_near_misses_stay(exact_backend, rng, labels, name):
     logits = normal(rng, (*labels.shape, CLASSES), "float64")
-    outcome = "stays: it is part of no known cross entropy"
+    outcome = "not replaced: it is part of no known cross entropy"
     assert_becomes(outcome, NEAR_MISSES[name], logits, labels, backend=exact_backend)
 
 
@@ -92,7 +92,10 @@ HEADS = {
         alone("something else uses the logits"),
         lambda x, n: (by_indices(x, n).mean(), (x.argmax(-1) == n).mean()),
     ),
-    "terms": (alone("no mean or sum follows, or something else uses the terms"), by_indices),
+    "terms": (
+        alone("no mean or sum follows, or something else uses the unreduced losses"),
+        by_indices,
+    ),
     "dense": (alone("the labels are dense"), lambda x, n: LOSSES["dense"](x, n).mean()),
     "temperature": ("cross_entropy", lambda x, labels: by_indices(x / 2, labels).mean()),
 }

@@ -22,8 +22,8 @@ by_indices = optax.softmax_cross_entropy_with_integer_labels
 HEAD, CLASSES = "linear_cross_entropy", 7
 
 
-def stays(reason):
-    return f"stays: {reason.value}"
+def not_replaced(reason):
+    return f"not replaced: {reason.value}"
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_a_norm_over_devices_keeps_its_centring(on_cpus, x, axis, is_centred):
 
     spec = P(*[None] * axis, "data")
     function = jax.shard_map(shard, mesh=make_mesh(), in_specs=spec, out_specs=spec)
-    outcome = "batch_norm" if is_centred else stays(Property.NAMED_AXIS)
+    outcome = "batch_norm" if is_centred else not_replaced(Property.NAMED_AXIS)
     assert_becomes(outcome, function, x, backend="cpu")
 
 
@@ -63,7 +63,7 @@ def test_an_rms_norm_that_returns_no_statistics_of_a_batch_norm(exact_backend, x
         square = local_mean(x * x, 0)
         return x * lax.rsqrt(square + 1e-6), square
 
-    assert_becomes(stays(Property.RETURNED_STATISTICS), function, x, backend=exact_backend)
+    assert_becomes(not_replaced(Property.RETURNED_STATISTICS), function, x, backend=exact_backend)
 
 
 @pytest.mark.parametrize("means", ["ab", "ba", "b"])
@@ -72,7 +72,7 @@ def test_a_mean_over_an_axis_along_which_x_is_replicated(on_cpus, x, means):
         return standardised(x, lambda v: functools.reduce(lax.pmean, means, local_mean(v, 0)))
 
     function = jax.shard_map(shard, mesh=make_mesh(a=2, b=2), in_specs=P("a"), out_specs=P("a"))
-    assert_becomes(stays(Property.SUM_OF_COPIES), function, x, backend="cpu")
+    assert_becomes(not_replaced(Property.SUM_OF_COPIES), function, x, backend="cpu")
 
 
 MEANS_BY_DEVICE = {
@@ -253,7 +253,7 @@ def rms(x, rsqrt=lax.rsqrt):
     ids=["accuracy", "metadata"],
 )
 def test_an_unknown_option_leaves_the_site(exact_backend, x, rsqrt):
-    assert outcomes(lambda x: rms(x, rsqrt), x) == {stays(Property.UNKNOWN_OPTION): 1}
+    assert outcomes(lambda x: rms(x, rsqrt), x) == {not_replaced(Property.UNKNOWN_OPTION): 1}
 
 
 def test_a_replaced_derivative_rule_of_relu_is_kept(exact_backend, x):
@@ -303,7 +303,7 @@ def test_a_head_with_a_dot_algorithm(native_backend, head, preset):
 )
 def test_sizes_beyond_a_kernels_limit_stay(exact_backend, function, shape):
     x = jax.ShapeDtypeStruct(shape, "float32")
-    assert outcomes(function, x) == {stays(Property.TOO_LONG): 1}
+    assert outcomes(function, x) == {not_replaced(Property.TOO_LONG): 1}
     assert jax.eval_shape(jaxmps.accelerate(function), x) == jax.eval_shape(function, x)
 
 

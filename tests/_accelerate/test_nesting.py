@@ -61,7 +61,7 @@ PROGRAMS = {
     "checkpoint": ("rms_norm", jax.checkpoint(rms)),
     "all at once": ("rms_norm", jax.jit(jax.checkpoint(jax.jit(twice)))),
     "vmap": ("rms_norm", lambda x, g: jax.vmap(rms, (None, 0))(x, jnp.stack([g, -g]))),
-    "custom_vjp": ("stays: it is inside a custom_vjp", with_own_gradient),
+    "custom_vjp": ("not replaced: it is inside a custom_vjp", with_own_gradient),
     "custom_jvp": ("rms_norm", lambda x, g: relu(rms(x, g))),
 }
 
@@ -89,7 +89,7 @@ def test_a_while_loop(exact_backend, arrays):
 def test_a_gradient_that_was_taken_first_is_unchanged(exact_backend, arrays):
     function = jax.grad(lambda x, g: jnp.sin(jax.checkpoint(rms)(rms(x, g), g)).sum(), (0, 1))
     (first, *_) = found = outcomes(function, *arrays)
-    assert first.startswith("stays")
+    assert first.startswith("not replaced")
     assert_becomes(found, function, *arrays, backend=exact_backend)
 
 
@@ -136,7 +136,7 @@ def test_effects_keep_their_order(exact_backend, arrays):
 
 def test_symbolic_sizes_stay(exact_backend, arrays):
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 6"), "float64")
-    assert outcomes(rms, x, arrays[1]) == {"stays: some sizes are symbolic": 1}
+    assert outcomes(rms, x, arrays[1]) == {"not replaced: some sizes are symbolic": 1}
     exported = jax.export.export(jax.jit(jaxmps.accelerate(rms)))(x, arrays[1])
     np.testing.assert_allclose(exported.call(*arrays), rms(*arrays), rtol=1e-12)
 

@@ -189,7 +189,7 @@ def test_a_head_whose_width_is_split_keeps_its_matmul(on_cpus):
     with jax.set_mesh(mesh := make_mesh(AxisType.Explicit)):
         args = put(np.ones((8, 8)), mesh, None, "data"), put(np.ones((8, 8)), mesh, "data")
         (outcome,) = outcomes(function, *args)
-    assert outcome.endswith("without the product: the mesh splits an axis that it sums over")
+    assert outcome.endswith("without the matmul: the mesh splits an axis that it sums over")
 
 
 @pytest.mark.parametrize("wrapper", [*WRAPPERS][1:])

@@ -117,7 +117,7 @@ def test_our_own_batch_norm_stays_if_gamma_differs_by_example(exact_backend, rng
     def own(x, gamma):
         return jaxmps.batch_norm(x, gamma)[0]
 
-    outcome = "stays: it is jaxmps's already, with nothing more to take in"
+    outcome = "not replaced: it already calls jaxmps, and there is nothing more to fuse"
     gamma = normal(rng, (3, 1, 1, 6), "float64")
     assert_becomes(outcome, own, arrays[0], gamma, backend=exact_backend)
 
@@ -209,25 +209,25 @@ FORMULAS = {
         lambda x, g, o: (y := batch(x, g)) * jax.nn.sigmoid(1.7 * y),
         lambda x, g, o: (y := batch(x, g)) * jax.nn.sigmoid(y[::-1]),
     ],
-    "stays: it sums, or divides by another number than the count": [
+    "not replaced: it sums, or divides by a number other than the count": [
         lambda x, g, _: x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-2),
         lambda x, g, _: (x - mean(x)) * lax.rsqrt(x.var(-1, ddof=1, keepdims=True) + 1e-2),
     ],
-    "stays: it has no constant epsilon inside the root": [
+    "not replaced: it has no constant epsilon inside the root": [
         lambda x, g, _: x / (jnp.sqrt(mean(x * x)) + 1e-2),
         lambda x, g, o: x * lax.rsqrt(mean(x * x) + jnp.exp(o[0, 0, 0, 0])),
     ],
-    "stays: it has a stop_gradient": [
+    "not replaced: it has a stop_gradient": [
         lambda x, g, _: x * lax.rsqrt(lax.stop_gradient(mean(x * x)) + 1e-2)
     ],
-    "stays: it has a mask": [
+    "not replaced: it has a mask": [
         lambda x, g, o: x * lax.rsqrt((x * x).mean(-1, keepdims=True, where=o < 9) + 1e-2)
     ],
-    "stays: its formula is none of those known": [
+    "not replaced: it matches no known formula": [
         lambda x, g, o: o * lax.rsqrt(mean(x * x) + 1e-2),
         lambda x, g, _: (x - mean(x)) * lax.rsqrt(mean(x * x) + 1e-2),
     ],
-    "stays: something else uses a value within it": [
+    "not replaced: something else uses one of its intermediate values": [
         lambda x, g, _: (x * (scale := lax.rsqrt(mean(x * x) + 1e-2)), scale)
     ],
     # jaxmps's own.
@@ -244,7 +244,7 @@ FORMULAS = {
         )
     ],
     "add_layer_norm": [lambda x, g, o: jaxmps.layer_norm(x + o, g.ravel(), gamma_offset=1.0)],
-    "stays: it is jaxmps's already, with nothing more to take in": [
+    "not replaced: it already calls jaxmps, and there is nothing more to fuse": [
         lambda x, g, o: jaxmps.rms_norm(x, g.ravel(), activation="relu") + o
     ],
 }
@@ -273,7 +273,7 @@ def test_statistics_of_other_rows_are_no_norm(exact_backend, rng):
     def function(x):
         return x * lax.rsqrt(mean(x * x).T + 1e-2)
 
-    outcome = "stays: its formula is none of those known"
+    outcome = "not replaced: it matches no known formula"
     assert_becomes(outcome, function, normal(rng, (5, 5), "float64"), backend=exact_backend)
 
 

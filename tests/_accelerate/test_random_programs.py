@@ -4,6 +4,7 @@ import collections
 import functools
 import os
 import random
+import re
 
 import jax
 import jax.numpy as jnp
@@ -80,7 +81,7 @@ class Draw:
 
 
 def is_replaced(outcome):
-    return not outcome.startswith("stays")
+    return not outcome.startswith("not replaced")
 
 
 def check_gradients(draw, backend):
@@ -152,5 +153,5 @@ def test_a_good_share_of_sites_is_replaced_in_every_setting(exact_backend):
         assert replaced > 0.4 * counts.total(), setting
     every = functools.reduce(collections.Counter.__add__, found.values())
     norms = [f"{kind}_norm" for kind in ("batch", "group", "instance", "layer", "rms", "add_layer")]
-    kinds = {outcome.split()[0].rstrip(",") for outcome in every}
-    assert kinds >= {*norms, "cross_entropy", "linear_cross_entropy", "stays:"}
+    kinds = {re.split(r"[,:]| \+", outcome)[0] for outcome in every}
+    assert kinds >= {*norms, "cross_entropy", "linear_cross_entropy", "not replaced"}

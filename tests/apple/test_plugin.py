@@ -171,7 +171,7 @@ def test_accelerate(install, rng, has_call):
     # Unlike XLA, MLX would not fuse the tanh into flax's reductions.
     large = jax.ShapeDtypeStruct((2**16, 16), "float32")
     assert outcomes(apply, large) == {"layer_norm": 1, "batch_norm + relu": 1}
-    small = "batch_norm + relu" if has_call else "stays: it is too small to gain"
+    small = "batch_norm + relu" if has_call else "not replaced: it is too small to gain"
     assert outcomes(apply, x) == {"layer_norm": 1, small: 1}
     assert_unchanged(apply, x, backend="mps", calls=2 * has_call)
     assert ("norm_apply" if has_call else "mps.layer_norm_bwd") in " ".join(plugin.ran)

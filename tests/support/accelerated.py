@@ -13,7 +13,7 @@ from harness import run, wide
 import jaxmps
 
 GATHERS = (
-    "stays: an Auto mesh may split an axis that the kernel would gather; use an Explicit mesh or "
+    "not replaced: an Auto mesh may split an axis that the kernel would gather; use an Explicit mesh or "
     "shard_map"
 )
 
@@ -70,7 +70,7 @@ def assert_becomes(expected, function, *args, backend, calls=1):
     """`expected` is one outcome, or how often each occurs."""
     expected = {expected: 1} if isinstance(expected, str) else expected
     assert outcomes(function, *args) == expected, jaxmps.explain(function, *args)
-    is_replaced = any(not outcome.startswith("stays") for outcome in expected)
+    is_replaced = any(not outcome.startswith("not replaced") for outcome in expected)
     assert_unchanged(function, *args, backend=backend, calls=calls * is_replaced)
 
 
