@@ -50,7 +50,10 @@ def _of_primitive(node: JaxprNode) -> NormSite | None:
     else:
         kept = joined([*axes[: len(batch)], _groups(axes[channel_axis], operation.spec.group_size)])
         gives = _moments(more, kept)
-    activations: dict[str, Activation] = {"identity": None, "leaky_relu": ("leaky_relu", spec.leak)}
+    activations: dict[str, Activation] = {
+        "identity": None,
+        "leaky_relu": ("leaky_relu", spec.negative_slope),
+    }
     return NormSite(
         origin=node,
         result=y,

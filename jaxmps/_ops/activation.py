@@ -18,7 +18,7 @@ PIECEWISE_LINEAR = ("relu", "relu6", "leaky_relu")
 _NAMES = (*PIECEWISE_LINEAR, "silu", "gelu", "gelu_exact", "hard_swish")
 _SYNONYMS = {"swish": "silu", "hard_silu": "hard_swish"}
 _FUNCTIONS = ("identity", *PIECEWISE_LINEAR, "silu", "gelu", "hard_swish")
-_DEFAULT_LEAK = 0.01
+_DEFAULT_NEGATIVE_SLOPE = 0.01
 _GELU_A = math.sqrt(8 / math.pi)
 _GELU_B = 0.044715 * _GELU_A
 
@@ -49,7 +49,7 @@ def parse_activation(check: Checker, activation: object) -> tuple[str, float]:
     if given is None:
         return "identity", 0.0
     if isinstance(given, str) and (name := _SYNONYMS.get(given, given)) in _NAMES:
-        return name, _DEFAULT_LEAK if name == "leaky_relu" else 0.0
+        return name, _DEFAULT_NEGATIVE_SLOPE if name == "leaky_relu" else 0.0
     if isinstance(given, tuple | list) and len(given) == 2:
         name, slope = given
         if isinstance(name, str) and name == "leaky_relu":
@@ -81,7 +81,9 @@ def passes(name: str, z: jax.Array) -> jax.Array:
     return (z > 0) & (z < 6) if name == "relu6" else z > 0
 
 
-def _value_and_derivative(name: str, leak: float, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _value_and_derivative(
+    name: str, negative_slope: float, z: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     if name == "silu":
         s, slope = _sigmoid(z)
         return z * s, s + z * slope
@@ -95,7 +97,7 @@ def _value_and_derivative(name: str, leak: float, z: jax.Array) -> tuple[jax.Arr
     if name == "hard_swish":
         slope = jnp.where(z <= -3, 0, jnp.where(z >= 3, 1, z / 3 + 0.5))
         return z * (jnp.clip(z + 3, 0, 6) / 6), slope
-    slope = jnp.where(passes(name, z), 1, leak).astype(z.dtype)
+    slope = jnp.where(passes(name, z), 1, negative_slope).astype(z.dtype)
     return z * slope, slope
 
 
@@ -111,9 +113,9 @@ def _rectified_jvp(
     return _rectified(name, *primals), jnp.where(passes(name, *primals), tangents[0], 0)
 
 
-def activate(name: str, leak: float, z: jax.Array) -> jax.Array:
+def activate(name: str, negative_slope: float, z: jax.Array) -> jax.Array:
     if name == "identity":
         return z
     if name in ("relu", "relu6"):
         return _rectified(name, z)
-    return with_derivatives(functools.partial(_value_and_derivative, name, leak), z)
+    return with_derivatives(functools.partial(_value_and_derivative, name, negative_slope), z)

@@ -76,8 +76,8 @@ def _launch(
     params: dict[str, Value] = dict(options=options, walk=walk.params, constants=constants)
     buffers = operands._asdict()
     for name, operand in operands._asdict().items():
-        spread, params[name] = broadcast.describe(operand, full, walk.variant)
-        options[name] = dict(dtype=dtype_option(operand), spread=spread)
+        broadcast_kind, params[name] = broadcast.describe(operand, full, walk.variant)
+        options[name] = dict(dtype=dtype_option(operand), broadcast_kind=broadcast_kind)
     for side, (quantity, buffer) in zip(("left", "right"), outputs, strict=False):
         dtype = dtype_option(None if buffer in partials else buffer)
         options[side] = dict(quantity=quantity, dtype=dtype)

@@ -21,10 +21,10 @@ from .._jax.sharding import batched_like, replicated, sharded_like, vary_togethe
 from .._ops.norm.arguments import count_type, parse
 from .._ops.norm.operation import Measure, Normalize, NormalizeAndContribute, NormalizeImage
 from .._ops.norm.reference import deviation_of
-from .._ops.norm.spec import Gates, NormInputs, NormSpec, required
+from .._ops.norm.spec import NormInputs, NormSpec, ReluMask, required
 from .._ops.norm.statistics import Moments, reported
 
-ImagesSaved = tuple[Moments, Gates]
+ImagesSaved = tuple[Moments, ReluMask]
 
 _More = ParamSpec("_More")
 _Result = TypeVar("_Result")

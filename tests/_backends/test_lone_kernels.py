@@ -21,7 +21,13 @@ def test_they_reach_every_kernel_in_every_layout():
         for layout in [name for name, only in ONE_LAYOUT.items() if kernel in only] or ONE_LAYOUT:
             assert_regime(launches, f"{kernel} {layout}")
     for kernel in ("norm_tiles", "norm_tiles_backward"):
-        for words in ("planar meets", "planar -meets", "columns meets", "columns -meets", "folded"):
+        for words in (
+            "planar reduces_across_threadgroups",
+            "planar -reduces_across_threadgroups",
+            "columns reduces_across_threadgroups",
+            "columns -reduces_across_threadgroups",
+            "folded",
+        ):
             assert_regime(launches, f"{kernel} {words}")
     for words in ("ragged -overhangs", "overhangs", "staged", "padded", "loss_rows slices"):
         assert_regime(launches, words)

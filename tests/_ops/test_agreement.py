@@ -191,5 +191,5 @@ def test_values_gradients_and_tangents(case):
                     f"{name} at {np.argwhere(~agrees)[0]}: {backend} gives {found[~agrees][0]} "
                     f"and reference {wanted[~agrees][0]}, for {given}"
                 )
-    # Agreeing on nothing but NaN, or meeting none, would prove little.
+    # Agreeing on nothing but NaN, or never seeing one, would prove little.
     assert 0.3 < np.mean(finite) < 0.999

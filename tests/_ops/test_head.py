@@ -178,7 +178,7 @@ def test_rows_that_do_not_count_may_hold_anything(backend, rng):
     assert_close(dkernel, gradients(1.0)["kernel"])
 
 
-def test_an_index_among_the_filling_is_out_of_range(backend, rng):
+def test_an_index_in_the_padding_is_out_of_range(backend, rng):
     value, *gradients = passes(backend, normal(rng, (2, 8)), normal(rng, (8, 13)), [3, 13])
     assert np.isnan(value) and all(np.isnan(gradient).any() for gradient in gradients)
 

@@ -269,11 +269,14 @@ def test_arrays_large_enough_to_be_written_past_the_cache(native_backend, dtype,
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis", "gated"), [((3, 7, 10), -1, False), ((3, 4, 8, 9), 1, True)]
+    ("shape", "axis", "uses_relu_mask"), [((3, 7, 10), -1, False), ((3, 4, 8, 9), 1, True)]
 )
-def test_the_activations_shapes_reach_both_ways_of_keeping_a_residual(shape, axis, gated):
+def test_the_activations_shapes_reach_both_ways_of_keeping_a_residual(shape, axis, uses_relu_mask):
     def block(x):
         return jaxmps.instance_norm(x, channel_axis=axis, activation="relu", residual=x)
 
     *_, last = launches_of(CPU, with_gradient(block), jax.ShapeDtypeStruct(shape, "float32"))
-    assert ("gates" in dict(last.reads), "residual" in dict(last.reads)) == (gated, not gated)
+    assert ("relu_mask" in dict(last.reads), "residual" in dict(last.reads)) == (
+        uses_relu_mask,
+        not uses_relu_mask,
+    )

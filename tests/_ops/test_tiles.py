@@ -1,7 +1,7 @@
-"""Norms whose threadgroups hold their tiles and meet.
+"""Norms whose threadgroups hold their tiles, and may reduce across threadgroups.
 
-The simulator runs one threadgroup at a time, so there every meeting also takes the way out of a
-wait that could not end.
+The simulator runs one threadgroup at a time, so there every such reduction reaches its spin limit
+and recomputes the missing sums.
 """
 
 import contextlib
@@ -92,14 +92,14 @@ def test_a_wide_tile_holds_whole_groups(tile_backend, shape, groups, dtype, acti
     with choosing(lambda found: max(found, key=lambda t: (t.walk.across, -t.members))) as used:
         check_norm(tile_backend, "group", shape, dtype, groups=groups, **options)
     assert {tiling.load.is_forward for tiling in used} == {False, True}
-    assert all(tiling.walk.across > 64 and tiling.party_tiles == 1 for tiling in used)
+    assert all(tiling.walk.across > 64 and tiling.cluster_tiles == 1 for tiling in used)
 
 
-def test_wide_groups_of_few_pixels_need_no_meeting():
+def test_wide_groups_of_few_pixels_stay_in_one_threadgroup():
     norm = with_gradient(lambda x: jaxmps.group_norm(x, num_groups=8))
     launches = launches_of(NVIDIA_GPU, norm, jax.ShapeDtypeStruct((2048, 3, 3, 1392), "float32"))
     for kernel in ("norm_tiles", "norm_tiles_backward"):
-        assert_regime(launches, f"{kernel} -meets")
+        assert_regime(launches, f"{kernel} -reduces_across_threadgroups")
 
 
 @settings(max_examples=25)
@@ -133,7 +133,7 @@ def test_a_shift(tile_backend, name, members):
 
 @pytest.mark.parametrize("axis", [1, -1])
 def test_hard_channels_reach_every_member_and_no_other_channel(tile_backend, rng, axis):
-    """A NaN with every bit set is what a blank board holds."""
+    """A NaN with every bit set is what a blank exchange buffer holds."""
     x = normal(rng, (640, 8))
     x[:, 0] += 1e4
     x[:, 1] *= 1e18
@@ -160,11 +160,11 @@ def kernels_on(device, shape, dtype="bfloat16"):
     return launches_of(device, with_gradient(jaxmps.instance_norm), x)
 
 
-def test_only_a_device_that_can_wait_gets_meetings():
+def test_only_a_device_that_can_wait_reduces_across_threadgroups():
     large, small = (64, 128, 128, 64), (4096, 8, 8, 32)
     for kernel in ("norm_tiles", "norm_tiles_backward"):
-        assert_regime(kernels_on(NVIDIA_GPU, large), f"{kernel} meets")
-        assert_regime(kernels_on(ANY_NVIDIA_GPU, small), f"{kernel} -meets")
+        assert_regime(kernels_on(NVIDIA_GPU, large), f"{kernel} reduces_across_threadgroups")
+        assert_regime(kernels_on(ANY_NVIDIA_GPU, small), f"{kernel} -reduces_across_threadgroups")
     for device, shape in [(ANY_NVIDIA_GPU, large), (APPLE_GPU, large), (APPLE_GPU, small)]:
         assert not any("tiling" in launch.params for launch in kernels_on(device, shape))
 
@@ -177,13 +177,13 @@ def test_only_a_device_that_can_wait_gets_meetings():
     st.sampled_from([1, 49, 3136]),
     st.sampled_from([(2,), (2, 2), (4, 4)]),
 )
-def test_a_party_fits_the_device_twice(gpu, outer, planes, inner, element_bytes):
+def test_a_cluster_fits_the_device_twice(gpu, outer, planes, inner, element_bytes):
     device = nvidia_gpu(gpu[0], gpu[1] << 10)
     setting, extent = Setting(device, np.dtype("float32"), 16), Extent(outer, planes, inner)
     if tiling := choose_tiling(setting, extent, 16 // element_bytes[0], Load(element_bytes, 1)):
-        party_bytes = 4 * tiling.members * tiling.threadgroup_reals
-        assert 2 * party_bytes <= gpu[0] * (gpu[1] + 1 << 10)
-        assert tiling.members * tiling.parties >= tiling.grid.threadgroups
+        cluster_bytes = 4 * tiling.members * tiling.threadgroup_reals
+        assert 2 * cluster_bytes <= gpu[0] * (gpu[1] + 1 << 10)
+        assert tiling.members * tiling.clusters >= tiling.grid.threadgroups
         held = tiling.grid.threadgroups * tiling.walk.threads * tiling.walk.slice_steps
         assert held * tiling.walk.pack_elements >= math.prod(extent)
 
@@ -208,7 +208,7 @@ def test_more_threadgroups_than_run_at_once(norm, shape, axis, dtype):
 
 
 @needs_cuda
-def test_a_party_larger_than_the_gpu_still_ends():
+def test_a_cluster_larger_than_the_gpu_still_ends():
     """As if most of the GPU were taken by other work."""
     imagined = nvidia_gpu(4000, 99 << 10)
     with (

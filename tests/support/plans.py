@@ -77,7 +77,15 @@ def regimes(launch):
     """Words for how a launch covers its array."""
     found = {launch.kernel, launch.grid.variant.layout.lower()}
     options, walk = launch.params.get("options", {}), launch.params.get("walk")
-    flags = ("staged", "padded", "end_to_end", "ragged", "overhangs", "meets", "gated")
+    flags = (
+        "staged",
+        "padded",
+        "end_to_end",
+        "ragged",
+        "overhangs",
+        "reduces_across_threadgroups",
+        "uses_relu_mask",
+    )
     found |= {name for name in flags if options.get(name)}
     found |= {
         value["spread"] for value in options.values() if hasattr(value, "get") and "spread" in value

@@ -11,7 +11,7 @@ from ..elementwise import Formula, Operands, Result, evaluate
 from .spec import ArithmeticInputs, ArithmeticSpec
 
 _CONSTANTS = ("primary_scale", "secondary_scale", "bias", "minimum", "maximum")
-_QUANTITIES = {"primary": "by_first", "secondary": "by_second"}
+_QUANTITIES = {"primary": "wrt_first", "secondary": "wrt_second"}
 # The inputs on which the derivative by each input depends, if there is no clamp.
 _DERIVATIVE_READS = {
     "multiply": {"primary": {"secondary"}, "secondary": {"primary"}},

@@ -54,8 +54,8 @@ class Blocks:
         def cut_one(array: jax.Array) -> jax.Array:
             rest = array.shape[len(self.positions) :]
             flat = jnp.broadcast_to(array, self.positions + rest).reshape(rows, *rest)
-            filling = [(0, self.count * self.size - rows, 0), *[(0, 0, 0)] * len(rest)]
-            filled = jax.lax.pad(flat, jnp.zeros_like(flat, shape=()), filling)
+            padding = [(0, self.count * self.size - rows, 0), *[(0, 0, 0)] * len(rest)]
+            filled = jax.lax.pad(flat, jnp.zeros_like(flat, shape=()), padding)
             return filled.reshape(self.count, self.size, *rest)
 
         return jax.tree.map(cut_one, tree)

@@ -22,12 +22,12 @@ from .spec import HeadInputs, HeadSpec
 
 
 class Classes(NamedTuple):
-    """What a head has for each class, with any filling."""
+    """What a head has for each class, with any padding."""
 
     kernel: jax.Array
     bias: jax.Array | None
     weights: jax.Array | None
-    indices: jax.Array  # among all shards' classes; negative in the filling
+    indices: jax.Array  # among all shards' classes; negative in the padding
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,26 +35,26 @@ class Products:
     target: Target
     spec: HeadSpec
     classes: Classes
-    real_classes: int  # on this device, without the filling
+    unpadded_classes: int  # on this device, without the padding
 
     @classmethod
     def of(cls, target: Target, spec: HeadSpec, inputs: HeadInputs) -> "Products":
-        count, dtype, filling = inputs.kernel.shape[-1], inputs.logits_dtype, 0
+        count, dtype, padding = inputs.kernel.shape[-1], inputs.logits_dtype, 0
         if target.backend:
-            filling = aligned_classes(target.backend.device, count) - count
+            padding = aligned_classes(target.backend.device, count) - count
         weights = inputs.class_weights
-        if weights is None and filling and spec.loss.smoothing:
-            weights = jnp.ones(count, bool)  # so that none is spread to the filling
+        if weights is None and padding and spec.loss.smoothing:
+            weights = jnp.ones(count, bool)  # so that none is spread to the padding
 
         def filled(vector: jax.Array) -> jax.Array:
-            return jnp.pad(vector.reshape(count), (0, filling))
+            return jnp.pad(vector.reshape(count), (0, padding))
 
         first = lax.axis_index(target.across) * count if target.across else 0
         classes = Classes(
-            jnp.pad(inputs.kernel.astype(dtype).reshape(-1, count), ((0, 0), (0, filling))),
+            jnp.pad(inputs.kernel.astype(dtype).reshape(-1, count), ((0, 0), (0, padding))),
             None if inputs.bias is None else filled(inputs.bias.astype(dtype)),
             None if weights is None else filled(weights),
-            jnp.pad(first + jnp.arange(count, dtype="int32"), (0, filling), constant_values=-1),
+            jnp.pad(first + jnp.arange(count, dtype="int32"), (0, padding), constant_values=-1),
         )
         return cls(target, spec, classes, count)
 
@@ -85,7 +85,7 @@ class Products:
         """Each row's results, over the classes of all devices."""
         spec, inputs = self._loss(logits, rows)
         logits, weights = jax.tree.map(
-            lambda x: x[..., : self.real_classes], (logits, inputs.class_weights)
+            lambda x: x[..., : self.unpadded_classes], (logits, inputs.class_weights)
         )
         inputs = inputs._replace(predictions=logits, class_weights=weights)
         if self.target.backend or self.target.across:
@@ -102,7 +102,9 @@ class Products:
         indices = _along_classes(self.classes.indices, logits)
         assert rows.cotangent is not None
         gradient = loss_reference.gradient_from_saved(
-            dataclasses.replace(spec, all_classes=spec.all_classes or shards * self.real_classes),
+            dataclasses.replace(
+                spec, all_classes=spec.all_classes or shards * self.unpadded_classes
+            ),
             inputs,
             rows.labels[..., None] == indices,
             saved,
@@ -117,7 +119,7 @@ class Products:
         if self.target.backend and not self.target.across:
             spec, weights = self.spec.of_block, self.classes.weights
             return differentiate_in_place(
-                self.target, spec, logits, rows, weights, self.real_classes
+                self.target, spec, logits, rows, weights, self.unpadded_classes
             )
         outputs, saved = self.measure(logits, rows)
         return outputs, None if rows.cotangent is None else self.by_logits(logits, rows, saved)

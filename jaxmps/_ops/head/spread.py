@@ -26,18 +26,18 @@ from .products import Products
 _Gradients = dict[str, jax.Array]
 _Saved = SoftmaxSaved[jax.Array]
 
-_MOST_FILLING = 1 / 16
+_MOST_PADDING = 1 / 16
 
 
 def _evened(rows: Rows, devices: int) -> Rows:
     """Adds rows of no weight where an axis nearly divides, as that of `hidden[:, :-1]` does."""
     positions = rows.hidden.shape[:-1]
-    filling = [(0, -n % devices if -n % devices <= n * _MOST_FILLING else 0) for n in positions]
+    padding = [(0, -n % devices if -n % devices <= n * _MOST_PADDING else 0) for n in positions]
 
     def fill(array: jax.Array) -> jax.Array:
         rest = array.shape[len(positions) :]
         whole = jnp.broadcast_to(array, positions + rest)
-        return jnp.pad(whole, filling + [(0, 0)] * len(rest)) if positions else whole
+        return jnp.pad(whole, padding + [(0, 0)] * len(rest)) if positions else whole
 
     return jax.tree.map(fill, rows)
 

@@ -66,7 +66,7 @@ def sweep(
     is_spread = target.devices > 1 and all(isinstance(n, int) for n in inputs.positions)
     outputs, gradients = (sweep_spread if is_spread else _sweep_whole)(products, rows, wanted)
     for name in sorted(wanted - {"hidden"}):
-        own = gradients[name][..., : products.real_classes]
+        own = gradients[name][..., : products.unpadded_classes]
         gradients[name] = own.reshape(getattr(inputs, name).shape)
     if unit is not None:
         gradients = {name: gradient / unit for name, gradient in gradients.items()}

@@ -152,8 +152,8 @@ class Slices:
             # This gradient is seldom wanted, so the unweighted terms are computed again, not saved.
             each = dataclasses.replace(self, whole=dataclasses.replace(self.whole, summed=False))
             terms = times(cotangents.value, each.forward(inputs._replace(weights=None))[0].value)
-            by_weight = positions.summed_to(terms, inputs.weights.shape)
-            found["weights"] = by_weight.astype(inputs.weights.dtype)
+            wrt_weight = positions.summed_to(terms, inputs.weights.shape)
+            found["weights"] = wrt_weight.astype(inputs.weights.dtype)
         return found
 
     def _merged(
@@ -169,24 +169,29 @@ class Slices:
         scale, is_largest = jnp.exp(-gap), (gap == 0).astype(spec.real)
         # Where a slice's classes are all ruled out, its logarithm is -inf, and its term undefined.
         surprise = jnp.where(
-            parts.others == -1,
+            parts.other_exps == -1,
             times(parts.masses, jnp.inf),
-            terms + times(parts.masses, gap - jnp.log1p(parts.others)),
+            terms + times(parts.masses, gap - jnp.log1p(parts.other_exps)),
         )
         # The largest class's 1 is kept out of the sum, which may be far smaller.
-        addends = [surprise, parts.masses, scale * parts.others + (scale - is_largest), is_largest]
+        addends = [
+            surprise,
+            parts.masses,
+            scale * parts.other_exps + (scale - is_largest),
+            is_largest,
+        ]
         sums = self._sum(jnp.stack(addends, -1))
-        surprise, masses, others, ties = jnp.moveaxis(sums, -1, 0)
-        others += ties - 1
+        surprise, masses, other_exps, ties = jnp.moveaxis(sums, -1, 0)
+        other_exps += ties - 1
 
         weights, invalid = reference.position_weights(spec, inputs), self._invalid(inputs)
         masses = jnp.where(invalid | jnp.isinf(masses), jnp.nan, masses)
-        terms = surprise + times(masses, jnp.log1p(others))
+        terms = surprise + times(masses, jnp.log1p(other_exps))
         if spec.z_loss:
-            terms += reference.z_terms(spec, maxima + jnp.log1p(others))
+            terms += reference.z_terms(spec, maxima + jnp.log1p(other_exps))
         counts = reference.counted(spec, inputs, self.target.total)
-        others = jnp.where(invalid & (weights != 0), jnp.nan, others)
+        other_exps = jnp.where(invalid & (weights != 0), jnp.nan, other_exps)
         return (
             reference.conclude(spec, times(weights, terms), counts),
-            SoftmaxSaved(maxima, others, masses if spec.has_masses(inputs) else None),
+            SoftmaxSaved(maxima, other_exps, masses if spec.has_masses(inputs) else None),
         )

@@ -31,7 +31,7 @@ class ClassLossCall(Call):
         inputs: LossInputs[jax.Array],
         in_place_classes: int | None = None,
     ) -> None:
-        """With `in_place_classes`, one launch makes both passes; further classes are filling."""
+        """With `in_place_classes`, one launch makes both passes; further classes are padding."""
         super().__init__(target, spec.real)
         self.spec = spec
         self.given: LossInputs[Buffer] = LossInputs(**self.operands(inputs._asdict()))
@@ -53,27 +53,29 @@ class ClassLossCall(Call):
             may_be_ragged=spec.kind != COSINE and in_place_classes is None,
             may_overhang=target.items == 1 and inputs.class_weights is None,
         )
-        self.real_classes = in_place_classes or self.geometry.classes
+        self.unpadded_classes = in_place_classes or self.geometry.classes
 
     def _params(self, walk: Walk, weights: Buffer | None, flags: Fields) -> Fields:
         spec, given, geometry = self.spec, self.given, self.geometry
         is_dense = geometry.has_dense_labels
-        class_spread, by_class = broadcast.describe(given.class_weights, self.shape, walk.variant)
-        spread, by_position = broadcast.describe(weights, self.terms_shape, walk.variant)
+        class_broadcast, by_class = broadcast.describe(
+            given.class_weights, self.shape, walk.variant
+        )
+        broadcast_kind, by_position = broadcast.describe(weights, self.terms_shape, walk.variant)
         is_aligned = walk.variant.layout is Layout.ALIGNED
         adds_softmax = spec.z_loss != 0 or flags.get("has_logsumexp_cotangent", False)
         has_extras = spec.soft_cap is not None or adds_softmax
         one_hot = self.is_one_hot
         if spec.all_classes is not None:
             # Only this kernel's fast form allows for an index beyond the slice.
-            one_hot &= "cotangent_spread" in flags and geometry.regime is Regime.ROWS
+            one_hot &= "cotangent_broadcast" in flags and geometry.regime is Regime.ROWS
         options: Fields = dict(
             cosine=spec.kind == COSINE,
             one_hot=one_hot and (not has_extras or geometry.regime is Regime.ROWS),
             capped=spec.soft_cap is not None,
             has_z_loss=spec.z_loss != 0,
             sliced=spec.all_classes is not None,
-            has_filling=self.real_classes != geometry.classes,
+            has_padding=self.unpadded_classes != geometry.classes,
             staged=geometry.regime is Regime.STAGED,
             padded=geometry.is_padded,
             end_to_end=geometry.regime is Regime.END_TO_END,
@@ -82,9 +84,9 @@ class ClassLossCall(Call):
             y_dtype=dtype_option(given.predictions),
             label_dtype=dtype_option(given.labels if is_dense else None),
             class_weight_dtype=dtype_option(given.class_weights),
-            class_weight_spread=class_spread,
+            class_weight_broadcast=class_broadcast,
             weight_dtype=dtype_option(weights),
-            weight_spread=spread,
+            weight_broadcast=broadcast_kind,
             **flags,
         )
         return dict(
@@ -95,12 +97,12 @@ class ClassLossCall(Call):
             positions=geometry.positions,
             inner=geometry.inner,
             classes=geometry.classes,
-            real_classes=self.real_classes,
+            unpadded_classes=self.unpadded_classes,
             slices=geometry.slices,
             ignores=spec.ignore_index is not None,
             ignore_index=spec.ignore_index or 0,
             smoothing=spec.smoothing,
-            smoothed_floor=spec.smoothed_floor(self.real_classes),
+            smoothed_floor=spec.smoothed_floor(self.unpadded_classes),
             z_loss=spec.z_loss,
             cap=dict(limit=spec.soft_cap or 0.0, of_minus_infinity=spec.capped_minus_infinity),
             out_of_range=0.0 if spec.allows_any_index else math.nan,
@@ -188,7 +190,7 @@ class ClassLossCall(Call):
             f"{self._kernel}_backward",
             self.geometry.backward_walk(),
             dict(
-                cotangent_spread="scalar" if self.spec.summed else "full",
+                cotangent_broadcast="scalar" if self.spec.summed else "full",
                 has_logsumexp_cotangent=of_logsumexp is not None,
                 y_gradient="predictions" in wanted,
                 label_gradient="labels" in wanted,

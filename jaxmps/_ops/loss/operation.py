@@ -24,7 +24,7 @@ _Inputs = LossInputs[jax.Array]
 _Outputs = LossOutputs[jax.Array]
 _Saved = SoftmaxSaved[jax.Array] | None
 
-_DERIVATIVES = dict(predictions="by_first", labels="by_second", weights="by_weight")
+_DERIVATIVES = dict(predictions="wrt_first", labels="wrt_second", weights="wrt_weight")
 _TRIVIAL_KINDS = ("mean_absolute_error", "mean_squared_error", "hinge")
 _PIECEWISE_KINDS = ("mean_absolute_error", "hinge", "huber")
 # The kernels' logarithm is quicker than XLA's.
@@ -166,7 +166,7 @@ class ClassLoss(_Loss[_Saved]):
         else:
             outputs, saved = positions.forward(target, spec, inputs, save or spec.returns_logsumexp)
         if saved and spec.returns_logsumexp:
-            outputs = outputs._replace(maxima=saved.maxima, logarithms=jnp.log1p(saved.others))
+            outputs = outputs._replace(maxima=saved.maxima, logarithms=jnp.log1p(saved.other_exps))
         return outputs, saved
 
     def backward(

@@ -124,11 +124,11 @@ class _Softmax(NamedTuple):
 
     y: jax.Array
     maximum: jax.Array
-    others: jax.Array
+    other_exps: jax.Array
 
 
 def _measure(spec: LossSpec, y: jax.Array, one_hot: jax.Array | None) -> _Softmax:
-    """Without derivatives. `others` needs its last digits only beside a confident prediction."""
+    """Without derivatives. `other_exps` must be exact only beside a confident prediction."""
     y, axis = lax.stop_gradient(y), spec.channel_axis
     maximum = y.max(axis, keepdims=True, initial=jnp.finfo(y.dtype).min)
     e = jnp.exp(y - maximum)
@@ -160,10 +160,10 @@ def _maximum_jvp(
 
 
 def _with_derivatives(axis: int, known: _Softmax) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The logits less their maximum, the exponentials of those, and `others`."""
+    """The logits less their maximum, the exponentials of those, and `other_exps`."""
     gaps = known.y - _maximum(axis, known.y, anew(known.maximum))
     exponentials = pointwise(jnp.exp, gaps)
-    return gaps, exponentials, known_as(known.others, exponentials.sum(axis, keepdims=True))
+    return gaps, exponentials, known_as(known.other_exps, exponentials.sum(axis, keepdims=True))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -174,22 +174,22 @@ def _cross_entropy(
 
     If `a` is one-hot, `index` says where.
     """
-    y, maximum, others = known
+    y, maximum, other_exps = known
     if index is None:
         linear = times(a, unfoldable(maximum) - y).sum(axis, keepdims=True)
     else:
         linear = maximum - jnp.take_along_axis(y, index, axis, mode="clip")
-    logarithm = jnp.log1p(others) if mass is None else times(mass, jnp.log1p(others))
+    logarithm = jnp.log1p(other_exps) if mass is None else times(mass, jnp.log1p(other_exps))
     return (linear + logarithm).squeeze(axis)
 
 
 def _by_logits(
-    e: jax.Array, a: jax.Array, others: jax.Array, mass: jax.Array | None = None
+    e: jax.Array, a: jax.Array, other_exps: jax.Array, mass: jax.Array | None = None
 ) -> jax.Array:
     if mass is not None:
         # With no label, a row may hold anything.
-        e, others = times(mass, e), jnp.where((mass == 0) & ~(others > -1), 0, others)
-    return ((e - a) - a * others) / (1 + others)
+        e, other_exps = times(mass, e), jnp.where((mass == 0) & ~(other_exps > -1), 0, other_exps)
+    return ((e - a) - a * other_exps) / (1 + other_exps)
 
 
 @functools.partial(_cross_entropy.defjvp, symbolic_zeros=True)
@@ -197,28 +197,28 @@ def _cross_entropy_jvp(
     axis: int, primals: tuple[Any, ...], tangents: tuple[Any, ...]
 ) -> tuple[jax.Array, jax.Array]:
     (known, a, mass, _), ((dy, *_), da, *_) = primals, tangents
-    gaps, exponentials, others = _with_derivatives(axis, known)
+    gaps, exponentials, other_exps = _with_derivatives(axis, known)
     terms = []
     if not isinstance(dy, SymbolicZero):
         masses = [] if mass is None else [known_as(mass, a.sum(axis, keepdims=True))]
-        terms.append(times(dy, pointwise(_by_logits, exponentials, a, others, *masses)))
+        terms.append(times(dy, pointwise(_by_logits, exponentials, a, other_exps, *masses)))
     if not isinstance(da, SymbolicZero):
-        terms.append(times(da, pointwise(jnp.log1p, others) - gaps))
+        terms.append(times(da, pointwise(jnp.log1p, other_exps) - gaps))
     return _cross_entropy(axis, *primals), total(terms).sum(axis)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _logarithm(axis: int, known: _Softmax) -> jax.Array:
     """The log-sum-exp, less a maximum that counts as a constant."""
-    return jnp.log1p(known.others).squeeze(axis)
+    return jnp.log1p(known.other_exps).squeeze(axis)
 
 
 @_logarithm.defjvp
 def _logarithm_jvp(
     axis: int, primals: tuple[_Softmax], tangents: tuple[_Softmax]
 ) -> tuple[jax.Array, jax.Array]:
-    _, exponentials, others = _with_derivatives(axis, *primals)
-    softmax = pointwise(lambda e, others: e / (1 + others), exponentials, others)
+    _, exponentials, other_exps = _with_derivatives(axis, *primals)
+    softmax = pointwise(lambda e, other_exps: e / (1 + other_exps), exponentials, other_exps)
     return _logarithm(axis, *primals), times(tangents[0].y, softmax).sum(axis)
 
 
@@ -305,14 +305,16 @@ def gradient_from_saved(
     if spec.soft_cap is not None:
         y, slopes = _capped(spec, y)
     factor = product_or_zero(position_weights(spec, inputs), cotangents.value)[..., None]
-    maxima, others, masses = jax.tree.map(lambda x: x[..., None], saved)
+    maxima, other_exps, masses = jax.tree.map(lambda x: x[..., None], saved)
     exponentials, a = jnp.exp(y - maxima), targets(spec, inputs._replace(labels=one_hot))
-    gradient = times(factor, _by_logits(exponentials, a, others, masses))
+    gradient = times(factor, _by_logits(exponentials, a, other_exps, masses))
     of_logsumexp = [] if cotangents.logarithms is None else [cotangents.logarithms[..., None]]
     if spec.z_loss:
-        of_logsumexp.append(product_or_zero(factor, 2 * spec.z_loss * (maxima + jnp.log1p(others))))
+        of_logsumexp.append(
+            product_or_zero(factor, 2 * spec.z_loss * (maxima + jnp.log1p(other_exps)))
+        )
     if of_logsumexp:
-        gradient += times(total(of_logsumexp), exponentials / (1 + others))
+        gradient += times(total(of_logsumexp), exponentials / (1 + other_exps))
     gradient = gradient if slopes is None else product_or_zero(gradient, slopes)
     return gradient.astype(inputs.predictions.dtype)
 
@@ -329,9 +331,11 @@ def measure(spec: LossSpec, inputs: LossInputs[jax.Array]) -> _Saved:
     axis, has_masses = spec.channel_axis, spec.has_masses(inputs)
     is_by_label = spec.checks_indices and not (has_masses or spec.z_loss or spec.returns_logsumexp)
     one_hot = _one_hot(spec, inputs, inputs.labels) if is_by_label else None
-    maxima, others = (x.squeeze(axis) for x in _measure(spec, _logits(spec, inputs), one_hot)[1:])
+    maxima, other_exps = (
+        x.squeeze(axis) for x in _measure(spec, _logits(spec, inputs), one_hot)[1:]
+    )
     spoiled = invalid_indices(spec, inputs) & (position_weights(spec, inputs) != 0)
-    saved = SoftmaxSaved(maxima, jnp.where(spoiled, jnp.nan, others))
+    saved = SoftmaxSaved(maxima, jnp.where(spoiled, jnp.nan, other_exps))
     if not has_masses:
         return saved
     masses = lax.stop_gradient(targets(spec, inputs)).sum(axis)
@@ -346,8 +350,8 @@ def resume(
     if saved is None:
         return conclude(spec, times(w, 1 - pointwise(jnp.multiply, y, a).sum(axis)), counts)
 
-    maximum, others, mass = jax.tree.map(lambda x: jnp.expand_dims(x, axis), saved)
-    known = _Softmax(y, maximum, others)
+    maximum, other_exps, mass = jax.tree.map(lambda x: jnp.expand_dims(x, axis), saved)
+    known = _Softmax(y, maximum, other_exps)
     is_one_hot = mass is None and not spec.smoothing and y.shape[axis] != 0
     index = jnp.expand_dims(inputs.labels, axis) if is_one_hot else None
     terms = _cross_entropy(axis, known, a, mass, index)

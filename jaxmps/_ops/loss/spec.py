@@ -61,7 +61,7 @@ class SoftmaxSaved(NamedTuple, Generic[_T]):
     """For each position. native/kernels/loss/class_loss.h has the formulas."""
 
     maxima: _T
-    others: _T
+    other_exps: _T
     masses: _T | None = None  # if `LossSpec.has_masses`
 
 

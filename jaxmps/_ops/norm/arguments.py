@@ -102,9 +102,11 @@ def parse(
     }
     if residual is not None and residual.dtype.itemsize > real.itemsize:
         residual = residual.astype(real)
-    name, leak = parse_activation(check, activation)
-    spec = NormSpec(axis, real, dtype, check.number("epsilon", epsilon, low=0), name, leak)
+    name, negative_slope = parse_activation(check, activation)
+    spec = NormSpec(
+        axis, real, dtype, check.number("epsilon", epsilon, low=0), name, negative_slope
+    )
     spec = dataclasses.replace(
-        spec, allows_gates=not any(spec_of(x)[1:]), has_given_variance="variance" in vectors
+        spec, allows_relu_mask=not any(spec_of(x)[1:]), has_given_variance="variance" in vectors
     )
     return spec, NormInputs(x=x.astype(x.dtype), residual=residual, mask=mask, **vectors)

@@ -53,7 +53,7 @@ def normalize(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array
 
     rows = RowInputs(by_group(x), gamma=per_element(inputs.gamma), beta=per_element(inputs.beta))
     of_rows = RowNormSpec(
-        True, spec.real, spec.dtype, spec.epsilon, spec.activation, spec.leak, False
+        True, spec.real, spec.dtype, spec.epsilon, spec.activation, spec.negative_slope, False
     )
     y = apply(RowNorm(of_rows), rows, backend).y
     return y.reshape(len(x), groups, before, -1).swapaxes(1, 2).reshape(x.shape)

@@ -38,7 +38,7 @@ class NormCall(Call):
     def __init__(
         self, target: Target, spec: NormSpec, inputs: NormInputs, **more: jax.Array | None
     ) -> None:
-        """`more` is for the backward pass: dy, gates, and the feedback's offsets and roots."""
+        """`more` is for the backward pass: dy, ReLU mask, and the feedback's offsets and roots."""
         super().__init__(target, spec.real)
         self.spec = spec
         self.known = self.operands(inputs._replace(deviation=None)._asdict() | more)
@@ -52,7 +52,7 @@ class NormCall(Call):
 
     @property
     def _pack_size(self) -> int:
-        return pack_size_for(self._select("x", "residual", "y", "dy", "gates").values())
+        return pack_size_for(self._select("x", "residual", "y", "dy", "relu_mask").values())
 
     def _walk(self, purpose: Purpose) -> Walk:
         return choose_walk(self.setting, self.extent, self._pack_size, purpose)
@@ -82,11 +82,14 @@ class NormCall(Call):
         """`reduced` is how many numbers a walk's threads exchange for each column or team."""
         if isinstance(way, Tiling):
             walk, memory, tiling = way.walk, way.threadgroup_reals, dict(tiling=way.params)
-            flags["meets"], uses = way.members > 1, uses | self._blank_boards(way)
+            flags["reduces_across_threadgroups"], uses = (
+                way.members > 1,
+                uses | self._clear_exchange_buffer(way),
+            )
         else:
             walk, memory, tiling = way, reduced and way.threadgroup_reals(reduced), {}
         x, result = self.known["x"], uses.get("y") or uses.get("dy")
-        spread, mask = broadcast.describe(uses.get("mask"), x.shape, walk.variant)
+        broadcast_kind, mask = broadcast.describe(uses.get("mask"), x.shape, walk.variant)
         is_direct = not walk.planar and self.extent.inner == walk.folds == 1
         # Only what a launch uses enters its options, so that more launches share a compilation.
         options: Fields = dict(
@@ -96,9 +99,9 @@ class NormCall(Call):
             y_dtype=dtype_option(result),
             residual_dtype=dtype_option(self.known.get("residual") if result else None),
             mask_dtype=dtype_option(uses.get("mask")),
-            mask_spread=spread,
+            mask_broadcast=broadcast_kind,
             activation=self.spec.activation if result else "identity",
-            gated="gates" in uses,
+            uses_relu_mask="relu_mask" in uses,
             shifted="shift" in uses,
             **flags,
         )
@@ -107,17 +110,17 @@ class NormCall(Call):
             walk=walk.params,
             mask=mask,
             variance=self.spec.variance_options._asdict(),
-            leak=self.spec.leak,
+            negative_slope=self.spec.negative_slope,
             **tiling,
         )
         self.launch(kernel, way.grid, params, uses, memory)
 
-    def _blank_boards(self, tiling: Tiling) -> Buffers:
+    def _clear_exchange_buffer(self, tiling: Tiling) -> Buffers:
         if tiling.members == 1:
             return {}
-        boards = self.scratch("boards", tiling.board_shape)
-        add_fill(self, boards, b"\xff")
-        return {"boards": boards}
+        exchange_buffer = self.scratch("exchange_buffer", tiling.exchange_shape)
+        add_fill(self, exchange_buffer, b"\xff")
+        return {"exchange_buffer": exchange_buffer}
 
     def _launch_finish(
         self,
@@ -139,13 +142,17 @@ class NormCall(Call):
     def add_result(self, save: bool) -> None:
         shape = self.known["x"].shape
         self.known["y"] = self.output("y", shape, self.spec.dtype)
-        if save and (gates_shape := self.spec.gates_shape(shape, "residual" in self.known)):
-            self.known["gates"] = self.output("gates", gates_shape, np.uint8)
+        if save and (relu_mask_shape := self.spec.relu_mask_shape(shape, "residual" in self.known)):
+            self.known["relu_mask"] = self.output("relu_mask", relu_mask_shape, np.uint8)
 
     def run_forward(self) -> tuple[jax.Array, Moments, jax.Array | None]:
-        """y, the statistics that were measured, and the gates."""
-        found = self.run(self._select("y", "gates", *Moments._fields))
-        return found["y"], Moments(*(found[name] for name in Moments._fields)), found.get("gates")
+        """y, the statistics that were measured, and the ReLU mask."""
+        found = self.run(self._select("y", "relu_mask", *Moments._fields))
+        return (
+            found["y"],
+            Moments(*(found[name] for name in Moments._fields)),
+            found.get("relu_mask"),
+        )
 
     def measure(self) -> Buffers:
         walk = self._walk(Purpose.REDUCE)
@@ -169,7 +176,7 @@ class NormCall(Call):
     def _pool_shifted(self, own: Buffers) -> None:
         """Replaces each channel's own statistics by those of its group."""
         uses = {f"own_{name}": buffer for name, buffer in own.items()}
-        uses |= self._add_statistics() | self._select("shift", "gaps")
+        uses |= self._add_statistics() | self._select("shift", "mean_differences")
         channels = self.extent.planes
         threads = min(self.setting.threads, channels)
         grid = Grid(self.setting.variant(), ceil_div(channels, threads), threads, channels)
@@ -177,12 +184,12 @@ class NormCall(Call):
         self.launch("norm_shift_pool", grid, params, uses)
 
     def apply(self) -> None:
-        uses = self._select(*PER_ELEMENT, *PER_CHANNEL, "y", "gates")
+        uses = self._select(*PER_ELEMENT, *PER_CHANNEL, "y", "relu_mask")
         self._launch_walk("norm_apply", self._walk(Purpose.MAP), uses, reduced=0)
 
     def measure_and_apply(self, per_image: bool) -> None:
         if is_shifted := "shift" in self.known:
-            self.known["gaps"] = self._per_channel("gaps")
+            self.known["mean_differences"] = self._per_channel("mean_differences")
         if way := self._in_one_launch(per_image, "x"):
             self._add_statistics()
             self._launch_walk(_ONE_LAUNCH[type(way)], way, self.known, reduced=4)
@@ -200,18 +207,18 @@ class NormCall(Call):
     def _launch_backward(
         self, kernel: str, way: Walk | Tiling, out: Buffers, through_statistics: bool, more: Buffers
     ) -> None:
-        uses = self._select(*NormInputs._fields, "dy", "gates") | more
+        uses = self._select(*NormInputs._fields, "dy", "relu_mask") | more
         uses |= {f"d{name}": buffer for name, buffer in out.items()}
         if kernel != "norm_plane_backward":
             uses.pop("count", None)
-        if "gates" in uses or self.spec.activation == "identity":
+        if "relu_mask" in uses or self.spec.activation == "identity":
             uses.pop("residual", None)
         self._launch_walk(
             kernel,
             way,
             uses,
-            reduced=int("plain_sums" in uses or "dgamma" in uses),
-            sums="plain_sums" in uses,
+            reduced=int("dbeta_partials" in uses or "dgamma" in uses),
+            sums="dbeta_partials" in uses,
             x_gradient="x" in out,
             residual_gradient="residual" in out,
             through_statistics=through_statistics,
@@ -223,7 +230,7 @@ class NormCall(Call):
         With `feeds_back`, the statistics' are turned into the feedback's offsets and roots.
         """
         walk = self._walk(Purpose.REDUCE)
-        names = ("plain_sums", "standard_sums")
+        names = ("dbeta_partials", "dgamma_partials")
         partials = {name: self.scratch(name, walk.partials_shape) for name in names}
         self._launch_backward("norm_backward", walk, also, False, partials)
         found = {name: self._per_channel(f"d{name}") for name in _CHANNEL_GRADIENTS}
@@ -241,7 +248,7 @@ class NormCall(Call):
 
     def _pool(self, gradients: Buffers) -> Buffers:
         """The feedback from the sums of the statistics' gradients over each group."""
-        feedback = {name: self._per_channel(name) for name in ("offsets", "roots")}
+        feedback = {name: self._per_channel(name) for name in ("offsets", "slope_roots")}
         uses = {f"channel_d{name}": gradients[name] for name in ("mean", "deviation")}
         uses |= self._select("variance", "count") | feedback
         shape, size = (1, 1, self.extent.planes, 1), self.spec.group_size
@@ -252,7 +259,7 @@ class NormCall(Call):
 
     def propagate(self, out: Buffers) -> None:
         """Writes `out`, with what reaches x through the statistics if their gradients are known."""
-        feedback = self._select("offsets", "roots")
+        feedback = self._select("offsets", "slope_roots")
         walk = self._walk(Purpose.MAP)
         self._launch_backward("norm_backward", walk, out, bool(feedback), feedback)
 
@@ -267,7 +274,7 @@ class NormCall(Call):
             return out
         if self.spec.group_size == 1:
             sums = self.channel_gradients({}, feeds_back=True)
-            self.known |= dict(offsets=sums["mean"], roots=sums["deviation"])
+            self.known |= dict(offsets=sums["mean"], slope_roots=sums["deviation"])
         else:
             sums = self.channel_gradients({})
             self.known |= self._pool(sums)

@@ -81,7 +81,7 @@ def _train_jvp(
     moments = _measure(spec, shards, backend, primals[0])
     inputs = primals[0].with_moments(moments)
     inputs = inputs._replace(deviation=deviation_of(spec, inputs))
-    y, gates = apply_and_save(Normalize(spec), inputs, backend)
+    y, relu_mask = apply_and_save(Normalize(spec), inputs, backend)
 
     def varied(*names: str) -> dict[str, jax.Array]:
         given = {name: getattr(tangents[0], name) for name in names}
@@ -89,12 +89,14 @@ def _train_jvp(
 
     constant = zero_from_primal(moments, symbolic_zeros=True)
     if not varied("x"):
-        dy = tangent(Normalize(spec), inputs, gates, varied("gamma", "beta", "residual"), backend)
+        dy = tangent(
+            Normalize(spec), inputs, relu_mask, varied("gamma", "beta", "residual"), backend
+        )
         return (y, moments), (dy, constant)
     of_elements = varied("x", "residual")
-    direct, *shares = tangent(NormalizeAndContribute(spec), inputs, gates, of_elements, backend)
+    direct, *shares = tangent(NormalizeAndContribute(spec), inputs, relu_mask, of_elements, backend)
     # One at a time, so that a tangent that nothing uses gets no cotangent, and no collective.
     dmean, dvariance, ddeviation = (_psum(shards, required(share)) for share in shares)
     of_channels = varied("gamma", "beta") | dict(mean=dmean, deviation=ddeviation)
-    dy = required(direct) + tangent(Normalize(spec), inputs, gates, of_channels, backend)
+    dy = required(direct) + tangent(Normalize(spec), inputs, relu_mask, of_channels, backend)
     return (y, moments), (dy, constant._replace(mean=dmean, variance=dvariance))

@@ -20,13 +20,13 @@ from ..._plan.geometry.walk import Extent
 from . import reference
 from .exchange import merge_devices, merge_pieces
 from .launches import PER_ELEMENT, NormCall
-from .spec import Gates, NormInputs, NormSpec, required
+from .spec import NormInputs, NormSpec, ReluMask, required
 from .statistics import Moments, merge_named
 
 # The cotangents of a mean, a variance and a deviation, which are to be passed on to x.
 _Feedback = tuple[jax.Array | None, ...]
 _ResultAndShares = tuple[jax.Array | None, ...]
-_MomentsAndGates = tuple[Moments, Gates]
+_MomentsAndReluMask = tuple[Moments, ReluMask]
 _Arrays = dict[str, jax.Array | None]
 _Result = TypeVar("_Result")
 
@@ -82,7 +82,9 @@ class _BatchOperation(Norm[Outputs, Saved]):
         cut = {name: getattr(inputs, name) for name in _WITH_RANK_OF_X}
         return pieces, pieces.map(run, (cut, of_elements))
 
-    def _offsets_and_roots(self, inputs: NormInputs, feedback: _Feedback) -> dict[str, jax.Array]:
+    def _offsets_and_slope_roots(
+        self, inputs: NormInputs, feedback: _Feedback
+    ) -> dict[str, jax.Array]:
         """The kernels' `Feedback`, for gradients that did not come straight from a kernel."""
         count = jnp.maximum(required(inputs.count), 1).astype(self.spec.real)
         by_mean, by_variance, by_deviation = (
@@ -90,10 +92,10 @@ class _BatchOperation(Norm[Outputs, Saved]):
             for part in feedback
         )
         if feedback[2] is None:
-            return dict(offsets=by_mean, roots=_signed_root(2 * by_variance))
+            return dict(offsets=by_mean, slope_roots=_signed_root(2 * by_variance))
         deviation = reference.deviation_of(self.spec, inputs)
         slope = by_deviation + 2 * by_variance * deviation
-        return dict(offsets=by_mean, roots=_signed_root(slope) * lax.rsqrt(deviation))
+        return dict(offsets=by_mean, slope_roots=_signed_root(slope) * lax.rsqrt(deviation))
 
     def _gradients(
         self,
@@ -101,10 +103,10 @@ class _BatchOperation(Norm[Outputs, Saved]):
         inputs: NormInputs,
         wanted: Set[str],
         dy: jax.Array | None = None,
-        gates: Gates = None,
+        relu_mask: ReluMask = None,
         feedback: _Feedback = (),
     ) -> Gradients:
-        through = self._offsets_and_roots(inputs, feedback) if feedback else {}
+        through = self._offsets_and_slope_roots(inputs, feedback) if feedback else {}
 
         def run(target: Target, inputs: NormInputs, **more: jax.Array | None) -> Gradients:
             call = NormCall(target, self.spec, inputs, **more, **through)
@@ -114,7 +116,7 @@ class _BatchOperation(Norm[Outputs, Saved]):
                 return call.run(out)
             return call.run(call.channel_gradients(out))
 
-        pieces, stacked = self._on_pieces(target, run, inputs, dy=dy, gates=gates)
+        pieces, stacked = self._on_pieces(target, run, inputs, dy=dy, relu_mask=relu_mask)
         sums = {name: pieces.total(x) for name, x in stacked.items() if name not in PER_ELEMENT}
         each = {name: pieces.join(x) for name, x in stacked.items() if name in PER_ELEMENT}
         return each | target.total(sums)
@@ -156,7 +158,7 @@ class Measure(_BatchOperation[Moments, Moments]):
         return self._gradients(target, inputs.with_moments(saved), wanted, feedback=feedback)
 
 
-class Normalize(_BatchOperation[jax.Array, Gates]):
+class Normalize(_BatchOperation[jax.Array, ReluMask]):
     """(x, gamma, beta, residual, mean, variance) -> y. A mask marks padding that may be NaN."""
 
     FLOPS = (3, 6)
@@ -165,18 +167,18 @@ class Normalize(_BatchOperation[jax.Array, Gates]):
     def _splits(self, elements: Split, channels: Split) -> tuple[object, object]:
         return elements, elements
 
-    def reference(self, inputs: NormInputs) -> tuple[jax.Array, Gates]:
+    def reference(self, inputs: NormInputs) -> tuple[jax.Array, ReluMask]:
         return reference.normalize(self.spec, reference.widened(self.spec, inputs))
 
-    def resume(self, inputs: NormInputs, saved: Gates) -> jax.Array:
+    def resume(self, inputs: NormInputs, saved: ReluMask) -> jax.Array:
         return self.reference(reference.repeated(inputs))[0]
 
-    def forward(self, target: Target, inputs: NormInputs, save: bool) -> tuple[jax.Array, Gates]:
-        def run(target: Target, inputs: NormInputs) -> tuple[jax.Array, Gates]:
+    def forward(self, target: Target, inputs: NormInputs, save: bool) -> tuple[jax.Array, ReluMask]:
+        def run(target: Target, inputs: NormInputs) -> tuple[jax.Array, ReluMask]:
             call = NormCall(target, self.spec, inputs)
             call.add_result(save)
             call.apply()
-            return call.run((call.result("y"), call.result("gates")))
+            return call.run((call.result("y"), call.result("relu_mask")))
 
         pieces, stacked = self._on_pieces(target, run, inputs)
         return jax.tree.map(pieces.join, stacked)
@@ -185,7 +187,7 @@ class Normalize(_BatchOperation[jax.Array, Gates]):
         self,
         target: Target,
         inputs: NormInputs,
-        saved: Gates,
+        saved: ReluMask,
         cotangents: jax.Array,
         wanted: Set[str],
     ) -> Gradients:
@@ -196,7 +198,7 @@ class Normalize(_BatchOperation[jax.Array, Gates]):
         return {**found, "variance": by_variance}
 
 
-class NormalizeAndContribute(_BatchOperation[_ResultAndShares, Gates]):
+class NormalizeAndContribute(_BatchOperation[_ResultAndShares, ReluMask]):
     """All that depends directly on x in batch norm: y, and x's `reference.shares`.
 
     Only its derivatives by x and the residual are used. As one operation, they are one pass.
@@ -205,21 +207,21 @@ class NormalizeAndContribute(_BatchOperation[_ResultAndShares, Gates]):
     def _splits(self, elements: Split, channels: Split) -> tuple[object, object]:
         return (elements, channels, channels, channels), elements
 
-    def reference(self, inputs: NormInputs) -> tuple[_ResultAndShares, Gates]:
+    def reference(self, inputs: NormInputs) -> tuple[_ResultAndShares, ReluMask]:
         inputs = reference.widened(self.spec, reference.repeated(inputs))
-        y, gates = reference.normalize(self.spec, inputs)
-        return (y, *reference.shares(self.spec, inputs)), gates
+        y, relu_mask = reference.normalize(self.spec, inputs)
+        return (y, *reference.shares(self.spec, inputs)), relu_mask
 
     def forward(
         self, target: Target, inputs: NormInputs, save: bool
-    ) -> tuple[_ResultAndShares, Gates]:
+    ) -> tuple[_ResultAndShares, ReluMask]:
         raise NotImplementedError("only the derivatives of this operation are ever evaluated")
 
     def backward(
         self,
         target: Target,
         inputs: NormInputs,
-        saved: Gates,
+        saved: ReluMask,
         cotangents: _ResultAndShares,
         wanted: Set[str],
     ) -> Gradients:
@@ -232,7 +234,7 @@ class NormalizeAndContribute(_BatchOperation[_ResultAndShares, Gates]):
         }
 
 
-class NormalizeBatch(_BatchOperation[tuple[jax.Array, Moments], _MomentsAndGates]):
+class NormalizeBatch(_BatchOperation[tuple[jax.Array, Moments], _MomentsAndReluMask]):
     """(x, gamma, beta, residual, mask) -> (y, Moments), by the batch's own statistics.
 
     On one device each pass is a single call, which matters where every call waits for the GPU.
@@ -241,38 +243,40 @@ class NormalizeBatch(_BatchOperation[tuple[jax.Array, Moments], _MomentsAndGates
     def _splits(self, elements: Split, channels: Split) -> tuple[object, object]:
         return (elements, channels), (channels, elements)
 
-    def reference(self, inputs: NormInputs) -> tuple[tuple[jax.Array, Moments], _MomentsAndGates]:
+    def reference(
+        self, inputs: NormInputs
+    ) -> tuple[tuple[jax.Array, Moments], _MomentsAndReluMask]:
         moments = reference.measure(self.spec, inputs)
         inputs = reference.with_statistics(self.spec, inputs, moments)
-        y, gates = reference.normalize(self.spec, inputs)
-        return (y, inputs.moments), (moments, gates)
+        y, relu_mask = reference.normalize(self.spec, inputs)
+        return (y, inputs.moments), (moments, relu_mask)
 
-    def resume(self, inputs: NormInputs, saved: _MomentsAndGates) -> tuple[jax.Array, Moments]:
+    def resume(self, inputs: NormInputs, saved: _MomentsAndReluMask) -> tuple[jax.Array, Moments]:
         inputs = reference.with_statistics(self.spec, inputs, saved[0])
         return reference.normalize(self.spec, reference.repeated(inputs))[0], inputs.moments
 
     def forward(
         self, target: Target, inputs: NormInputs, save: bool
-    ) -> tuple[tuple[jax.Array, Moments], _MomentsAndGates]:
+    ) -> tuple[tuple[jax.Array, Moments], _MomentsAndReluMask]:
         if target.is_one_piece(inputs.x.shape):
             call = NormCall(target, self.spec, inputs)
             call.add_result(save)
             call.measure_and_apply(per_image=False)
-            y, moments, gates = call.run_forward()
+            y, moments, relu_mask = call.run_forward()
         else:
             moments, _ = Measure(self.spec).forward(target, inputs, save)
-            y, gates = Normalize(self.spec).forward(target, inputs.with_moments(moments), save)
-        return (y, moments), (moments, gates)
+            y, relu_mask = Normalize(self.spec).forward(target, inputs.with_moments(moments), save)
+        return (y, moments), (moments, relu_mask)
 
     def backward(
         self,
         target: Target,
         inputs: NormInputs,
-        saved: _MomentsAndGates,
+        saved: _MomentsAndReluMask,
         cotangents: tuple[jax.Array | None, Moments],
         wanted: Set[str],
     ) -> Gradients:
-        (moments, gates), (dy, of_moments) = saved, cotangents
+        (moments, relu_mask), (dy, of_moments) = saved, cotangents
         inputs = inputs.with_moments(moments)
         by_mean, by_variance = of_moments[:2]
         if dy is None:
@@ -280,20 +284,20 @@ class NormalizeBatch(_BatchOperation[tuple[jax.Array, Moments], _MomentsAndGates
             found = Measure(self.spec).backward(target, measured, moments, of_moments, {"x"})
             return {**_zeros(inputs, wanted), **found}
         if "x" not in wanted:
-            return self._gradients(target, inputs, wanted, dy, gates)
+            return self._gradients(target, inputs, wanted, dy, relu_mask)
         if target.is_one_piece(inputs.x.shape) and by_mean is None and by_variance is None:
-            call = NormCall(target, self.spec, inputs, dy=dy, gates=gates)
+            call = NormCall(target, self.spec, inputs, dy=dy, relu_mask=relu_mask)
             return call.run(call.gradients_through_statistics(wanted, per_image=False))
 
         # The statistics' gradients must be summed over shards, or added to, between the passes.
-        sums = self._gradients(target, inputs, {"mean"}, dy, gates)
+        sums = self._gradients(target, inputs, {"mean"}, dy, relu_mask)
         by_mean = sums["mean"] if by_mean is None else sums["mean"] + by_mean
         totals = by_mean, by_variance, sums["deviation"]
-        found = self._gradients(target, inputs, wanted & {*PER_ELEMENT}, dy, gates, totals)
+        found = self._gradients(target, inputs, wanted & {*PER_ELEMENT}, dy, relu_mask, totals)
         return {**sums, **found}
 
 
-class NormalizeImage(Norm[jax.Array, _MomentsAndGates]):
+class NormalizeImage(Norm[jax.Array, _MomentsAndReluMask]):
     """One image's (x, gamma, beta, residual, mask) -> y, by the statistics of its own groups."""
 
     FAMILY = "instance or group norm"
@@ -305,16 +309,16 @@ class NormalizeImage(Norm[jax.Array, _MomentsAndGates]):
         extent = Extent.around(inputs.x.shape, self.spec.channel_axis)
         return not has_tiny_images(setting, extent, inputs.x.dtype.itemsize, self.spec.group_size)
 
-    def reference(self, inputs: NormInputs) -> tuple[jax.Array, _MomentsAndGates]:
+    def reference(self, inputs: NormInputs) -> tuple[jax.Array, _MomentsAndReluMask]:
         (y, _), saved = NormalizeBatch(self.spec).reference(inputs)
         return y, saved
 
-    def resume(self, inputs: NormInputs, saved: _MomentsAndGates) -> jax.Array:
+    def resume(self, inputs: NormInputs, saved: _MomentsAndReluMask) -> jax.Array:
         return NormalizeBatch(self.spec).resume(inputs, saved)[0]
 
     def forward(
         self, target: Target, inputs: NormInputs, save: bool
-    ) -> tuple[jax.Array, _MomentsAndGates]:
+    ) -> tuple[jax.Array, _MomentsAndReluMask]:
         require_static(inputs)
         if target.across:
             # With every shard's moments of every image, one collective could outgrow the images.
@@ -322,27 +326,29 @@ class NormalizeImage(Norm[jax.Array, _MomentsAndGates]):
                 dataclasses.replace(target, across=()), inputs, save
             )
             moments = merge_named(own, target.across)
-            y, gates = Normalize(self.spec).forward(target, inputs.with_moments(moments), save)
-            return y, (moments, gates)
+            y, relu_mask = Normalize(self.spec).forward(target, inputs.with_moments(moments), save)
+            return y, (moments, relu_mask)
         call = NormCall(target, self.spec, inputs)
         call.add_result(save)
         call.measure_and_apply(per_image=True)
-        y, moments, gates = call.run_forward()
-        return y, (moments, gates)
+        y, moments, relu_mask = call.run_forward()
+        return y, (moments, relu_mask)
 
     def backward(
         self,
         target: Target,
         inputs: NormInputs,
-        saved: _MomentsAndGates,
+        saved: _MomentsAndReluMask,
         cotangents: jax.Array,
         wanted: Set[str],
     ) -> Gradients:
         if target.across:
             of_both = cotangents, Moments(None, None, None)  # type: ignore[arg-type]
             return NormalizeBatch(self.spec).backward(target, inputs, saved, of_both, wanted)
-        moments, gates = saved
-        call = NormCall(target, self.spec, inputs.with_moments(moments), dy=cotangents, gates=gates)
+        moments, relu_mask = saved
+        call = NormCall(
+            target, self.spec, inputs.with_moments(moments), dy=cotangents, relu_mask=relu_mask
+        )
         return call.run(call.gradients_through_statistics(wanted, per_image=True))
 
 

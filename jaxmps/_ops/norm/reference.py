@@ -15,7 +15,7 @@ from jax import lax
 
 from ..._jax.pointwise import again_on_gpu, anew, parted, times, total, unfoldable, varied
 from ..activation import PIECEWISE_LINEAR, activate, passes
-from .spec import Gates, NormInputs, NormSpec, required
+from .spec import NormInputs, NormSpec, ReluMask, required
 from .spread import Reductions, spread_of
 from .statistics import Moments, standard_deviation
 
@@ -140,8 +140,8 @@ class _Affine(NamedTuple):
 
     @property
     def scale(self) -> jax.Array:
-        reciprocal = 1 / self.deviation
-        return reciprocal if self.gamma is None else self.gamma * reciprocal
+        rstd = 1 / self.deviation
+        return rstd if self.gamma is None else self.gamma * rstd
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -174,8 +174,8 @@ def _affine_jvp(
     return _affine(spec, given), total(terms)
 
 
-def _gates(spec: NormSpec, inputs: NormInputs) -> Gates:
-    shape = spec.gates_shape(inputs.x.shape, inputs.residual is not None)
+def _relu_mask(spec: NormSpec, inputs: NormInputs) -> ReluMask:
+    shape = spec.relu_mask_shape(inputs.x.shape, inputs.residual is not None)
     if shape is None:
         return None
     bits = passes(spec.activation, _before_activation(spec, inputs)).reshape(shape[0], 8 * shape[1])
@@ -189,7 +189,7 @@ def _before_activation(spec: NormSpec, inputs: NormInputs) -> jax.Array:
 
 
 def _activated(spec: NormSpec, inputs: NormInputs) -> jax.Array:
-    return activate(spec.activation, spec.leak, _before_activation(spec, inputs))
+    return activate(spec.activation, spec.negative_slope, _before_activation(spec, inputs))
 
 
 _activated_in_parts = jax.custom_jvp(_activated, nondiff_argnums=(0,))
@@ -215,11 +215,11 @@ def _activated_in_parts_jvp(
     return _activated(spec, *primals), total(terms)
 
 
-def normalize(spec: NormSpec, inputs: NormInputs) -> tuple[jax.Array, Gates]:
-    """The result for the statistics in `inputs`, and its gates."""
+def normalize(spec: NormSpec, inputs: NormInputs) -> tuple[jax.Array, ReluMask]:
+    """The result for the statistics in `inputs`, and its ReLU mask."""
     is_costly = spec.activation not in ("identity", *PIECEWISE_LINEAR) and spec.dtype != spec.real
     y = (_activated_in_parts if is_costly else _activated)(spec, inputs)
-    return y.astype(spec.dtype), _gates(spec, inputs)
+    return y.astype(spec.dtype), _relu_mask(spec, inputs)
 
 
 def repeated(inputs: NormInputs) -> NormInputs:

@@ -18,11 +18,11 @@ from ..._plan.geometry.limits import LARGEST_SHIFTED_GROUP
 from . import as_rows, reference
 from .launches import NormCall
 from .operation import Norm, NormalizeImage
-from .spec import Gates, NormInputs, NormSpec, required
+from .spec import NormInputs, NormSpec, ReluMask, required
 from .statistics import Moments, standard_deviation
 
 # Each channel's mean is its group's less its shift. The last array is the gap to its own mean.
-_Saved = tuple[Moments, Gates, jax.Array]
+_Saved = tuple[Moments, ReluMask, jax.Array]
 
 
 class NormalizeShiftedImage(Norm[jax.Array, _Saved]):
@@ -39,10 +39,12 @@ class NormalizeShiftedImage(Norm[jax.Array, _Saved]):
     def reference(self, inputs: NormInputs) -> tuple[jax.Array, _Saved]:
         spec, x, shift = self.spec, inputs.x, required(inputs.shift)
         total = x.astype(spec.real) + reference.along_channels(spec, shift, x)
-        y, (moments, gates) = NormalizeImage(spec).reference(inputs._replace(x=total, shift=None))
+        y, (moments, relu_mask) = NormalizeImage(spec).reference(
+            inputs._replace(x=total, shift=None)
+        )
         own = reference.measure(dataclasses.replace(spec, group_size=1), inputs)
         mean = moments.mean - lax.stop_gradient(shift)
-        return y, (moments._replace(mean=mean), gates, own.mean - mean)
+        return y, (moments._replace(mean=mean), relu_mask, own.mean - mean)
 
     def forward(self, target: Target, inputs: NormInputs, save: bool) -> tuple[jax.Array, _Saved]:
         require_static(inputs)
@@ -50,7 +52,9 @@ class NormalizeShiftedImage(Norm[jax.Array, _Saved]):
         call.add_result(save)
         call.measure_and_apply(per_image=True)
         moments = Moments._make(map(call.result, Moments._fields))
-        return call.run((call.result("y"), (moments, call.result("gates"), call.result("gaps"))))
+        return call.run(
+            (call.result("y"), (moments, call.result("relu_mask"), call.result("mean_differences")))
+        )
 
     def backward(
         self,
@@ -60,16 +64,16 @@ class NormalizeShiftedImage(Norm[jax.Array, _Saved]):
         cotangents: jax.Array,
         wanted: Set[str],
     ) -> Gradients:
-        spec, (moments, gates, gaps) = self.spec, saved
+        spec, (moments, relu_mask, mean_differences) = self.spec, saved
         found = NormalizeImage(spec).backward(
-            target, inputs._replace(shift=None), (moments, gates), cotangents, wanted
+            target, inputs._replace(shift=None), (moments, relu_mask), cotangents, wanted
         )
         # The sum of x's gradient over a channel, by the formula in propagate.h.
-        reciprocal = 1 / standard_deviation(moments.variance, spec.variance_options)
-        plain, standard = (
-            found[n] * required(inputs.gamma) * reciprocal for n in ("beta", "gamma")
+        rstd = 1 / standard_deviation(moments.variance, spec.variance_options)
+        plain, standard = (found[n] * required(inputs.gamma) * rstd for n in ("beta", "gamma"))
+        fed = reference.pooled(spec, plain) + reference.pooled(spec, standard) * (
+            mean_differences * rstd
         )
-        fed = reference.pooled(spec, plain) + reference.pooled(spec, standard) * (gaps * reciprocal)
         return {**found, "shift": plain - fed / spec.group_size}
 
 

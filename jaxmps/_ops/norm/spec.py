@@ -11,7 +11,7 @@ from ..activation import PIECEWISE_LINEAR
 from .statistics import OVERFLOW_MARK, Moments, VarianceOptions
 
 # A bit for each element, if any are saved: whether the activation's derivative there is 1.
-Gates = jax.Array | None
+ReluMask = jax.Array | None
 
 
 class NormInputs(NamedTuple):
@@ -65,12 +65,12 @@ class NormSpec:
     dtype: np.dtype  # of the result
     epsilon: float = 0.0
     activation: str = "identity"
-    leak: float = 0.0
+    negative_slope: float = 0.0
     group_size: int = 1
     count_dtype: np.dtype = dataclasses.field(default=np.dtype("int32"))
     elements: int = 0  # in one statistic of a batch norm, over any named axes too
-    # The gates' second axis joins all of x's but the first, so it cannot follow their sharding.
-    allows_gates: bool = True
+    # The ReLU mask's second axis joins all of x's but the first, so it cannot be sharded alike.
+    allows_relu_mask: bool = True
     has_given_variance: bool = False  # from the caller, and not measured
 
     @property
@@ -79,12 +79,12 @@ class NormSpec:
             self.epsilon, -math.inf if self.has_given_variance else OVERFLOW_MARK
         )
 
-    def gates_shape(self, shape: tuple[int, ...], has_residual: bool) -> tuple[int, int] | None:
-        """The shape of the gates for an x of this shape. They save reading the residual again.
+    def relu_mask_shape(self, shape: tuple[int, ...], has_residual: bool) -> tuple[int, int] | None:
+        """The shape of the ReLU mask for an x of this shape. It saves reading the residual again.
 
         This must not depend on the backend: the two passes could be lowered for different ones.
         """
-        if not (has_residual and self.allows_gates) or self.activation not in PIECEWISE_LINEAR:
+        if not (has_residual and self.allows_relu_mask) or self.activation not in PIECEWISE_LINEAR:
             return None
         inner = math.prod(shape[self.channel_axis + 1 :])
         run, rest = shape[self.channel_axis] if inner == 1 else inner, math.prod(shape[1:])

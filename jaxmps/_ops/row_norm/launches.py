@@ -41,7 +41,7 @@ class RowNormCall(Call):
 
     def _launch(self, kernel: str, walk: RowWalk, buffers: _Buffers, **flags: str | bool) -> None:
         spec, get = self.spec, buffers.get
-        spread, mask = broadcast.describe(get("mask"), self.shape, walk.teams.variant)
+        broadcast_kind, mask = broadcast.describe(get("mask"), self.shape, walk.teams.variant)
         options: Fields = dict(
             **walk.options,
             centred=spec.centred,
@@ -50,20 +50,24 @@ class RowNormCall(Call):
             total_dtype=dtype_option(get("total") or get("dtotal")),
             y_dtype=dtype_option(get("y") or get("dy")),
             mask_dtype=dtype_option(get("mask")),
-            mask_spread=spread,
+            mask_broadcast=broadcast_kind,
             has_gamma="gamma" in self.given,
             has_beta="beta" in self.given,
             activation=spec.activation,
             **flags,
         )
         params: Fields = dict(
-            options=options, walk=walk.params, mask=mask, epsilon=spec.epsilon, leak=spec.leak
+            options=options,
+            walk=walk.params,
+            mask=mask,
+            epsilon=spec.epsilon,
+            negative_slope=spec.negative_slope,
         )
         memory = walk.threadgroup_reals(pooled=bool(flags.get("pooled")))
         self.launch(kernel, walk.grid, params, buffers, memory)
 
     def _statistics(self, save: bool) -> dict[str, Buffer]:
-        names = ["means"] * self.spec.centred + ["reciprocals"]
+        names = ["means"] * self.spec.centred + ["rstds"]
         names += ["counts"] * ("mask" in self.given)
         make = self.output if save else self.scratch
         return {name: make(name, self.shape[:1]) for name in names}

@@ -67,8 +67,8 @@ def measure(spec: RowNormSpec, inputs: RowInputs, across: Across = None) -> RowS
         variance = over.sum(x * x) / divisor
         shrunk = finite_or_nan(over.sum(jnp.square(unfoldable(x * SHRINK))) / divisor)
         beyond_range = lax.rsqrt(shrunk) * SHRINK
-    reciprocal = jnp.where(jnp.isfinite(variance), lax.rsqrt(variance + spec.epsilon), beyond_range)
-    kept = RowStatistics(mean, reciprocal, None if mask is None else count)
+    rstd = jnp.where(jnp.isfinite(variance), lax.rsqrt(variance + spec.epsilon), beyond_range)
+    kept = RowStatistics(mean, rstd, None if mask is None else count)
     return jax.tree.map(lambda column: column[..., 0], kept)
 
 
@@ -76,20 +76,20 @@ class _Affine(NamedTuple):
     x: jax.Array
     mask: jax.Array | None
     mean: jax.Array | None
-    reciprocal: jax.Array
+    rstd: jax.Array
     gamma: jax.Array | None = None
 
     def repeated(self, uses: int = 1) -> "_Affine":
         if self.mean is None:
-            return self._replace(reciprocal=anew(self.reciprocal, uses))
+            return self._replace(rstd=anew(self.rstd, uses))
         return self._replace(mean=anew(self.mean, uses))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _scaled(across: Across, given: _Affine) -> tuple[jax.Array, jax.Array]:
-    """The standardised rows times gamma, and the reciprocals, with all that they owe to x."""
-    z = (given.x if given.mean is None else given.x - given.mean) * given.reciprocal
-    return z if given.gamma is None else z * given.gamma, given.reciprocal
+    """The standardised rows times gamma, and the rstds, with all that they owe to x."""
+    z = (given.x if given.mean is None else given.x - given.mean) * given.rstd
+    return z if given.gamma is None else z * given.gamma, given.rstd
 
 
 @functools.partial(_scaled.defjvp, symbolic_zeros=True)
@@ -97,7 +97,7 @@ def _scaled_jvp(
     across: Across, primals: tuple[_Affine], tangents: tuple[_Affine]
 ) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
     (given,), (x, mask, mean, _, gamma), moved = primals, primals[0], varied(*tangents)
-    z, reciprocal = _scaled(across, given)
+    z, rstd = _scaled(across, given)
     over, count = _reductions(across, mask), jnp.maximum(_count(across, x, mask), 1)
     # Padding may hold NaN, so with a mask a cotangent of 0 wins over anything.
     multiply = jnp.multiply if mask is None else times
@@ -113,18 +113,18 @@ def _scaled_jvp(
         return tangent if gamma is None else tangent * gamma
 
     # All that multiplies the standardised rows does so at once, as their product is a pass.
-    terms, factors, dreciprocal = [], [], jnp.zeros_like(reciprocal)
+    terms, factors, drstd = [], [], jnp.zeros_like(rstd)
     if "gamma" in moved:
         factors.append(jnp.broadcast_to(moved["gamma"], x.shape))
     if "x" in moved:
-        dx = multiply(moved["x"], reciprocal)
+        dx = multiply(moved["x"], rstd)
         slope = average(multiply(dx, standard(2)))
-        terms.append(multiply(scaled(moved["x"]), reciprocal))
+        terms.append(multiply(scaled(moved["x"]), rstd))
         terms += [] if mean is None else [scaled(-average(dx))]
         factors.append(jnp.broadcast_to(scaled(-slope), x.shape))
-        dreciprocal = -multiply(slope, reciprocal)
+        drstd = -multiply(slope, rstd)
     terms.append(multiply(parted(total(factors)), standard(1)))
-    return (z, reciprocal), (total(terms), dreciprocal)
+    return (z, rstd), (total(terms), drstd)
 
 
 def finish(
@@ -133,7 +133,7 @@ def finish(
     # Converted once for both uses, so that its gradient is rounded once.
     stored = total_of(inputs)
     x = stored.astype(spec.real)
-    y = activate(spec.activation, spec.leak, affine(x)).astype(spec.dtype)
+    y = activate(spec.activation, spec.negative_slope, affine(x)).astype(spec.dtype)
     return RowOutputs(y, x.astype(stored.dtype) if spec.returns_total else None)
 
 
@@ -141,10 +141,10 @@ def normalize(
     spec: RowNormSpec, inputs: RowInputs, known: RowStatistics, across: Across = None, uses: int = 0
 ) -> RowOutputs:
     """`known` are the total's own statistics, which this has been given `uses` times before."""
-    mean, reciprocal, _ = jax.tree.map(lambda of_rows: of_rows[..., None], known)
+    mean, rstd, _ = jax.tree.map(lambda of_rows: of_rows[..., None], known)
 
     def affine(x: jax.Array) -> jax.Array:
-        given = _Affine(x, inputs.mask, mean, reciprocal, inputs.gamma)
+        given = _Affine(x, inputs.mask, mean, rstd, inputs.gamma)
         z, _ = _scaled(across, given.repeated(uses))
         return z if inputs.beta is None else z + inputs.beta
 

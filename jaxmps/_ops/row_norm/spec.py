@@ -26,7 +26,7 @@ class RowStatistics(NamedTuple):
     """What is saved for each row."""
 
     means: jax.Array | None  # if centred
-    reciprocals: jax.Array  # of the deviations
+    rstds: jax.Array  # 1 / standard deviation
     counts: jax.Array | None  # under a mask
 
 
@@ -37,5 +37,5 @@ class RowNormSpec:
     dtype: np.dtype  # of y
     epsilon: float
     activation: str
-    leak: float
+    negative_slope: float
     returns_total: bool

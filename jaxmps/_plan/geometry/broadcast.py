@@ -23,17 +23,19 @@ def axis_blocks(shape: Sequence[int], full: Sequence[int]) -> list[tuple[bool, i
 
 
 def describe(operand: Buffer | None, full: Sequence[int], variant: Variant) -> tuple[str, Fields]:
-    """The operand's `Spread`, and its `Broadcast` struct."""
+    """The operand's `BroadcastKind`, and its `Broadcast` struct."""
     if operand is None:
         return "full", {}
     blocks = axis_blocks(operand.shape, full) or [(True, 1)]
     has_first, run = blocks[0]
     if len(blocks) == 1:
-        spread = "full" if has_first else "scalar"
+        broadcast_kind = "full" if has_first else "scalar"
     else:
-        spread = "in_runs" if run % variant.pack_size == 0 else "scattered"
+        broadcast_kind = "in_runs" if run % variant.pack_size == 0 else "scattered"
     sizes = [size for _, size in blocks]
-    return spread, dict(size=operand.size, block=sizes, blocks=len(blocks), has_first=has_first)
+    return broadcast_kind, dict(
+        size=operand.size, block=sizes, blocks=len(blocks), has_first=has_first
+    )
 
 
 def summing_extent(shape: Sequence[int], full: Sequence[int]) -> Extent:

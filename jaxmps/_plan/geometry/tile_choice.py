@@ -17,14 +17,14 @@ _BURST_BYTES = 64
 
 
 def _tiled_time(tiling: Tiling) -> float:
-    walk, load, meets = tiling.walk, tiling.load, tiling.members > 1
+    walk, load, reduces_across_threadgroups = tiling.walk, tiling.load, tiling.members > 1
     threadgroups = walk.grid.threadgroups * tiling.setting.items
     moved = math.prod(walk.extent) * load.moved_bytes / walk.grid.threadgroups
     in_flight = moved * min(tiling.per_multiprocessor, _MOST_RESIDENT)
     width = walk.tile_size * load.element_bytes[0]
     is_part = walk.tile_size < (walk.extent.inner if walk.planar else walk.row)
     crowding = tiling.members / tiling.resident
-    board_bytes = math.prod(tiling.board_shape[1:]) * tiling.setting.real.itemsize
+    exchange_bytes = math.prod(tiling.exchange_shape[1:]) * tiling.setting.real.itemsize
     waves = threadgroups / tiling.resident
     is_band = is_part and not walk.planar
     run = (walk.extent.inner if walk.planar else walk.row) * load.element_bytes[0]
@@ -32,7 +32,7 @@ def _tiled_time(tiling: Tiling) -> float:
         is_part and math.gcd(width, run) % size != 0 for size in (SECTOR_BYTES, _BURST_BYTES)
     )
     own_work = 33e3 * tiling.tile_cells / walk.threads + 210 * walk.slice_steps * walk.pack_elements
-    collecting = (0.28 * board_bytes + 17 * tiling.party_cells + 17e6 / threadgroups) / moved
+    collecting = (0.28 * exchange_bytes + 17 * tiling.cluster_cells + 17e6 / threadgroups) / moved
     return (
         0.91
         # A threadgroup loads nothing while it starts, and while it works on its cells and packs.
@@ -42,9 +42,9 @@ def _tiled_time(tiling: Tiling) -> float:
         + (is_band * (6.4 + 65 * load.has_residual) + 9.7 * splits_sectors + 3.7 * splits_bursts)
         / width
         + (is_part and width < _BURST_BYTES) * 1.7 * crowding
-        # Members wait for the last to start, read the whole board, and need it blanked first.
+        # Members wait for the last to start, and read the exchange buffer, which is cleared first.
         + 1.05 * crowding
-        + meets * (collecting + 0.003 * tiling.chain)
+        + reduces_across_threadgroups * (collecting + 0.003 * tiling.chain)
         # The last wave leaves multiprocessors idle.
         + 0.33 * (math.ceil(waves) / waves - 1)
     )

@@ -37,7 +37,7 @@ class Load(NamedTuple):
 
     element_bytes: tuple[int, ...]  # of x, and in the backward pass of dy
     group_size: int
-    has_residual: bool = False  # forward: it is read, and gates written, without being held
+    has_residual: bool = False  # forward: it is read, and ReLU mask written, without being held
     is_shifted: bool = False  # forward: each channel is measured by itself
 
     @property
@@ -79,31 +79,31 @@ class Tiling:
         return 1 if self.walk.planar else self.walk.extent.inner
 
     @property
-    def party_cells(self) -> int:
+    def cluster_cells(self) -> int:
         """The fewest whole tiles that are also whole statistics."""
         whole = math.lcm(self.tile_cells, self.channel_cells * self.load.group_size)
         divides = whole == self.tile_cells or self.all_cells % whole == 0
         return min(whole, self.all_cells) if divides and self.walk.folds == 1 else self.all_cells
 
     @property
-    def party_tiles(self) -> int:
-        return ceil_div(self.party_cells, self.tile_cells)
+    def cluster_tiles(self) -> int:
+        return ceil_div(self.cluster_cells, self.tile_cells)
 
     @property
-    def parties(self) -> int:
-        return ceil_div(self.all_cells, self.party_cells)
+    def clusters(self) -> int:
+        return ceil_div(self.all_cells, self.cluster_cells)
 
     @property
     def members(self) -> int:
-        return self.party_tiles * self.walk.slices
+        return self.cluster_tiles * self.walk.slices
 
     @property
-    def party_channels(self) -> int:
-        return self.party_cells // (self.walk.folds * self.channel_cells)
+    def cluster_channels(self) -> int:
+        return self.cluster_cells // (self.walk.folds * self.channel_cells)
 
     @property
-    def board_shape(self) -> tuple[int, int, int, int]:
-        return self.parties, self.walk.slices, self.party_cells, self.load.entry_reals
+    def exchange_shape(self) -> tuple[int, int, int, int]:
+        return self.clusters, self.walk.slices, self.cluster_cells, self.load.entry_reals
 
     @property
     def _lanes(self) -> int:
@@ -112,22 +112,22 @@ class Tiling:
             return min(_MOST_PARTS, power_of_two_below(math.isqrt(walk.across) * 2), walk.across)
         return walk.across * max(1, min(_MOST_PARTS, walk.down // walk.pack_elements))
 
-    def _roster(self, rows: int, outputs: int, run: int) -> dict[str, int]:
+    def _reduction(self, rows: int, outputs: int, run: int) -> dict[str, int]:
         teams = min(outputs, self.walk.threads)
         wanted = power_of_two_above(ceil_div(rows * run, _ENTRIES_PER_THREAD))
         size = min(wanted, power_of_two_below(self.walk.threads // teams))
         return dict(rows=rows, columns=outputs * run, run=run, teams=teams, team_size=size)
 
     @functools.cached_property
-    def rosters(self) -> dict[str, dict[str, int]]:
+    def reductions(self) -> dict[str, dict[str, int]]:
         rows, size = self.walk.slices * self.walk.folds, self.load.group_size
-        groups = self.party_channels // size
-        channels = self._roster(rows, self.party_channels, self.channel_cells)
-        statistics = self._roster(rows, groups, self.channel_cells * size)
+        groups = self.cluster_channels // size
+        channels = self._reduction(rows, self.cluster_channels, self.channel_cells)
+        statistics = self._reduction(rows, groups, self.channel_cells * size)
         return dict(
             channels=channels,
             statistics=channels if self.load.is_shifted else statistics,
-            groups=self._roster(1, groups, size),
+            groups=self._reduction(1, groups, size),
         )
 
     @functools.cached_property
@@ -138,15 +138,15 @@ class Tiling:
         held = [ceil_div(elements * n, self.setting.real.itemsize) for n in load.element_bytes]
         rows = walk.down if walk.planar else walk.pack_elements
         matrix = walk.threads * (1 if walk.planar else rows) + rows * self._lanes
-        groups = self.party_channels // (1 if load.is_shifted else load.group_size)
+        groups = self.cluster_channels // (1 if load.is_shifted else load.group_size)
         pools = not load.is_forward and load.group_size > 1
         sizes = dict(
             first_held=held[0],
             second_held=sum(held[1:]),
             cells=_CELL_ARRAYS * _quads(self.tile_cells),
-            board=self.tile_cells * load.entry_reals * (self.members == 1),
-            found=load.entry_reals * (groups + pools * self.party_channels),
-            verdict=2,
+            exchange=self.tile_cells * load.entry_reals * (self.members == 1),
+            totals=load.entry_reals * (groups + pools * self.cluster_channels),
+            missing_entry=2,
             work=max(matrix, walk.threads * load.entry_reals),
         )
         return {name: _quads(size) for name, size in sizes.items()}
@@ -166,12 +166,12 @@ class Tiling:
         memory = dict(zip([*self._regions][1:], starts, strict=False))
         extent = self.walk.extent
         return dict(
-            self.rosters,
+            self.reductions,
             memory=dict(memory, cell_pitch=_quads(self.tile_cells)),
             tile_cells=self.tile_cells,
-            parties=self.parties,
-            party_cells=self.party_cells,
-            party_tiles=self.party_tiles,
+            clusters=self.clusters,
+            cluster_cells=self.cluster_cells,
+            cluster_tiles=self.cluster_tiles,
             all_cells=self.all_cells,
             channel_cells=self.channel_cells,
             group_size=self.load.group_size,
@@ -199,8 +199,8 @@ class Tiling:
     def chain(self) -> int:
         """The most entries that one thread merges."""
         used = ["statistics"] if self.load.is_forward else ["channels", "groups"]
-        rosters = (self.rosters[name] for name in used)
-        return max(ceil_div(r["rows"] * r["run"], r["team_size"]) for r in rosters)
+        reductions = (self.reductions[name] for name in used)
+        return max(ceil_div(r["rows"] * r["run"], r["team_size"]) for r in reductions)
 
     @property
     def is_possible(self) -> bool:

@@ -8,15 +8,15 @@
 enum Quantity : uint {
   kNothing,
   kValue,      // g * w * formula
-  kByFirst,    // g * w * its derivative by the first operand
-  kBySecond,   // g * w * its derivative by the second
-  kByWeight,   // g * formula
+  kWrtFirst,   // g * w * its derivative by the first operand
+  kWrtSecond,  // g * w * its derivative by the second
+  kWrtWeight,  // g * formula
   kHasWeight,  // 1 where w is not 0
 };
 
 struct OperandOptions {
   uint dtype;
-  uint spread;
+  uint broadcast_kind;
 };
 
 struct OutputOptions {
@@ -64,11 +64,11 @@ struct Operands {
 // that is not.
 INLINE void load_operand(thread Pack& pack, device const uchar* data, OperandOptions o,
                          constant Broadcast& shape, uint item, Span span, bool once) {
-  if (once != (o.dtype == kAbsent || o.spread == kScalar)) return;
+  if (once != (o.dtype == kAbsent || o.broadcast_kind == kScalar)) return;
   if (o.dtype == kAbsent) {
     fill(pack, span, 1);
   } else {
-    load(pack, source(data, o.dtype, item * shape.size), o.spread, shape, span);
+    load(pack, source(data, o.dtype, item * shape.size), o.broadcast_kind, shape, span);
   }
 }
 
@@ -81,18 +81,18 @@ INLINE void evaluate(thread Pack& out, uint quantity, thread const Operands& in,
 #define PART(function, part) \
   EACH_ELEMENT (i, span)     \
     out.element[i] = function(in.first.element[i], in.second.element[i], c).part;
-#define EVALUATE(name, function)        \
-  case name:                            \
-    if (quantity == kByFirst) {         \
-      PART(function, by_first)          \
-    } else if (quantity == kBySecond) { \
-      PART(function, by_second)         \
-    } else {                            \
-      PART(function, value)             \
-    }                                   \
+#define EVALUATE(name, function)         \
+  case name:                             \
+    if (quantity == kWrtFirst) {         \
+      PART(function, wrt_first)          \
+    } else if (quantity == kWrtSecond) { \
+      PART(function, wrt_second)         \
+    } else {                             \
+      PART(function, value)              \
+    }                                    \
     break;
   switch (o.formula) { FORMULAS(EVALUATE) }
-  const bool weighs = o.weights.dtype != kAbsent && quantity != kByWeight;
+  const bool weighs = o.weights.dtype != kAbsent && quantity != kWrtWeight;
   if (o.cotangent.dtype == kAbsent) {
     if (weighs)
       EACH_ELEMENT (i, span) out.element[i] = times(in.weights.element[i], out.element[i]);

@@ -33,8 +33,8 @@ struct Constants {
 // A value and its derivatives. The compiler drops whichever a loop does not use.
 struct Term {
   real value;
-  real by_first;
-  real by_second;
+  real wrt_first;
+  real wrt_second;
 };
 
 // Takes the operation on the scaled operands, and adds the scales, the bias and the clamp.
@@ -42,9 +42,9 @@ INLINE Term arithmetic(Term scaled, Constants c) {
   const real z = scaled.value + c.bias;
   const real clamped = z < c.minimum ? c.minimum : (z > c.maximum ? c.maximum : z);
   const bool flat = (z <= c.minimum) | (z >= c.maximum);
-  const real by_first = scaled.by_first * c.primary_scale;
-  const real by_second = scaled.by_second * c.secondary_scale;
-  return Term{clamped, flat ? real(0) : by_first, flat ? real(0) : by_second};
+  const real wrt_first = scaled.wrt_first * c.primary_scale;
+  const real wrt_second = scaled.wrt_second * c.secondary_scale;
+  return Term{clamped, flat ? real(0) : wrt_first, flat ? real(0) : wrt_second};
 }
 
 INLINE Term add(real a, real b, Constants c) {

@@ -43,7 +43,7 @@ INLINE real gelu_exact_derivative(real z) {
   return normal.below + times(normal.density, z);
 }
 
-INLINE void activate(thread Pack& pack, Span span, uint activation, real leak) {
+INLINE void activate(thread Pack& pack, Span span, uint activation, real negative_slope) {
 #define ACTIVATE(expression)        \
   EACH_ELEMENT (i, span) {          \
     const real z = pack.element[i]; \
@@ -53,7 +53,7 @@ INLINE void activate(thread Pack& pack, Span span, uint activation, real leak) {
   switch (activation) {
     case kRelu: ACTIVATE(z < 0 ? real(0) : z);
     case kRelu6: ACTIVATE(relu6(z));
-    case kLeakyRelu: ACTIVATE(z * (z >= 0 ? real(1) : leak));
+    case kLeakyRelu: ACTIVATE(z * (z >= 0 ? real(1) : negative_slope));
     case kSilu: ACTIVATE(z * sigmoid(z).value);
     case kGelu: ACTIVATE(z * sigmoid(z * fma(z * z, GELU_B, GELU_A)).value);
     case kGeluExact: ACTIVATE(z * standard_normal(z).below);
@@ -68,8 +68,8 @@ INLINE bool passes(real z, uint activation) {
   return activation == kRelu6 ? (z > 0) & (z < 6) : z > 0;
 }
 
-INLINE real gate(real gradient, bool open, uint activation, real leak) {
-  const real closed = activation == kLeakyRelu ? times(leak, gradient) : real(0);
+INLINE real masked_gradient(real gradient, bool open, uint activation, real negative_slope) {
+  const real closed = activation == kLeakyRelu ? times(negative_slope, gradient) : real(0);
   return open ? gradient : closed;
 }
 
@@ -85,19 +85,20 @@ INLINE real gelu_derivative(real z) {
 
 // Multiplies the gradient by the activation's derivative at z.
 INLINE void through_activation(thread Pack& gradient, thread const Pack& z, Span span,
-                               uint activation, real leak) {
-#define GATE(kind)                                                                           \
-  EACH_ELEMENT (i, span)                                                                     \
-    gradient.element[i] = gate(gradient.element[i], passes(z.element[i], kind), kind, leak); \
+                               uint activation, real negative_slope) {
+#define PIECEWISE(kind)                                                                         \
+  EACH_ELEMENT (i, span)                                                                        \
+    gradient.element[i] =                                                                       \
+        masked_gradient(gradient.element[i], passes(z.element[i], kind), kind, negative_slope); \
   break
 #define SMOOTH(derivative)                                                                \
   EACH_ELEMENT (i, span)                                                                  \
     gradient.element[i] = product_or_zero(gradient.element[i], derivative(z.element[i])); \
   break
   switch (activation) {
-    case kRelu: GATE(kRelu);
-    case kRelu6: GATE(kRelu6);
-    case kLeakyRelu: GATE(kLeakyRelu);
+    case kRelu: PIECEWISE(kRelu);
+    case kRelu6: PIECEWISE(kRelu6);
+    case kLeakyRelu: PIECEWISE(kLeakyRelu);
     case kSilu: SMOOTH(silu_derivative);
     case kGelu: SMOOTH(gelu_derivative);
     case kGeluExact: SMOOTH(gelu_exact_derivative);
@@ -106,9 +107,10 @@ INLINE void through_activation(thread Pack& gradient, thread const Pack& z, Span
   }
 }
 
-// Gates are a bit mask: passes() for each element, saved so that the backward pass need not read
-// the residual again. Their spans are contiguous, and start and end on multiples of 8.
-INLINE void store_gates(device uchar* gates, thread const Pack& z, Span span, uint activation) {
+// ReLU mask are a bit mask: passes() for each element, saved so that the backward pass need not
+// read the residual again. Their spans are contiguous, and start and end on multiples of 8.
+INLINE void store_relu_mask(device uchar* relu_mask, thread const Pack& z, Span span,
+                            uint activation) {
 #if LAYOUT == SOLO
   Wide<uchar, PACK_SIZE> open;
   if (activation == kRelu) {
@@ -120,30 +122,33 @@ INLINE void store_gates(device uchar* gates, thread const Pack& z, Span span, ui
   }
   // The product gathers the low bit of eight bytes in its top byte.
   for (uint b = 0; b < span.count / 8; ++b) {
-    gates[span.offset / 8 + b] = uchar((((thread ulong*)open.part)[b] * 0x0102040810204080) >> 56);
+    relu_mask[span.offset / 8 + b] =
+        uchar((((thread ulong*)open.part)[b] * 0x0102040810204080) >> 56);
   }
 #else
   uint bits = 0;
   EACH_ELEMENT (i, span) bits |= uint(passes(z.element[i], activation)) << i;
-  gates[span.offset / 8] = uchar(bits);
+  relu_mask[span.offset / 8] = uchar(bits);
 #endif
 }
 
-INLINE void through_gates(thread Pack& gradient, device const uchar* gates, Span span,
-                          uint activation, real leak) {
+INLINE void through_relu_mask(thread Pack& gradient, device const uchar* relu_mask, Span span,
+                              uint activation, real negative_slope) {
 #if LAYOUT == SOLO
   // The product copies a byte eight times, and the mask keeps another bit of each copy.
   Wide<uchar, PACK_SIZE> open;
   for (uint b = 0; b < span.count / 8; ++b) {
     ((thread ulong*)open.part)[b] =
-        (gates[span.offset / 8 + b] * ulong(0x0101010101010101)) & 0x8040201008040201;
+        (relu_mask[span.offset / 8 + b] * ulong(0x0101010101010101)) & 0x8040201008040201;
   }
   EACH_ELEMENT (i, span)
-    gradient.element[i] = gate(gradient.element[i], open.part[i] != 0, activation, leak);
+    gradient.element[i] =
+        masked_gradient(gradient.element[i], open.part[i] != 0, activation, negative_slope);
 #else
-  const uint bits = gates[span.offset / 8];
+  const uint bits = relu_mask[span.offset / 8];
   EACH_ELEMENT (i, span) {
-    gradient.element[i] = gate(gradient.element[i], ((bits >> i) & 1) != 0, activation, leak);
+    gradient.element[i] =
+        masked_gradient(gradient.element[i], ((bits >> i) & 1) != 0, activation, negative_slope);
   }
 #endif
 }

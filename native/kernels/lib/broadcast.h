@@ -4,7 +4,7 @@
 #include "storage.h"
 
 // How an operand lies against the full shape, from the cheapest to read to the dearest.
-enum Spread : uint {
+enum BroadcastKind : uint {
   kFull,       // it has the full shape
   kScalar,     // it has one element
   kInRuns,     // an ALIGNED pack is either adjacent elements of it, or copies of one
@@ -68,17 +68,17 @@ inline void load_runs(thread Pack& pack, Source from, constant Broadcast& shape,
 #endif
 
 // `span` is in the full shape.
-INLINE void load(thread Pack& pack, Source from, uint spread, constant Broadcast& shape,
+INLINE void load(thread Pack& pack, Source from, uint broadcast_kind, constant Broadcast& shape,
                  Span span) {
-  if (spread == kFull) {
+  if (broadcast_kind == kFull) {
     load(pack, from, span);
-  } else if (spread == kScalar) {
+  } else if (broadcast_kind == kScalar) {
     fill(pack, span, read(from, 0));
 #if LAYOUT == SOLO
   } else if (span.stride == 1) {
     load_runs(pack, from, shape, span);
 #endif
-  } else if (LAYOUT == ALIGNED && spread == kInRuns) {
+  } else if (LAYOUT == ALIGNED && broadcast_kind == kInRuns) {
     const ulong first = operand_index(shape, span.offset);
     if (shape.has_first != 0) {
       load(pack, from, Span{first, span.count, 1});

@@ -80,7 +80,7 @@ INLINE real scaled_variance(real stored, real unit) {
 }
 
 // One over the standard deviation, given the stored variance.
-INLINE real reciprocal_deviation(real stored, real epsilon, real overflow_mark) {
+INLINE real rstd_of(real stored, real epsilon, real overflow_mark) {
   const bool is_deviation = stored < overflow_mark;
   const real root = rsqrt(is_deviation ? -stored : stored + epsilon);
   return is_deviation ? root * root : root;

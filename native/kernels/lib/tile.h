@@ -5,7 +5,7 @@
 // one.
 #pragma once
 
-#include "meeting.h"
+#include "cluster_reduce.h"
 #include "walk.h"
 
 // One array's elements, as they were stored. A thread touches only its own, so it needs no barrier.
@@ -64,16 +64,16 @@ INLINE void prefetch_steps(device const uchar* data, uint bits, constant Walk& w
 // Which threadgroup this is. The last come first, since what wrote the array left its end in cache.
 struct Member {
   uint item;
-  uint party;
-  uint number;  // in its party
+  uint cluster;
+  uint number;  // in its cluster
 };
 
 INLINE Member member_of(constant Tiling& tiling, constant Walk& walk, uint3 threadgroup_position,
                         uint3 threadgroups) {
   const uint rank = threadgroups.x - 1 - threadgroup_position.x;
-  const uint members = tiling.party_tiles * walk.slices;
-  const uint party = small_quotient(rank, members);
-  return Member{threadgroups.y - 1 - threadgroup_position.y, party, rank - party * members};
+  const uint members = tiling.cluster_tiles * walk.slices;
+  const uint cluster = small_quotient(rank, members);
+  return Member{threadgroups.y - 1 - threadgroup_position.y, cluster, rank - cluster * members};
 }
 
 // What one member holds, and one thread's place in it.
@@ -81,24 +81,24 @@ struct Tile {
   Place at;
   uint first_cell;
   uint cells;
-  uint first_entry;  // on its party's board
+  uint first_entry;  // on its cluster's exchange buffer
 };
 
 INLINE Tile tile_of(constant Tiling& tiling, constant Walk& walk, bool planar, Member member,
                     uint thread_index) {
-  const uint slice = small_quotient(member.number, tiling.party_tiles);
-  const uint in_party = member.number - slice * tiling.party_tiles;
-  const uint number = member.party * tiling.party_tiles + in_party;
+  const uint slice = small_quotient(member.number, tiling.cluster_tiles);
+  const uint in_cluster = member.number - slice * tiling.cluster_tiles;
+  const uint number = member.cluster * tiling.cluster_tiles + in_cluster;
   const uint first = number * tiling.tile_cells;
   return Tile{place_in(walk, planar, member.item, 0, slice, number, thread_index), first,
               min(tiling.tile_cells, tiling.all_cells - first),
-              slice * tiling.party_cells + in_party * tiling.tile_cells};
+              slice * tiling.cluster_cells + in_cluster * tiling.tile_cells};
 }
 
 // The number of the member that writes an entry.
 INLINE uint author_of(constant Tiling& tiling, uint entry) {
-  return entry / tiling.party_cells * tiling.party_tiles +
-         entry % tiling.party_cells / tiling.tile_cells;
+  return entry / tiling.cluster_cells * tiling.cluster_tiles +
+         entry % tiling.cluster_cells / tiling.tile_cells;
 }
 
 // A thread has the same cells in every such loop, so it needs no barrier to read what it wrote.

@@ -1,10 +1,11 @@
-// The parameters of tile.h and meeting.h, which jaxmps/_plan/geometry/tiles.py chooses.
+// The parameters of tile.h and cluster_reduce.h, which jaxmps/_plan/geometry/tiles.py chooses.
 #pragma once
 
 #include "pack.h"
 
-// A board is a matrix, in which each output owns `run` adjacent columns. Teams take an output each.
-struct Roster {
+// A exchange buffer is a matrix, in which each output owns `run` adjacent columns. Teams take an
+// output each.
+struct ReductionShape {
   uint rows;
   uint columns;
   uint run;
@@ -17,22 +18,22 @@ struct TileMemory {
   uint second_held;
   uint cells;  // several arrays, each with a number for each cell
   uint cell_pitch;
-  uint board;  // if the threadgroup meets no other
-  uint found;
-  uint verdict;
+  uint exchange;  // if the threadgroup meets no other
+  uint totals;
+  uint missing_entry;
   uint work;
 };
 
-// A party is the threadgroups that meet: every slice of some adjacent tiles.
+// A cluster is the threadgroups that meet: every slice of some adjacent tiles.
 struct Tiling {
   TileMemory memory;
-  Roster channels;
-  Roster statistics;
-  Roster groups;  // over the channels' totals
+  ReductionShape channels;
+  ReductionShape statistics;
+  ReductionShape groups;  // over the channels' totals
   uint tile_cells;
-  uint parties;
-  uint party_cells;
-  uint party_tiles;
+  uint clusters;
+  uint cluster_cells;
+  uint cluster_tiles;
   uint all_cells;
   uint channel_cells;  // adjacent ones
   uint group_size;     // channels in a statistic

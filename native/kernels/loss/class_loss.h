@@ -40,17 +40,17 @@ struct LossOptions {
   uint capped;
   uint has_z_loss;
   uint sliced;       // these are only some of the classes, so an index may lie beyond them
-  uint has_filling;  // row kernels: the last classes only align the rows
+  uint has_padding;  // row kernels: the last classes only align the rows
   uint ragged;       // row kernels: see `row_place`
   uint overhangs;    // if ragged: the last pack reaches beyond the array
   uint phase;        // loss_rows
   uint y_dtype;
   uint label_dtype;  // kAbsent for class indices
   uint class_weight_dtype;
-  uint class_weight_spread;
+  uint class_weight_broadcast;
   uint weight_dtype;
-  uint weight_spread;
-  uint cotangent_spread;
+  uint weight_broadcast;
+  uint cotangent_broadcast;
   uint has_logsumexp_cotangent;
   uint summed;         // forward: write partial sums and counts in place of the terms
   uint count_weights;  // forward: count only the positions that have a non-zero weight
@@ -68,7 +68,7 @@ struct LossShared {
   uint cotangent;
   uint logsumexp_cotangent;
   uint maxima;
-  uint others;
+  uint other_exps;
   uint masses;
 };
 
@@ -80,8 +80,8 @@ struct LossParams {
   ulong positions;
   ulong inner;
   uint classes;
-  uint real_classes;  // without the filling
-  uint slices;        // of each row, unless the phase is kWholeRows
+  uint unpadded_classes;  // without the padding
+  uint slices;            // of each row, unless the phase is kWholeRows
   uint ignores;
   int ignore_index;
   real smoothing;
@@ -129,7 +129,8 @@ INLINE bool is_ignored(constant LossParams& p, int index) {
 
 INLINE real weight_at(constant LossParams& p, LossOptions o, LossInputs in, ulong position) {
   if (o.weight_dtype == kAbsent) return 1;
-  return read(in.weights, o.weight_spread == kFull ? position : operand_index(p.weights, position));
+  return read(in.weights,
+              o.weight_broadcast == kFull ? position : operand_index(p.weights, position));
 }
 
 struct Indices {
@@ -151,7 +152,7 @@ INLINE void load_weights(thread Pack& weights, constant LossParams& p, LossOptio
   if (o.weight_dtype == kAbsent) {
     fill(weights, positions, 1);
   } else {
-    load(weights, in.weights, o.weight_spread, p.weights, positions);
+    load(weights, in.weights, o.weight_broadcast, p.weights, positions);
   }
 }
 
@@ -207,7 +208,7 @@ INLINE void load_targets(thread Targets& targets, constant LossParams& p, LossOp
         fma(targets.label.element[i], kept, p.smoothed_floor);
   }
   if (o.class_weight_dtype == kAbsent) return;
-  load(targets.class_weight, in.class_weights, o.class_weight_spread, p.class_weights, span);
+  load(targets.class_weight, in.class_weights, o.class_weight_broadcast, p.class_weights, span);
   EACH_ELEMENT (i, span) {
     targets.product.element[i] = times(targets.class_weight.element[i], targets.label.element[i]);
   }
@@ -223,11 +224,11 @@ INLINE real is_class(uint first, uint i, Span span, int index) {
   return first + (LAYOUT == STRIDED ? i * span.stride : i) == uint(index) ? 1 : 0;
 }
 
-// Row kernels: whether a span has filling, or another row's elements.
+// Row kernels: whether a span has padding, or another row's elements.
 INLINE bool has_strays(Span span, uint first, constant LossParams& p, LossOptions o) {
   const bool is_within =
-      first < p.real_classes && first + span.count * span.stride <= p.real_classes;
-  return (o.has_filling | o.ragged) != 0 && !is_within;
+      first < p.unpadded_classes && first + span.count * span.stride <= p.unpadded_classes;
+  return (o.has_padding | o.ragged) != 0 && !is_within;
 }
 
 INLINE void hide_strays(thread Pack& pack, real value, Span span, uint first,
@@ -235,7 +236,7 @@ INLINE void hide_strays(thread Pack& pack, real value, Span span, uint first,
   if (!has_strays(span, first, p, o)) return;
   EACH_ELEMENT (i, span) {
     const uint c = first + (LAYOUT == STRIDED ? i * span.stride : i);
-    pack.element[i] = c < p.real_classes ? pack.element[i] : value;
+    pack.element[i] = c < p.unpadded_classes ? pack.element[i] : value;
   }
 }
 

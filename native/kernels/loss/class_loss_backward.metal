@@ -6,44 +6,45 @@ struct SavedArrays {
   device const real* cotangent;
   device const real* logsumexp_cotangent;
   device const real* maxima;
-  device const real* others;
+  device const real* other_exps;
   device const real* masses;
 };
 
 INLINE SavedArrays saved_arrays(constant LossParams& p, LossOptions o, uint item,
                                 device const real* cotangent,
                                 device const real* logsumexp_cotangent, device const real* maxima,
-                                device const real* others, device const real* masses) {
-  const ulong cotangents = o.cotangent_spread == kFull ? p.positions : 1;
+                                device const real* other_exps, device const real* masses) {
+  const ulong cotangents = o.cotangent_broadcast == kFull ? p.positions : 1;
   return SavedArrays{cotangent + ITEM_IN(p, cotangent, item) * cotangents,
                      logsumexp_cotangent + ITEM_IN(p, logsumexp_cotangent, item) * p.positions,
                      maxima + ITEM_IN(p, maxima, item) * p.positions,
-                     others + ITEM_IN(p, others, item) * p.positions,
+                     other_exps + ITEM_IN(p, other_exps, item) * p.positions,
                      masses + ITEM_IN(p, masses, item) * p.positions};
 }
 
 // For a row kernel.
 INLINE SavedRow saved_row(ulong position, real weight, SavedArrays arrays, LossOptions o) {
-  SavedRow row = {arrays.cotangent[o.cotangent_spread == kFull ? position : 0], 0, weight, 0, 0, 1};
+  SavedRow row = {
+      arrays.cotangent[o.cotangent_broadcast == kFull ? position : 0], 0, weight, 0, 0, 1};
   if (o.cosine != 0) return row;
   if (o.has_logsumexp_cotangent != 0)
     row.logsumexp_cotangent = arrays.logsumexp_cotangent[position];
   row.maximum = arrays.maxima[position];
-  row.others = arrays.others[position];
+  row.other_exps = arrays.other_exps[position];
   if (saves_masses(o)) row.mass = arrays.masses[position];
   return row;
 }
 
 // For a position kernel.
 INLINE void load_saved(thread Saved& saved, Span positions, SavedArrays arrays, LossOptions o) {
-  if (o.cotangent_spread == kFull) {
+  if (o.cotangent_broadcast == kFull) {
     load(saved.factor, source(arrays.cotangent), positions);
   } else {
     fill(saved.factor, positions, arrays.cotangent[0]);
   }
   if (o.cosine != 0) return;
   load(saved.maximum, source(arrays.maxima), positions);
-  load(saved.others, source(arrays.others), positions);
+  load(saved.other_exps, source(arrays.other_exps), positions);
   if (saves_masses(o)) load(saved.mass, source(arrays.masses), positions);
   if (o.has_logsumexp_cotangent != 0) {
     load(saved.softmax_scale, source(arrays.logsumexp_cotangent), positions);
@@ -60,9 +61,9 @@ INLINE void complete_saved(thread Saved& saved, thread const Pack& weights, Span
     saved.factor.element[i] = is_ignored(p, indices.element[i]) ? real(0) : factor;
   }
   if (o.cosine != 0) return;
-  thread Pack& others = saved.others;
+  thread Pack& other_exps = saved.other_exps;
   if (needs_logs(o) || o.has_z_loss != 0)
-    EACH_ELEMENT (i, positions) saved.logarithm.element[i] = log_one_plus(others.element[i]);
+    EACH_ELEMENT (i, positions) saved.logarithm.element[i] = log_one_plus(other_exps.element[i]);
   thread Pack& added = saved.softmax_scale;
   if (o.has_z_loss != 0) {
     EACH_ELEMENT (i, positions) {
@@ -71,22 +72,23 @@ INLINE void complete_saved(thread Saved& saved, thread const Pack& weights, Span
     }
   }
   if (adds_softmax(o))
-    EACH_ELEMENT (i, positions) added.element[i] = scale_of(added.element[i], others.element[i]);
+    EACH_ELEMENT (i, positions)
+      added.element[i] = scale_of(added.element[i], other_exps.element[i]);
   if (saves_masses(o)) {
     EACH_ELEMENT (i, positions)
-      others.element[i] = others_if_labelled(others.element[i], saved.mass.element[i]);
+      other_exps.element[i] = others_if_labelled(other_exps.element[i], saved.mass.element[i]);
   } else if (o.one_hot == 0) {
     fill(saved.mass, positions, 1);
   }
   EACH_ELEMENT (i, positions)
-    saved.scale.element[i] = scale_of(saved.factor.element[i], others.element[i]);
+    saved.scale.element[i] = scale_of(saved.factor.element[i], other_exps.element[i]);
 }
 
 kernel void loss_rows_backward(
     constant LossParams& p [[buffer(0)]], device const uchar* y [[buffer(1)]],
     device const uchar* labels [[buffer(2)]], device const uchar* class_weights [[buffer(3)]],
     device const uchar* weights [[buffer(4)]], device const real* cotangent [[buffer(5)]],
-    device const real* maxima [[buffer(6)]], device const real* others [[buffer(7)]],
+    device const real* maxima [[buffer(6)]], device const real* other_exps [[buffer(7)]],
     device const real* masses [[buffer(8)]], device uchar* dy [[buffer(9)]],
     device uchar* dlabels [[buffer(10)]], device uchar* dclass_weights [[buffer(11)]],
     device const real* logsumexp_cotangent [[buffer(12)]],
@@ -105,7 +107,7 @@ kernel void loss_rows_backward(
   const int label = index_at(in, o, row);
   Saved saved;
   const SavedArrays arrays =
-      saved_arrays(p, o, at.item, cotangent, logsumexp_cotangent, maxima, others, masses);
+      saved_arrays(p, o, at.item, cotangent, logsumexp_cotangent, maxima, other_exps, masses);
   fill_saved(saved, at.span, saved_row(row, weight_at(p, o, in, row), arrays, o), label, p, o);
   differentiate_row(at, label, saved, sink(dy, o.y_dtype, before), out, p, o, in);
 }
@@ -208,7 +210,7 @@ INLINE void differentiate_rows_end_to_end(Span positions, thread const Saved& sa
       continue;
     }
     if (o.cosine != 0 || needs_logs(o)) fill_rows(repeated.factor, saved.factor, rows);
-    if (o.cosine == 0) fill_rows(repeated.others, saved.others, rows);
+    if (o.cosine == 0) fill_rows(repeated.other_exps, saved.other_exps, rows);
     if (o.cosine == 0) fill_rows(repeated.mass, saved.mass, rows);
     if (needs_logs(o)) fill_rows(repeated.logarithm, saved.logarithm, rows);
     if (o.label_dtype == kAbsent) mark_classes(targets.label, indices, rows);
@@ -226,7 +228,7 @@ kernel void loss_positions_backward(
     constant LossParams& p [[buffer(0)]], device const uchar* y [[buffer(1)]],
     device const uchar* labels [[buffer(2)]], device const uchar* class_weights [[buffer(3)]],
     device const uchar* weights [[buffer(4)]], device const real* cotangent [[buffer(5)]],
-    device const real* maxima [[buffer(6)]], device const real* others [[buffer(7)]],
+    device const real* maxima [[buffer(6)]], device const real* other_exps [[buffer(7)]],
     device const real* masses [[buffer(8)]], device uchar* dy [[buffer(9)]],
     device uchar* dlabels [[buffer(10)]], device uchar* dclass_weights [[buffer(11)]],
     device const real* logsumexp_cotangent [[buffer(12)]],
@@ -238,7 +240,7 @@ kernel void loss_positions_backward(
   const Place at = place_of(p.walk, true, threadgroup_position, threadgroups, thread_index);
   const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
   const SavedArrays arrays =
-      saved_arrays(p, o, at.item, cotangent, logsumexp_cotangent, maxima, others, masses);
+      saved_arrays(p, o, at.item, cotangent, logsumexp_cotangent, maxima, other_exps, masses);
   const ulong before = at.item * p.positions * p.classes;
   const TargetGradients out = {sink(dlabels, o.label_dtype, before),
                                sink(dclass_weights, kReal, before)};

@@ -4,14 +4,14 @@
 struct LossOutputs {
   device real* terms;
   device real* maxima;
-  device real* others;
+  device real* other_exps;
   device real* masses;
 };
 
 INLINE LossOutputs outputs_of(constant LossParams& p, uint item, device real* terms,
-                              device real* maxima, device real* others, device real* masses) {
+                              device real* maxima, device real* other_exps, device real* masses) {
   const ulong first = item * p.positions;
-  return LossOutputs{terms + first, maxima + first, others + first, masses + first};
+  return LossOutputs{terms + first, maxima + first, other_exps + first, masses + first};
 }
 
 // Each threadgroup leaves one partial sum and one partial count.
@@ -30,7 +30,7 @@ kernel void loss_rows(constant LossParams& p [[buffer(0)]], device const uchar* 
                       device const uchar* class_weights [[buffer(3)]],
                       device const uchar* weights [[buffer(4)]], device real* terms [[buffer(5)]],
                       device real* counts [[buffer(6)]], device real* maxima [[buffer(7)]],
-                      device real* others [[buffer(8)]], device real* masses [[buffer(9)]],
+                      device real* other_exps [[buffer(8)]], device real* masses [[buffer(9)]],
                       device Running* slices [[buffer(10)]],
                       threadgroup real* memory [[threadgroup(0)]],
                       uint3 threadgroup_position [[threadgroup_position_in_grid]],
@@ -51,11 +51,11 @@ kernel void loss_rows(constant LossParams& p [[buffer(0)]], device const uchar* 
   Sums own = {0, 0};
   if (is_team_leader(p.walk, at)) {
     const Outcome outcome = conclude_row(r, label, weight_at(p, o, in, row), p, o);
-    const LossOutputs out = outputs_of(p, at.item, terms, maxima, others, masses);
+    const LossOutputs out = outputs_of(p, at.item, terms, maxima, other_exps, masses);
     if (o.summed == 0) out.terms[row] = outcome.term;
     if (o.saves != 0) {
       out.maxima[row] = r.maximum;
-      out.others[row] = outcome.others;
+      out.other_exps[row] = outcome.other_exps;
       if (saves_masses(o)) out.masses[row] = outcome.mass;
     }
     own = Sums{outcome.term, outcome.divisor};
@@ -107,7 +107,7 @@ INLINE void observe_class(thread RunningPacks& r, thread Labels& labels, thread 
   EACH_ELEMENT_FETCHING (i, span, next) {
     const real gap = y.element[i] - r.maximum.element[i];
     const real small = exp_nonpositive(-fabs(gap));
-    r.others.element[i] = fma(r.others.element[i], gap > 0 ? small : real(1), small);
+    r.other_exps.element[i] = fma(r.other_exps.element[i], gap > 0 ? small : real(1), small);
     r.maximum.element[i] = fmax(r.maximum.element[i], y.element[i]);
   }
 }
@@ -153,11 +153,11 @@ INLINE void observe_staged_row(thread RunningPacks& r, thread Labels& labels, St
   write_staged(staged_row(stage, row), o.y_dtype, label, staged_class(stage, o, row, last));
   real maximum = fmax(-p.largest_real, picked);
   for (uint c = 0; c < last; ++c) maximum = fmax(maximum, staged_class(stage, o, row, c));
-  real others = exp_nonpositive(picked - maximum) - 1;
+  real other_exps = exp_nonpositive(picked - maximum) - 1;
   for (uint c = 0; c < last; ++c)
-    others += exp_nonpositive(staged_class(stage, o, row, c) - maximum);
+    other_exps += exp_nonpositive(staged_class(stage, o, row, c) - maximum);
   r.maximum.element[0] = maximum;
-  r.others.element[0] = others;
+  r.other_exps.element[0] = other_exps;
   labels.picked.element[0] = picked;
 }
 
@@ -180,7 +180,7 @@ INLINE void observe_rows_end_to_end(thread RunningPacks& r, thread Labels& label
       y.element[i] = exp_nonpositive(y.element[i] - maximum.element[i]);
     // As in observe_staged_row.
     for (uint row = 0; row < rows.count; ++row) y.element[label_in(rows, row, labels.index)] -= 1;
-    return sum_rows(r.others, y, rows);
+    return sum_rows(r.other_exps, y, rows);
   }
   Targets targets;
   thread Pack& a = targets.product;
@@ -202,10 +202,10 @@ INLINE void observe_rows_end_to_end(thread RunningPacks& r, thread Labels& label
     largest.element[i] = y.element[i] == maximum.element[i] ? real(1) : real(0);
     y.element[i] = exp_nonpositive(y.element[i] - maximum.element[i]) - largest.element[i];
   }
-  sum_rows(r.others, y, rows);
+  sum_rows(r.other_exps, y, rows);
   sum_rows(counts, largest, rows);
   for (uint row = rows.first; row < rows.first + rows.count; ++row)
-    r.others.element[row] += counts.element[row] - 1;
+    r.other_exps.element[row] += counts.element[row] - 1;
 }
 #endif
 
@@ -237,7 +237,7 @@ INLINE Sums measure_positions(thread Labels& labels, Span positions, Stage stage
   }
   Pack logarithm, weights, terms, divisors;
   load_weights(weights, p, o, in, positions);
-  EACH_ELEMENT (i, positions) logarithm.element[i] = log_one_plus(r.others.element[i]);
+  EACH_ELEMENT (i, positions) logarithm.element[i] = log_one_plus(r.other_exps.element[i]);
   if (o.has_z_loss != 0) {
     EACH_ELEMENT (i, positions)
       r.distance.element[i] += z_term(r.maximum.element[i], logarithm.element[i], p);
@@ -246,14 +246,14 @@ INLINE Sums measure_positions(thread Labels& labels, Span positions, Stage stage
     const Outcome outcome = conclude(element_of(r, i), logarithm.element[i],
                                      labels.index.element[i], weights.element[i], p, o);
     terms.element[i] = outcome.term;
-    r.others.element[i] = outcome.others;
+    r.other_exps.element[i] = outcome.other_exps;
     r.mass.element[i] = outcome.mass;
     divisors.element[i] = outcome.divisor;
   }
   if (o.summed == 0) store(sink(out.terms), positions, terms);
   if (o.saves != 0) {
     store(sink(out.maxima), positions, r.maximum);
-    store(sink(out.others), positions, r.others);
+    store(sink(out.other_exps), positions, r.other_exps);
     if (saves_masses(o)) store(sink(out.masses), positions, r.mass);
   }
   return Sums{sum_elements(terms, positions), sum_elements(divisors, positions)};
@@ -265,7 +265,7 @@ kernel void loss_positions(constant LossParams& p [[buffer(0)]],
                            device const uchar* class_weights [[buffer(3)]],
                            device const uchar* weights [[buffer(4)]],
                            device real* terms [[buffer(5)]], device real* counts [[buffer(6)]],
-                           device real* maxima [[buffer(7)]], device real* others [[buffer(8)]],
+                           device real* maxima [[buffer(7)]], device real* other_exps [[buffer(8)]],
                            device real* masses [[buffer(9)]],
                            threadgroup real* memory [[threadgroup(0)]],
                            uint3 threadgroup_position [[threadgroup_position_in_grid]],
@@ -274,7 +274,7 @@ kernel void loss_positions(constant LossParams& p [[buffer(0)]],
   const LossOptions o = OPTIONS(p);
   const Place at = place_of(p.walk, true, threadgroup_position, threadgroups, thread_index);
   const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
-  const LossOutputs out = outputs_of(p, at.item, terms, maxima, others, masses);
+  const LossOutputs out = outputs_of(p, at.item, terms, maxima, other_exps, masses);
   Sums own = {0, 0};
   // Every thread takes every step, since staging has barriers.
   for (uint k = 0; k < p.walk.slice_steps; ++k) {

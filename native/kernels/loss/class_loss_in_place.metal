@@ -8,7 +8,7 @@ kernel void loss_rows_in_place(
     device const uchar* labels [[buffer(2)]], device const uchar* class_weights [[buffer(3)]],
     device const uchar* weights [[buffer(4)]], device const real* cotangent [[buffer(5)]],
     device const real* logsumexp_cotangent [[buffer(6)]], device real* terms [[buffer(7)]],
-    device real* maxima [[buffer(8)]], device real* others [[buffer(9)]],
+    device real* maxima [[buffer(8)]], device real* other_exps [[buffer(9)]],
     device uchar* dy [[buffer(10)]], threadgroup real* memory [[threadgroup(0)]],
     uint3 threadgroup_position [[threadgroup_position_in_grid]],
     uint3 threadgroups [[threadgroups_per_grid]],
@@ -30,7 +30,7 @@ kernel void loss_rows_in_place(
     const ulong position = at.item * p.positions + row;
     terms[position] = outcome.term;
     maxima[position] = r.maximum;
-    others[position] = outcome.others;
+    other_exps[position] = outcome.other_exps;
   }
   if (o.y_gradient == 0) return;
 
@@ -38,7 +38,7 @@ kernel void loss_rows_in_place(
                     0,
                     weight,
                     r.maximum,
-                    outcome.others,
+                    outcome.other_exps,
                     saves_masses(o) ? outcome.mass : real(1)};
   if (o.has_logsumexp_cotangent != 0) {
     known.logsumexp_cotangent =

@@ -9,7 +9,7 @@ struct Saved {
   Pack scale;          // the factor over 1 + R
   Pack softmax_scale;  // the log-sum-exp's whole cotangent over 1 + R
   Pack maximum;
-  Pack others;
+  Pack other_exps;
   Pack mass;
   Pack logarithm;
 };
@@ -28,10 +28,12 @@ INLINE bool adds_softmax(LossOptions o) {
 INLINE bool is_plain(LossOptions o) { return o.one_hot != 0 && o.capped == 0 && !adds_softmax(o); }
 
 // With no label, a row may hold anything.
-INLINE real others_if_labelled(real others, real mass) { return mass == 0 ? real(0) : others; }
+INLINE real others_if_labelled(real other_exps, real mass) {
+  return mass == 0 ? real(0) : other_exps;
+}
 
-INLINE real scale_of(real factor, real others) {
-  return times(factor, fast::divide(real(1), 1 + others));
+INLINE real scale_of(real factor, real other_exps) {
+  return times(factor, fast::divide(real(1), 1 + other_exps));
 }
 
 // What the z-loss adds to the cotangent of the log-sum-exp.
@@ -45,7 +47,7 @@ struct SavedRow {
   real logsumexp_cotangent;
   real weight;
   real maximum;
-  real others;
+  real other_exps;
   real mass;
 };
 
@@ -55,16 +57,16 @@ INLINE void fill_saved(thread Saved& saved, Span span, SavedRow row, int index,
   const real factor = is_ignored(p, index) ? real(0) : product_or_zero(row.weight, row.cotangent);
   if (!is_plain(o)) fill(saved.factor, span, factor);
   if (o.cosine != 0) return;
-  if (needs_logs(o)) fill(saved.logarithm, span, log_one_plus(row.others));
+  if (needs_logs(o)) fill(saved.logarithm, span, log_one_plus(row.other_exps));
   if (o.has_z_loss != 0)
-    row.logsumexp_cotangent += z_cotangent(factor, row.maximum, log_one_plus(row.others), p);
+    row.logsumexp_cotangent += z_cotangent(factor, row.maximum, log_one_plus(row.other_exps), p);
   if (adds_softmax(o))
-    fill(saved.softmax_scale, span, scale_of(row.logsumexp_cotangent, row.others));
+    fill(saved.softmax_scale, span, scale_of(row.logsumexp_cotangent, row.other_exps));
   if (!is_plain(o)) fill(saved.mass, span, row.mass);
-  if (o.one_hot == 0) row.others = others_if_labelled(row.others, row.mass);
+  if (o.one_hot == 0) row.other_exps = others_if_labelled(row.other_exps, row.mass);
   fill(saved.maximum, span, row.maximum);
-  fill(saved.others, span, row.others);
-  fill(saved.scale, span, scale_of(factor, row.others));
+  fill(saved.other_exps, span, row.other_exps);
+  fill(saved.scale, span, scale_of(factor, row.other_exps));
 }
 
 struct TargetGradients {
@@ -74,7 +76,7 @@ struct TargetGradients {
 
 // With one_hot, the gradient by element `i` of y, given e = exp(y - M).
 INLINE real gradient_from_exponential(real e, bool is_label, thread const Saved& saved, uint i) {
-  const real at_label = (e - 1) - saved.others.element[i];
+  const real at_label = (e - 1) - saved.other_exps.element[i];
   return times(saved.scale.element[i], is_label ? at_label : e);
 }
 
@@ -124,7 +126,7 @@ INLINE void differentiate(thread Pack& y, thread Targets& targets, thread const 
   EACH_ELEMENT_FETCHING (i, span, next) {
     const real e = result.element[i] = exp_nonpositive(y.element[i] - saved.maximum.element[i]);
     const real a = targets.product.element[i], share = times(saved.mass.element[i], e);
-    y.element[i] = times(saved.scale.element[i], fma(-a, saved.others.element[i], share - a));
+    y.element[i] = times(saved.scale.element[i], fma(-a, saved.other_exps.element[i], share - a));
   }
   if (adds_softmax(o))
     EACH_ELEMENT (i, span) y.element[i] += times(saved.softmax_scale.element[i], result.element[i]);
@@ -142,7 +144,7 @@ INLINE void differentiate_row(thread const Place& at, int label, thread const Sa
     const uint first = first_class(p, at, span);
     // Most packs of a long row do not hold the label.
     const bool is_unlabelled = o.one_hot != 0 && uint(label) - first >= span.count * span.stride;
-    const bool borrows = LAYOUT == SOLO && is_unlabelled && (o.capped | o.has_filling) == 0;
+    const bool borrows = LAYOUT == SOLO && is_unlabelled && (o.capped | o.has_padding) == 0;
     if (turn.loads) {
       if (needs_y(o) && !borrows) start_load(pack, in.y, span, p, o);
       continue;
@@ -151,7 +153,7 @@ INLINE void differentiate_row(thread const Place& at, int label, thread const Sa
     finish_load(pack, in.y, span, p, o);
     Pack slopes;
     if (o.capped != 0) apply_cap(pack, slopes, span, p.cap);
-    if (o.has_filling != 0) hide_strays(pack, -INFINITY, span, first, p, o);
+    if (o.has_padding != 0) hide_strays(pack, -INFINITY, span, first, p, o);
     if (is_unlabelled) {
       real scale = saved.scale.element[0];
       if (adds_softmax(o)) scale += saved.softmax_scale.element[0];

@@ -5,10 +5,10 @@
 
 struct Running {
   real maximum;
-  real others;    // sum(exp(y - maximum)) - 1
-  real mass;      // sum(a)
-  real distance;  // sum(a * (maximum - y)); for cosine distance, sum(a * y)
-  real weighted;  // how many classes have a weight
+  real other_exps;  // sum(exp(y - maximum)) - 1
+  real mass;        // sum(a)
+  real distance;    // sum(a * (maximum - y)); for cosine distance, sum(a * y)
+  real weighted;    // how many classes have a weight
 };
 
 // The maximum starts at the lowest finite number, so that y = -inf gives exp(-inf) and not NaN.
@@ -17,7 +17,8 @@ INLINE Running no_classes(real largest_real) { return Running{-largest_real, -1,
 INLINE Running combine(Running a, Running b) {
   const real gap = b.maximum - a.maximum;
   const Running lower = gap > 0 ? a : b, upper = gap > 0 ? b : a;
-  return Running{upper.maximum, fma(lower.others + 1, exp_nonpositive(-fabs(gap)), upper.others),
+  return Running{upper.maximum,
+                 fma(lower.other_exps + 1, exp_nonpositive(-fabs(gap)), upper.other_exps),
                  a.mass + b.mass, a.distance + b.distance + times(lower.mass, fabs(gap)),
                  a.weighted + b.weighted};
 }
@@ -25,13 +26,13 @@ INLINE Running combine(Running a, Running b) {
 // A thread with many steps starts afresh this often, and adds each part to a chain.
 #define PART_STEPS 64
 
-// Takes any number of parts without losing digits. The sums are compensated. `others` is relative
-// to `base`, which rises in steps of at least 1: rescaling it for every slightly larger maximum
-// would pile up roundings.
+// Takes any number of parts without losing digits. The sums are compensated. `other_exps` is
+// relative to `base`, which rises in steps of at least 1: rescaling it for every slightly larger
+// maximum would pile up roundings.
 struct RunningChain {
   Running sums;
   real base;
-  real others_error;
+  real other_exps_error;
   real mass_error;
   real distance_error;
 };
@@ -43,23 +44,23 @@ INLINE RunningChain extended(RunningChain chain, Running part) {
   const real maximum = fmax(before.maximum, part.maximum);
   const real base = maximum > chain.base ? maximum + 1 : chain.base;
   const real shrink = exp_nonpositive(chain.base - base);
-  Total others = {before.others * shrink, chain.others_error * shrink};
+  Total other_exps = {before.other_exps * shrink, chain.other_exps_error * shrink};
   Total mass = {before.mass, chain.mass_error};
   Total distance = {before.distance, chain.distance_error};
-  add(others, fma(part.others, exp_nonpositive(part.maximum - base),
-                  exp_nonpositive(min(before.maximum, part.maximum) - base)));
+  add(other_exps, fma(part.other_exps, exp_nonpositive(part.maximum - base),
+                      exp_nonpositive(min(before.maximum, part.maximum) - base)));
   add(distance, part.distance + times(value_of(mass), maximum - before.maximum) +
                     times(part.mass, maximum - part.maximum));
   add(mass, part.mass);
-  const Running sums = {maximum, others.sum, mass.sum, distance.sum,
+  const Running sums = {maximum, other_exps.sum, mass.sum, distance.sum,
                         before.weighted + part.weighted};
-  return RunningChain{sums, base, others.error, mass.error, distance.error};
+  return RunningChain{sums, base, other_exps.error, mass.error, distance.error};
 }
 
 INLINE Running value_of(RunningChain chain) {
   const Running sums = chain.sums;
-  const real others = value_of(Total{sums.others, chain.others_error});
-  return Running{sums.maximum, others / exp_nonpositive(sums.maximum - chain.base),
+  const real other_exps = value_of(Total{sums.other_exps, chain.other_exps_error});
+  return Running{sums.maximum, other_exps / exp_nonpositive(sums.maximum - chain.base),
                  value_of(Total{sums.mass, chain.mass_error}),
                  value_of(Total{sums.distance, chain.distance_error}), sums.weighted};
 }
@@ -67,7 +68,7 @@ INLINE Running value_of(RunningChain chain) {
 // The same two, with an element for each of several positions.
 struct RunningPacks {
   Pack maximum;
-  Pack others;
+  Pack other_exps;
   Pack mass;
   Pack distance;
   Pack weighted;
@@ -76,19 +77,19 @@ struct RunningPacks {
 struct ChainPacks {
   RunningPacks sums;
   Pack base;
-  Pack others_error;
+  Pack other_exps_error;
   Pack mass_error;
   Pack distance_error;
 };
 
 INLINE Running element_of(thread const RunningPacks& r, uint i) {
-  return Running{r.maximum.element[i], r.others.element[i], r.mass.element[i],
+  return Running{r.maximum.element[i], r.other_exps.element[i], r.mass.element[i],
                  r.distance.element[i], r.weighted.element[i]};
 }
 
 INLINE void set_element(thread RunningPacks& r, uint i, Running value) {
   r.maximum.element[i] = value.maximum;
-  r.others.element[i] = value.others;
+  r.other_exps.element[i] = value.other_exps;
   r.mass.element[i] = value.mass;
   r.distance.element[i] = value.distance;
   r.weighted.element[i] = value.weighted;
@@ -97,21 +98,21 @@ INLINE void set_element(thread RunningPacks& r, uint i, Running value) {
 // A pack at a time, which a CPU's compiler can vectorise.
 INLINE void fill(thread RunningPacks& r, Span span, Running value) {
   fill(r.maximum, span, value.maximum);
-  fill(r.others, span, value.others);
+  fill(r.other_exps, span, value.other_exps);
   fill(r.mass, span, value.mass);
   fill(r.distance, span, value.distance);
   fill(r.weighted, span, value.weighted);
 }
 
 INLINE RunningChain element_of(thread const ChainPacks& c, uint i) {
-  return RunningChain{element_of(c.sums, i), c.base.element[i], c.others_error.element[i],
+  return RunningChain{element_of(c.sums, i), c.base.element[i], c.other_exps_error.element[i],
                       c.mass_error.element[i], c.distance_error.element[i]};
 }
 
 INLINE void set_element(thread ChainPacks& c, uint i, RunningChain value) {
   set_element(c.sums, i, value.sums);
   c.base.element[i] = value.base;
-  c.others_error.element[i] = value.others_error;
+  c.other_exps_error.element[i] = value.other_exps_error;
   c.mass_error.element[i] = value.mass_error;
   c.distance_error.element[i] = value.distance_error;
 }

@@ -6,7 +6,7 @@
 
 struct Outcome {
   real term;
-  real others;
+  real other_exps;
   real mass;
   real divisor;  // what this position adds to the divisor of a mean
 };
@@ -19,26 +19,26 @@ INLINE Outcome conclude(Running r, real logarithm, int index, real weight, const
   const real weights = weighted_classes != 0 ? has_weight : real(0);
   const real used = is_ignored(p, index) ? real(0) : real(1);
   const real poison = times(used * weights * real(o.sliced == 0),
-                            uint(index) >= p.real_classes ? p.out_of_range : real(0));
+                            uint(index) >= p.unpadded_classes ? p.out_of_range : real(0));
   // An infinite maximum or mass gives NaN, whichever class came first.
   const real undefined = fma(real(0), r.maximum, poison);
   const real mass = r.mass + fma(real(0), r.mass, poison);
   const real sign = o.cosine != 0 ? real(-1) : real(1);
   const real term = fma(sign, r.distance, real(o.cosine)) + times(mass, logarithm + undefined);
   const real counted = fma(weights, real(o.count_weights), real(1 - o.count_weights));
-  return Outcome{times(times(used, weight), term), r.others + undefined, mass, used * counted};
+  return Outcome{times(times(used, weight), term), r.other_exps + undefined, mass, used * counted};
 }
 
 INLINE real z_term(real maximum, real logarithm, constant LossParams& p) {
   return p.z_loss * (maximum + logarithm) * (maximum + logarithm);
 }
 
-// Adds a pack to `r.others`, whose maximum was `before` until this pack came.
+// Adds a pack to `r.other_exps`, whose maximum was `before` until this pack came.
 INLINE void add_exponentials(thread Running& r, thread Pack& y, Span span, real before,
                              Source from) {
   if (LAYOUT != SOLO) {
     // Each element challenges the maximum so far, and the loser is summed.
-    r.others *= exp_nonpositive(before - r.maximum);
+    r.other_exps *= exp_nonpositive(before - r.maximum);
     EACH_ELEMENT (i, span) {
       const real loser = y.element[i] > before ? before : y.element[i];
       before = fmax(before, y.element[i]);
@@ -54,9 +54,9 @@ INLINE void add_exponentials(thread Running& r, thread Pack& y, Span span, real 
       largest += uint(gap == 0);
       y.element[i] = exp_nonpositive(gap) - (gap == 0 ? real(1) : real(0));
     }
-    r.others = fma(r.others + 1, exp_nonpositive(before - r.maximum), real(largest) - 1);
+    r.other_exps = fma(r.other_exps + 1, exp_nonpositive(before - r.maximum), real(largest) - 1);
   }
-  r.others += sum_elements(y, span);
+  r.other_exps += sum_elements(y, span);
 }
 
 INLINE void observe_row(thread Running& r, thread Pack& y, Span span, uint first, int index,
@@ -139,12 +139,12 @@ INLINE Running measure_row(thread const Place& at, int label, constant LossParam
   if (!is_last) return r;
   const real at_label =
       o.capped != 0 ? capped(picked, p.cap.limit, p.cap.of_minus_infinity).value : picked;
-  return Running{r.maximum, r.others, 1, r.maximum - at_label, 0};
+  return Running{r.maximum, r.other_exps, 1, r.maximum - at_label, 0};
 }
 
 INLINE Outcome conclude_row(Running r, int label, real weight, constant LossParams& p,
                             LossOptions o) {
-  const real logarithm = log_one_plus(r.others);
+  const real logarithm = log_one_plus(r.other_exps);
   if (o.has_z_loss != 0) r.distance += z_term(r.maximum, logarithm, p);
   return conclude(r, logarithm, label, weight, p, o);
 }

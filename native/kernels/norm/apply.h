@@ -6,7 +6,7 @@
 // `x` is `in.x`, or a threadgroup's copy of it.
 template <uint depth, typename From>
 INLINE void apply(constant NormParams& p, NormOptions o, From x, NormInputs in,
-                  thread const Affine& affine, device uchar* y, device uchar* gates,
+                  thread const Affine& affine, device uchar* y, device uchar* relu_mask,
                   thread const Place& at) {
   const Sink out = sink(y, o.y_dtype, at.item * p.walk.size);
   const bool has_residual = o.residual_dtype != kAbsent;
@@ -22,8 +22,9 @@ INLINE void apply(constant NormParams& p, NormOptions o, From x, NormInputs in,
     preactivate(z, borrow_step(xs[turn.slot], in.x, span), affine, residuals[turn.slot],
                 has_residual, span, upcoming_step(in.x, span));
     if (span.count == 0) continue;
-    if (o.gated != 0) store_gates(gates + at.item * p.walk.size / 8, z, span, o.activation);
-    activate(z, span, o.activation, p.leak);
+    if (o.uses_relu_mask != 0)
+      store_relu_mask(relu_mask + at.item * p.walk.size / 8, z, span, o.activation);
+    activate(z, span, o.activation, p.negative_slope);
     store(out, span, z);
   }
 }

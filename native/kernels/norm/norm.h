@@ -20,15 +20,15 @@ struct NormOptions {
   uint y_dtype;  // and its cotangent's
   uint residual_dtype;
   uint mask_dtype;
-  uint mask_spread;
+  uint mask_broadcast;
   uint activation;
-  uint gated;               // gates are saved, or read in place of the residual
+  uint uses_relu_mask;      // ReLU mask are saved, or read in place of the residual
   uint sums;                // backward: sum for the gradients of gamma, beta and the statistics
   uint x_gradient;          // backward: write it
   uint residual_gradient;   // backward: write it
   uint through_statistics;  // backward: the statistics depend on x
-  uint meets;               // tiles: a statistic has parts in several threadgroups
-  uint shifted;             // norm_tiles: see shift.h
+  uint reduces_across_threadgroups;  // tiles: a statistic has parts in several threadgroups
+  uint shifted;                      // norm_tiles: see shift.h
 };
 
 struct NormShared {
@@ -36,14 +36,14 @@ struct NormShared {
   uint residual;
   uint mask;
   uint dy;
-  uint gates;
+  uint relu_mask;
   uint mean;
   uint variance;
   uint gamma;
   uint beta;
   uint count;
   uint offsets;
-  uint roots;
+  uint slope_roots;
   uint shift;
 };
 
@@ -52,8 +52,8 @@ struct VarianceOptions {
   real overflow_mark;  // -inf for a caller's own variance, which is never a standard deviation
 };
 
-INLINE real reciprocal_deviation(real stored, constant VarianceOptions& options) {
-  return reciprocal_deviation(stored, options.epsilon, options.overflow_mark);
+INLINE real rstd_of(real stored, constant VarianceOptions& options) {
+  return rstd_of(stored, options.epsilon, options.overflow_mark);
 }
 
 struct NormParams {
@@ -62,7 +62,7 @@ struct NormParams {
   Tiling tiling;
   Broadcast mask;
   VarianceOptions variance;
-  real leak;
+  real negative_slope;
   NormShared shared;
 };
 
@@ -161,16 +161,16 @@ INLINE void load_channels(thread Pack& pack, device const T* values,
 
 struct Affine {
   Pack mean;
-  Pack reciprocal;  // of the deviation
+  Pack rstd;  // of the deviation
   Pack scale;
   Pack beta;
 };
 
 INLINE void fill_scale(thread Affine& affine, Span span, real gamma, real variance,
                        constant VarianceOptions& options) {
-  const real reciprocal = reciprocal_deviation(variance, options);
-  fill(affine.reciprocal, span, reciprocal);
-  fill(affine.scale, span, gamma * reciprocal);
+  const real rstd = rstd_of(variance, options);
+  fill(affine.rstd, span, rstd);
+  fill(affine.scale, span, gamma * rstd);
 }
 
 INLINE void load_affine(thread Affine& affine, ChannelArrays from,
@@ -179,11 +179,11 @@ INLINE void load_affine(thread Affine& affine, ChannelArrays from,
   if (at.planar) {
     fill_scale(affine, at.span, from.gamma[channels.first], from.variance[channels.first], options);
   } else {
-    load_channels(affine.reciprocal, from.variance, channels, o, at);
+    load_channels(affine.rstd, from.variance, channels, o, at);
     load_channels(affine.scale, from.gamma, channels, o, at);
     EACH_ELEMENT (i, at.span) {
-      affine.reciprocal.element[i] = reciprocal_deviation(affine.reciprocal.element[i], options);
-      affine.scale.element[i] *= affine.reciprocal.element[i];
+      affine.rstd.element[i] = rstd_of(affine.rstd.element[i], options);
+      affine.scale.element[i] *= affine.rstd.element[i];
     }
   }
   load_channels(affine.mean, from.mean, channels, o, at);

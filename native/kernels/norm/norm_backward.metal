@@ -4,11 +4,11 @@
 kernel void norm_backward(
     constant NormParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],
     device const uchar* residual [[buffer(2)]], device const uchar* mask [[buffer(3)]],
-    device const uchar* dy [[buffer(4)]], device const uchar* gates [[buffer(5)]],
+    device const uchar* dy [[buffer(4)]], device const uchar* relu_mask [[buffer(5)]],
     device const real* mean [[buffer(6)]], device const real* variance [[buffer(7)]],
     device const real* gamma [[buffer(8)]], device const real* beta [[buffer(9)]],
-    device const real* offsets [[buffer(10)]], device const real* roots [[buffer(11)]],
-    device real* plain_sums [[buffer(12)]], device real* standard_sums [[buffer(13)]],
+    device const real* offsets [[buffer(10)]], device const real* slope_roots [[buffer(11)]],
+    device real* dbeta_partials [[buffer(12)]], device real* dgamma_partials [[buffer(13)]],
     device uchar* dx [[buffer(14)]], device uchar* dresidual [[buffer(15)]],
     threadgroup real* memory [[threadgroup(0)]],
     uint3 threadgroup_position [[threadgroup_position_in_grid]],
@@ -18,7 +18,7 @@ kernel void norm_backward(
   const Place at =
       place_of(p.walk, o.planar != 0, threadgroup_position, threadgroups, thread_index);
   const NormInputs in = inputs_of(p, o, at.item, x, residual, mask);
-  const BackwardArrays arrays = arrays_of(p, o, at.item, in, dy, gates, dx, dresidual);
+  const BackwardArrays arrays = arrays_of(p, o, at.item, in, dy, relu_mask, dx, dresidual);
 
   Channels channels;
   Affine affine;
@@ -33,21 +33,21 @@ kernel void norm_backward(
   }
   if (o.through_statistics != 0) {
     offsets = item_channels(offsets, ITEM_IN(p, offsets, at.item), p.walk.planes);
-    roots = item_channels(roots, ITEM_IN(p, roots, at.item), p.walk.planes);
+    slope_roots = item_channels(slope_roots, ITEM_IN(p, slope_roots, at.item), p.walk.planes);
     load_channels(feedback.offset, offsets, channels, o, at);
-    load_channels(feedback.root, roots, channels, o, at);
+    load_channels(feedback.root, slope_roots, channels, o, at);
   }
 
   PackSums sums;
   propagate(sums, p, o, in.x, arrays.dy, arrays, affine, feedback, at);
   if (o.sums == 0) return;
-  store_partial_sums(plain_sums, sums.plain, p.walk, at, memory);
-  store_partial_sums(standard_sums, sums.standard, p.walk, at, memory);
+  store_partial_sums(dbeta_partials, sums.plain, p.walk, at, memory);
+  store_partial_sums(dgamma_partials, sums.standard, p.walk, at, memory);
 }
 
 kernel void norm_backward_finish(
-    constant FinishParams& p [[buffer(0)]], device const real* plain_sums [[buffer(1)]],
-    device const real* standard_sums [[buffer(2)]], device const real* variance [[buffer(3)]],
+    constant FinishParams& p [[buffer(0)]], device const real* dbeta_partials [[buffer(1)]],
+    device const real* dgamma_partials [[buffer(2)]], device const real* variance [[buffer(3)]],
     device const real* gamma [[buffer(4)]], device real* dgamma [[buffer(5)]],
     device real* dbeta [[buffer(6)]], device real* dmean [[buffer(7)]],
     device real* ddeviation [[buffer(8)]], device const uint* count [[buffer(9)]],
@@ -56,7 +56,7 @@ kernel void norm_backward_finish(
     uint thread_index [[thread_index_in_threadgroup]]) {
   const Gather gather = gather_of(p.partials, threadgroup_position, thread_index);
   OutputSums sums;
-  sum_both(sums, plain_sums, standard_sums, p.partials, gather, memory);
+  sum_both(sums, dbeta_partials, dgamma_partials, p.partials, gather, memory);
   if (gather.count == 0 || gather.team.member != 0) return;
   const uint item = threadgroup_position.y;
   gamma = item_channels(gamma, ITEM_IN(p, gamma, item), p.channels) + gather.output;
@@ -65,13 +65,12 @@ kernel void norm_backward_finish(
   const Span channels = {ulong(item) * p.channels + gather.output, gather.outputs, 1};
   Pack dmeans, ddeviations;
   EACH_OUTPUT (i, gather) {
-    const real reciprocal = reciprocal_deviation(variance[i], p.variance),
-               scale = gamma[i] * reciprocal;
+    const real rstd = rstd_of(variance[i], p.variance), scale = gamma[i] * rstd;
     dmeans.element[i] = -(scale * sums.first.element[i]);
     ddeviations.element[i] = -(scale * sums.second.element[i]);
     if (p.feeds_back == 0) continue;
     const Feedback feedback =
-        feedback_of(dmeans.element[i], ddeviations.element[i], reciprocal, count[i]);
+        feedback_of(dmeans.element[i], ddeviations.element[i], rstd, count[i]);
     dmeans.element[i] = feedback.offset;
     ddeviations.element[i] = feedback.root;
   }
@@ -82,15 +81,13 @@ kernel void norm_backward_finish(
 }
 
 // Gives every channel the Feedback from its whole group.
-kernel void norm_backward_pool(constant FinishParams& p [[buffer(0)]],
-                               device const real* channel_dmean [[buffer(1)]],
-                               device const real* channel_ddeviation [[buffer(2)]],
-                               device const real* variance [[buffer(3)]],
-                               device const uint* count [[buffer(4)]],
-                               device real* offsets [[buffer(5)]], device real* roots [[buffer(6)]],
-                               threadgroup real* memory [[threadgroup(0)]],
-                               uint3 threadgroup_position [[threadgroup_position_in_grid]],
-                               uint thread_index [[thread_index_in_threadgroup]]) {
+kernel void norm_backward_pool(
+    constant FinishParams& p [[buffer(0)]], device const real* channel_dmean [[buffer(1)]],
+    device const real* channel_ddeviation [[buffer(2)]], device const real* variance [[buffer(3)]],
+    device const uint* count [[buffer(4)]], device real* offsets [[buffer(5)]],
+    device real* slope_roots [[buffer(6)]], threadgroup real* memory [[threadgroup(0)]],
+    uint3 threadgroup_position [[threadgroup_position_in_grid]],
+    uint thread_index [[thread_index_in_threadgroup]]) {
   const Gather gather = gather_of(p.partials, threadgroup_position, thread_index);
   OutputSums sums;
   sum_both(sums, channel_dmean, channel_ddeviation, p.partials, gather, memory);
@@ -101,12 +98,11 @@ kernel void norm_backward_pool(constant FinishParams& p [[buffer(0)]],
   EACH_OUTPUT (i, gather) {
     const ulong channel = (gather.output + i) * p.group_size,
                 first = ulong(item) * p.channels + channel;
-    const Feedback feedback =
-        feedback_of(sums.first.element[i], sums.second.element[i],
-                    reciprocal_deviation(variance[channel], p.variance), count[channel]);
+    const Feedback feedback = feedback_of(sums.first.element[i], sums.second.element[i],
+                                          rstd_of(variance[channel], p.variance), count[channel]);
     for (uint c = gather.team.member; c < gather.count; c += gather.team.size) {
       offsets[first + c] = feedback.offset;
-      roots[first + c] = feedback.root;
+      slope_roots[first + c] = feedback.root;
     }
   }
 }
@@ -116,7 +112,7 @@ kernel void norm_backward_pool(constant FinishParams& p [[buffer(0)]],
 kernel void norm_plane_backward(
     constant NormParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],
     device const uchar* residual [[buffer(2)]], device const uchar* mask [[buffer(3)]],
-    device const uchar* dy [[buffer(4)]], device const uchar* gates [[buffer(5)]],
+    device const uchar* dy [[buffer(4)]], device const uchar* relu_mask [[buffer(5)]],
     device const real* mean [[buffer(6)]], device const real* variance [[buffer(7)]],
     device const real* gamma [[buffer(8)]], device const real* beta [[buffer(9)]],
     device const uint* count [[buffer(10)]], device real* dgamma [[buffer(11)]],
@@ -128,7 +124,7 @@ kernel void norm_plane_backward(
   const NormOptions o = OPTIONS(p);
   Place at = place_of(p.walk, true, threadgroup_position, threadgroups, thread_index);
   const NormInputs in = inputs_of(p, o, at.item, x, residual, mask);
-  const BackwardArrays arrays = arrays_of(p, o, at.item, in, dy, gates, dx, dresidual);
+  const BackwardArrays arrays = arrays_of(p, o, at.item, in, dy, relu_mask, dx, dresidual);
   Channels channels;
   Affine affine;
   FeedbackPacks feedback;
@@ -152,11 +148,11 @@ kernel void norm_plane_backward(
   }
   if (o.x_gradient == 0 && o.residual_gradient == 0) return;
 
-  const real reciprocal = reciprocal_deviation(given.variance[channel], p.variance),
-             scale = given.gamma[channel] * reciprocal;
+  const real rstd = rstd_of(given.variance[channel], p.variance),
+             scale = given.gamma[channel] * rstd;
   count = item_channels(count, ITEM_IN(p, count, at.item), p.walk.planes);
   const Feedback found =
-      feedback_of(-(scale * sums.first), -(scale * sums.second), reciprocal, count[channel]);
+      feedback_of(-(scale * sums.first), -(scale * sums.second), rstd, count[channel]);
   fill(feedback.offset, at.span, found.offset);
   fill(feedback.root, at.span, found.root);
   pass = o;

@@ -23,7 +23,7 @@ INLINE Moments measure_plane(constant NormParams& p, NormOptions o, NormInputs i
     Moments next;
     if (masked) {
       Pack kept;
-      load(kept, in.mask, o.mask_spread, p.mask, span);
+      load(kept, in.mask, o.mask_broadcast, p.mask, span);
       if (total.count == 0)
         EACH_ELEMENT (i, span) pivot = kept.element[i] != 0 ? x.element[i] : pivot;
       EACH_ELEMENT (i, span) x.element[i] = times(kept.element[i], x.element[i] - pivot);
@@ -83,7 +83,7 @@ INLINE void measure_columns(thread ColumnMoments& m, constant NormParams& p, Nor
     if (span.count == 0) continue;
     if (masked) {
       Pack kept;
-      load(kept, in.mask, o.mask_spread, p.mask, span);
+      load(kept, in.mask, o.mask_broadcast, p.mask, span);
       EACH_ELEMENT (i, span) {
         const real value = times(kept.element[i], x.element[i]);
         const real before = pivot.element[i];
@@ -256,7 +256,7 @@ kernel void norm_shift_pool(constant ShiftParams& p [[buffer(0)]],
                             device const uint* own_count [[buffer(3)]],
                             device const real* shift [[buffer(4)]], device real* mean [[buffer(5)]],
                             device real* variance [[buffer(6)]], device uint* count [[buffer(7)]],
-                            device real* gaps [[buffer(8)]],
+                            device real* mean_differences [[buffer(8)]],
                             uint3 threadgroup_position [[threadgroup_position_in_grid]],
                             uint thread_index [[thread_index_in_threadgroup]]) {
   const uint item = threadgroup_position.y,
@@ -269,7 +269,7 @@ kernel void norm_shift_pool(constant ShiftParams& p [[buffer(0)]],
   mean[before + channel] = total.mean;
   variance[before + channel] = total.variance;
   count[before + channel] = own_count[before + channel] * p.group_size;
-  gaps[before + channel] = total.gap;
+  mean_differences[before + channel] = total.gap;
 }
 
 kernel void norm_apply(constant NormParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],
@@ -278,7 +278,7 @@ kernel void norm_apply(constant NormParams& p [[buffer(0)]], device const uchar*
                        device const real* variance [[buffer(4)]],
                        device const real* gamma [[buffer(5)]],
                        device const real* beta [[buffer(6)]], device uchar* y [[buffer(7)]],
-                       device uchar* gates [[buffer(8)]],
+                       device uchar* relu_mask [[buffer(8)]],
                        uint3 threadgroup_position [[threadgroup_position_in_grid]],
                        uint3 threadgroups [[threadgroups_per_grid]],
                        uint thread_index [[thread_index_in_threadgroup]]) {
@@ -291,7 +291,7 @@ kernel void norm_apply(constant NormParams& p [[buffer(0)]], device const uchar*
   load_affine(affine, channel_arrays(p, at.item, mean, variance, gamma, beta), p.variance, channels,
               o, at);
   const NormInputs in = inputs_of(p, o, at.item, x, residual, x);
-  apply<DEPTH(2)>(p, o, in.x, in, affine, y, gates, at);
+  apply<DEPTH(2)>(p, o, in.x, in, affine, y, relu_mask, at);
 }
 
 // Measures and applies in one launch, for a plane small enough for one team. The second read of x
@@ -302,7 +302,7 @@ kernel void norm_plane(constant NormParams& p [[buffer(0)]], device const uchar*
                        device const real* gamma [[buffer(4)]],
                        device const real* beta [[buffer(5)]], device real* mean [[buffer(6)]],
                        device real* variance [[buffer(7)]], device uint* count [[buffer(8)]],
-                       device uchar* y [[buffer(9)]], device uchar* gates [[buffer(10)]],
+                       device uchar* y [[buffer(9)]], device uchar* relu_mask [[buffer(10)]],
                        threadgroup real* memory [[threadgroup(0)]],
                        uint3 threadgroup_position [[threadgroup_position_in_grid]],
                        uint3 threadgroups [[threadgroups_per_grid]],
@@ -334,5 +334,5 @@ kernel void norm_plane(constant NormParams& p [[buffer(0)]], device const uchar*
   fill_scale(affine, at.span, given.gamma[at.plane], found, p.variance);
   fill(affine.beta, at.span, given.beta[at.plane]);
   start_second_pass(p.walk, at);
-  apply<DEPTH(2)>(p, o, in.x, in, affine, y, gates, at);
+  apply<DEPTH(2)>(p, o, in.x, in, affine, y, relu_mask, at);
 }

@@ -11,7 +11,7 @@
 // Arrays with a number for each cell of the tile.
 struct Cells {
   threadgroup real* mean;
-  threadgroup real* reciprocal;
+  threadgroup real* rstd;
   threadgroup real* scale;
   threadgroup real* beta;
   threadgroup real* first;  // two sums; in the backward pass, they make way for the Feedback
@@ -26,7 +26,7 @@ INLINE Cells cells_in(threadgroup real* memory, constant TileMemory& places) {
 
 INLINE void load_affine(thread Affine& affine, Cells cells, thread const Place& at) {
   load_cells(affine.mean, cells.mean, at);
-  load_cells(affine.reciprocal, cells.reciprocal, at);
+  load_cells(affine.rstd, cells.rstd, at);
   load_cells(affine.scale, cells.scale, at);
   load_cells(affine.beta, cells.beta, at);
 }
@@ -36,7 +36,7 @@ INLINE uint channel_of(constant NormParams& p, thread const Tile& tile, uint c) 
   return number < p.walk.planes ? number : number % p.walk.planes;
 }
 
-// The channels of a party, which are whole groups.
+// The channels of a cluster, which are whole groups.
 struct Band {
   uint first;
   uint channels;
@@ -46,26 +46,28 @@ struct Band {
 
 INLINE Band band_of(constant NormParams& p, Member member, uint group_size) {
   const uint most = small_quotient(p.tiling.channels.columns, p.tiling.channel_cells);
-  const uint channels = min(most, p.walk.planes - member.party * most);
-  return Band{member.party * most, channels, group_size, small_quotient(channels, group_size)};
+  const uint channels = min(most, p.walk.planes - member.cluster * most);
+  return Band{member.cluster * most, channels, group_size, small_quotient(channels, group_size)};
 }
 
 template <typename T>
-INLINE Board<T> board_of(constant NormParams& p, NormOptions o, Member member, device uchar* boards,
-                         threadgroup real* memory) {
-  const ulong party = ulong(member.item) * p.tiling.parties + member.party;
-  return Board<T>{(device Entry<T>*)boards + party * p.walk.slices * p.tiling.party_cells,
-                  (threadgroup Entry<T>*)(memory + p.tiling.memory.board), o.meets != 0};
+INLINE Exchange<T> exchange_of(constant NormParams& p, NormOptions o, Member member,
+                               device uchar* exchange_buffer, threadgroup real* memory) {
+  const ulong cluster = ulong(member.item) * p.tiling.clusters + member.cluster;
+  return Exchange<T>{
+      (device Entry<T>*)exchange_buffer + cluster * p.walk.slices * p.tiling.cluster_cells,
+      (threadgroup Entry<T>*)(memory + p.tiling.memory.exchange),
+      o.reduces_across_threadgroups != 0};
 }
 
 // Ends a round of holding, posting and collecting, with a barrier. It is the last if no entry was
 // missing and the tile was this member's own. If not, `standing_for` says whose tile comes next.
 INLINE bool is_settled(thread Member& standing_for, Member own, thread Waiting& waiting,
-                       constant NormParams& p, NormOptions o, threadgroup uint* verdict) {
-  if (waiting.missing != 0) raise_to(verdict, waiting.missing);
+                       constant NormParams& p, NormOptions o, threadgroup uint* missing_entry) {
+  if (waiting.missing != 0) raise_to(missing_entry, waiting.missing);
   threadgroup_barrier(mem_flags::mem_threadgroup);
-  if (o.meets == 0) return true;
-  const uint missing = *verdict;
+  if (o.reduces_across_threadgroups == 0) return true;
+  const uint missing = *missing_entry;
   if (missing == 0 && standing_for.number == own.number) return true;
   standing_for.number = missing == 0 ? own.number : author_of(p.tiling, missing - 1);
   waiting = Waiting{0, 0};
@@ -74,12 +76,12 @@ INLINE bool is_settled(thread Member& standing_for, Member own, thread Waiting& 
 }
 
 // Posts each cell's moments. A first pass finds a centre, and a second the distances from it.
-INLINE void measure_tile(Board<Moments> board, Held x, Cells cells, constant NormParams& p,
+INLINE void measure_tile(Exchange<Moments> exchange, Held x, Cells cells, constant NormParams& p,
                          thread const Tile& tile, threadgroup real* work) {
   thread const Place& at = tile.at;
   // A cell has fewer elements than this, so their sum cannot overflow.
   const real most = 131072;
-  Pack values, centre, gaps, squares;
+  Pack values, centre, deltas, squares;
   fill(centre, at.span, 0);
   for (uint k = 0; k < at.steps; ++k) {
     const Span span = span_at(p.walk, at, k);
@@ -92,23 +94,23 @@ INLINE void measure_tile(Board<Moments> board, Held x, Cells cells, constant Nor
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
   load_cells(centre, cells.mean, at);
-  EACH_ELEMENT (i, at.span) gaps.element[i] = squares.element[i] = 0;
+  EACH_ELEMENT (i, at.span) deltas.element[i] = squares.element[i] = 0;
   for (uint k = 0; k < at.steps; ++k) {
     const Span span = span_at(p.walk, at, k);
     load_step(values, x, span, k);
     EACH_ELEMENT (i, span) {
-      const real gap = values.element[i] - centre.element[i];
-      gaps.element[i] += gap;
-      squares.element[i] = fma(gap, gap, squares.element[i]);
+      const real delta = values.element[i] - centre.element[i];
+      deltas.element[i] += delta;
+      squares.element[i] = fma(delta, delta, squares.element[i]);
     }
   }
-  sum_cells(cells.first, gaps, p.tiling, p.walk, tile, work);
+  sum_cells(cells.first, deltas, p.tiling, p.walk, tile, work);
   sum_cells(cells.second, squares, p.tiling, p.walk, tile, work);
   EACH_CELL (c, tile, p.walk) {
     const real count = real(count_in_cell(p.walk, tile, c));
     const real offset = cells.first[c] / max(count, real(1));
     const real centred = cells.second[c] - cells.first[c] * offset;
-    post(board, tile.first_entry + c,
+    post(exchange, tile.first_entry + c,
          Moments{count, cells.mean[c], offset, isfinite(centred) ? fabs(centred) : real(NAN)});
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -141,9 +143,10 @@ kernel void norm_tiles(constant NormParams& p [[buffer(0)]], device const uchar*
                        device const real* gamma [[buffer(3)]],
                        device const real* beta [[buffer(4)]], device real* mean [[buffer(5)]],
                        device real* variance [[buffer(6)]], device uint* count [[buffer(7)]],
-                       device uchar* y [[buffer(8)]], device uchar* gates [[buffer(9)]],
-                       device uchar* boards [[buffer(10)]], device const real* shift [[buffer(11)]],
-                       device real* gaps [[buffer(12)]],
+                       device uchar* y [[buffer(8)]], device uchar* relu_mask [[buffer(9)]],
+                       device uchar* exchange_buffer [[buffer(10)]],
+                       device const real* shift [[buffer(11)]],
+                       device real* mean_differences [[buffer(12)]],
                        threadgroup real* memory [[threadgroup(0)]],
                        uint3 threadgroup_position [[threadgroup_position_in_grid]],
                        uint3 threadgroups [[threadgroups_per_grid]],
@@ -156,20 +159,20 @@ kernel void norm_tiles(constant NormParams& p [[buffer(0)]], device const uchar*
   const Held held = {(threadgroup uchar*)memory, o.x_dtype, thread_index,
                      p.walk.across * p.walk.down};
   const Cells cells = cells_in(memory, tiling.memory);
-  const Board<Moments> board = board_of<Moments>(p, o, own, boards, memory);
+  const Exchange<Moments> exchange = exchange_of<Moments>(p, o, own, exchange_buffer, memory);
   const Band band = band_of(p, own, o.shifted != 0 ? 1 : tiling.group_size);
-  threadgroup Moments* found = (threadgroup Moments*)(memory + tiling.memory.found);
-  threadgroup uint* verdict = (threadgroup uint*)(memory + tiling.memory.verdict);
-  threadgroup uint* overflowed = verdict + 1;
+  threadgroup Moments* found = (threadgroup Moments*)(memory + tiling.memory.totals);
+  threadgroup uint* missing_entry = (threadgroup uint*)(memory + tiling.memory.missing_entry);
+  threadgroup uint* overflowed = missing_entry + 1;
   threadgroup real* work = memory + tiling.memory.work;
 
   Member member = own;
-  Waiting waiting = {PATIENCE, 0};
+  Waiting waiting = {SPIN_LIMIT, 0};
   Tile tile;
   do {
     tile = tile_of(tiling, p.walk, o.planar != 0, member, thread_index);
     hold(held, in.x, p.walk, tile.at);
-    if (thread_index == 0) *verdict = *overflowed = 0;
+    if (thread_index == 0) *missing_entry = *overflowed = 0;
     EACH_CELL (c, tile, p.walk) {
       cells.scale[c] = given.gamma[channel_of(p, tile, c)];
       cells.beta[c] = given.beta[channel_of(p, tile, c)];
@@ -177,17 +180,17 @@ kernel void norm_tiles(constant NormParams& p [[buffer(0)]], device const uchar*
     await_held();
     if (o.residual_dtype != kAbsent)
       prefetch_steps(in.residual.data, 8 * bytes_of(o.residual_dtype), p.walk, tile.at);
-    measure_tile(board, held, cells, p, tile, work);
+    measure_tile(exchange, held, cells, p, tile, work);
 
     const Team team = team_of(tiling.statistics, thread_index);
     EACH_TURN_OF_TEAM (group, band.groups, tiling.statistics, team) {
       const Moments total =
-          collect(board, tiling.statistics, group, band.groups, team, waiting, work);
+          collect(exchange, tiling.statistics, group, band.groups, team, waiting, work);
       if (team.member != 0 || group >= band.groups) continue;
       found[group] = total;
       if (has_overflowed(total)) raise_to(overflowed, 1);
     }
-  } while (!is_settled(member, own, waiting, p, o, verdict));
+  } while (!is_settled(member, own, waiting, p, o, missing_entry));
   if (*overflowed != 0) remeasure(found, band, in, p, thread_index, work);
 
   EACH_CELL (c, tile, p.walk) {
@@ -203,10 +206,10 @@ kernel void norm_tiles(constant NormParams& p [[buffer(0)]], device const uchar*
       total = Shifted{group.mean, finite_or_nan(group.variance), 0};
     }
     cells.mean[c] = total.mean;
-    cells.scale[c] *= reciprocal_deviation(total.variance, p.variance);
+    cells.scale[c] *= rstd_of(total.variance, p.variance);
     if (tile.at.slice != 0 || tile.first_cell + c != channel * tiling.channel_cells) continue;
     const ulong output = ulong(own.item) * p.walk.planes + channel;
-    if (o.shifted != 0) gaps[output] = total.gap;
+    if (o.shifted != 0) mean_differences[output] = total.gap;
     mean[output] = total.mean;
     variance[output] = total.variance;
     count[output] = tiling.count;
@@ -214,17 +217,17 @@ kernel void norm_tiles(constant NormParams& p [[buffer(0)]], device const uchar*
   threadgroup_barrier(mem_flags::mem_threadgroup);
   Affine affine;
   load_affine(affine, cells, tile.at);
-  apply<4>(p, o, held, in, affine, y, gates, tile.at);
+  apply<4>(p, o, held, in, affine, y, relu_mask, tile.at);
 }
 
 kernel void norm_tiles_backward(
     constant NormParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],
     device const uchar* residual [[buffer(2)]], device const uchar* dy [[buffer(3)]],
-    device const uchar* gates [[buffer(4)]], device const real* mean [[buffer(5)]],
+    device const uchar* relu_mask [[buffer(4)]], device const real* mean [[buffer(5)]],
     device const real* variance [[buffer(6)]], device const real* gamma [[buffer(7)]],
     device const real* beta [[buffer(8)]], device real* dgamma [[buffer(9)]],
     device real* dbeta [[buffer(10)]], device uchar* dx [[buffer(11)]],
-    device uchar* dresidual [[buffer(12)]], device uchar* boards [[buffer(13)]],
+    device uchar* dresidual [[buffer(12)]], device uchar* exchange_buffer [[buffer(13)]],
     threadgroup real* memory [[threadgroup(0)]],
     uint3 threadgroup_position [[threadgroup_position_in_grid]],
     uint3 threadgroups [[threadgroups_per_grid]],
@@ -233,23 +236,23 @@ kernel void norm_tiles_backward(
   constant Tiling& tiling = p.tiling;
   const Member own = member_of(tiling, p.walk, threadgroup_position, threadgroups);
   const NormInputs in = inputs_of(p, o, own.item, x, residual, x);
-  const BackwardArrays arrays = arrays_of(p, o, own.item, in, dy, gates, dx, dresidual);
+  const BackwardArrays arrays = arrays_of(p, o, own.item, in, dy, relu_mask, dx, dresidual);
   const ChannelArrays given = channel_arrays(p, own.item, mean, variance, gamma, beta);
   const uint threads = p.walk.across * p.walk.down;
   const Held held_x = {(threadgroup uchar*)memory, o.x_dtype, thread_index, threads};
   const Held held_dy = {(threadgroup uchar*)(memory + tiling.memory.second_held), o.y_dtype,
                         thread_index, threads};
   const Cells cells = cells_in(memory, tiling.memory);
-  const Board<Sums> board = board_of<Sums>(p, o, own, boards, memory);
+  const Exchange<Sums> exchange = exchange_of<Sums>(p, o, own, exchange_buffer, memory);
   const Band band = band_of(p, own, tiling.group_size);
   // The gradients of the mean and the deviation, from each channel and then from each group.
-  const Board<Sums> found = {board.shared, (threadgroup Entry<Sums>*)(memory + tiling.memory.found),
-                             false};
-  threadgroup uint* verdict = (threadgroup uint*)(memory + tiling.memory.verdict);
+  const Exchange<Sums> found = {exchange.shared,
+                                (threadgroup Entry<Sums>*)(memory + tiling.memory.totals), false};
+  threadgroup uint* missing_entry = (threadgroup uint*)(memory + tiling.memory.missing_entry);
   threadgroup real* work = memory + tiling.memory.work;
 
   Member member = own;
-  Waiting waiting = {PATIENCE, 0};
+  Waiting waiting = {SPIN_LIMIT, 0};
   Tile tile;
   Affine affine;
   FeedbackPacks feedback;
@@ -261,18 +264,18 @@ kernel void norm_tiles_backward(
     tile = tile_of(tiling, p.walk, o.planar != 0, member, thread_index);
     hold(held_x, in.x, p.walk, tile.at);
     hold(held_dy, arrays.dy, p.walk, tile.at);
-    if (o.gated != 0) {
-      prefetch_steps(arrays.gates, 1, p.walk, tile.at);
+    if (o.uses_relu_mask != 0) {
+      prefetch_steps(arrays.relu_mask, 1, p.walk, tile.at);
     } else if (o.activation != kIdentity && o.residual_dtype != kAbsent) {
       prefetch_steps(in.residual.data, 8 * bytes_of(o.residual_dtype), p.walk, tile.at);
     }
-    if (thread_index == 0) *verdict = 0;
+    if (thread_index == 0) *missing_entry = 0;
     EACH_CELL (c, tile, p.walk) {
       const uint channel = channel_of(p, tile, c);
-      const real reciprocal = reciprocal_deviation(given.variance[channel], p.variance);
+      const real rstd = rstd_of(given.variance[channel], p.variance);
       cells.mean[c] = given.mean[channel];
-      cells.reciprocal[c] = reciprocal;
-      cells.scale[c] = given.gamma[channel] * reciprocal;
+      cells.rstd[c] = rstd;
+      cells.scale[c] = given.gamma[channel] * rstd;
       cells.beta[c] = given.beta[channel];
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -282,23 +285,22 @@ kernel void norm_tiles_backward(
     sum_cells(cells.first, sums.plain, tiling, p.walk, tile, work);
     sum_cells(cells.second, sums.standard, tiling, p.walk, tile, work);
     EACH_CELL (c, tile, p.walk)
-      post(board, tile.first_entry + c, Sums{cells.first[c], cells.second[c]});
+      post(exchange, tile.first_entry + c, Sums{cells.first[c], cells.second[c]});
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
     const Team team = team_of(tiling.channels, thread_index);
     EACH_TURN_OF_TEAM (number, band.channels, tiling.channels, team) {
       const uint channel = band.first + min(number, band.channels - 1);
-      const real scale =
-          given.gamma[channel] * reciprocal_deviation(given.variance[channel], p.variance);
+      const real scale = given.gamma[channel] * rstd_of(given.variance[channel], p.variance);
       const Sums total =
-          collect(board, tiling.channels, number, band.channels, team, waiting, work);
+          collect(exchange, tiling.channels, number, band.channels, team, waiting, work);
       if (team.member != 0 || number >= band.channels) continue;
       post(found, number, Sums{-(scale * total.first), -(scale * total.second)});
       if (own.number != 0) continue;
       dbeta[ulong(own.item) * p.walk.planes + channel] = total.first;
       dgamma[ulong(own.item) * p.walk.planes + channel] = total.second;
     }
-  } while (!is_settled(member, own, waiting, p, o, verdict));
+  } while (!is_settled(member, own, waiting, p, o, missing_entry));
 
   uint first_group = 0;
   if (tiling.group_size != 1) {
@@ -313,7 +315,7 @@ kernel void norm_tiles_backward(
   EACH_CELL (c, tile, p.walk) {
     const uint group = small_quotient(channel_of(p, tile, c) - band.first, tiling.group_size);
     const Sums total = value_in<Sums>(look(found, first_group + group));
-    const Feedback fed = feedback_of(total.first, total.second, cells.reciprocal[c], tiling.count);
+    const Feedback fed = feedback_of(total.first, total.second, cells.rstd[c], tiling.count);
     cells.first[c] = fed.offset;
     cells.second[c] = fed.root;
   }

@@ -11,17 +11,17 @@
 struct BackwardArrays {
   NormInputs in;
   Source dy;
-  device const uchar* gates;
+  device const uchar* relu_mask;
   Sink dx;
   Sink dresidual;
 };
 
 INLINE BackwardArrays arrays_of(constant NormParams& p, NormOptions o, uint item, NormInputs in,
-                                device const uchar* dy, device const uchar* gates, device uchar* dx,
-                                device uchar* dresidual) {
+                                device const uchar* dy, device const uchar* relu_mask,
+                                device uchar* dx, device uchar* dresidual) {
   const ulong first = item * p.walk.size;
   return BackwardArrays{in, source(dy, o.y_dtype, ITEM_IN(p, dy, item) * p.walk.size),
-                        gates + ITEM_IN(p, gates, item) * p.walk.size / 8,
+                        relu_mask + ITEM_IN(p, relu_mask, item) * p.walk.size / 8,
                         sink(dx, o.x_dtype, first), sink(dresidual, o.residual_dtype, first)};
 }
 
@@ -42,9 +42,9 @@ INLINE real signed_root(real value) {
   return (value != 0) & isfinite(value) ? root : value;
 }
 
-INLINE Feedback feedback_of(real dmean, real ddeviation, real reciprocal, uint count) {
+INLINE Feedback feedback_of(real dmean, real ddeviation, real rstd, uint count) {
   const real inverse = fast::divide(real(1), real(max(count, 1u)));
-  return Feedback{dmean * inverse, signed_root(ddeviation * inverse) * signed_root(reciprocal)};
+  return Feedback{dmean * inverse, signed_root(ddeviation * inverse) * signed_root(rstd)};
 }
 
 struct PackSums {
@@ -61,7 +61,7 @@ INLINE void propagate(thread PackSums& sums, constant NormParams& p, NormOptions
   const uint depth = DEPTH(2);
   const bool has_dy = o.y_dtype != kAbsent;
   const bool masked = o.mask_dtype != kAbsent;
-  const bool recompute = o.activation != kIdentity && o.gated == 0;
+  const bool recompute = o.activation != kIdentity && o.uses_relu_mask == 0;
   const bool has_residual = recompute && o.residual_dtype != kAbsent;
   const bool borrows_x = LAYOUT == SOLO && !masked;
   const bool borrows_dy = borrows_x && has_dy && o.activation == kIdentity;
@@ -77,7 +77,8 @@ INLINE void propagate(thread PackSums& sums, constant NormParams& p, NormOptions
       if (!borrows_x) load_step(xs[turn.slot], from_x, span, turn.index);
       if (has_dy && !borrows_dy) load_step(own, from_dy, span, turn.index);
       if (has_residual) load(residual, arrays.in.residual, span);
-      if (o.gated != 0) through_gates(own, arrays.gates, span, o.activation, p.leak);
+      if (o.uses_relu_mask != 0)
+        through_relu_mask(own, arrays.relu_mask, span, o.activation, p.negative_slope);
       continue;
     }
     if (span.count == 0) continue;
@@ -90,11 +91,11 @@ INLINE void propagate(thread PackSums& sums, constant NormParams& p, NormOptions
     if (recompute) {
       Pack z;
       preactivate(z, x, affine, residual, has_residual, span, next.first);
-      through_activation(own, z, span, o.activation, p.leak);
+      through_activation(own, z, span, o.activation, p.negative_slope);
     }
 
 #define GAP(i) (x.element[i] - affine.mean.element[i])
-#define STANDARD(i) (GAP(i) * affine.reciprocal.element[i])
+#define STANDARD(i) (GAP(i) * affine.rstd.element[i])
     // A CPU would read a plane's numbers from their packs again for each vector.
     const bool by_scalars = LAYOUT == SOLO && at.planar && !masked;
     // Fetching runs on to the end of a line, where a short last step has sums to leave alone.
@@ -113,8 +114,8 @@ INLINE void propagate(thread PackSums& sums, constant NormParams& p, NormOptions
     } else if (o.sums != 0 && is_short) {
       EACH_ELEMENT (i, span) ADD(i, STANDARD(i))
     } else if (o.sums != 0 && by_scalars) {
-      const real mean = affine.mean.element[0], reciprocal = affine.reciprocal.element[0];
-      EACH_ELEMENT_FETCHING (i, span, next) ADD(i, (x.element[i] - mean) * reciprocal)
+      const real mean = affine.mean.element[0], rstd = affine.rstd.element[0];
+      EACH_ELEMENT_FETCHING (i, span, next) ADD(i, (x.element[i] - mean) * rstd)
     } else if (o.sums != 0) {
       EACH_ELEMENT_FETCHING (i, span, next) ADD(i, STANDARD(i))
     }
@@ -129,7 +130,7 @@ INLINE void propagate(thread PackSums& sums, constant NormParams& p, NormOptions
       EACH_ELEMENT (i, span) own.element[i] = times(g.element[i], affine.scale.element[i]);
       if (o.through_statistics != 0) {
         Pack kept;
-        load(kept, arrays.in.mask, o.mask_spread, p.mask, span);
+        load(kept, arrays.in.mask, o.mask_broadcast, p.mask, span);
         EACH_ELEMENT (i, span) own.element[i] += times(kept.element[i], INDIRECT(i));
       }
     } else if (o.through_statistics != 0 && by_scalars) {

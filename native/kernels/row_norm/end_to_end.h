@@ -58,13 +58,12 @@ INLINE void store_band_partials(device real* partials, thread Pack& sums, consta
   store(sink(partials), once, sums);
 }
 
-INLINE void standardise(thread Pack& x, thread const Pack& means, thread const Pack& reciprocals,
+INLINE void standardise(thread Pack& x, thread const Pack& means, thread const Pack& rstds,
                         Rows rows) {
-  Pack mean, reciprocal;
+  Pack mean, rstd;
   fill_rows(mean, means, rows);
-  fill_rows(reciprocal, reciprocals, rows);
+  fill_rows(rstd, rstds, rows);
   EACH_ELEMENT (i, rows.span) {
-    x.element[i] =
-        standardised(x.element[i], RowStatistics{mean.element[i], reciprocal.element[i]});
+    x.element[i] = standardised(x.element[i], RowStatistics{mean.element[i], rstd.element[i]});
   }
 }

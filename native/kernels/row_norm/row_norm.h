@@ -29,7 +29,7 @@ struct RowOptions {
   uint total_dtype;  // and its cotangent's; kAbsent if there is none
   uint y_dtype;      // and its cotangent's
   uint mask_dtype;
-  uint mask_spread;
+  uint mask_broadcast;
   uint has_gamma;
   uint has_beta;
   uint activation;
@@ -67,7 +67,7 @@ struct RowShared {
   uint dy;
   uint dtotal;
   uint means;
-  uint reciprocals;
+  uint rstds;
   uint counts;
 };
 
@@ -76,7 +76,7 @@ struct RowParams {
   RowWalk walk;
   Broadcast mask;
   real epsilon;
-  real leak;
+  real negative_slope;
   RowShared shared;
 };
 
@@ -213,12 +213,12 @@ INLINE void load_parameter(thread Pack& pack, bool given, real otherwise, device
 
 struct RowStatistics {
   real mean;
-  real reciprocal;
+  real rstd;
 };
 
 // Both passes standardise, and then apply gamma and beta, with these two functions. So they round
 // alike, and agree on which side of a ReLU's kink each element lies.
-INLINE real standardised(real x, RowStatistics s) { return (x - s.mean) * s.reciprocal; }
+INLINE real standardised(real x, RowStatistics s) { return (x - s.mean) * s.rstd; }
 
 INLINE real preactivation(real standard, real gamma, real beta) {
   return fma(standard, gamma, beta);

@@ -41,8 +41,8 @@ INLINE void observe(thread Pack& h, thread const Pack& g, thread const Pack& sta
 }
 
 // dx less dtotal, where there is no mask. `slope` and `shift` are the row's two sums over n.
-INLINE real input_gradient(real h, real standard, real slope, real shift, real reciprocal) {
-  return (h - fma(standard, slope, shift)) * reciprocal;
+INLINE real input_gradient(real h, real standard, real slope, real shift, real rstd) {
+  return (h - fma(standard, slope, shift)) * rstd;
 }
 
 // Writes this threadgroup's partial results for one parameter. Every thread must call it.
@@ -81,13 +81,13 @@ struct BandArrays {
   Source dy;
   Source dtotal;
   Source means;
-  Source reciprocals;
+  Source rstds;
   Sink dx;
 };
 
 // Turns h into dx, less dtotal.
-INLINE void propagate_band(thread Pack& h, thread const Pack& standard,
-                           thread const Pack& reciprocals, Rows rows, bool centred) {
+INLINE void propagate_band(thread Pack& h, thread const Pack& standard, thread const Pack& rstds,
+                           Rows rows, bool centred) {
   const real share = 1 / real(rows.length);
   Pack terms, sums, slope, shift;
   EACH_ELEMENT (i, rows.span) terms.element[i] = h.element[i] * standard.element[i];
@@ -99,7 +99,7 @@ INLINE void propagate_band(thread Pack& h, thread const Pack& standard,
   } else {
     fill(shift, rows.span, 0);
   }
-  fill_rows(terms, reciprocals, rows);
+  fill_rows(terms, rstds, rows);
   EACH_ELEMENT (i, rows.span) {
     h.element[i] = input_gradient(h.element[i], standard.element[i], slope.element[i] * share,
                                   shift.element[i] * share, terms.element[i]);
@@ -111,7 +111,7 @@ OUT_OF_LINE void propagate_bands(constant RowParams& p, Band band, BandArrays ar
                                  device real* dgamma, device real* dbeta) {
   const RowOptions o = OPTIONS(p);
   Pack gammas, betas, standard, g, spare;
-  Pack means = {}, reciprocals, gamma_sums = {}, beta_sums = {};
+  Pack means = {}, rstds, gamma_sums = {}, beta_sums = {};
   load_band_parameter(gammas, o.has_gamma != 0, 1, gamma, ITEM_IN(p, gamma, band.item), p.walk,
                       band);
   load_band_parameter(betas, o.has_beta != 0, 0, beta, ITEM_IN(p, beta, band.item), p.walk, band);
@@ -121,14 +121,14 @@ OUT_OF_LINE void propagate_bands(constant RowParams& p, Band band, BandArrays ar
     const Rows rows = rows_from(0, each, p.walk.length);
     const Span span = rows.span;
     if (o.centred != 0) load(means, arrays.means, each);
-    load(reciprocals, arrays.reciprocals, each);
+    load(rstds, arrays.rstds, each);
     load(standard, arrays.x, span);
     load(g, arrays.dy, span);
-    standardise(standard, means, reciprocals, rows);
+    standardise(standard, means, rstds, rows);
     if (o.activation != kIdentity) {
       EACH_ELEMENT (i, span)
         spare.element[i] = preactivation(standard.element[i], gammas.element[i], betas.element[i]);
-      through_activation(g, spare, span, o.activation, p.leak);
+      through_activation(g, spare, span, o.activation, p.negative_slope);
     }
     EACH_ELEMENT (i, span) {
       beta_sums.element[i] += g.element[i];
@@ -136,7 +136,7 @@ OUT_OF_LINE void propagate_bands(constant RowParams& p, Band band, BandArrays ar
       g.element[i] *= gammas.element[i];
     }
     if (o.x_gradient == 0) continue;
-    propagate_band(g, standard, reciprocals, rows, o.centred != 0);
+    propagate_band(g, standard, rstds, rows, o.centred != 0);
     if (o.total_dtype != kAbsent) {
       load(spare, arrays.dtotal, span);
       EACH_ELEMENT (i, span) g.element[i] += spare.element[i];
@@ -155,7 +155,7 @@ kernel void row_norm_backward(
     device const uchar* mask [[buffer(2)]], device const real* gamma [[buffer(3)]],
     device const real* beta [[buffer(4)]], device const uchar* dy [[buffer(5)]],
     device const uchar* dtotal [[buffer(6)]], device const real* means [[buffer(7)]],
-    device const real* reciprocals [[buffer(8)]], device const real* counts [[buffer(9)]],
+    device const real* rstds [[buffer(8)]], device const real* counts [[buffer(9)]],
     device real* slopes [[buffer(10)]], device real* shifts [[buffer(11)]],
     device uchar* dx [[buffer(12)]], device real* dgamma [[buffer(13)]],
     device real* dbeta [[buffer(14)]], threadgroup real* memory [[threadgroup(0)]],
@@ -174,7 +174,7 @@ kernel void row_norm_backward(
                                dy_rows,
                                passed,
                                source(means + ITEM_IN(p, means, at.item) * rows),
-                               source(reciprocals + ITEM_IN(p, reciprocals, at.item) * rows),
+                               source(rstds + ITEM_IN(p, rstds, at.item) * rows),
                                sink(dx, o.x_dtype, at.item * size)};
     return propagate_bands(p, band_of(p.walk, threadgroup_position), arrays, gamma, beta, dgamma,
                            dbeta);
@@ -196,7 +196,7 @@ kernel void row_norm_backward(
     const Row row = row_at(p.walk, at, step);
     const RowStatistics s = {
         o.centred != 0 ? means[ITEM_IN(p, means, at.item) * rows + row.index] : real(0),
-        reciprocals[ITEM_IN(p, reciprocals, at.item) * rows + row.index]};
+        rstds[ITEM_IN(p, rstds, at.item) * rows + row.index]};
     aim(next_x, o.x_dtype, p.walk, o, at, row);
     aim(next_dy, o.y_dtype, p.walk, o, at, row);
     Held xs, gs, dtotals;
@@ -223,7 +223,7 @@ kernel void row_norm_backward(
           gs.pack[k].element[i] = g->element[i];
         }
         g = &gs.pack[k];
-        through_activation(gs.pack[k], spare, span, o.activation, p.leak);
+        through_activation(gs.pack[k], spare, span, o.activation, p.negative_slope);
       }
       observe(gs.pack[k], *g, standard, gammas.pack[k], over_rows.gamma.pack[k],
               over_rows.beta.pack[k], sums, span, next_dy, o);
@@ -257,13 +257,13 @@ kernel void row_norm_backward(
       if (o.mask_dtype == kAbsent) {
         EACH_ELEMENT_FETCHING (i, span, next_x)
           result.element[i] =
-              input_gradient(h.element[i], standard.element[i], slope, shift, s.reciprocal);
+              input_gradient(h.element[i], standard.element[i], slope, shift, s.rstd);
       } else {
-        load(spare, source(mask, kBool, ITEM_IN(p, mask, at.item) * p.mask.size), o.mask_spread,
+        load(spare, source(mask, kBool, ITEM_IN(p, mask, at.item) * p.mask.size), o.mask_broadcast,
              p.mask, span);
         EACH_ELEMENT (i, span) {
           const real through = times(spare.element[i], times(slope, standard.element[i]) + shift);
-          result.element[i] = times(h.element[i] - through, s.reciprocal);
+          result.element[i] = times(h.element[i] - through, s.rstd);
         }
       }
       if (o.total_dtype != kAbsent) {

@@ -20,7 +20,7 @@ struct RowView {
 // One item's statistics. Counts are kept only under a mask.
 struct SavedRows {
   device real* means;
-  device real* reciprocals;
+  device real* rstds;
   device real* counts;
 };
 
@@ -28,12 +28,12 @@ INLINE RowStatistics statistics_of(RowMoments m, real epsilon) {
   const real share = fast::divide(real(1), max(m.moments.count, real(1)));
   real variance = m.moments.squares * share;
   if (!isfinite(variance)) variance = unshrunk_variance(m.shrunk_squares * share);
-  return RowStatistics{mean_of(m.moments), reciprocal_deviation(variance, epsilon, OVERFLOW_MARK)};
+  return RowStatistics{mean_of(m.moments), rstd_of(variance, epsilon, OVERFLOW_MARK)};
 }
 
 INLINE void save(SavedRows to, ulong row, RowStatistics s, real count, RowOptions o) {
   if (o.centred != 0) to.means[row] = s.mean;
-  to.reciprocals[row] = s.reciprocal;
+  to.rstds[row] = s.rstd;
   if (o.mask_dtype != kAbsent) to.counts[row] = count;
 }
 
@@ -79,7 +79,7 @@ INLINE RowMoments measure(thread const RowView& x, thread Upcoming& next, Source
         sums.of[0] += sum_elements(*x.pack[k], span);
         continue;
       }
-      load(kept.pack[k], mask, o.mask_spread, p.mask, span);
+      load(kept.pack[k], mask, o.mask_broadcast, p.mask, span);
       EACH_ELEMENT (i, span)
         gaps.element[i] = times(kept.pack[k].element[i], x.pack[k]->element[i]);
       sums.of[0] += sum_elements(gaps, span);
@@ -126,8 +126,8 @@ INLINE void add_branch(thread RowView& x, thread Held& held, Source branch, Sink
 
 #if LAYOUT == SOLO
 // What `measure` and `statistics_of` do, for all the rows of a band. `each` counts those.
-INLINE void measure_band(thread Pack& means, thread Pack& reciprocals, thread const Pack& x,
-                         Rows rows, Span each, bool centred, real epsilon) {
+INLINE void measure_band(thread Pack& means, thread Pack& rstds, thread const Pack& x, Rows rows,
+                         Span each, bool centred, real epsilon) {
   const real count = real(rows.length), share = 1 / count;
   Pack pivots, gaps, sums, terms, squares, shrunk;
   if (centred) {
@@ -154,7 +154,7 @@ INLINE void measure_band(thread Pack& means, thread Pack& reciprocals, thread co
                                        squares.element[r], shrunk.element[r]);
     const RowStatistics s = statistics_of(m, epsilon);
     means.element[r] = s.mean;
-    reciprocals.element[r] = s.reciprocal;
+    rstds.element[r] = s.rstd;
   }
 }
 
@@ -162,7 +162,7 @@ OUT_OF_LINE void normalize_bands(constant RowParams& p, Band band, Source xs, So
                                  device const real* gamma, device const real* beta, Sink y,
                                  Sink total, SavedRows saved) {
   const RowOptions o = OPTIONS(p);
-  Pack gammas, betas, x, added, means, reciprocals;
+  Pack gammas, betas, x, added, means, rstds;
   load_band_parameter(gammas, o.has_gamma != 0, 1, gamma, ITEM_IN(p, gamma, band.item), p.walk,
                       band);
   load_band_parameter(betas, o.has_beta != 0, 0, beta, ITEM_IN(p, beta, band.item), p.walk, band);
@@ -178,13 +178,13 @@ OUT_OF_LINE void normalize_bands(constant RowParams& p, Band band, Source xs, So
       round_to(x, total.dtype, span);
       store(total, span, x);
     }
-    measure_band(means, reciprocals, x, rows, each, o.centred != 0, p.epsilon);
+    measure_band(means, rstds, x, rows, each, o.centred != 0, p.epsilon);
     if (o.saves != 0 && o.centred != 0) store(sink(saved.means), each, means);
-    if (o.saves != 0) store(sink(saved.reciprocals), each, reciprocals);
-    standardise(x, means, reciprocals, rows);
+    if (o.saves != 0) store(sink(saved.rstds), each, rstds);
+    standardise(x, means, rstds, rows);
     EACH_ELEMENT (i, span)
       x.element[i] = preactivation(x.element[i], gammas.element[i], betas.element[i]);
-    activate(x, span, o.activation, p.leak);
+    activate(x, span, o.activation, p.negative_slope);
     store(y, span, x);
   }
 }
@@ -196,7 +196,7 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
                      device const uchar* mask [[buffer(3)]], device const real* gamma [[buffer(4)]],
                      device const real* beta [[buffer(5)]], device uchar* y [[buffer(6)]],
                      device uchar* total [[buffer(7)]], device real* means [[buffer(8)]],
-                     device real* reciprocals [[buffer(9)]], device real* counts [[buffer(10)]],
+                     device real* rstds [[buffer(9)]], device real* counts [[buffer(10)]],
                      device RowMoments* partials [[buffer(11)]],
                      threadgroup real* memory [[threadgroup(0)]],
                      uint3 threadgroup_position [[threadgroup_position_in_grid]],
@@ -204,7 +204,7 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
   const RowOptions o = OPTIONS(p);
   const RowPlace at = place_of(p.walk, o, threadgroup_position, thread_index);
   const ulong size = p.walk.rows * p.walk.length, rows_before = at.item * p.walk.rows;
-  const SavedRows saved = {means + rows_before, reciprocals + rows_before, counts + rows_before};
+  const SavedRows saved = {means + rows_before, rstds + rows_before, counts + rows_before};
   const Source xs = source(x, o.x_dtype, ITEM_IN(p, x, at.item) * size);
   const Source branches = source(branch, o.branch_dtype, ITEM_IN(p, branch, at.item) * size);
 #if LAYOUT == SOLO
@@ -244,8 +244,7 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
 
     RowStatistics s;
     if (o.stage == kApply) {
-      s = RowStatistics{o.centred != 0 ? saved.means[row.index] : real(0),
-                        saved.reciprocals[row.index]};
+      s = RowStatistics{o.centred != 0 ? saved.means[row.index] : real(0), saved.rstds[row.index]};
     } else {
       const Source kept = source(mask, o.mask_dtype, ITEM_IN(p, mask, at.item) * p.mask.size);
       const RowMoments m = measure(view, next, kept, p, o, at, measured, memory);
@@ -265,7 +264,7 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
         z.element[i] = preactivation(standardised(view.pack[k]->element[i], s),
                                      gammas.pack[k].element[i], betas.pack[k].element[i]);
       }
-      activate(z, span, o.activation, p.leak);
+      activate(z, span, o.activation, p.negative_slope);
       store(sink(y, o.y_dtype, at.item * size), span, z);
     }
   }
@@ -280,8 +279,7 @@ struct RowFinishParams {
 // Merges the tiles of long rows.
 kernel void row_norm_finish(constant RowFinishParams& p [[buffer(0)]],
                             device const RowMoments* partials [[buffer(1)]],
-                            device real* means [[buffer(2)]],
-                            device real* reciprocals [[buffer(3)]],
+                            device real* means [[buffer(2)]], device real* rstds [[buffer(3)]],
                             device real* counts [[buffer(4)]],
                             threadgroup real* memory [[threadgroup(0)]],
                             uint3 threadgroup_position [[threadgroup_position_in_grid]],
@@ -300,6 +298,6 @@ kernel void row_norm_finish(constant RowFinishParams& p [[buffer(0)]],
     const RowMoments both = {all, reduce(value_of(shrunk), gather.team, memory).moments.squares};
     if (gather.count == 0 || gather.team.member != 0) continue;
     const ulong row = ulong(threadgroup_position.y) * p.partials.outputs + gather.output + i;
-    save(SavedRows{means, reciprocals, counts}, row, statistics_of(both, p.epsilon), all.count, o);
+    save(SavedRows{means, rstds, counts}, row, statistics_of(both, p.epsilon), all.count, o);
   }
 }

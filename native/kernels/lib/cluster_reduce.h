@@ -1,8 +1,9 @@
-// Threadgroups of one launch exchange partial results on a board in device memory, which the launch
-// before has made blank. Each word says by itself whether it has come, so no fence is needed.
+// Threadgroups of one launch exchange partial results on a exchange buffer in device memory, which
+// the launch before has made blank. Each word says by itself whether it has come, so no fence is
+// needed.
 //
 // Nothing here can hang, however few threadgroups run at once: waiting is limited. A threadgroup
-// whose patience ends works out the missing results itself, to the same bits, and posts them.
+// whose spin limit ends works out the missing results itself, to the same bits, and posts them.
 #pragma once
 
 #include "storage.h"
@@ -10,7 +11,7 @@
 #include "tiling.h"
 
 // How often a thread looks again. That is about 0.1 ms, and a partner is due within a tenth of it.
-#define PATIENCE 256
+#define SPIN_LIMIT 256
 
 // Has a real's size, and with all bits set it is blank.
 template <uint Bytes>
@@ -25,20 +26,21 @@ struct WordOfSize<8> {
 
 typedef WordOfSize<sizeof(real)>::Type Word;
 
-// A struct of `real`s, as it stands on a board.
+// A struct of `real`s, as it stands on a exchange buffer.
 template <typename T>
 using Entry = Wide<Word, sizeof(T) / sizeof(real)>;
 
-// For a party of one, the board is in threadgroup memory, and a barrier follows the posting.
+// For a cluster of one, the exchange buffer is in threadgroup memory, and a barrier follows the
+// posting.
 template <typename T>
-struct Board {
+struct Exchange {
   device Entry<T>* shared;
   threadgroup Entry<T>* own;
   bool is_shared;
 };
 
 template <typename T>
-INLINE void post(Board<T> board, uint index, T value) {
+INLINE void post(Exchange<T> exchange, uint index, T value) {
   Entry<T> entry;
   UNROLL
   for (uint i = 0; i < sizeof(T) / sizeof(real); ++i) {
@@ -46,27 +48,27 @@ INLINE void post(Board<T> board, uint index, T value) {
     const real number = ((thread const real*)&value)[i];
     entry.part[i] = as_type<Word>(number == number ? number : real(NAN));
   }
-  if (!board.is_shared) {
-    board.own[index] = entry;
+  if (!exchange.is_shared) {
+    exchange.own[index] = entry;
     return;
   }
 #ifdef JAXMPS_COHERENT_ACCESS
-  compat::store_coherently(board.shared + index, entry);
+  compat::store_coherently(exchange.shared + index, entry);
 #else
   for (uint i = 0; i < sizeof(T) / sizeof(real); ++i)
-    ((volatile device Word*)(board.shared + index))[i] = entry.part[i];
+    ((volatile device Word*)(exchange.shared + index))[i] = entry.part[i];
 #endif
 }
 
 template <typename T>
-INLINE Entry<T> look(Board<T> board, uint index) {
-  if (!board.is_shared) return board.own[index];
+INLINE Entry<T> look(Exchange<T> exchange, uint index) {
+  if (!exchange.is_shared) return exchange.own[index];
 #ifdef JAXMPS_COHERENT_ACCESS
-  return compat::load_coherently(board.shared + index);
+  return compat::load_coherently(exchange.shared + index);
 #else
   Entry<T> entry;
   for (uint i = 0; i < sizeof(T) / sizeof(real); ++i)
-    entry.part[i] = ((volatile device const Word*)(board.shared + index))[i];
+    entry.part[i] = ((volatile device const Word*)(exchange.shared + index))[i];
   return entry;
 #endif
 }
@@ -89,27 +91,28 @@ INLINE T value_in(Entry<T> entry) {
 }
 
 // Threads beyond the last team are members beyond its size: they only keep up with the barriers.
-INLINE Team team_of(constant Roster& roster, uint thread_index) {
-  return Team{thread_index, thread_index / roster.teams, roster.team_size, roster.teams};
+INLINE Team team_of(constant ReductionShape& reduction, uint thread_index) {
+  return Team{thread_index, thread_index / reduction.teams, reduction.team_size, reduction.teams};
 }
 
 // Every thread makes every round of this loop, so its `output` may lie beyond the last.
-#define EACH_TURN_OF_TEAM(output, outputs, roster, team)                             \
+#define EACH_TURN_OF_TEAM(output, outputs, reduction, team)                          \
   KEEP_ROLLED                                                                        \
   for (uint done_ = 0, output = (team).thread_index - (team).member * (team).stride; \
-       done_ < (outputs); done_ += (roster).teams, output += (roster).teams)
+       done_ < (outputs); done_ += (reduction).teams, output += (reduction).teams)
 
 struct Waiting {
-  uint patience;
+  uint spin_limit;
   uint missing;  // 1 more than an entry that did not come, or else 0
 };
 
 // An output's entries, merged in a fixed order. It has the barriers of `reduce`.
 template <typename T>
-INLINE T collect(Board<T> board, constant Roster& roster, uint output, uint outputs, Team team,
-                 thread Waiting& waiting, threadgroup real* memory) {
+INLINE T collect(Exchange<T> exchange, constant ReductionShape& reduction, uint output,
+                 uint outputs, Team team, thread Waiting& waiting, threadgroup real* memory) {
   const uint depth = 16 * 4 / sizeof(T);
-  const uint count = output < outputs && team.member < team.size ? roster.rows * roster.run : 0;
+  const uint count =
+      output < outputs && team.member < team.size ? reduction.rows * reduction.run : 0;
   T total = {};
   KEEP_ROLLED
   for (uint first = team.member; first < count; first += depth * team.size) {
@@ -118,23 +121,23 @@ INLINE T collect(Board<T> board, constant Roster& roster, uint output, uint outp
     UNROLL
     for (uint d = 0; d < depth; ++d) {
       const uint k = min(first + d * team.size, count - 1);
-      const uint row = roster.run == 1 ? k : k / roster.run;
-      indices[d] = row * roster.columns + (output - row) * roster.run + k;
-      entries[d] = look(board, indices[d]);
+      const uint row = reduction.run == 1 ? k : k / reduction.run;
+      indices[d] = row * reduction.columns + (output - row) * reduction.run + k;
+      entries[d] = look(exchange, indices[d]);
     }
-    while (board.is_shared) {
+    while (exchange.is_shared) {
       uint missing = 0;
       UNROLL
       for (uint d = 0; d < depth; ++d) missing = is_blank<T>(entries[d]) ? indices[d] + 1 : missing;
       if (missing == 0) break;
-      if (waiting.patience == 0) {
+      if (waiting.spin_limit == 0) {
         waiting.missing = missing;
         break;
       }
-      --waiting.patience;
+      --waiting.spin_limit;
       UNROLL
       for (uint d = 0; d < depth; ++d) {
-        if (is_blank<T>(entries[d])) entries[d] = look(board, indices[d]);
+        if (is_blank<T>(entries[d])) entries[d] = look(exchange, indices[d]);
       }
     }
     UNROLL
