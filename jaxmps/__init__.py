@@ -13,13 +13,13 @@ from . import _old_modules
 from ._accelerate.api import accelerate, explain
 from ._backends.choice import backends
 from ._ops.activation import Activation as Activation
-from ._ops.arithmetic.api import add, divide, multiply, subtract
-from ._ops.head.api import linear_cross_entropy
+from ._ops.arithmetic import add, divide, multiply, subtract
 from ._ops.loss.api import loss
 from ._ops.loss.cross_entropy import cross_entropy
-from ._ops.norm.api import batch_norm, batch_norm_inference, group_norm, instance_norm
-from ._ops.norm.statistics import Moments
-from ._ops.row_norm.api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from ._ops.loss.head_api import linear_cross_entropy
+from ._ops.norm.channel_api import batch_norm, batch_norm_inference, group_norm, instance_norm
+from ._ops.norm.moments import Moments
+from ._ops.norm.row_api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from ._selftest import plugin_checks as _plugin_checks
 from ._selftest.metal_trials import allow_metal as _allow_metal
 from ._user_kernels.api import MetalKernel as MetalKernel
@@ -49,6 +49,11 @@ __all__ = [
     "rms_norm",
     "subtract",
 ]
+
+# Pickles and error messages then name the public path, which never moves.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+MetalKernel.__module__ = __name__
 
 _old_modules.register()
 _plugin_checks.register()

@@ -1,28 +1,32 @@
-"""A pickle names the module that defined a class or function. These are the first release's."""
+"""Lets the pickles of earlier releases load.
+
+A pickle names the module that defined a class or function. Today that is `jaxmps` itself, but
+earlier releases wrote these private paths, which have since moved.
+"""
 
 import sys
 import types
 
-from ._backends import choice
-from ._ops.arithmetic import api as arithmetic_api
-from ._ops.loss import api as loss_api
-from ._ops.norm import api as norm_api
-from ._ops.norm import statistics
-from ._user_kernels import api as user_kernel_api
-
-_MOVED = {
-    "jaxmps._arithmetic": arithmetic_api,
-    "jaxmps._custom.api": user_kernel_api,
-    "jaxmps._loss.api": loss_api,
-    "jaxmps._norm.api": norm_api,
-    "jaxmps._norm.statistics": statistics,
-    "jaxmps._runtime.backends": choice,
-}
+_MOVED = (
+    "_arithmetic",
+    "_custom.api",
+    "_loss.api",
+    "_norm.api",
+    "_norm.statistics",
+    "_ops.arithmetic.api",
+    "_ops.head.api",
+    "_ops.norm.api",
+    "_ops.norm.statistics",
+    "_ops.row_norm.api",
+    "_runtime.backends",
+)
 
 
 def register() -> None:
-    for name, module in _MOVED.items():
-        sys.modules[name] = module
+    """Makes each old path another name for the package, which has every public name."""
+    for path in _MOVED:
+        name = f"jaxmps.{path}"
+        sys.modules[name] = sys.modules["jaxmps"]
         # Python imports the parent first.
         parent = name.rpartition(".")[0]
         sys.modules.setdefault(parent, types.ModuleType(parent))

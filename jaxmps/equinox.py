@@ -17,9 +17,9 @@ from . import _layers
 from ._checks import Checker
 from ._layers import call
 from ._ops.activation import Activation
-from ._ops.norm import api
-from ._ops.norm.statistics import Moments
-from ._ops.row_norm.api import layer_norm, rms_norm
+from ._ops.norm.channel_api import batch_norm, batch_norm_inference, group_norm
+from ._ops.norm.moments import Moments
+from ._ops.norm.row_api import layer_norm, rms_norm
 
 with _layers.extra("equinox", __name__):
     import equinox as eqx
@@ -112,14 +112,14 @@ class BatchNorm(eqx.nn.BatchNorm):
             advice = f"Call it under jax.vmap(..., axis_name={self.axis_name!r}), or in inference."
             check.named_axes(self.axis_name, advice)
             options = _options(check, self, given, *affine)
-            y, moments = api.batch_norm(given.x, *affine, axis_name=self.axis_name, **options)
+            y, moments = batch_norm(given.x, *affine, axis_name=self.axis_name, **options)
             state = self._updated(state, moments)
             if self.mode == "batch":
                 return y[0], state
             statistics = self._running_statistics(state)
 
         options = _options(check, self, given, *affine, *statistics)
-        return api.batch_norm_inference(given.x, *affine, *statistics, **options)[0], state
+        return batch_norm_inference(given.x, *affine, *statistics, **options)[0], state
 
     def _indices(self) -> tuple[Any, Any]:
         """Where the state holds the running statistics, and how far training has gone."""
@@ -202,7 +202,7 @@ class GroupNorm(eqx.nn.GroupNorm):
         check = Checker("equinox.GroupNorm")
         given = _batch_of_one(check, x, residual, None if self.weight is None else self.channels)
         options = _options(check, self, given)
-        y = api.group_norm(given.x, self.weight, self.bias, num_groups=self.groups, **options)[0]
+        y = group_norm(given.x, self.weight, self.bias, num_groups=self.groups, **options)[0]
         return y if state is _NO_STATE else (y, state)
 
 

@@ -148,16 +148,3 @@ def test_any_is_in_under_a_fifth_of_signatures():
         if isinstance(node, ast.FunctionDef)
     ]
     assert sum(map(mentions_any, functions)) < len(functions) / 5
-
-
-def test_operations_have_the_same_files():
-    folders = {
-        module.split(".")[1]
-        for module in PATHS
-        if module.count(".") == 2 and part_of(module) == "_ops"
-    }
-    files = ["api", "spec", "reference", "operation", "launches"]
-    assert (
-        folders
-        and {f"_ops.{folder}.{file}" for folder in folders for file in files} <= PATHS.keys()
-    )

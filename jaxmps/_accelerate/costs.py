@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .._backends.choice import Request, expected_backend, expects_plugin
-from .._ops.loss.class_slices import FEWEST_CLASSES
+from .._ops.loss.class_shards import FEWEST_CLASSES
 from .cross_entropy import LossSite
 from .graph import JaxprNode, JaxprValue
 from .head import HeadSite

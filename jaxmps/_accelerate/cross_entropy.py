@@ -11,9 +11,9 @@ from jax import lax
 
 from .._backends.choice import requested_backend
 from .._ops.loss.arguments import as_int32
-from .._ops.loss.class_slices import keeps_any_split
+from .._ops.loss.class_shards import keeps_any_split
 from .._ops.loss.cross_entropy import parsed_cross_entropy
-from .._ops.loss.entropy import Entropy
+from .._ops.loss.entropy import EntropyCall
 from .._ops.loss.spec import SOFTMAX, LossInputs, LossSpec
 from .digits import Axes, Digit, counting, joined, size_of
 from .graph import JaxprNode, JaxprValue
@@ -150,7 +150,7 @@ class LossSite(Site):
     def keeps_splits(self, devices: int) -> bool:
         return self.channel_axis == len(self.terms.shape) and keeps_any_split(self.shape, devices)
 
-    def call(self, reduction: str, channel_axis: int, soft_cap: float | None = None) -> Entropy:
+    def call(self, reduction: str, channel_axis: int, soft_cap: float | None = None) -> EntropyCall:
         """With the conventions of the program's formula, where those of our functions differ."""
         spec = LossSpec(
             kind=SOFTMAX,
@@ -165,7 +165,7 @@ class LossSite(Site):
             allows_any_index=self._keeps_softmax,
             title="a cross entropy that jaxmps.accelerate replaced",
         )
-        return Entropy(spec, reduction, (), requested_backend("accelerate", None))
+        return EntropyCall(spec, reduction, (), requested_backend("accelerate", None))
 
     @property
     def _keeps_softmax(self) -> bool:

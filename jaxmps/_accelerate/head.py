@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from .._jax.sharding import vary_together
-from .._ops.head.api import parsed_head
-from .._ops.head.spec import HeadInputs, Precision
+from .._ops.loss.head_api import parsed_head
+from .._ops.loss.head_spec import HeadInputs, Precision
 from .cross_entropy import LossSite
 from .digits import Arrangement, Axes, Digit, counting, joined
 from .graph import JaxprNode, JaxprValue

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from .._ops.activation import Activation
-from .._ops.norm import api as norms
-from .._ops.norm.statistics import Moments
-from .._ops.row_norm import api as row_norms
+from .._ops.norm import channel_api as norms
+from .._ops.norm import row_api as row_norms
+from .._ops.norm.moments import Moments
 from .digits import Digits, joined, size_of
 from .graph import JaxprNode, JaxprValue
 from .norm_forms import Form, channel_form, row_form

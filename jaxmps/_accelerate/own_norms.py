@@ -6,9 +6,9 @@ from collections.abc import Hashable, Sequence
 
 from .._jax.stages import Forward
 from .._ops.activation import Activation
-from .._ops.norm.operation import Normalize, NormalizeBatch, NormalizeImage
-from .._ops.norm.statistics import Moments
-from .._ops.row_norm.operation import RowNorm
+from .._ops.norm.channel_operations import Normalize, NormalizeBatch, NormalizeImage
+from .._ops.norm.moments import Moments
+from .._ops.norm.row_operation import RowNorm
 from .digits import Digit, Digits, counting, joined
 from .graph import JaxprGraph, JaxprNode, JaxprValue
 from .norm_site import NormSite

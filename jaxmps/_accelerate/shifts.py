@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._ops.norm import api as norms
-from .._ops.norm.statistics import Moments
+from .._ops.norm import channel_api as norms
+from .._ops.norm.moments import Moments
 
 _Results = jax.Array | tuple[jax.Array, Moments]
 

@@ -12,6 +12,15 @@ from .._msl.languages import Language
 from .._plan.device import Device
 from .._plan.plan import Buffer, Plan
 
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    name: str = "reference"
+
+
+REFERENCE = Reference()
+
+
 ArrayTypes = Sequence[jax.core.ShapedArray]
 _Result = TypeVar("_Result")
 

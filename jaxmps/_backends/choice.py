@@ -9,12 +9,11 @@ from typing import TypeVar
 import jax
 
 from . import metal_choice, mps_choice
-from .backend import ArrayTypes, Backend, CompileError
+from .backend import REFERENCE, ArrayTypes, Backend, CompileError, Reference
 from .cpu import CPU
 from .cuda import CUDA
 from .metal import METAL
 from .mps import MPS
-from .reference import REFERENCE, Reference
 from .registry import BACKENDS
 
 # What a caller asked for. None leaves the choice until the call is lowered.

@@ -48,7 +48,7 @@ class Text(NamedTuple):
     output_names: Sequence[str]
 
 
-class _Kernel(NamedTuple):
+class _PluginKernel(NamedTuple):
     title: str
     text: Text
     inputs: tuple[jax.ShapeDtypeStruct, ...]  # as small as give the same signature
@@ -105,7 +105,7 @@ def _flat(array: jax.Array) -> jax.Array:
 
 
 @functools.cache
-def _refusal(kernel: _Kernel, device: jax.Device) -> str | None:
+def _refusal(kernel: _PluginKernel, device: jax.Device) -> str | None:
     """MLX compiles a kernel when it first runs, which is too late to choose another way."""
 
     def launch(*operands: jax.Array) -> Sequence[jax.Array]:
@@ -154,18 +154,18 @@ class Mps(Backend):
         header, source, *names = json.loads(text)
         _USER_TEXTS[source_id] = Text(header, source, *map(tuple, names))
 
-    def _kernel(self, plan: Plan, launch: Launch) -> _Kernel:
+    def _kernel(self, plan: Plan, launch: Launch) -> _PluginKernel:
         buffers = {buffer.name: buffer for buffer in plan.buffers}
         reads = [buffers[name] for _, name in launch.reads]
         written = tuple(buffers[name].dtype for _, name in launch.writes)
         if user := launch.user_kernel:
             inputs = tuple(jax.ShapeDtypeStruct(b.shape, b.dtype) for b in reads)
             text = _USER_TEXTS[launch.source.id]
-            return _Kernel(launch.kernel, text, inputs, written, user.threadgroup)
+            return _PluginKernel(launch.kernel, text, inputs, written, user.threadgroup)
         dtypes = [*(buffer.dtype for buffer in reads), np.dtype("uint32")]
         inputs = tuple(jax.ShapeDtypeStruct((_FEWEST_ELEMENTS,), dtype) for dtype in dtypes)
         threadgroup = launch.grid.threads, 1, 1
-        return _Kernel(launch.kernel, _built_in_text(launch), inputs, written, threadgroup)
+        return _PluginKernel(launch.kernel, _built_in_text(launch), inputs, written, threadgroup)
 
     def prepare(self, plan: Plan) -> None:
         written = [name for launch in plan.launches for _, name in launch.writes]

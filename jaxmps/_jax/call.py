@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from .._plan.builder import PlanBuilder
 from .._plan.geometry.setting import Setting
 from .._plan.plan import Buffer, Plan
-from .custom_call import Site
+from .custom_call import PlanSite
 from .primitive import Lowered, batch_shape, batched_primitive, operand_types, result_type
 from .target import Target
 
@@ -71,7 +71,7 @@ def _lower(
     """Only now, with every vmap applied, is it known which operands all items share."""
     batch, ones = batch_shape(operand_types(ctx), batch_rank), (1,) * batch_rank
     is_exported = ctx.module_context.lowering_parameters.for_export
-    site = Site(batch, target.devices, is_exported, target.interleaved)
+    site = PlanSite(batch, target.devices, is_exported, target.interleaved)
     pairs = zip(plan.inputs, operand_types(ctx), strict=True)
     plan = plan.sharing([b.name for b, aval in pairs if aval.shape[:batch_rank] == ones != batch])
 

@@ -12,11 +12,11 @@ from jax.interpreters import mlir
 
 from .._plan.plan import Buffer
 from .primitive import Lowered, new_primitive, operand_types, result_type
-from .shardy import keep_whole, sharding_rule
+from .workarounds import keep_whole, sharding_rule
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class PlanSite:
     """The `CallSite` that backends are given."""
 
     batch: tuple[int, ...]
@@ -85,7 +85,7 @@ class Site:
             operands = [x.squeeze(ones) for x in operands]
             kept = tuple(size for size in batch if size != 1)
             types = [jax.ShapeDtypeStruct(kept + r.shape, r.dtype) for r in results]
-        call = _Call(
+        call = _CustomCall(
             target,
             batch if self.is_partitioned else None,
             tuple(types),
@@ -99,7 +99,7 @@ class Site:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class _CustomCall:
     target: str
     batch: tuple[int, ...] | None  # if XLA may split those axes
     results: tuple[jax.ShapeDtypeStruct, ...]
@@ -111,11 +111,11 @@ _custom_call_p = new_primitive("jaxmps_custom_call")
 
 
 @_custom_call_p.def_abstract_eval
-def _result_types(*operands: ShapedArray, call: _Call) -> list[ShapedArray]:
+def _result_types(*operands: ShapedArray, call: _CustomCall) -> list[ShapedArray]:
     return [result_type(operands, r.shape, r.dtype) for r in call.results]
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value, call: _Call) -> Lowered:
+def _lower(ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value, call: _CustomCall) -> Lowered:
     extra = {}
     if batch := call.batch:
         # The partitioner needs both, as for JAX's own linear algebra.

@@ -11,11 +11,11 @@ from .._backends.backend import Backend
 from .._backends.choice import candidates, choose_backend, lower_on_backend, takes_own_norms
 from .._backends.cpu import CPU
 from .._backends.mps import MPS
-from .cost import declare_cost
 from .primitive import Lowered, operand_types
 from .sharding import call_with_auto_axes, mesh_of, sharded_like
 from .stages import Forward, StageCall, Tangent
 from .target import Target
+from .workarounds import declare_cost
 
 
 def automatic_devices(ctx: mlir.LoweringRuleContext) -> int:

@@ -10,7 +10,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from . import shardy
+from . import workarounds
 from .target import Target, require_static
 
 _Operands = TypeVar("_Operands")
@@ -45,7 +45,7 @@ class Pieces:
         for start, own in enumerate([counts, (shape[0], *counts[1:])]):
             leads = (x.shape[start : len(shape)] for x in jax.tree.leaves(arrays))
             are_rows = all(lead == shape[start:] or math.prod(lead) == 1 for lead in leads)
-            if are_rows and shardy.is_in_use():
+            if are_rows and workarounds.is_in_use():
                 return cls(target, shape, own, True)
         return cls(target, shape, counts)
 

@@ -23,7 +23,7 @@ class Target:
     is_on_cpu: bool = False  # whether XLA's own code runs on one
     is_on_plugin: bool = False  # whether jax-mps runs that code
     across: Names = ()  # `Partition.across`, where the call has one device's shards
-    interleaved: tuple[int, ...] = ()  # see `Site.interleaved`
+    interleaved: tuple[int, ...] = ()  # see `PlanSite.interleaved`
 
     @property
     def kernel_backend(self) -> Backend:

@@ -10,15 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from .._backends.reference import REFERENCE
+from .._backends.backend import REFERENCE
 from .._checks import Checker
 from .._jax.sharding import batched_like, replicated
 from .._ops.activation import Activation
 from .._ops.axes import Folding, sorted_axes
-from .._ops.norm import api
-from .._ops.norm.arguments import parse
+from .._ops.norm.channel_api import (
+    UNBOUND_ADVICE,
+    batch_norm_inference,
+    group_norm,
+    instance_norm,
+    norm_over_shards,
+)
+from .._ops.norm.channel_spec import parse
+from .._ops.norm.moments import Moments
 from .._ops.norm.named_axes import Shards
-from .._ops.norm.statistics import Moments
 
 _Affine = tuple[jax.Array | None, jax.Array | None]  # scale and bias
 
@@ -113,7 +119,7 @@ class LayerCall:
     def shards(self) -> Shards:
         groups = self.layer.axis_index_groups
         return Shards(
-            self.check.named_axes(self.axis_name, api.UNBOUND_ADVICE),
+            self.check.named_axes(self.axis_name, UNBOUND_ADVICE),
             None if groups is None else tuple(map(tuple, groups)),
         )
 
@@ -121,7 +127,7 @@ class LayerCall:
         x, residual, mask = self.given.map(features.fold).map(_with_batch(features))
         vectors = self._vectors(features, mean=mean, var=variance)
         statistics = features.flatten(mean), features.flatten(variance)
-        y = api.batch_norm_inference(
+        y = batch_norm_inference(
             x,
             *vectors,
             *statistics,
@@ -186,8 +192,8 @@ class LayerCall:
         if self.axis_name is None:
             options = self._options(axis)
             if num_groups is None:
-                return api.instance_norm(x, *vectors, residual=residual, mask=mask, **options)
-            return api.group_norm(
+                return instance_norm(x, *vectors, residual=residual, mask=mask, **options)
+            return group_norm(
                 x, *vectors, num_groups=num_groups, residual=residual, mask=mask, **options
             )
 
@@ -216,7 +222,7 @@ class LayerCall:
         )
         spec = dataclasses.replace(spec, group_size=group_size)
         with explaining_index_groups(self.check):
-            return api.norm_over_shards(self.check, spec, inputs, self.shards, options["backend"])
+            return norm_over_shards(self.check, spec, inputs, self.shards, options["backend"])
 
 
 @contextlib.contextmanager

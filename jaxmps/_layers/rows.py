@@ -5,8 +5,8 @@ import math
 import jax
 
 from .._ops.axes import sorted_axes
-from .._ops.row_norm.api import normalize_along, row_norm
-from .._ops.row_norm.arguments import parse
+from .._ops.norm.row_api import normalize_along, row_norm
+from .._ops.norm.row_spec import parse
 from .call import LayerCall, explaining_index_groups
 
 

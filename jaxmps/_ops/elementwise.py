@@ -12,12 +12,12 @@ from .._jax.pieces import Pieces, up_to_last_cut
 from .._jax.target import Target
 from .._msl.params import Value
 from .._plan.builder import PlanBuilder, dtype_option
+from .._plan.common_launches import launch_sums
 from .._plan.geometry import broadcast, limits
 from .._plan.geometry.choice import choose_walk, pack_size_for
 from .._plan.geometry.setting import Setting
 from .._plan.geometry.walk import Extent, Purpose
 from .._plan.plan import Buffer
-from .sums import launch_sums
 
 _NEUTRAL_CONSTANTS = dict(primary_scale=1, secondary_scale=1, minimum=math.nan, maximum=math.nan)
 

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._ops.arithmetic.api import add, divide, multiply, subtract
-from .._ops.head.api import linear_cross_entropy
+from .._ops.arithmetic import add, divide, multiply, subtract
 from .._ops.loss.api import loss
 from .._ops.loss.cross_entropy import cross_entropy
-from .._ops.norm.api import (
+from .._ops.loss.head_api import linear_cross_entropy
+from .._ops.norm.channel_api import (
     batch_norm,
     batch_norm_inference,
     group_norm,
     instance_norm,
     shifted_group_norm,
 )
-from .._ops.row_norm.api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from .._ops.norm.row_api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from . import formulas
 
 SIDE = CHANNELS = 32

@@ -23,8 +23,8 @@ from .._backends import metal_choice
 from .._backends.backend import CompileError
 from .._backends.metal import METAL
 from .._msl.installed import SOURCES
-from .._ops.arithmetic.api import add
-from .._ops.norm.api import batch_norm
+from .._ops.arithmetic import add
+from .._ops.norm.channel_api import batch_norm
 from .._runtime import native
 from .._runtime.cache import cache_directory, store
 from .trial import cpu_device, run_times

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import jax
 
 from .._backends import mps_choice
+from .._backends.backend import REFERENCE
 from .._backends.mps import MPS
-from .._backends.reference import REFERENCE
-from .._ops.row_norm.api import layer_norm, rms_norm
-from .._ops.row_norm.plugin import fused_norm
+from .._ops.norm.row_api import layer_norm, rms_norm
+from .._ops.norm.row_plugin import fused_norm
 from .cases import Case, first_use_cases
 from .trial import Trial
 

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 import jax
 
 from .._backends import mps_choice
-from .._backends.backend import devices_on
+from .._backends.backend import REFERENCE, devices_on
 from .._backends.mps import MPS
-from .._backends.reference import REFERENCE
 from .cases import CHANNELS, SIDE, Case, all_cases
 from .report import Table, measure
 from .trial import Trial

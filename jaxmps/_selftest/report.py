@@ -10,9 +10,8 @@ import jax
 import jaxlib
 import numpy as np
 
-from .._backends.backend import Backend
+from .._backends.backend import REFERENCE, Backend
 from .._backends.metal_choice import min_bytes_setting
-from .._backends.reference import REFERENCE
 from .._backends.registry import BACKENDS
 from .._version import __version__
 from . import crossover

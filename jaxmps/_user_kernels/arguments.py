@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._checks import Checker
-from .._jax.conversion import as_array, would_wrap
+from .._checks import Checker, as_array, would_wrap
 from .definition import ELEMENT_TYPES, TemplateArgument
 from .launches import Size
 from .source import ATTRIBUTES

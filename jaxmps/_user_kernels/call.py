@@ -11,7 +11,7 @@ from .._backends.choice import Request, usable_backends
 from .._jax.call import Call
 from .._jax.opaque import OpaqueCall
 from .._jax.target import Target
-from .._plan.fill import add_fill
+from .._plan.common_launches import add_fill
 from .definition import Definition
 from .launches import Size, add_launch
 from .loader import compile_error, load

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._ops.arithmetic import api as functional
+from .._ops import arithmetic as functional
 from ._immutable import Value
 
 FLT_MAX = float(np.finfo(np.float32).max)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .._checks import Checker
-from .._ops.norm.spec import NormInputs
+from .._ops.norm.channel_spec import NormInputs
 from . import _norm_passes as passes
 from ._norm_kernel import NormKernel, NormState
 from ._protocol import checked_groups

@@ -18,11 +18,15 @@ from .._checks import Checker
 from .._jax.derivatives import apply, apply_and_save, tangent
 from .._jax.operation import Gradients, Operation, Outputs, Saved
 from .._jax.sharding import batched_like, replicated, sharded_like, vary_together
-from .._ops.norm.arguments import count_type, parse
-from .._ops.norm.operation import Measure, Normalize, NormalizeAndContribute, NormalizeImage
-from .._ops.norm.reference import deviation_of
-from .._ops.norm.spec import NormInputs, NormSpec, ReluMask, required
-from .._ops.norm.statistics import Moments, reported
+from .._ops.norm.channel_operations import (
+    Measure,
+    Normalize,
+    NormalizeAndContribute,
+    NormalizeImage,
+)
+from .._ops.norm.channel_reference import deviation_of
+from .._ops.norm.channel_spec import NormInputs, NormSpec, ReluMask, count_type, parse, required
+from .._ops.norm.moments import Moments, reported
 
 ImagesSaved = tuple[Moments, ReluMask]
 

@@ -35,7 +35,7 @@ SHAPES = {
 @pytest.mark.parametrize("name", SHAPES)
 def test_shapes(kernel_backend, norm, name):
     shape, axis, *_ = SHAPES[name]
-    with mock.patch("jaxmps._ops.norm.launches.choose_tiling", return_value=None):
+    with mock.patch("jaxmps._ops.norm.channel_launches.choose_tiling", return_value=None):
         check_norm(kernel_backend, norm, shape, channel_axis=axis)
 
 

@@ -11,7 +11,7 @@ from harness import assert_close, normal, run, wide
 from jax.test_util import check_grads
 from plans import each_device, launches_of
 
-from jaxmps._ops.norm.api import shifted_group_norm
+from jaxmps._ops.norm.channel_api import shifted_group_norm
 
 
 def group_norm(x, shift, backend=None):

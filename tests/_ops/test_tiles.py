@@ -45,7 +45,7 @@ def choosing(choose):
         used.append(choose([*tilings(*arguments)]))
         return used[-1]
 
-    with mock.patch("jaxmps._ops.norm.launches.choose_tiling", choose_tiling):
+    with mock.patch("jaxmps._ops.norm.channel_launches.choose_tiling", choose_tiling):
         yield used
 
 
@@ -201,7 +201,7 @@ def test_a_cluster_fits_the_device_twice(gpu, outer, planes, inner, element_byte
 def test_more_threadgroups_than_run_at_once(norm, shape, axis, dtype):
     with (
         on("cuda"),
-        mock.patch("jaxmps._ops.norm.launches.choose_tiling", wraps=choose_tiling) as f,
+        mock.patch("jaxmps._ops.norm.channel_launches.choose_tiling", wraps=choose_tiling) as f,
     ):
         check_norm("cuda", norm, shape, dtype, channel_axis=axis, groups=32, activation="silu")
     assert all(choose_tiling(*call.args).members > 1 for call in f.call_args_list)

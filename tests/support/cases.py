@@ -9,7 +9,7 @@ import oracle
 from harness import assert_close, assert_gradients, normal, precision_for, run, value_and_vjp, wide
 
 import jaxmps
-from jaxmps._ops.norm.api import shifted_group_norm
+from jaxmps._ops.norm.channel_api import shifted_group_norm
 
 NORMS = ["batch", "inference", "instance", "group"]
 ACTIVATIONS = [None, "relu", "relu6", "leaky_relu", ("leaky_relu", 0.3), "silu", "gelu"]

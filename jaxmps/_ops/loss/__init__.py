@@ -1,1 +1,1 @@
-"""The ten losses."""
+"""The ten losses, cross entropy, and the head: a linear layer fused with cross entropy."""

@@ -17,7 +17,7 @@ from .spec import COSINE, KINDS, REDUCTIONS, SOFTMAX, LossInputs, LossSpec
 _Shape = tuple[int, ...]
 
 
-class _Options(NamedTuple):
+class _KindOptions(NamedTuple):
     """Those that apply to only some kinds, with their defaults."""
 
     channel_axis: int = -1
@@ -54,8 +54,8 @@ def _weights(
     return {"weights": check.broadcasts(f"weights{hint}", array, terms, "the terms' shape")}
 
 
-def _options(check: Checker, kind: str, given: _Options) -> _Options:
-    options = _Options(
+def _options(check: Checker, kind: str, given: _KindOptions) -> _KindOptions:
+    options = _KindOptions(
         channel_axis=check.integer("channel_axis", given.channel_axis),
         label_smoothing=check.number("label_smoothing", given.label_smoothing, 0, 1),
         ignore_index=arguments.ignore_index(check, given.ignore_index),
@@ -63,7 +63,7 @@ def _options(check: Checker, kind: str, given: _Options) -> _Options:
         delta=check.number("delta", given.delta, low=0),
     )
     for name, value in options._asdict().items():
-        if value != _Options._field_defaults[name] and name not in KINDS[kind]:
+        if value != _KindOptions._field_defaults[name] and name not in KINDS[kind]:
             kinds = " and ".join(repr(other) for other in KINDS if name in KINDS[other])
             raise check.value_error(
                 f"{name} applies only to {kinds}; got {name}={value} with kind={kind!r}"
@@ -117,7 +117,7 @@ def loss(
     check = Checker("loss")
     kind = check.choice("kind", kind, KINDS)
     reduction = check.choice("reduction", reduction, REDUCTIONS)
-    given = _Options(channel_axis, label_smoothing, ignore_index, epsilon, delta)
+    given = _KindOptions(channel_axis, label_smoothing, ignore_index, epsilon, delta)
     options = _options(check, kind, given)
     predictions = check.floating("predictions", predictions)
     shape = terms = predictions.shape

@@ -15,7 +15,9 @@ from .spec import SOFTMAX, LossInputs, LossOutputs, LossSpec, Targets
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def parsed_cross_entropy(call: entropy.Entropy, inputs: LossInputs[jax.Array]) -> entropy.Result:
+def parsed_cross_entropy(
+    call: entropy.EntropyCall, inputs: LossInputs[jax.Array]
+) -> entropy.EntropyResult:
     def measure(spec: LossSpec, targets: Targets) -> LossOutputs[jax.Array]:
         return apply(ClassLoss(spec), LossInputs(inputs.predictions, *targets), call.backend)
 
@@ -29,7 +31,7 @@ def cross_entropy(
     *,
     channel_axis: int = ...,
     return_logsumexp: Literal[False] = ...,
-    **options: Unpack[entropy.Options],
+    **options: Unpack[entropy.EntropyOptions],
 ) -> jax.Array: ...
 
 
@@ -40,7 +42,7 @@ def cross_entropy(
     *,
     channel_axis: int = ...,
     return_logsumexp: Literal[True],
-    **options: Unpack[entropy.Options],
+    **options: Unpack[entropy.EntropyOptions],
 ) -> tuple[jax.Array, jax.Array]: ...
 
 
@@ -51,8 +53,8 @@ def cross_entropy(
     *,
     channel_axis: int = ...,
     return_logsumexp: bool,
-    **options: Unpack[entropy.Options],
-) -> entropy.Result: ...
+    **options: Unpack[entropy.EntropyOptions],
+) -> entropy.EntropyResult: ...
 
 
 def cross_entropy(
@@ -99,7 +101,7 @@ def cross_entropy(
         `return_logsumexp`, that and the log-sum-exp, both differentiable.
     """
     check = Checker("cross_entropy")
-    given = entropy.Options(
+    given = entropy.EntropyOptions(
         weights=weights,
         class_weights=class_weights,
         reduction=reduction,

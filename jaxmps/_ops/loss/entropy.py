@@ -13,16 +13,16 @@ from jax.typing import ArrayLike
 
 from ..._backends.choice import Request
 from ..._checks import Checker
-from . import arguments, split_classes
+from . import arguments, class_shards
 from .evaluation import checked_indices, reduced
 from .spec import REDUCTIONS, SOFTMAX, LossOutputs, LossSpec, Targets
 
-Result = jax.Array | tuple[jax.Array, jax.Array]
+EntropyResult = jax.Array | tuple[jax.Array, jax.Array]
 
 _UNBOUND_ADVICE = "Under plain jit leave it out: the softmax already covers every device."
 
 
-class Options(TypedDict, total=False):
+class EntropyOptions(TypedDict, total=False):
     """As the user gave them. `return_logsumexp` stands apart, since it sets the result's type."""
 
     weights: ArrayLike | None
@@ -37,7 +37,7 @@ class Options(TypedDict, total=False):
 
 
 @dataclasses.dataclass(frozen=True)
-class Entropy:
+class EntropyCall:
     """All that is static about one call."""
 
     spec: LossSpec
@@ -50,7 +50,7 @@ class Entropy:
         measure: Callable[[LossSpec, Targets], LossOutputs[jax.Array]],
         shape: tuple[int, ...],
         targets: Targets,
-    ) -> Result:
+    ) -> EntropyResult:
         """`measure` runs the operation on this device's logits, which have that shape."""
         spec = self.spec
         if targets.labels.dtype == np.int32:
@@ -58,7 +58,7 @@ class Entropy:
             labels = checked_indices(targets.labels, classes, spec.ignore_index)
             targets = targets._replace(labels=labels)
         if self.axis_name:
-            measure = functools.partial(split_classes.merged, measure, self.axis_name, shape)
+            measure = functools.partial(class_shards.merged, measure, self.axis_name, shape)
         outputs = measure(spec, targets)
         value = reduced(self.reduction, outputs, spec.terms_shape(shape))
         if outputs.maxima is None or outputs.logarithms is None:
@@ -67,7 +67,7 @@ class Entropy:
 
 
 def parse_weights(
-    check: Checker, given: Options, shape: tuple[int, ...], axis: int
+    check: Checker, given: EntropyOptions, shape: tuple[int, ...], axis: int
 ) -> tuple[jax.Array | None, jax.Array | None]:
     """The positions' weights with the terms' rank, and the classes' with that of the logits."""
     weights = class_weights = None
@@ -94,8 +94,8 @@ def parse_weights(
 
 
 def parse(
-    check: Checker, given: Options, return_logsumexp: bool, real: np.dtype, axis: int
-) -> Entropy:
+    check: Checker, given: EntropyOptions, return_logsumexp: bool, real: np.dtype, axis: int
+) -> EntropyCall:
     reduction = check.choice("reduction", given["reduction"], REDUCTIONS)
     ignore_index = arguments.ignore_index(check, given["ignore_index"])
     soft_cap = given["soft_cap"]
@@ -121,4 +121,4 @@ def parse(
         title=f"jaxmps.{check.function}",
     )
     names = check.named_axes(given["axis_name"], _UNBOUND_ADVICE)
-    return Entropy(spec, reduction, names, check.backend(given["backend"]))
+    return EntropyCall(spec, reduction, names, check.backend(given["backend"]))

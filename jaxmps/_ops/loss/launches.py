@@ -12,6 +12,7 @@ from ..._jax.target import Target
 from ..._msl.params import Fields
 from ..._msl.variants import Layout
 from ..._plan.builder import dtype_option
+from ..._plan.common_launches import launch_sums
 from ..._plan.geometry import broadcast
 from ..._plan.geometry.choice import pack_size_for
 from ..._plan.geometry.classes import ClassGeometry, Regime
@@ -19,7 +20,6 @@ from ..._plan.geometry.setting import REDUCED_REALS
 from ..._plan.geometry.walk import Extent, Walk
 from ..._plan.plan import Buffer
 from ..elementwise import launch_sum
-from ..sums import launch_sums
 from .spec import COSINE, LossInputs, LossOutputs, LossSpec, SoftmaxSaved, has_indices
 
 

@@ -17,7 +17,7 @@ from ..._plan.geometry.setting import Setting
 from ..._plan.geometry.walk import Extent
 from ..elementwise import Formula, Operands, Result, evaluate, suits_formula
 from . import positions, reference
-from .class_slices import Slices
+from .class_shards import Slices
 from .spec import COSINE, SOFTMAX, LossInputs, LossOutputs, LossSpec, SoftmaxSaved, has_indices
 
 _Inputs = LossInputs[jax.Array]
@@ -55,7 +55,7 @@ def bad_indices(spec: LossSpec, inputs: _Inputs) -> list[str]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Loss(Operation[_Inputs, _Outputs, Saved]):
+class _LossOperation(Operation[_Inputs, _Outputs, Saved]):
     spec: LossSpec
 
     @property
@@ -83,7 +83,7 @@ class _Loss(Operation[_Inputs, _Outputs, Saved]):
         return Partition(LossInputs(elements, labels, terms, elements), terms, terms, across)
 
 
-class ElementwiseLoss(_Loss[None]):
+class ElementwiseLoss(_LossOperation[None]):
     """One term per element. The formulas are in native/kernels/elementwise/formulas.h."""
 
     FAMILY = "an elementwise loss"
@@ -133,7 +133,7 @@ class ElementwiseLoss(_Loss[None]):
         return self._evaluate(target, inputs, cotangents.value, results)
 
 
-class ClassLoss(_Loss[_Saved]):
+class ClassLoss(_LossOperation[_Saved]):
     """One term per position, which sums over the classes."""
 
     FAMILY = "a loss over classes"

@@ -13,9 +13,9 @@ from ..._backends.choice import Request, expected_backend
 from ..._jax.derivatives import apply
 from ..._jax.sharding import spec_of
 from ..._plan.geometry import limits
-from ..row_norm.operation import RowNorm
-from ..row_norm.spec import RowInputs, RowNormSpec
-from .spec import NormInputs, NormSpec, required
+from .channel_spec import NormInputs, NormSpec, required
+from .row_operation import RowNorm
+from .row_spec import RowInputs, RowNormSpec
 
 
 def is_worthwhile(spec: NormSpec, backend: Request, inputs: NormInputs) -> bool:

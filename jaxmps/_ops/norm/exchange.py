@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._backends.reference import REFERENCE
+from ..._backends.backend import REFERENCE
 from ..._jax.derivatives import apply
 from ..._jax.operation import Gradients, Operation
 from ..._jax.partition import Partition, Split
@@ -21,7 +21,7 @@ from ..._jax.pieces import Pieces
 from ..._jax.sharding import call_with_auto_axes, spec_of
 from ..._jax.target import Target
 from ..._jax.vmap_axes import reduce_over
-from .statistics import Moments, merge_named, merge_stacked
+from .moments import Moments, merge_named, merge_stacked
 
 # A count travels as two floats, which hold its halves exactly.
 _HALF_BITS = 16

@@ -18,11 +18,11 @@ from ..._backends.choice import Request
 from ..._jax.derivatives import apply, apply_and_save, tangent
 from ..._jax.pointwise import total
 from ..._jax.sharding import call_with_auto_axes
+from .channel_operations import Measure, Normalize, NormalizeAndContribute
+from .channel_reference import deviation_of
+from .channel_spec import NormInputs, NormSpec, required
 from .exchange import merge_devices, merge_mapped
-from .operation import Measure, Normalize, NormalizeAndContribute
-from .reference import deviation_of
-from .spec import NormInputs, NormSpec, required
-from .statistics import Moments
+from .moments import Moments
 
 
 class Shards(NamedTuple):

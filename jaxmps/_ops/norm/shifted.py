@@ -15,11 +15,12 @@ from ..._jax.operation import Gradients
 from ..._jax.partition import Split
 from ..._jax.target import Target, require_static
 from ..._plan.geometry.limits import LARGEST_SHIFTED_GROUP
-from . import as_rows, reference
-from .launches import NormCall
-from .operation import Norm, NormalizeImage
-from .spec import NormInputs, NormSpec, ReluMask, required
-from .statistics import Moments, standard_deviation
+from . import as_rows
+from . import channel_reference as reference
+from .channel_launches import NormCall
+from .channel_operations import Norm, NormalizeImage
+from .channel_spec import NormInputs, NormSpec, ReluMask, required
+from .moments import Moments, standard_deviation
 
 # Each channel's mean is its group's less its shift. The last array is the gap to its own mean.
 _Saved = tuple[Moments, ReluMask, jax.Array]

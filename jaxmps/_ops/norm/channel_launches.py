@@ -9,17 +9,16 @@ from ..._jax.call import Call
 from ..._jax.target import Target
 from ..._msl.params import Fields, Value
 from ..._plan.builder import dtype_option
-from ..._plan.fill import add_fill
+from ..._plan.common_launches import add_fill, gather
 from ..._plan.geometry import broadcast
 from ..._plan.geometry.choice import choose_walk, pack_size_for, whole_plane_walk
-from ..._plan.geometry.partials import gather
 from ..._plan.geometry.setting import REDUCED_REALS, ceil_div
 from ..._plan.geometry.tile_choice import choose_tiling
 from ..._plan.geometry.tiles import Load, Tiling
 from ..._plan.geometry.walk import Extent, Purpose, Walk
 from ..._plan.plan import Buffer, Grid
-from .spec import NormInputs, NormSpec
-from .statistics import Moments
+from .channel_spec import NormInputs, NormSpec
+from .moments import Moments
 
 # The inputs that have one number for each channel, and those that have x's shape.
 PER_CHANNEL = ("gamma", "beta", "mean", "variance")

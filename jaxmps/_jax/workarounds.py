@@ -1,13 +1,38 @@
 """Tells XLA's partitioner what JAX has no words for without a mesh, which a call may not know."""
 
+import functools
+import math
 from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import mlir
 
 from .primitive import Lowered, define_batching, new_primitive, operand_types
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _jaxmps_cost_estimate(elements: int, dtype: np.dtype, flops: int) -> jax.Array:
+    def step(total: jax.Array, element: jax.Array) -> jax.Array:
+        return functools.reduce(lax.sub, [element] * flops, total)
+
+    return lax.reduce(jnp.zeros(elements, dtype), np.zeros((), dtype), step, [0])
+
+
+def declare_cost(ctx: mlir.LoweringRuleContext, arrays: Sequence[ShapedArray], flops: int) -> None:
+    """`flops` is for each element of the largest array, which counts as read and written once."""
+    if ctx.module_context.lowering_parameters.for_export:
+        return
+    floats = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
+    largest = max(floats, key=lambda array: math.prod(array.shape))
+    estimate = functools.partial(
+        _jaxmps_cost_estimate, math.prod(largest.shape), largest.dtype, flops
+    )
+    alone = ctx.replace(avals_in=[], avals_out=[ShapedArray((), largest.dtype)])
+    mlir.lower_fun(estimate, multiple_results=False)(alone)
 
 
 def is_in_use() -> bool:
@@ -55,13 +80,15 @@ def keep_whole(array: jax.Array, axes: Iterable[int]) -> jax.Array:
     return _keep_whole_p.bind(array, whole=whole)[0] if is_in_use() else array
 
 
-def _batch(
+def _batch_keep_whole(
     operands: Sequence[jax.Array], mapped: Sequence[int], whole: frozenset[int]
 ) -> list[jax.Array]:
     return [keep_whole(jnp.moveaxis(operands[0], mapped[0], 0), (axis + 1 for axis in whole))]
 
 
-def _lower(ctx: mlir.LoweringRuleContext, array: mlir.ir.Value, whole: frozenset[int]) -> Lowered:
+def _lower_keep_whole(
+    ctx: mlir.LoweringRuleContext, array: mlir.ir.Value, whole: frozenset[int]
+) -> Lowered:
     # An empty mesh stands for whichever the array's neighbours have.
     rank = operand_types(ctx)[0].ndim
     dimensions = ", ".join("{}" if axis in whole else "{?}" for axis in range(rank))
@@ -71,5 +98,5 @@ def _lower(ctx: mlir.LoweringRuleContext, array: mlir.ir.Value, whole: frozenset
     ).results
 
 
-define_batching(_keep_whole_p, _batch)
-mlir.register_lowering(_keep_whole_p, _lower)
+define_batching(_keep_whole_p, _batch_keep_whole)
+mlir.register_lowering(_keep_whole_p, _lower_keep_whole)

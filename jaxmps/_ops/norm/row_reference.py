@@ -14,9 +14,8 @@ from jax import lax
 
 from ..._jax.pointwise import anew, parted, times, total, unfoldable, varied
 from ..activation import activate
-from ..norm.spread import Reductions, spread_of
-from ..norm.statistics import SHRINK, finite_or_nan
-from .spec import RowInputs, RowNormSpec, RowOutputs, RowStatistics
+from .moments import SHRINK, Reductions, finite_or_nan, spread_of
+from .row_spec import RowInputs, RowNormSpec, RowOutputs, RowStatistics
 
 # The keywords of JAX's collectives, for rows that span several shards.
 Across = Mapping[str, Any] | None

@@ -1,6 +1,7 @@
 """The operation behind the four row norms."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Set
 from typing import Self
 
@@ -14,11 +15,70 @@ from ..._jax.pointwise import total
 from ..._jax.sharding import sharded_like, shards_along, spec_of
 from ..._jax.target import Target
 from ..._plan.plan import Buffer
-from . import reference
-from .launches import PARAMETERS, RowNormCall
-from .layout import Layout
-from .plugin import fused_norm
-from .spec import RowInputs, RowNormSpec, RowOutputs, RowStatistics
+from . import row_reference as reference
+from .row_launches import PARAMETERS, RowNormCall
+from .row_plugin import fused_norm
+from .row_spec import RowInputs, RowNormSpec, RowOutputs, RowStatistics
+
+
+@dataclasses.dataclass(frozen=True)
+class RowLayout:
+    """x's leading axes in three blocks: items, which each have their own parameters; axes along
+    which the parameters are constant; and a period, along which they vary again."""
+
+    shape: tuple[int, ...]
+    items_end: int
+    period_start: int
+
+    @classmethod
+    def of(cls, inputs: RowInputs) -> "RowLayout":
+        shape = inputs.x.shape
+        parameters = [p for p in (inputs.gamma, inputs.beta) if p is not None]
+        varies = [any(p.shape[axis] != 1 for p in parameters) for axis in range(len(shape) - 1)]
+        start = len(varies)
+        while start and (varies[start - 1] or shape[start - 1] == 1):
+            start -= 1
+        end = start
+        while end and not varies[end - 1]:
+            end -= 1
+        return cls(shape, end, start)
+
+    @property
+    def items(self) -> int:
+        return math.prod(self.shape[: self.items_end])
+
+    def _joined(self, array: jax.Array, *blocks: tuple[int, ...]) -> jax.Array:
+        """Broadcasts to the blocks, and makes each one axis. Items may still share the array."""
+        own = array.shape[: self.items_end]
+        blocks = (own if math.prod(own) == 1 else self.shape[: self.items_end], *blocks)
+        return jnp.broadcast_to(array, sum(blocks, ())).reshape([*map(math.prod, blocks)])
+
+    def elements(self, array: jax.Array) -> jax.Array:
+        """As (items, rows, length)."""
+        return array.reshape(self.items, -1, self.shape[-1])
+
+    def per_row(self, array: jax.Array) -> jax.Array:
+        return array.reshape(self.items, -1)
+
+    @property
+    def _parameter_rows(self) -> tuple[int, ...]:
+        return (1,) * (self.period_start - self.items_end) + self.shape[self.period_start : -1]
+
+    def parameter(self, array: jax.Array) -> jax.Array:
+        """As (items or 1, period, length)."""
+        return self._joined(array, self._parameter_rows, self.shape[-1:])
+
+    def mask(self, array: jax.Array) -> jax.Array:
+        """As (items or 1, rows or 1, length or 1)."""
+        own = array.shape[self.items_end : -1]
+        rows = own if math.prod(own) == 1 else self.shape[self.items_end : -1]
+        return self._joined(array, rows, array.shape[-1:])
+
+    def parameter_gradient(self, per_item: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        full = per_item.reshape(*self.shape[: self.items_end], *self._parameter_rows, -1)
+        axes = [axis for axis, size in enumerate(shape) if size != full.shape[axis]]
+        return full.sum(axes, keepdims=True) if axes else full
+
 
 # By the names that the kernels give them.
 _Arrays = dict[str, jax.Array]
@@ -82,7 +142,7 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
     def _run_piece(
         self, target: Target, arrays: _Arrays, plan: Callable[[RowNormCall], dict[str, Buffer]]
     ) -> _Arrays:
-        layout = Layout.of(RowInputs._make(map(arrays.get, RowInputs._fields)))
+        layout = RowLayout.of(RowInputs._make(map(arrays.get, RowInputs._fields)))
         folds = dict.fromkeys(PARAMETERS, layout.parameter) | dict(mask=layout.mask)
         folds |= dict.fromkeys(RowStatistics._fields, layout.per_row)
         folded = {name: folds.get(name, layout.elements)(x) for name, x in arrays.items()}

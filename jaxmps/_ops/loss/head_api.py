@@ -11,11 +11,11 @@ from jax.typing import ArrayLike
 from ..._checks import Checker, real_type
 from ..._jax.derivatives import apply
 from ..._jax.sharding import sharded_like
-from ..loss import arguments, entropy
-from ..loss.reference import counted
-from ..loss.spec import LossOutputs, LossSpec, Targets
-from .operation import Head
-from .spec import HeadInputs, HeadSpec, Precision
+from . import arguments, entropy
+from .head_operation import HeadOperation
+from .head_spec import HeadInputs, HeadSpec, Precision
+from .reference import counted
+from .spec import LossOutputs, LossSpec, Targets
 
 
 def _shares_of_mean(loss: LossSpec, inputs: HeadInputs) -> jax.Array:
@@ -26,14 +26,18 @@ def _shares_of_mean(loss: LossSpec, inputs: HeadInputs) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def parsed_head(call: entropy.Entropy, precision: Precision, inputs: HeadInputs) -> entropy.Result:
+def parsed_head(
+    call: entropy.EntropyCall, precision: Precision, inputs: HeadInputs
+) -> entropy.EntropyResult:
     def measure(loss: LossSpec, targets: Targets) -> LossOutputs[jax.Array]:
         own = inputs._replace(**targets._asdict())
         if loss.summed and call.reduction != "sum":
             own = own._replace(weights=_shares_of_mean(loss, own))
         kept = 0 if loss.summed else own.labels.ndim
         spec = HeadSpec(loss, kept, precision)
-        return apply(Head(spec), own, call.backend)._replace(divisor=jnp.ones((), loss.real))
+        return apply(HeadOperation(spec), own, call.backend)._replace(
+            divisor=jnp.ones((), loss.real)
+        )
 
     labels, weights = sharded_like((inputs.labels, inputs.weights), inputs.hidden)
     targets = Targets(labels, weights, inputs.class_weights)
@@ -71,7 +75,7 @@ def linear_cross_entropy(
     *,
     bias: ArrayLike | None = ...,
     return_logsumexp: Literal[False] = ...,
-    **options: Unpack[entropy.Options],
+    **options: Unpack[entropy.EntropyOptions],
 ) -> jax.Array: ...
 
 
@@ -83,7 +87,7 @@ def linear_cross_entropy(
     *,
     bias: ArrayLike | None = ...,
     return_logsumexp: Literal[True],
-    **options: Unpack[entropy.Options],
+    **options: Unpack[entropy.EntropyOptions],
 ) -> tuple[jax.Array, jax.Array]: ...
 
 
@@ -95,8 +99,8 @@ def linear_cross_entropy(
     *,
     bias: ArrayLike | None = ...,
     return_logsumexp: bool,
-    **options: Unpack[entropy.Options],
-) -> entropy.Result: ...
+    **options: Unpack[entropy.EntropyOptions],
+) -> entropy.EntropyResult: ...
 
 
 def linear_cross_entropy(
@@ -125,13 +129,13 @@ def linear_cross_entropy(
     Args:
         hidden: Of shape (..., D).
         kernel: Of shape (D, classes); for a tied head, the embedding's transpose. The logits have
-            the promoted type of hidden and kernel, so cast both to bfloat16 for fast products.
+            the promoted type of hidden and kernel, so cast both to bfloat16 for fast matmuls.
             The kernel's gradient is summed in at least float32 either way.
         labels: Integer class indices, of shape (...).
         bias: Of shape (classes,). It is rounded to the logits' type.
     """
     check = Checker("linear_cross_entropy")
-    given = entropy.Options(
+    given = entropy.EntropyOptions(
         weights=weights,
         class_weights=class_weights,
         reduction=reduction,

@@ -9,13 +9,12 @@ from ..._jax.call import Call
 from ..._jax.target import Target
 from ..._msl.params import Fields
 from ..._plan.builder import dtype_option
+from ..._plan.common_launches import gather, launch_sums
 from ..._plan.geometry import broadcast
 from ..._plan.geometry.choice import pack_size_for
-from ..._plan.geometry.partials import gather
 from ..._plan.geometry.rows import Rows, RowWalk, Work, row_walk
 from ..._plan.plan import Buffer
-from ..sums import launch_sums
-from .spec import RowNormSpec
+from .row_spec import RowNormSpec
 
 PARAMETERS = ("gamma", "beta")
 # The numbers in RowMoments.

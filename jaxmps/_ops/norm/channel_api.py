@@ -16,11 +16,10 @@ from ..._jax.derivatives import apply
 from ..._jax.sharding import batched_like, replicated
 from ..activation import Activation
 from . import as_rows, named_axes, shifted
-from .arguments import count_type, parse
+from .channel_operations import Normalize, NormalizeBatch, NormalizeImage
+from .channel_spec import NormInputs, NormSpec, count_type, parse
+from .moments import Moments, reported
 from .named_axes import Shards
-from .operation import Normalize, NormalizeBatch, NormalizeImage
-from .spec import NormInputs, NormSpec
-from .statistics import Moments, reported
 
 UNBOUND_ADVICE = "Under plain jit leave it out: the statistics already cover every device."
 _EXAMPLES = "jaxmps_examples"

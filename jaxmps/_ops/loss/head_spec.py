@@ -6,18 +6,82 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from ..._plan.geometry.setting import ceil_div
-from ..loss.spec import LossOutputs
-from .spec import HeadInputs, HeadSpec
+from .reference import stand_in
+from .spec import LossInputs, LossOutputs, LossSpec
+
+Precision = str | lax.Precision | lax.DotAlgorithmPreset | None
+
+
+class MatmulGradients(NamedTuple):
+    """Those that follow from the logits' gradient, in the arithmetic's type."""
+
+    hidden: jax.Array | None = None
+    kernel: jax.Array | None = None
+    bias: jax.Array | None = None
+
+
+MATMUL_INPUTS = frozenset(MatmulGradients._fields)
+
+
+class HeadInputs(NamedTuple):
+    """Axes before the last two of the kernel, or the last of a vector, have size 1."""
+
+    hidden: jax.Array  # (..., D)
+    kernel: jax.Array  # (D, classes)
+    bias: jax.Array | None
+    labels: jax.Array  # broadcasts to (...), as do the weights
+    weights: jax.Array | None
+    class_weights: jax.Array | None
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        return self.hidden.shape[:-1]
+
+    @property
+    def logits_dtype(self) -> np.dtype:
+        with jax.numpy_dtype_promotion("standard"):
+            return jnp.promote_types(self.hidden.dtype, self.kernel.dtype)
+
+    def real_weights(self, real: np.dtype) -> jax.Array:
+        if self.weights is None:
+            return jnp.ones((1,) * len(self.positions), real)
+        return self.weights.astype(real)
+
+    @property
+    def of_loss(self) -> LossInputs[jax.Array]:
+        """Those of the cross entropy, with a stand-in for the logits."""
+        logits = stand_in((*self.positions, self.kernel.shape[-1]))
+        labels = jnp.broadcast_to(self.labels, self.positions)
+        return LossInputs(logits, labels, self.weights, self.class_weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadSpec:
+    loss: LossSpec
+    kept_axes: int  # the leading ones of the positions; the terms are summed over the rest
+    precision: Precision  # of the matmuls, fixed when the call is traced
+    # The inputs whose gradients the forward pass makes, for a cotangent of 1.
+    anticipated: frozenset[str] = frozenset()
+
+    @property
+    def of_block(self) -> LossSpec:
+        """For a matrix of logits."""
+        return dataclasses.replace(
+            self.loss, summed=False, counts=None, channel_axis=1, returns_logsumexp=True
+        )
+
 
 _Tree = TypeVar("_Tree")
 
-# Products are fastest with a multiple of this many rows.
+# Matmuls are fastest with a multiple of this many rows.
 _ROW_ALIGNMENT = 128
 
 
-class Rows(NamedTuple):
+class HeadRows(NamedTuple):
     """What a head has for each row."""
 
     hidden: jax.Array
@@ -69,8 +133,8 @@ class Blocks:
         return jax.tree.map(join_one, tree)
 
 
-def rows_of(spec: HeadSpec, inputs: HeadInputs) -> Rows:
-    return Rows(inputs.hidden, inputs.labels, inputs.real_weights(spec.loss.real))
+def rows_of(spec: HeadSpec, inputs: HeadInputs) -> HeadRows:
+    return HeadRows(inputs.hidden, inputs.labels, inputs.real_weights(spec.loss.real))
 
 
 def reduced(spec: HeadSpec, per_position: LossOutputs[jax.Array]) -> LossOutputs[jax.Array]:

@@ -17,11 +17,11 @@ from ..._jax.target import Target, require_static
 from ..._plan.geometry.limits import has_tiny_images
 from ..._plan.geometry.setting import Setting
 from ..._plan.geometry.walk import Extent
-from . import reference
+from . import channel_reference as reference
+from .channel_launches import PER_ELEMENT, NormCall
+from .channel_spec import NormInputs, NormSpec, ReluMask, required
 from .exchange import merge_devices, merge_pieces
-from .launches import PER_ELEMENT, NormCall
-from .spec import NormInputs, NormSpec, ReluMask, required
-from .statistics import Moments, merge_named
+from .moments import Moments, merge_named
 
 # The cotangents of a mean, a variance and a deviation, which are to be passed on to x.
 _Feedback = tuple[jax.Array | None, ...]

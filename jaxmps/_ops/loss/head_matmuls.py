@@ -13,12 +13,39 @@ from jax import lax
 from ..._jax.sharding import vary_together
 from ..._jax.target import Target
 from ..._plan.geometry.head import aligned_classes, block_rows
-from ..loss import reference as loss_reference
-from ..loss.operation import ClassLoss
-from ..loss.spec import LossInputs, LossOutputs, LossSpec, SoftmaxSaved
-from .blocks import Rows
-from .launches import differentiate_in_place
-from .spec import HeadInputs, HeadSpec
+from . import reference as loss_reference
+from .head_spec import HeadInputs, HeadRows, HeadSpec
+from .launches import ClassLossCall
+from .operation import ClassLoss
+from .spec import LossInputs, LossOutputs, LossSpec, SoftmaxSaved
+
+
+def differentiate_in_place(
+    target: Target,
+    spec: LossSpec,
+    logits: jax.Array,
+    rows: HeadRows,
+    class_weights: jax.Array | None,
+    unpadded_classes: int,
+) -> tuple[LossOutputs[jax.Array], jax.Array | None]:
+    """Each row's results and, if the rows have a cotangent, the logits' gradient."""
+    by_class = None if class_weights is None else class_weights[None]
+    inputs = LossInputs(logits, rows.labels, rows.weights, by_class)
+    call = ClassLossCall(target, spec, inputs, in_place_classes=unpadded_classes)
+    results = {
+        name: call.output(name, call.terms_shape) for name in ("terms", "maxima", "other_exps")
+    }
+    if rows.cotangent is not None:
+        results["dy"] = call.output_in_place("dlogits", call.given.predictions)
+    cotangents = dict(cotangent=rows.cotangent, logsumexp_cotangent=rows.logsumexp_cotangent)
+    flags = dict(
+        y_gradient="dy" in results, has_logsumexp_cotangent=rows.logsumexp_cotangent is not None
+    )
+    buffers = results | call.operands(cotangents)
+    call.launch_forward(flags, weights=call.given.weights, **buffers)
+    found = call.run(results)
+    outputs = LossOutputs(found["terms"], None, found["maxima"], jnp.log1p(found["other_exps"]))
+    return outputs, found.get("dy")
 
 
 class Classes(NamedTuple):
@@ -31,14 +58,14 @@ class Classes(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Products:
+class Matmuls:
     target: Target
     spec: HeadSpec
     classes: Classes
     unpadded_classes: int  # on this device, without the padding
 
     @classmethod
-    def of(cls, target: Target, spec: HeadSpec, inputs: HeadInputs) -> "Products":
+    def of(cls, target: Target, spec: HeadSpec, inputs: HeadInputs) -> "Matmuls":
         count, dtype, padding = inputs.kernel.shape[-1], inputs.logits_dtype, 0
         if target.backend:
             padding = aligned_classes(target.backend.device, count) - count
@@ -69,18 +96,18 @@ class Products:
         row_bytes = kernel.shape[1] * kernel.dtype.itemsize
         return block_rows(target.is_on_cpu, row_bytes, target.items_per_device)
 
-    def logits(self, rows: Rows) -> jax.Array:
+    def logits(self, rows: HeadRows) -> jax.Array:
         kernel, bias = self.classes.kernel, self.classes.bias
         logits = jnp.dot(rows.hidden.astype(kernel.dtype), kernel, precision=self.spec.precision)
         return logits if bias is None else logits + _along_classes(bias, logits)
 
-    def _loss(self, logits: jax.Array, rows: Rows) -> tuple[LossSpec, LossInputs[jax.Array]]:
+    def _loss(self, logits: jax.Array, rows: HeadRows) -> tuple[LossSpec, LossInputs[jax.Array]]:
         weights = jax.tree.map(lambda x: _along_classes(x, logits), self.classes.weights)
         spec = dataclasses.replace(self.spec.of_block, channel_axis=logits.ndim - 1)
         return spec, LossInputs(logits, rows.labels, rows.weights, weights)
 
     def measure(
-        self, logits: jax.Array, rows: Rows
+        self, logits: jax.Array, rows: HeadRows
     ) -> tuple[LossOutputs[jax.Array], SoftmaxSaved[jax.Array]]:
         """Each row's results, over the classes of all devices."""
         spec, inputs = self._loss(logits, rows)
@@ -95,7 +122,9 @@ class Products:
         assert saved is not None
         return outputs, saved
 
-    def by_logits(self, logits: jax.Array, rows: Rows, saved: SoftmaxSaved[jax.Array]) -> jax.Array:
+    def by_logits(
+        self, logits: jax.Array, rows: HeadRows, saved: SoftmaxSaved[jax.Array]
+    ) -> jax.Array:
         """The gradient of any of the classes. XLA writes it over the logits, in one pass."""
         spec, inputs = self._loss(logits, rows)
         shards = math.prod(map(lax.axis_size, self.target.across))
@@ -113,7 +142,7 @@ class Products:
         return jnp.where(indices >= 0, gradient, 0)
 
     def differentiate(
-        self, logits: jax.Array, rows: Rows
+        self, logits: jax.Array, rows: HeadRows
     ) -> tuple[LossOutputs[jax.Array], jax.Array | None]:
         """For a matrix: each row's results and, if the rows have a cotangent, the gradient."""
         if self.target.backend and not self.target.across:
@@ -136,7 +165,7 @@ class Products:
         return self._product(dlogits, self.classes.kernel, (classes, range(1, 2)))
 
     def by_parameters(
-        self, rows: Rows, dlogits: jax.Array, wanted: Set[str]
+        self, rows: HeadRows, dlogits: jax.Array, wanted: Set[str]
     ) -> dict[str, jax.Array]:
         found, axes = {}, range(dlogits.ndim - 1)
         if "kernel" in wanted:
@@ -147,14 +176,18 @@ class Products:
             found["bias"] = dlogits.sum(axes, self.real)
         return found
 
-    def start(self, rows: Rows, wanted: Set[str]) -> tuple[dict[str, jax.Array], Rows]:
+    def start(self, rows: HeadRows, wanted: Set[str]) -> tuple[dict[str, jax.Array], HeadRows]:
         """The first sums of a loop over blocks of rows, and those blocks."""
         names = sorted(wanted - {"hidden"})
         zeros = {name: jnp.zeros_like(getattr(self.classes, name), self.real) for name in names}
         return vary_together((zeros, rows, self.classes))[:2]
 
     def accumulate(
-        self, sums: dict[str, jax.Array], rows: Rows, dlogits: jax.Array | None, wanted: Set[str]
+        self,
+        sums: dict[str, jax.Array],
+        rows: HeadRows,
+        dlogits: jax.Array | None,
+        wanted: Set[str],
     ) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
         """The sums with a block's part added, and the block's own gradients."""
         if dlogits is None:
@@ -162,7 +195,7 @@ class Products:
         own = dict(hidden=self._by_hidden(dlogits)) if "hidden" in wanted else {}
         return jax.tree.map(jnp.add, sums, self.by_parameters(rows, dlogits, wanted)), own
 
-    def _counts(self, rows: Rows) -> jax.Array:
+    def _counts(self, rows: HeadRows) -> jax.Array:
         counts = (rows.weights != 0) & (rows.cotangent != 0)
         if self.spec.loss.ignore_index is not None:
             counts &= rows.labels != self.spec.loss.ignore_index

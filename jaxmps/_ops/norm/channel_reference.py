@@ -15,9 +15,8 @@ from jax import lax
 
 from ..._jax.pointwise import again_on_gpu, anew, parted, times, total, unfoldable, varied
 from ..activation import PIECEWISE_LINEAR, activate, passes
-from .spec import NormInputs, NormSpec, ReluMask, required
-from .spread import Reductions, spread_of
-from .statistics import Moments, standard_deviation
+from .channel_spec import NormInputs, NormSpec, ReluMask, required
+from .moments import Moments, Reductions, spread_of, standard_deviation
 
 
 def widened(spec: NormSpec, inputs: NormInputs) -> NormInputs:

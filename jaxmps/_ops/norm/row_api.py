@@ -13,11 +13,10 @@ from ..._jax.derivatives import apply
 from ..._jax.sharding import sharded_like
 from ..activation import Activation
 from ..axes import Folding
-from ..norm.spec import required
-from . import reference
-from .arguments import parse, row_axes
-from .operation import RowNorm
-from .spec import RowInputs, RowNormSpec, RowOutputs
+from . import row_reference as reference
+from .channel_spec import required
+from .row_operation import RowNorm
+from .row_spec import RowInputs, RowNormSpec, RowOutputs, parse, row_axes
 
 
 class _Row(NamedTuple):

@@ -1,6 +1,8 @@
 """Checks the arguments of a row norm, and turns them into a spec and inputs."""
 
+import dataclasses
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,41 @@ from jax.typing import DTypeLike
 
 from ..._checks import Checker, real_type
 from ..activation import parse_activation
-from .spec import RowInputs, RowNormSpec
+
+
+class RowInputs(NamedTuple):
+    """All have x's rank. gamma and beta have whole rows, and the arithmetic's type."""
+
+    x: jax.Array
+    branch: jax.Array | None = None
+    gamma: jax.Array | None = None
+    beta: jax.Array | None = None
+    mask: jax.Array | None = None
+
+
+class RowOutputs(NamedTuple):
+    y: jax.Array
+    total: jax.Array | None  # x, plus the branch if there is one
+
+
+class RowStatistics(NamedTuple):
+    """What is saved for each row."""
+
+    means: jax.Array | None  # if centred
+    rstds: jax.Array  # 1 / standard deviation
+    counts: jax.Array | None  # under a mask
+
+
+@dataclasses.dataclass(frozen=True)
+class RowNormSpec:
+    centred: bool  # layer norm, and not RMS norm
+    real: np.dtype  # of the arithmetic, the parameters and the statistics
+    dtype: np.dtype  # of y
+    epsilon: float
+    activation: str
+    negative_slope: float
+    returns_total: bool
+
 
 _Shape = tuple[int, ...]
 
@@ -27,7 +63,7 @@ def row_axes(check: Checker, axis: object, shape: _Shape) -> _Shape:
 
 
 def _with_rank(check: Checker, name: str, array: jax.Array, shape: _Shape) -> jax.Array:
-    """Unlike what `check.broadcasts` returns, this is never materialised: `Layout` sees to that."""
+    """Adds leading axes of size 1. `RowLayout` handles any broadcast, so none is expanded."""
     check.broadcasts(name, array, shape, "x's shape")
     return jnp.expand_dims(array, range(len(shape) - array.ndim))
 

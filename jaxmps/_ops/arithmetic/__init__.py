@@ -1,1 +1,0 @@
-"""Binary arithmetic with scales, a bias and a clamp, as in MPSCNNArithmetic."""

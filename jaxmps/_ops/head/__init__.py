@@ -1,1 +1,0 @@
-"""A linear layer joined to softmax cross entropy."""
