@@ -1,4 +1,4 @@
-"""equinox.nn's norms on fused kernels.
+"""Drop-in replacements for equinox.nn's norms that run jaxmps's kernels.
 
 Each layer is a subclass of equinox's, with the same arguments, leaves, state and result type. It
 takes one example with channels first, or one token, and is mapped over a batch with `jax.vmap`. It
@@ -7,7 +7,7 @@ the call, as in `jaxmps.batch_norm`.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal, TypeVar, overload
+from typing import Literal, TypeVar, cast, overload
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from ._ops.norm.channel_api import batch_norm, batch_norm_inference, group_norm
 from ._ops.norm.moments import Moments
 from ._ops.norm.row_api import layer_norm, rms_norm
 
-with _layers.extra("equinox", __name__):
+with _layers.requires("equinox", __name__):
     import equinox as eqx
 
 __all__ = ["BatchNorm", "GroupNorm", "LayerNorm", "RMSNorm"]
@@ -31,12 +31,8 @@ _State = TypeVar("_State")
 _NO_STATE = object()
 
 
-class _KeywordsWithResidual(call.NormKeywords):
-    residual: jax.Array | None
-
-
 def _batch_of_one(
-    check: Checker, x: object, residual: object, channels: int | None
+    check: Checker, x: ArrayLike, residual: ArrayLike | None, channels: int | None
 ) -> call.Elements:
     given = call.elements(check, x, residual, None)
     shape = given.x.shape
@@ -48,17 +44,18 @@ def _batch_of_one(
     return given.map(lambda array: array[None])
 
 
-def _options(
+def _keywords(
     check: Checker,
     layer: "BatchNorm | GroupNorm",
     given: call.Elements,
     *promoted: jax.Array | None,
-) -> _KeywordsWithResidual:
-    return _KeywordsWithResidual(
+) -> call.NormKeywords:
+    return call.NormKeywords(
         channel_axis=1,
         epsilon=layer.eps,
         activation=layer.activation,
         residual=given.residual,
+        mask=None,
         dtype=call.result_type(given.x, given.residual, *promoted),
         backend=call.backend_for(check, layer.backend, given.x.ndim - 1),
     )
@@ -102,7 +99,7 @@ class BatchNorm(eqx.nn.BatchNorm):
         inference: bool | None = None,
         residual: ArrayLike | None = None,
     ) -> tuple[jax.Array, eqx.nn.State]:
-        """The result, and the state, whose running statistics are updated unless in inference."""
+        """Returns the result and the state. Training updates the state's running statistics."""
         check = Checker("equinox.BatchNorm")
         given = _batch_of_one(check, x, residual, self.input_size)
         affine = (self.weight, self.bias)
@@ -111,21 +108,21 @@ class BatchNorm(eqx.nn.BatchNorm):
         else:
             advice = f"Call it under jax.vmap(..., axis_name={self.axis_name!r}), or in inference."
             check.named_axes(self.axis_name, advice)
-            options = _options(check, self, given, *affine)
-            y, moments = batch_norm(given.x, *affine, axis_name=self.axis_name, **options)
+            keywords = _keywords(check, self, given, *affine)
+            y, moments = batch_norm(given.x, *affine, axis_name=self.axis_name, **keywords)
             state = self._updated(state, moments)
             if self.mode == "batch":
                 return y[0], state
             statistics = self._running_statistics(state)
 
-        options = _options(check, self, given, *affine, *statistics)
-        return batch_norm_inference(given.x, *affine, *statistics, **options)[0], state
+        keywords = _keywords(check, self, given, *affine, *statistics)
+        return batch_norm_inference(given.x, *affine, *statistics, **keywords)[0], state
 
-    def _indices(self) -> tuple[Any, Any]:
-        """Where the state holds the running statistics, and how far training has gone."""
-        if self.mode == "ema":
-            return self.ema_state_index, self.ema_first_time_index
-        return self.batch_state_index, self.batch_counter
+    def _indices(self) -> tuple[eqx.nn.StateIndex, eqx.nn.StateIndex]:
+        """The state's keys for the running statistics, and for the first-step flag or counter."""
+        ema = self.ema_state_index, self.ema_first_time_index
+        indices = ema if self.mode == "ema" else (self.batch_state_index, self.batch_counter)
+        return cast(tuple[eqx.nn.StateIndex, eqx.nn.StateIndex], indices)
 
     def _running_statistics(self, state: eqx.nn.State) -> tuple[jax.Array, jax.Array]:
         (mean, variance), steps = map(state.get, self._indices())
@@ -137,18 +134,18 @@ class BatchNorm(eqx.nn.BatchNorm):
     def _updated(self, state: eqx.nn.State, moments: Moments) -> eqx.nn.State:
         running_index, progress_index = self._indices()
         progress = state.get(progress_index)
-        # There is no mask, so all channels have one count. A batch of nothing is no step.
-        counts = (moments.count > 0).any()
+        # Without a mask, all channels have the same count. An empty batch is not a training step.
+        has_elements = (moments.count > 0).any()
 
         def blend(old: jax.Array, new: jax.Array) -> jax.Array:
             blended = call.blended(self.momentum, old, new, moments.count)
             if self.mode == "ema":
-                blended = jnp.where(progress & counts, new, blended)
+                blended = jnp.where(progress & has_elements, new, blended)
             return blended.astype(old.dtype)
 
         state = state.set(running_index, tuple(map(blend, state.get(running_index), moments[:2])))
         after = jnp.array(False) if self.mode == "ema" else progress + 1
-        return state.set(progress_index, jnp.where(counts, after, progress))
+        return state.set(progress_index, jnp.where(has_elements, after, progress))
 
 
 class GroupNorm(eqx.nn.GroupNorm):
@@ -198,11 +195,11 @@ class GroupNorm(eqx.nn.GroupNorm):
         key: jax.Array | None = None,
         residual: ArrayLike | None = None,
     ) -> jax.Array | tuple[jax.Array, object]:
-        """The result, or `(result, state)` if a state is passed."""
+        """Returns the result, or `(result, state)` if a state is passed."""
         check = Checker("equinox.GroupNorm")
         given = _batch_of_one(check, x, residual, None if self.weight is None else self.channels)
-        options = _options(check, self, given)
-        y = group_norm(given.x, self.weight, self.bias, num_groups=self.groups, **options)[0]
+        keywords = _keywords(check, self, given)
+        y = group_norm(given.x, self.weight, self.bias, num_groups=self.groups, **keywords)[0]
         return y if state is _NO_STATE else (y, state)
 
 
@@ -241,7 +238,7 @@ class LayerNorm(eqx.nn.LayerNorm):
     def __call__(
         self, x: ArrayLike, state: object = _NO_STATE, *, key: jax.Array | None = None
     ) -> jax.Array | tuple[jax.Array, object]:
-        """The result, or `(result, state)` if a state is passed."""
+        """Returns the result, or `(result, state)` if a state is passed."""
         y = _normalize_token(Checker("equinox.LayerNorm"), layer_norm, self, x)
         return y if state is _NO_STATE else (y, state)
 
@@ -278,7 +275,7 @@ class RMSNorm(eqx.nn.RMSNorm):
     def __call__(
         self, x: ArrayLike, state: object = _NO_STATE, *, key: jax.Array | None = None
     ) -> jax.Array | tuple[jax.Array, object]:
-        """The result, or `(result, state)` if a state is passed."""
+        """Returns the result, or `(result, state)` if a state is passed."""
         y = _normalize_token(Checker("equinox.RMSNorm"), rms_norm, self, x)
         return y if state is _NO_STATE else (y, state)
 

@@ -1,4 +1,4 @@
-"""flax.linen's norms on fused kernels.
+"""Drop-in replacements for flax.linen's norms that run jaxmps's kernels.
 
 Each layer is a subclass of flax's, with the same name, arguments, variables and result type. It
 adds `activation` and `backend` to the constructor and, except in layer and RMS norm, `residual` to
@@ -15,11 +15,11 @@ from jax.typing import ArrayLike
 
 from . import _layers
 from ._checks import Checker
-from ._layers import call, rows
+from ._layers import call
 from ._ops.activation import Activation
 from ._ops.axes import sorted_axes
 
-with _layers.extra("flax", __name__):
+with _layers.requires("flax", __name__):
     from flax import linen as nn
 
 __all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm"]
@@ -68,11 +68,11 @@ class BatchNorm(nn.BatchNorm):
         )
         given = call.elements(check, x, residual, mask)
         features = call.batch_features(check, self.axis, given.x)
-        stored = jnp.float32 if self.force_float32_reductions else self.param_dtype
-        mean = self.variable("batch_stats", "mean", jnp.zeros, features.sizes, stored)
-        var = self.variable("batch_stats", "var", jnp.ones, features.sizes, stored)
+        stored_dtype = jnp.float32 if self.force_float32_reductions else self.param_dtype
+        mean = self.variable("batch_stats", "mean", jnp.zeros, features.sizes, stored_dtype)
+        var = self.variable("batch_stats", "var", jnp.ones, features.sizes, stored_dtype)
 
-        # init runs outside the vmap or shard_map that binds the axis.
+        # `init` runs outside the vmap or shard_map that binds the axis.
         axis_name = None if self.is_initializing() else self.axis_name
         norm = _call(check, self, given, features.sizes, axis_name)
         if frozen:
@@ -80,10 +80,12 @@ class BatchNorm(nn.BatchNorm):
 
         y, moments = norm.batch_norm(features)
         if not self.is_initializing():
-            measured = call.result_type(given.x) if self.dtype is None else self.dtype
+            measured_dtype = call.result_type(given.x) if self.dtype is None else self.dtype
             for running, new in zip((mean, var), moments[:2], strict=True):
                 updated = call.blended(self.momentum, running.value, new, moments.count)
-                running.value = updated.astype(jnp.result_type(running.value, measured, stored))
+                running.value = updated.astype(
+                    jnp.result_type(running.value, measured_dtype, stored_dtype)
+                )
         return y
 
 
@@ -172,4 +174,4 @@ def _normalize_rows(
     sizes = tuple(shape[i] for i in sorted_axes(check, "feature_axes", layer.feature_axes, shape))
     norm = _call(check, layer, given, sizes, layer.axis_name)
     centred = isinstance(layer, LayerNorm)
-    return rows.normalize(norm, centred, layer.reduction_axes, layer.feature_axes)
+    return norm.row_norm(layer.reduction_axes, layer.feature_axes, centred=centred)

@@ -1,4 +1,9 @@
-"""The public functions."""
+"""The public `accelerate` and `explain`.
+
+`accelerate` traces a function (arguments.py), turns the jaxpr into a graph (graph.py), finds the
+*sites* that a jaxmps function could compute (search.py), and evaluates the graph again with those
+sites replaced (replay.py). `explain` stops after the search, and prints what it found.
+"""
 
 import functools
 import warnings
@@ -9,21 +14,21 @@ import jax
 from jax import lax
 
 from .._checks import Checker
-from .arguments import CallResults, Crossing, Function, PureCall, Static
+from .arguments import CallResults, PackedCall, PureCall, Static, trace
 from .costs import Limits, expected_limits
+from .mutations import CallParts, Function
 from .nnx_state import is_nnx_object, update_context
 from .report import table
 from .search import Search
-from .snapshots import CanChange, snapshot_of_function
+from .snapshots import NotCacheableError, snapshot_of_function
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_Packed = tuple[Static[CallResults], Sequence[jax.Array]]
 
-# Outside `jax.jit`, a function is compiled for this many sets of arguments that are not arrays. A
-# number that changes with each call would otherwise cost a compilation, and its memory, each time.
-_MOST_PROGRAMS = 8
+# Outside `jax.jit`, a function is compiled for at most this many sets of non-array arguments.
+# Otherwise a Python number that changes with each call would cost a compilation every time.
+_MAX_PROGRAMS = 8
 
 
 def _require_function(check: Checker, function: object) -> None:
@@ -31,32 +36,7 @@ def _require_function(check: Checker, function: object) -> None:
         raise check.type_error(f"function must be callable; got {type(function).__name__}")
 
 
-def _search(
-    check: Checker,
-    function: Function,
-    limits: Limits | None,
-    static: Static[PureCall],
-    arrays: Sequence[jax.Array],
-) -> tuple[Search, Static[CallResults]]:
-    def traced(arrays: Sequence[jax.Array]) -> _Packed:
-        return Static.split(static.joined(arrays).run(check, function))
-
-    program, (of_results, _) = jax.make_jaxpr(traced, return_shape=True)(arrays)
-    return Search(program, limits), of_results
-
-
-def _accelerated(
-    check: Checker,
-    function: Function,
-    limits: Limits | None,
-    static: Static[PureCall],
-    arrays: Sequence[jax.Array],
-) -> _Packed:
-    search, of_results = _search(check, function, limits, static, arrays)
-    return of_results, search.replay().function()(*arrays)
-
-
-def _is_under_another_interpreter(arguments: object) -> bool:
+def _is_under_another_interpreter(arguments: CallParts) -> bool:
     """Interpreters such as `jet` and quax have rules for JAX's operations, but none for ours."""
     kinds = {type(leaf) for leaf in jax.tree.leaves(arguments, is_nnx_object)}
     tracers = (kind for kind in kinds if issubclass(kind, jax.core.Tracer))
@@ -64,27 +44,32 @@ def _is_under_another_interpreter(arguments: object) -> bool:
 
 
 def _is_being_staged() -> bool:
-    """Under `jax.jit`, and in the body of a loop, even an operation on no arrays is traced."""
+    """Whether we are under `jax.jit` or in a loop body, where even constants are traced."""
     return isinstance(lax.iota("int32", 0), jax.core.Tracer)
 
 
 class _Accelerated:
     def __init__(self, check: Checker, function: Function) -> None:
+        def _accelerated(
+            limits: Limits | None, static: Static[PureCall], arrays: Sequence[jax.Array]
+        ) -> tuple[Static[CallResults], Sequence[jax.Array]]:
+            program, results = trace(check, function, static, arrays)
+            return results, Search(program, limits).replay().function()(*arrays)
+
         self._check, self._function = check, function
-        self._traced = functools.partial(_accelerated, check, function)
-        self._compiled = jax.jit(self._traced, static_argnums=(0, 1))
+        self._traced, self._compiled = _accelerated, jax.jit(_accelerated, static_argnums=(0, 1))
         self._keys: set[Hashable] = set()
         self._has_warned = False
 
-    def _key_for(self, call: Crossing) -> Static[PureCall] | str:
-        """Gives the call's cache key, or the reason why no compiled program can serve it."""
+    def _key_for(self, call: PackedCall) -> Static[PureCall] | str:
+        """Returns the call's cache key, or the reason why the call cannot be cached."""
         try:
             more = None if call.has_function else snapshot_of_function(self._function)
             static = call.static.with_key(more)
-        except CanChange as error:
+        except NotCacheableError as error:
             return f"{error} could change between calls"
-        if static.key not in self._keys and len(self._keys) >= _MOST_PROGRAMS:
-            return f"its non-array arguments have had over {_MOST_PROGRAMS} different values"
+        if static.key not in self._keys and len(self._keys) >= _MAX_PROGRAMS:
+            return f"its non-array arguments have had over {_MAX_PROGRAMS} different values"
         self._keys.add(static.key)
         return static
 
@@ -94,14 +79,14 @@ class _Accelerated:
             return self._function(*args, **kwargs)
         limits = expected_limits(self._check.backend(None))
         with update_context():
-            call = Crossing(self._function, args, kwargs)
-            # An outer trace is compiled and cached as a whole, so there nothing is remembered.
+            call = PackedCall(self._function, args, kwargs)
+            # Under an outer `jit`, that `jit` does the compiling and caching.
             is_staged = _is_being_staged()
             static = call.static if is_staged else self._key_for(call)
             if not isinstance(static, str):
                 run = self._traced if is_staged else self._compiled
-                of_results, arrays = run(limits, static, call.arrays)
-                return call.finish(of_results.joined(arrays))
+                results, arrays = run(limits, static, call.arrays)
+                return call.finish(results.with_arrays(arrays))
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -114,11 +99,11 @@ class _Accelerated:
 
 
 def accelerate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """The same function, with its norms and cross entropies replaced by jaxmps's where that pays.
+    """Returns the function with its norms and cross entropies replaced, where that is faster.
 
     Apply it inside `jax.grad`: `jax.jit(jax.grad(jaxmps.accelerate(loss)))`. Values, gradients,
-    the state of flax.nnx objects and random keys are the function's own, to rounding. `explain`
-    shows what is replaced.
+    the state of flax.nnx objects and random keys are the same as the original's, up to
+    rounding. `explain` shows what is replaced.
 
     Args:
         function: It is traced as by `jax.jit`, except that arguments and results other than arrays,
@@ -136,7 +121,7 @@ def accelerate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
 
 
 def explain(function: Callable[..., object], /, *args: object, **kwargs: object) -> str:
-    """A table of what `accelerate` would replace in this call, what it would leave, and why.
+    """Returns a table of what `accelerate` would and would not replace in this call, and why.
 
     Nothing is computed or changed, and arrays may be given as `jax.ShapeDtypeStruct`s. The table is
     for people to read: its wording may change.
@@ -145,5 +130,6 @@ def explain(function: Callable[..., object], /, *args: object, **kwargs: object)
     _require_function(check, function)
     limits = expected_limits(check.backend(None))
     with update_context():
-        call = Crossing(function, args, kwargs)
-        return table(_search(check, function, limits, call.static, call.arrays)[0].findings)
+        call = PackedCall(function, args, kwargs)
+        program, _ = trace(check, function, call.static, call.arrays)
+        return table(Search(program, limits).findings)

@@ -1,7 +1,7 @@
-"""Carries a call's arguments, results and side effects across a trace."""
+"""Passes a call's arguments into a trace, and its results and side effects back out."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
@@ -9,12 +9,11 @@ import numpy as np
 
 from .._checks import Checker
 from . import nnx_state
-from .mutations import Edit, Watch, apply_edits, containers_in
-from .snapshots import CanChange, snapshot
+from .graph import Program
+from .mutations import CallParts, Edit, Function, MutationWatcher, apply_edits, containers_in
+from .snapshots import NotCacheableError, snapshot
 
 _Tree = TypeVar("_Tree")
-
-Function = Callable[..., object]
 
 
 def _is_array(leaf: object) -> bool:
@@ -25,11 +24,11 @@ def _is_array(leaf: object) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Static(Generic[_Tree]):
-    """All of a pytree but its arrays. `jax.jit` compares only the key."""
+    """A pytree with its arrays removed. As a static argument, it is compared by `key` alone."""
 
     structure: jax.tree_util.PyTreeDef = dataclasses.field(compare=False)
-    others: dict[int, object] = dataclasses.field(compare=False)  # the leaves, by their places
-    key: Hashable = dataclasses.field(default_factory=object)  # by default it equals no other
+    others: dict[int, object] = dataclasses.field(compare=False)  # non-array leaves, by index
+    key: Hashable = dataclasses.field(default_factory=object)  # the default equals no other key
 
     @classmethod
     def split(cls, tree: _Tree) -> tuple["Static[_Tree]", list[jax.Array]]:
@@ -38,56 +37,58 @@ class Static(Generic[_Tree]):
         return cls(structure, others), [x for i, x in enumerate(leaves) if i not in others]
 
     def with_key(self, more: Hashable) -> "Static[_Tree]":
-        """Raises CanChange if a leaf's contents cannot be read."""
+        """Keys it by its contents. Raises NotCacheableError if a leaf cannot be compared."""
         contents = tuple((place, snapshot(leaf)) for place, leaf in self.others.items())
         return dataclasses.replace(self, key=(self.structure, contents, more))
 
-    def joined(self, arrays: Sequence[jax.Array]) -> _Tree:
+    def with_arrays(self, arrays: Sequence[jax.Array]) -> _Tree:
         rest, places = iter(arrays), range(len(arrays) + len(self.others))
         leaves = [self.others[i] if i in self.others else next(rest) for i in places]
         return jax.tree.unflatten(self.structure, leaves)
 
 
-# `jax.jit` keeps the one that the function returned when it was traced.
+# This lets a jitted function return a `Static`, which `jax.jit` caches with the program.
 jax.tree_util.register_static(Static)
 
 
 class CallResults(NamedTuple):
-    """A pure call's results. The first two have stand-ins for their nnx objects."""
+    """What a `PureCall` returns. `result` and `edits` have placeholders for nnx objects."""
 
     result: object
     edits: dict[int, Edit]
-    changes: nnx_state.Changes
+    changes: nnx_state.NnxChanges
 
 
 class PureCall(NamedTuple):
-    """A call whose nnx objects are replaced by stand-ins, with their state held in `state`."""
+    """A call as a pytree: its nnx objects are placeholders, and their state is in `state`."""
 
-    # None unless it has state, since JAX's caches would keep it, and its closure, alive.
+    # None unless the function has state, since JAX's caches would keep it and its closure alive.
     function: Function | None
     args: Sequence[object]
     kwargs: dict[str, object]
-    state: tuple[object, ...]
+    state: nnx_state.SplitState
 
     def run(self, check: Checker, function: Function) -> CallResults:
-        """`function` serves if the call has none."""
-        copies = nnx_state.Copies(self.state)
-        own, args, kwargs = call = nnx_state.put_back(self[:3], copies.objects)
-        watch = Watch(check, function if own is None else None, call)
+        """Calls `self.function`, or `function` if that is None."""
+        copies = nnx_state.NnxCopies(self.state)
+        own, args, kwargs = call = nnx_state.reinsert(self[:3], copies.objects)
+        watcher = MutationWatcher(check, function if own is None else None, call)
         result = (function if own is None else own)(*args, **kwargs)
-        (result, edits), returned = nnx_state.taken_out((result, watch.edits()))
+        (result, edits), returned = nnx_state.extract((result, watcher.edits()))
         _refuse_opaque_results(check, (result, edits), self)
         return CallResults(result, edits, copies.changes(returned))
 
 
-def _refuse_opaque_results(check: Checker, results: object, call: PureCall) -> None:
-    """An object that is no pytree could hold an array of the trace, which ends with the call."""
+def _refuse_opaque_results(
+    check: Checker, results: tuple[object, dict[int, Edit]], call: PureCall
+) -> None:
+    """An object that is not a pytree could hide a tracer, which would leak out of the trace."""
     passed = {*map(id, jax.tree.leaves(call))}
     for leaf in jax.tree.leaves(results):
         try:
             if not _is_array(leaf) and id(leaf) not in passed:
                 snapshot(leaf)
-        except CanChange:
+        except NotCacheableError:
             raise check.type_error(
                 f"the function returns an object of type {type(leaf).__name__}, which is neither "
                 "a pytree nor a constant. Return a dict or a tuple, or register the class, as with "
@@ -95,21 +96,33 @@ def _refuse_opaque_results(check: Checker, results: object, call: PureCall) -> N
             ) from None
 
 
-class Crossing:
-    """The caller's side of one call. Make and use it within `nnx_state.update_context()`."""
+class PackedCall:
+    """The caller's side of one call. Create and use it within `nnx_state.update_context()`."""
 
     def __init__(
         self, function: Function, args: Sequence[object], kwargs: dict[str, object]
     ) -> None:
         is_pytree = not jax.tree_util.all_leaves([function])
         self.has_function = is_pytree or nnx_state.has_nnx_state(function)
-        self._given = (function if self.has_function else None, args, kwargs)
-        rest, self._objects = nnx_state.taken_out(self._given)
+        self._given: CallParts = (function if self.has_function else None, args, kwargs)
+        rest, self._objects = nnx_state.extract(self._given)
         self.static, self.arrays = Static.split(PureCall(*rest, nnx_state.split(self._objects)))
 
-    def finish(self, outcome: CallResults) -> object:
-        """Makes the function's changes in the caller's objects, and gives its result."""
-        result, edits = nnx_state.put_back(outcome[:2], outcome.changes.apply(self._objects))
+    def finish(self, results: CallResults) -> object:
+        """Applies the function's mutations to the caller's objects, and returns its result."""
+        result, edits = nnx_state.reinsert(results[:2], results.changes.apply(self._objects))
         if edits:
             apply_edits(containers_in(self._given), edits)
         return result
+
+
+def trace(
+    check: Checker, function: Function, static: Static[PureCall], arrays: Sequence[jax.Array]
+) -> tuple[Program, Static[CallResults]]:
+    """Returns the call's jaxpr, and the part of its results that is not arrays."""
+
+    def traced(arrays: Sequence[jax.Array]) -> tuple[Static[CallResults], list[jax.Array]]:
+        return Static.split(static.with_arrays(arrays).run(check, function))
+
+    program, (results, _) = jax.make_jaxpr(traced, return_shape=True)(arrays)
+    return program, results

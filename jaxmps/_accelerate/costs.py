@@ -15,9 +15,9 @@ from .cross_entropy import LossSite
 from .graph import JaxprNode, JaxprValue
 from .head import HeadSite
 from .norm_site import NormSite
-from .sites import Site, is_view
+from .sites import Site
 from .terms import ELEMENTWISE
-from .views import is_float, source
+from .views import is_float, is_view, source
 
 
 class Limits(NamedTuple):

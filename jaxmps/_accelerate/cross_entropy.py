@@ -1,4 +1,4 @@
-"""The formulas of softmax cross entropy, and the call that replaces them."""
+"""The patterns of softmax cross entropy, and the call that replaces them."""
 
 import dataclasses
 from collections.abc import Sequence, Set
@@ -15,22 +15,21 @@ from .._ops.loss.class_shards import keeps_any_split
 from .._ops.loss.cross_entropy import parsed_cross_entropy
 from .._ops.loss.entropy import EntropyCall
 from .._ops.loss.spec import SOFTMAX, LossInputs, LossSpec
-from .digits import Axes, Digit, counting, joined, size_of
-from .graph import JaxprNode, JaxprValue
+from .digits import Axes, Digit, flat_index, row_major, size_of
+from .graph import Arrays, JaxprNode, JaxprValue
 from .patterns import Match, Pattern, Use, either, label, matches
 from .properties import Property, arithmetic_type
-from .replay import Arrays
 from .sites import Operand, Site, described, nodes_between
 from .views import Access, Chain, is_float
 
 Array = jax.Array
 
-# No reduction has this counter, so it can stand for the class in all of a formula's.
+# A formula reduces over the classes several times. This unused counter stands for all of those.
 _CLASS = 2**62
 
 
 def _pick(x: Array, indices: Array) -> Array:
-    """Negative indices have been wrapped by then, and that step stays in the program."""
+    """The program wraps negative indices before this gather, and that step is not replaced."""
     return jnp.take_along_axis(x, indices[:, None], -1, wrap_negative_indices=False)[:, 0]
 
 
@@ -66,7 +65,7 @@ def _one_hot(indices: Array) -> Array:
     return (indices[:, None] == lax.broadcasted_iota(indices.dtype, (1, 3), 1)).astype("float64")
 
 
-# By the operation in which each ends: the formula, and its sign.
+# Each pattern and its sign, keyed by its last operation.
 _FORMULAS: dict[str, tuple[Pattern, int]] = {
     "sub": (_by_indices, 1),
     "gather": (_log_likelihood_by_indices, -1),
@@ -74,17 +73,17 @@ _FORMULAS: dict[str, tuple[Pattern, int]] = {
 }
 
 
-class Indices(NamedTuple):
-    """A program's class indices, made ready for those that are out of range."""
+class _SafeIndices(NamedTuple):
+    """Class indices that are safe for the kernels, with corrections for those out of range."""
 
     indices: Array
     has_gradient: Array | None  # None if every position has one
-    nan_or_zero: Array  # to add to the terms
+    nan_or_zero: Array  # added to the losses, to give NaN where an index is out of range
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LossSite(Site):
-    terms: JaxprValue  # one for each position
+    terms: JaxprValue  # the unreduced losses, one for each position
     logits: Chain
     labels: Chain
     classes: Digit
@@ -98,18 +97,18 @@ class LossSite(Site):
 
     @property
     def channel_axis(self) -> int:
-        """Where the program has its classes."""
+        """The axis at which the program's logits have their classes."""
         digits = self.logits[0].digits
         before = size_of(digits[: digits.index(self.classes)])
-        positions = counting(self.terms.shape)
+        positions = row_major(self.terms.shape)
         fits = (
-            n for n in range(len(positions), -1, -1) if size_of(joined(positions[:n])) == before
+            n for n in range(len(positions), -1, -1) if size_of(flat_index(positions[:n])) == before
         )
         return next(fits, len(positions))
 
     @property
     def _axes(self) -> Axes:
-        positions, axis = counting(self.terms.shape), self.channel_axis
+        positions, axis = row_major(self.terms.shape), self.channel_axis
         return (*positions[:axis], (self.classes,), *positions[axis:])
 
     @property
@@ -121,7 +120,7 @@ class LossSite(Site):
         return operand if operand and operand.is_whole else None
 
     def labels_operand(self) -> Operand | None:
-        axes = self._axes if self.is_dense else counting(self.terms.shape)
+        axes = self._axes if self.is_dense else row_major(self.terms.shape)
         return Operand.best_of(self.labels, axes)
 
     def obstacle(self) -> str | None:
@@ -140,7 +139,7 @@ class LossSite(Site):
         return [o.value for o in (self.logits_operand(), self.labels_operand()) if o]
 
     @property
-    def honoured(self) -> Set[Property]:
+    def supported(self) -> Set[Property]:
         return {Property.FLOAT64, Property.MORE_VARYING}
 
     def properties(self) -> set[Property]:
@@ -151,7 +150,7 @@ class LossSite(Site):
         return self.channel_axis == len(self.terms.shape) and keeps_any_split(self.shape, devices)
 
     def call(self, reduction: str, channel_axis: int, soft_cap: float | None = None) -> EntropyCall:
-        """With the conventions of the program's formula, where those of our functions differ."""
+        """Builds the loss with the original's conventions, where our functions' differ."""
         spec = LossSpec(
             kind=SOFTMAX,
             real=arithmetic_type(self.nodes),
@@ -177,18 +176,18 @@ class LossSite(Site):
         assert operand
         return jnp.broadcast_to(operand(arrays), self.shape if self.is_dense else self.terms.shape)
 
-    def given_indices(self, arrays: Arrays, real: np.dtype) -> Indices:
+    def given_indices(self, arrays: Arrays, real: np.dtype) -> _SafeIndices:
         indices = as_int32(self.given_labels(arrays))
         is_valid = (indices >= 0) & (indices < self.classes.size)
-        # The root of -1 makes the NaN. A constant one would stop a healthy program under
+        # The NaN comes from sqrt(-1). A constant NaN would stop a healthy program under
         # `jax.debug_nans`, and jaxlib 0.10.2 folds 0 / 0 to 0 inside small sums on the CPU.
         if self.is_one_hot:
             nan_or_zero = jnp.zeros_like(indices, real)
         else:
             nan_or_zero = jnp.sqrt(is_valid.astype(real) - 1)
         if self._keeps_softmax:
-            return Indices(jnp.where(is_valid, indices, -1), None, nan_or_zero)
-        return Indices(jnp.where(is_valid, indices, 0), is_valid, nan_or_zero)
+            return _SafeIndices(jnp.where(is_valid, indices, -1), None, nan_or_zero)
+        return _SafeIndices(jnp.where(is_valid, indices, 0), is_valid, nan_or_zero)
 
     def run(self, arrays: Arrays) -> Sequence[Array]:
         operand, call = self.logits_operand(), self.call("none", self.channel_axis)
@@ -206,7 +205,7 @@ class LossSite(Site):
 
 @jax.custom_jvp
 def _masking_zeros(labels: Array) -> Array:
-    """`where(labels != 0, labels, 0)`, which takes no pass over them unless they are learned."""
+    """`where(labels != 0, labels, 0)`, which costs nothing unless the labels are differentiated."""
     return labels
 
 
@@ -216,7 +215,7 @@ def _masking_zeros_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[A
 
 
 def _by_class(use: Use) -> Chain:
-    """With the reduction's counter as the class."""
+    """Returns the use's chain, with its reduction's counter renamed to `_CLASS`."""
 
     def renamed(digit: Digit) -> Digit:
         is_summed = use.reduction and digit.counter == use.reduction.counter
@@ -248,19 +247,18 @@ def _site(node: JaxprNode, match: Match, sign: int) -> LossSite | None:
     if any(other[0].digits != labels[0].digits for other in others):
         return None
     indices = _indices_of_one_hot(labels[-1], classes[0]) if is_float(labels[0].value) else None
+    ends = [use.chain for use in (*match.all("x"), *match.all(given[0].name))]
     return LossSite(
         origin=node,
         result=result,
-        nodes=nodes_between(
-            result, [use.chain for use in (*match.all("x"), *match.all(given[0].name))]
-        ),
+        nodes=nodes_between(result, ends),
         terms=result,
         logits=logits,
         labels=indices or labels,
         classes=classes[0],
         sign=sign,
         is_one_hot=indices is not None,
-        # optax writes this mask too, but gives it a derivative rule that ignores it.
+        # optax has this mask too, but its custom derivative rule ignores the mask.
         masks_labels=any(
             all(call.op != "transparent" for call in select.calls)
             for use in match.all("masked")

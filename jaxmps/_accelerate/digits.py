@@ -1,8 +1,12 @@
-"""Says which element of one array goes with which element of another, through any reshapes.
+"""Tracks which element of one array corresponds to which element of another, across reshapes.
 
-An element is named by counters. Counter 0 is the flat position in a formula's result, and each
-reduction has one more. An array's own flat position is then a number whose digits are cut from the
-counters. For a result of shape (2, 6), a vector along the last axis has `Digit(0, 1, 6)`.
+A formula is a nest of loops. One loop *counter*, number 0, runs over the flat index of the
+formula's result, and each reduction adds another counter. The flat index at which the formula reads
+an array is then a mixed-radix number. Each of its *digits* is `counter // unit % size`.
+
+For a result of shape (2, 6), a vector along the last axis is read at `[Digit(0, 1, 6)]`, and one
+along the first at `[Digit(0, 6, 2)]`. A reshape leaves the digits as they are, a transpose reorders
+them, and a broadcast adds some. So comparing digits shows which axes a norm reduces over.
 """
 
 import dataclasses
@@ -27,28 +31,28 @@ class Digit(NamedTuple):
         return self.unit * self.size
 
     def overlaps(self, other: "Digit") -> bool:
-        """For digits of one counter."""
+        """Both digits must belong to the same counter."""
         return self.unit < other.end and other.unit < self.end
 
 
 Digits = tuple[Digit, ...]  # most significant first
-Axes = tuple[Digits, ...]  # an axis of size 1 has none
+Axes = tuple[Digits, ...]  # the digits of each axis; an axis of size 1 has none
 
 
 def size_of(digits: Iterable[Digit]) -> int:
     return math.prod(digit.size for digit in digits)
 
 
-def counting(shape: Sequence[int], counter: int = 0, unit: int = 1) -> Axes:
-    """The axes of an array whose flat position is the counter."""
+def row_major(shape: Sequence[int], counter: int = 0, unit: int = 1) -> Axes:
+    """Returns the digits of each axis of a row-major array whose flat index is the counter."""
     return tuple(
         (Digit(counter, unit * math.prod(shape[axis + 1 :]), size),) * (size != 1)
         for axis, size in enumerate(shape)
     )
 
 
-def joined(axes: Iterable[Digits]) -> Digits:
-    """The flat position, in as few digits as can give it."""
+def flat_index(axes: Iterable[Digits]) -> Digits:
+    """Concatenates the axes into a flat index, and merges neighbouring digits where it can."""
     digits: list[Digit] = []
     for digit in itertools.chain(*axes):
         if digits and digits[-1][:2] == (digit.counter, digit.end) and digit.counter >= 0:
@@ -57,8 +61,8 @@ def joined(axes: Iterable[Digits]) -> Digits:
     return tuple(digits)
 
 
-def by_axis(digits: Digits, shape: Sequence[int]) -> Axes | None:
-    """None if an axis ends where no digit can be cut."""
+def split_by_axis(digits: Digits, shape: Sequence[int]) -> Axes | None:
+    """Divides a flat index among the axes. Returns None if a digit does not split evenly."""
     rest = [*digits]
     axes: list[Digits] = []
     for size in reversed(shape):
@@ -75,8 +79,8 @@ def by_axis(digits: Digits, shape: Sequence[int]) -> Axes | None:
     return tuple(axes)
 
 
-def cut(digits: Iterable[Digit], others: Sequence[Digit]) -> Digits | None:
-    """Cut wherever one of the others starts or ends. None if that leaves a fraction."""
+def split_at(digits: Iterable[Digit], others: Sequence[Digit]) -> Digits | None:
+    """Splits the digits wherever one of `others` starts or ends. Returns None if that is uneven."""
     pieces = []
     for digit in digits:
         ends = {
@@ -92,16 +96,16 @@ def cut(digits: Iterable[Digit], others: Sequence[Digit]) -> Digits | None:
 
 @dataclasses.dataclass(frozen=True)
 class Arrangement:
-    """The reshapes and the transposition that bring an array's elements onto given axes."""
+    """The reshapes, transpose and broadcast that lay an array's elements out along given axes."""
 
     source: Digits
     target: Axes
 
     @classmethod
     def of(cls, digits: Digits, target: Axes) -> "Arrangement | None":
-        """None if the array varies in a way that the target does not."""
+        """Returns None if the array has a digit that the target lacks."""
         every = [*digits, *itertools.chain(*target)]
-        source, *axes = (cut(part, every) for part in (digits, *target))
+        source, *axes = (split_at(part, every) for part in (digits, *target))
         pieces = tuple(axis for axis in axes if axis is not None)
         if source is None or len(pieces) < len(axes) or len({*source}) < len(source):
             return None
@@ -125,7 +129,7 @@ class Arrangement:
         return self._order != sorted(self._order)
 
     def keeps_axes(self, shape: Sequence[int]) -> bool:
-        """Whether it splits and joins no axis of such an array."""
+        """Whether an array of that shape needs none of its axes split or merged."""
         return sorted(n for n in shape if n != 1) == sorted(n for n in self.shape if n != 1)
 
     def __call__(self, array: jax.Array) -> jax.Array:

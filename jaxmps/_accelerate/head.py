@@ -1,4 +1,4 @@
-"""A cross entropy with the product that makes its logits, and the mean that follows it."""
+"""Fuses a *head*: the matmul that computes logits, their cross entropy, and the mean after it."""
 
 import dataclasses
 import functools
@@ -13,25 +13,25 @@ from .._jax.sharding import vary_together
 from .._ops.loss.head_api import parsed_head
 from .._ops.loss.head_spec import HeadInputs, Precision
 from .cross_entropy import LossSite
-from .digits import Arrangement, Axes, Digit, counting, joined
-from .graph import JaxprNode, JaxprValue
+from .digits import Arrangement, Axes, Digit, flat_index, row_major
+from .graph import Arrays, JaxprNode, JaxprValue
 from .patterns import Match, either, label, matches
 from .properties import Property
-from .replay import Arrays, bind, conformed
-from .sites import Operand, Site, described, is_view, nodes_between
-from .views import Access, is_cast, is_float
+from .replay import bind, cast_like
+from .sites import Operand, Site, described, nodes_between
+from .views import Access, is_cast, is_float, is_view
 
 Array = jax.Array
 
 
-def _logits(hidden: Array, kernel: Array, bias: Array, *, cap: Array) -> Array:
-    product = label("product", lax.dot_general(hidden, kernel, (((1,), (1,)), ((), ()))))
+def _logits(hidden: Array, weights: Array, bias: Array, *, cap: Array) -> Array:
+    product = label("product", lax.dot_general(hidden, weights, (((1,), (1,)), ((), ()))))
     logits = either(product, label("sum", product + bias))
     return either(logits, cap * jnp.tanh(logits / cap))
 
 
 def _is_linear(node: JaxprNode, value: JaxprValue) -> bool:
-    """In that operand, and 0 where it is 0."""
+    """Whether the node is linear in that operand."""
     if node.op == "select_n":
         return all(case is value or case.constant == 0 for case in node.inputs[1:])
     if node.op in ("neg", "reduce_sum", "slice", "mul"):
@@ -40,11 +40,12 @@ def _is_linear(node: JaxprNode, value: JaxprValue) -> bool:
 
 
 def _mean_after(terms: JaxprValue) -> list[JaxprNode]:
-    """The linear steps from the terms to one number, or none. Any masked or nested mean is such."""
+    """Returns the linear operations that reduce the losses to one number, or else []."""
     steps, value = [], terms
     while (node := value.sole_user) and _is_linear(node, value) and is_float(node.outputs[0]):
         others = [operand for operand in node.inputs if operand is not value]
-        # A derivative by the weights is slow, and a scalar factor might be learned.
+        # A scalar factor might be learned, and differentiating the head with respect to its
+        # position weights is slow.
         if value.size == 1 and any(operand.constant is None for operand in others):
             break
         steps.append(node)
@@ -57,31 +58,29 @@ class HeadSite(Site):
     loss: LossSite
     product: JaxprNode
     hidden: Operand
-    kernel: Operand
+    weights: Operand
     bias: Operand | None
     soft_cap: float | None
-    # Drops positions from the hidden states, where the program drops them from the logits.
+    # Where the program slices positions off the logits, we slice them off the hidden states.
     window: tuple[slice, ...]
     onto_terms: Arrangement
     mean: Sequence[JaxprNode]
 
     @property
     def width(self) -> int:
-        return self.kernel.arrangement.shape[0]
+        return self.weights.arrangement.shape[0]
 
     @property
     def title(self) -> str:
-        logits = described(
-            self.product.outputs[0], (*self.loss.terms.shape, self.loss.classes.size)
-        )
-        return f"matmul and cross entropy of {logits}"
+        shape = (*self.loss.terms.shape, self.loss.classes.size)
+        return f"matmul and cross entropy of {described(self.product.outputs[0], shape)}"
 
     @property
     def replacement(self) -> str:
         return "jaxmps.linear_cross_entropy"
 
     def inputs(self) -> list[JaxprValue]:
-        operands = (self.hidden, self.kernel, self.bias, self.loss.labels_operand())
+        operands = (self.hidden, self.weights, self.bias, self.loss.labels_operand())
         steps = {self.loss.root, *self.mean}
         factors = [
             value for node in self.mean for value in node.inputs if value.producer not in steps
@@ -89,8 +88,8 @@ class HeadSite(Site):
         return [operand.value for operand in operands if operand] + factors
 
     @property
-    def honoured(self) -> Set[Property]:
-        return self.loss.honoured | {Property.RESHARDED}
+    def supported(self) -> Set[Property]:
+        return self.loss.supported | {Property.RESHARDED}
 
     def properties(self) -> set[Property]:
         found = super().properties() | (self.loss.properties() & {Property.TOO_LONG})
@@ -101,14 +100,14 @@ class HeadSite(Site):
         return found
 
     def keeps_splits(self, devices: int) -> bool:
-        """The head gathers only a split width, for which XLA would all-reduce the logits."""
+        """The head gathers only a sharded width, for which XLA would all-reduce the logits."""
         return True
 
     def _apply_mean(self, arrays: Arrays, terms: Array) -> Array:
-        """All in the terms' type, since half precision would spoil small weights.
+        """Replays the mean in the losses' dtype, since half precision would spoil small weights.
 
-        The terms already vary over every `shard_map` axis that the mean does. A cast to varying on
-        the way would become, in the weights, a sum over the devices.
+        It skips `pvary`, since the losses already vary over every `shard_map` axis that the mean
+        does. Its transpose would wrongly sum the position weights over the devices.
         """
         value = self.loss.terms
         for node in self.mean:
@@ -124,33 +123,36 @@ class HeadSite(Site):
         loss, dtype = self.loss, self.product.outputs[0].dtype
         call = loss.call("sum", len(loss.terms.shape), self.soft_cap)
         hidden = self.onto_terms(self.hidden(arrays)[self.window]).astype(dtype)
-        indices, has_gradient, spoiled = loss.given_indices(arrays, call.spec.real)
-        # A label out of range or a NaN in the hidden states spoils a term, which the program's mean
-        # may or may not drop. The head itself skips every position whose weight is 0.
+        indices, has_gradient, index_nans = loss.given_indices(arrays, call.spec.real)
+        # A label out of range or a NaN in the hidden states makes a loss NaN, which the program's
+        # mean may or may not mask. The head itself skips every position whose weight is 0.
         nans = jnp.where(jnp.isnan(hidden), lax.stop_gradient(hidden), 0).sum(-1)
         like = loss.terms.type.update(
             dtype=call.spec.real, manual_axis_type=self.result.type.manual_axis_type
         )
         mean = functools.partial(self._apply_mean, arrays)
-        nan_or_zero, pull_back = jax.vjp(mean, conformed(spoiled + nans, like))
-        (weights,) = pull_back(jnp.full_like(nan_or_zero, loss.sign))
+        nan_or_zero, pull_back = jax.vjp(mean, cast_like(index_nans + nans, like))
+        # The mean is linear, so its gradient is the weight that it gives each position.
+        (position_weights,) = pull_back(jnp.full_like(nan_or_zero, loss.sign))
         if has_gradient is not None:
-            weights = jnp.where(has_gradient, weights, 0)
+            position_weights = jnp.where(has_gradient, position_weights, 0)
         bias = self.bias(arrays) if self.bias else None
-        inputs = HeadInputs(hidden, self.kernel(arrays).astype(dtype), bias, indices, weights, None)
+        inputs = HeadInputs(
+            hidden, self.weights(arrays).astype(dtype), bias, indices, position_weights, None
+        )
         value = parsed_head(call, _for_all_matmuls(self.product.params["precision"]), inputs)
         return [value.reshape(nan_or_zero.shape) + nan_or_zero]
 
 
 def _is_known_precision(precision: object) -> bool:
-    """The gradients are summed in float32, which an algorithm must allow."""
+    """The head accumulates gradients in float32, so a dot algorithm must allow that."""
     if isinstance(precision, lax.DotAlgorithmPreset):
         return precision.accumulation_type in (None, np.float32)
     return precision is None or type(precision) is tuple
 
 
 def _for_all_matmuls(precision: tuple[lax.Precision, ...] | Precision) -> Precision:
-    """Of the two operands' precisions, the higher serves for both."""
+    """Uses the higher of the two operands' precisions for both."""
     if isinstance(precision, tuple):
         return max(precision, key=lambda one: one.value)
     return precision or lax.Precision.DEFAULT
@@ -159,36 +161,39 @@ def _for_all_matmuls(precision: tuple[lax.Precision, ...] | Precision) -> Precis
 def _before_slice(
     logits: Access, classes: Digit
 ) -> tuple[Access, Axes, Axes, tuple[slice, ...]] | None:
-    """For `logits[:, :-1]`: all the logits, their positions, those that remain, and the window."""
-    node, axes = logits.value.producer, logits.axes
-    if node is None or node.op != "slice" or axes is None or (classes,) not in axes:
+    """Looks through a slice of the positions, such as `logits[:, :-1]`.
+
+    Returns the unsliced logits, the position axes before and after slicing, and the slice.
+    """
+    node, axes = logits.value.made_by("slice"), logits.axes
+    if node is None or axes is None or (classes,) not in axes:
         return None
     (whole,), place, params = node.inputs, axes.index((classes,)), node.params
     if whole.shape[place] != classes.size:
         return None
     others = [axis for axis in range(len(axes)) if axis != place]
-    positions = counting([whole.shape[axis] for axis in others])
+    positions = row_major([whole.shape[axis] for axis in others])
     ends = params["start_indices"], params["limit_indices"], params["strides"] or [1] * len(axes)
     window = tuple(slice(*(end[axis] for end in ends)) for axis in others)
-    digits = joined([*positions[:place], (classes,), *positions[place:]])
+    digits = flat_index([*positions[:place], (classes,), *positions[place:]])
     return Access(whole, digits), positions, tuple(axes[axis] for axis in others), window
 
 
 def _head(
     loss: LossSite, match: Match, positions: Axes, left: Axes, window: tuple[slice, ...]
 ) -> HeadSite | str | None:
-    hidden_use, kernel_use = match.all("hidden")[0], match.all("kernel")[0]
+    hidden_use, weights_use = match.all("hidden")[0], match.all("weights")[0]
     product = match.all("product")[0].chain[-1].value
     assert hidden_use.reduction and product.producer
-    width = counting([hidden_use.reduction.count], hidden_use.reduction.counter)
-    classes, terms = ((loss.classes,),), counting(loss.terms.shape)
+    width = row_major([hidden_use.reduction.count], hidden_use.reduction.counter)
+    classes, terms = ((loss.classes,),), row_major(loss.terms.shape)
     hidden = Operand.best_of(hidden_use.chain, positions + width)
-    kernel = Operand.best_of(kernel_use.chain, width + classes)
+    weights = Operand.best_of(weights_use.chain, width + classes)
     bias = Operand.best_of(match.all("bias")[0].chain, classes) if match.all("bias") else None
-    onto_terms = Arrangement.of(joined(left + width), terms + width)
-    if not hidden or not kernel or not onto_terms or (match.all("bias") and not bias):
+    onto_terms = Arrangement.of(flat_index(left + width), terms + width)
+    if not hidden or not weights or not onto_terms or (match.all("bias") and not bias):
         return None
-    operands = [operand for operand in (hidden, kernel, bias) if operand]
+    operands = [operand for operand in (hidden, weights, bias) if operand]
     if not all(operand.is_whole for operand in operands):
         return None
     cap = match.number("cap") if match.all("cap") else None
@@ -199,7 +204,7 @@ def _head(
         return "the logits have a wider dtype than the matmul's operands"
     if not (mean := _mean_after(loss.terms)):
         return "no mean or sum follows, or something else uses the unreduced losses"
-    ends = [use.chain for name in ("hidden", "kernel", "bias") for use in match.all(name)]
+    ends = [use.chain for name in ("hidden", "weights", "bias") for use in match.all(name)]
     views = nodes_between(loss.terms, [*ends, loss.labels])
     head = HeadSite(
         origin=loss.origin,
@@ -208,7 +213,7 @@ def _head(
         loss=loss,
         product=product.producer,
         hidden=hidden,
-        kernel=kernel,
+        weights=weights,
         bias=bias,
         soft_cap=cap,
         window=window,
@@ -221,8 +226,8 @@ def _head(
 
 
 def head_around(loss: LossSite) -> HeadSite | str | None:
-    """None if no product makes the logits, and a reason if one does but must stay."""
-    logits, positions = loss.logits[-1], counting(loss.terms.shape)
+    """Returns the head, or why its matmul cannot be fused, or None if there is no matmul."""
+    logits, positions = loss.logits[-1], row_major(loss.terms.shape)
     unsliced = logits, positions, positions, ()
     logits, positions, left, window = _before_slice(logits, loss.classes) or unsliced
     for match in matches(_logits, logits):

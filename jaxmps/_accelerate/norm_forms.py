@@ -1,33 +1,39 @@
-"""Tells from a norm's axes which of jaxmps's norms it is."""
+"""Works out from a norm's axes which of jaxmps's norms can compute it, and in what layout.
+
+`kept` is the digits of the result's index along which the statistics vary, and `varying` is those
+along which the parameters vary.
+"""
 
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from .digits import Axes, Digit, Digits, counting, cut, size_of
+from .digits import Axes, Digit, Digits, row_major, size_of, split_at
 
 
 class Form(NamedTuple):
+    """One way to lay a norm's arrays out for one of jaxmps's functions."""
+
     kind: str  # "row", "batch", "instance" or "group"
-    axes: Axes  # of x, as the function gets it
-    feature_axes: Sequence[int]  # those of a row, or of the channels
-    parameter_axes: Sequence[int]  # along which gamma and beta may vary
-    options: Mapping[str, object]
-    is_natural: bool = False  # whether rows lie last, and the parameters suggest no other norm
+    axes: Axes  # the axes of x, as the function receives it
+    feature_axes: Sequence[int]  # the axes of a row, or the channel axis
+    parameter_axes: Sequence[int]  # the axes along which gamma and beta may vary
+    options: Mapping[str, int | range]  # keyword arguments of the function
+    is_natural: bool = False  # the rows are last, and the parameters suggest no other norm
 
 
 class _SplitAxes(NamedTuple):
-    """The result's axes, cut so that the statistics vary along all or none of each piece."""
+    """The result's axes, split into pieces that are each either wholly kept or wholly reduced."""
 
     all: Digits
     kept: Digits
-    varying: Digits  # the parameters vary along these
+    varying: Digits  # the pieces along which the parameters vary
 
     @classmethod
     def of(
         cls, shape: Sequence[int], kept: Digits, varying: Sequence[Digit]
     ) -> "_SplitAxes | None":
-        pieces = cut(itertools.chain(*counting(shape)), kept)
+        pieces = split_at(itertools.chain(*row_major(shape)), kept)
         if pieces is None:
             return None
 
@@ -41,7 +47,7 @@ class _SplitAxes(NamedTuple):
         return tuple(piece for piece in self.all if piece not in self.kept)
 
 
-def _each(digits: Digits) -> Axes:
+def _one_axis_each(digits: Digits) -> Axes:
     return tuple((digit,) for digit in digits)
 
 
@@ -53,14 +59,16 @@ def row_form(shape: Sequence[int], kept: Digits, varying: Sequence[Digit]) -> Fo
     is_plain = {*row} <= {*pieces.varying} if varying else len(row) == 1
     last = range(len(pieces.kept), len(ordered))
     is_natural = is_plain and ordered == pieces.all
-    return Form("row", _each(ordered), last, range(len(ordered)), dict(axis=last), is_natural)
+    return Form(
+        "row", _one_axis_each(ordered), last, range(len(ordered)), dict(axis=last), is_natural
+    )
 
 
 def _channels(shape: Sequence[int], pieces: _SplitAxes) -> tuple[Digits, Digits]:
-    """The piece that counts the groups, and the one that counts the channels of a group."""
+    """Returns the pieces that index the groups, and those that index the channels of a group."""
     within = tuple(piece for piece in pieces.reduced if piece in pieces.varying)
     if not within:
-        axis_ends = {axis[0].end for axis in counting(shape) if axis}
+        axis_ends = {axis[0].end for axis in row_major(shape) if axis}
         within = tuple(piece for piece in pieces.reduced if piece.end not in axis_ends)
     if not within:
         return pieces.kept[-1:], ()
@@ -82,7 +90,7 @@ def channel_form(
     if not channels or not pixels or len(within) > 1:
         return None
     before = tuple(piece for piece in pixels if channels_last or piece.unit > channels[0].unit)
-    axes = (*_each(before), channels, *_each(pixels[len(before) :]))
+    axes = (*_one_axis_each(before), channels, *_one_axis_each(pixels[len(before) :]))
     if not images and not within:
         axis = len(before)
         return Form("batch", axes, [axis], [axis], dict(channel_axis=axis))

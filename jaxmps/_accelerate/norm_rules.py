@@ -1,4 +1,4 @@
-"""The formulas of norms, and of what a norm's kernel can take in after and before it."""
+"""The patterns of norms, and of the operations before and after that a norm's kernel can fuse."""
 
 import dataclasses
 import functools
@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from .digits import size_of
-from .graph import JaxprNode, JaxprValue
+from .graph import JaxprNode, JaxprValue, in_order
 from .norm_site import SHIFTS, NormSite
 from .patterns import Match, Pattern, either, gelu, label, matches, relu, relu6
-from .sites import is_view, nodes_between
+from .sites import nodes_between
 from .terms import ELEMENTWISE, SUMS
-from .views import Access, Chain, chain, is_cast, is_float, rounds, source
+from .views import Access, Chain, chain, is_cast, is_float, is_view, rounds, source
 
 Array = jax.Array
 
@@ -31,7 +31,7 @@ def _moments(x: Array) -> tuple[Array, Array]:
 
 
 def _scaled(deviations: Array, variance: Array, gamma: Array, epsilon: Array) -> Array:
-    """A gamma that comes last is taken in later, as one that follows a norm."""
+    """Matches gamma only as a factor of the same product. A later gamma is fused afterwards."""
     standardised = deviations * lax.rsqrt(variance + epsilon)
     return either(standardised, standardised * gamma)
 
@@ -50,7 +50,7 @@ def _frozen(x: Array, mean: Array, variance: Array, gamma: Array, *, epsilon: Ar
 
 
 def _blended(x: Array, flag: Array, running: Array, *, new: Array, old: Array) -> Array:
-    """The mean by which equinox's batch norm trains in its "ema" mode."""
+    """The mean that equinox's batch norm uses for training in its "ema" mode."""
     mean = _mean(x)
     return jnp.where(flag[:, None], mean, new * mean + old * running)
 
@@ -69,24 +69,24 @@ _ACTIVATIONS: dict[str, Pattern] = {
     "gelu_exact": lambda y: 0.5 * y * lax.erfc(-y * math.sqrt(0.5)),
     "hard_swish": lambda y: y * (relu6(y + 3) / 6),
 }
-# In the order in which a kernel applies them.
+# These are in the order in which a kernel applies them.
 _OPERANDS: dict[str, Pattern] = {
     "gamma": lambda y, gamma: y * gamma,
     "beta": lambda y, beta: y + beta,
     "residual": lambda y, residual: y + residual,
 }
-# The longest of those formulas has fewer operations.
-_HORIZON = 16
-_OF_STATISTICS = {*ELEMENTWISE, *SUMS, "slice", "stack"}
+# How many operations to look ahead. Every pattern above has fewer.
+_LOOKAHEAD = 16
+_STATISTICS_OPS = {*ELEMENTWISE, *SUMS, "slice", "stack"}
 
 
 def statistics_behind(value: JaxprValue) -> list[JaxprNode]:
-    """The operations by which a value comes from a sum of many elements, or none if it does not."""
+    """Returns the operations that compute a value from a `reduce_sum`, or [] if none do."""
     pending = [value]
     seen: dict[JaxprNode, None] = {}
-    while pending and len(seen) < 4 * _HORIZON:
+    while pending and len(seen) < 4 * _LOOKAHEAD:
         node = pending.pop().producer
-        if node and node not in seen and (node.op in _OF_STATISTICS or is_view(node)):
+        if node and node not in seen and (node.op in _STATISTICS_OPS or is_view(node)):
             seen[node] = None
             if node.op != "reduce_sum":
                 pending += node.inputs
@@ -97,8 +97,8 @@ def _arrays(match: Match, *names: str) -> dict[str, Chain]:
     return {name: found for name in names if (found := match.array(name))}
 
 
-def _measuring(node: JaxprNode, match: Match, is_centred: bool) -> NormSite | None:
-    """A norm that computes its statistics."""
+def _with_own_statistics(node: JaxprNode, match: Match, is_centred: bool) -> NormSite | None:
+    """Builds the site of a norm that computes its own statistics."""
     uses, (result,) = match.shared("x"), node.outputs
     x = next(use.chain for use in uses if not use.reduction)
     names = {use.reduction.names for use in uses if use.reduction}
@@ -124,12 +124,13 @@ def _measuring(node: JaxprNode, match: Match, is_centred: bool) -> NormSite | No
         if use.chain[-1].value.size == size_of(kept)
         and any(site.is_needed_outside(access.value) for access in use.chain)
     ]
-    return dataclasses.replace(site, gives={use.chain[-1]: use.name for use in wanted})
+    return dataclasses.replace(site, extras={use.chain[-1]: use.name for use in wanted})
 
 
 def _is_centred_otherwise(x: JaxprValue) -> bool:
-    """Then this is half of a layer norm that differs from ours."""
-    return x.op == "sub" and bool(x.producer and statistics_behind(source(x.producer.inputs[1])))
+    """Whether x already has a mean subtracted, as in a layer norm that we did not match."""
+    node = x.made_by("sub")
+    return bool(node and statistics_behind(source(node.inputs[1])))
 
 
 def _with_given_statistics(node: JaxprNode, match: Match) -> NormSite | None:
@@ -151,12 +152,12 @@ def _with_given_statistics(node: JaxprNode, match: Match) -> NormSite | None:
 
 
 def norm_at(node: JaxprNode) -> NormSite | None:
-    """The norm whose standardisation ends in this node."""
+    """Returns the norm whose standardisation ends at this node, if there is one."""
     if node.op not in ("mul", "div") or not is_float(node.outputs[0]) or is_view(node):
         return None
     rules: dict[Pattern, Callable[[JaxprNode, Match], NormSite | None]] = {
-        _centred: functools.partial(_measuring, is_centred=True),
-        _root_mean_square: functools.partial(_measuring, is_centred=False),
+        _centred: functools.partial(_with_own_statistics, is_centred=True),
+        _root_mean_square: functools.partial(_with_own_statistics, is_centred=False),
         _frozen: _with_given_statistics,
     }
     for pattern, rule in rules.items():
@@ -167,18 +168,18 @@ def norm_at(node: JaxprNode) -> NormSite | None:
 
 
 def _following(value: JaxprValue) -> list[JaxprNode]:
-    """The next few elementwise operations, in order."""
+    """Returns the next few elementwise operations and views after the value, in order."""
     found: dict[JaxprNode, None] = {}
     pending = [*value.users]
-    while pending and len(found) < _HORIZON:
+    while pending and len(found) < _LOOKAHEAD:
         node = pending.pop(0)
         if node not in found and (node.op in ELEMENTWISE or is_view(node)):
             found[node] = None
             pending += node.outputs[0].users
-    return sorted(found, key=lambda node: node.position)
+    return in_order(found)
 
 
-def _taking(site: NormSite, result: JaxprValue, operand: dict[str, Chain]) -> NormSite:
+def _fusing(site: NormSite, result: JaxprValue, operand: dict[str, Chain]) -> NormSite:
     ends = [(Access.whole(site.result),), *operand.values()]
     nodes = site.nodes | nodes_between(result, ends)
     arrays = {**site.arrays, **operand}
@@ -186,15 +187,15 @@ def _taking(site: NormSite, result: JaxprValue, operand: dict[str, Chain]) -> No
 
 
 def _applied_to(site: NormSite, pattern: Pattern, node: JaxprNode) -> Iterator[Match]:
-    """The matches in which `y` is the norm's result, with its elements in the same order."""
+    """Yields the matches in which `y` is the norm's result, with its elements in the same order."""
     whole = Access.whole(site.result)
     for match in matches(pattern, Access.whole(node.outputs[0]), {site.result}):
         if all(use.chain[-1] == whole for use in match.all("y")):
             yield match
 
 
-def _steps_after(site: NormSite) -> Iterator[NormSite]:
-    """Each way in which the norm could take in one more step."""
+def _fusions_after(site: NormSite) -> Iterator[NormSite]:
+    """Yields the site with one more of the following operations fused, in each possible way."""
     last = max((i for i, name in enumerate(_OPERANDS) if name in site.arrays), default=-1)
     for node in _following(site.result):
         (result,) = node.outputs
@@ -205,51 +206,51 @@ def _steps_after(site: NormSite) -> Iterator[NormSite]:
             is_own_result = origin == Access.whole(site.result)
             undoes_groups = node.op == "reshape" and result.shape == x.shape
             if is_own_result and (undoes_groups or (is_cast(node) and rounds(node))):
-                yield _taking(site, result, {})
+                yield _fusing(site, result, {})
         elif not site.activation:
             for name, pattern in _ACTIVATIONS.items():
                 for match in _applied_to(site, pattern, node):
                     activation = (name, match.number("slope")) if match.all("slope") else name
-                    yield dataclasses.replace(_taking(site, result, {}), activation=activation)
+                    yield dataclasses.replace(_fusing(site, result, {}), activation=activation)
             for name, pattern in [*_OPERANDS.items()][last + 1 :]:
                 for match in _applied_to(site, pattern, node):
                     operand = match.all(name)[0].chain
                     if operand[-1].value is not site.result:
-                        yield _taking(site, result, {name: operand})
+                        yield _fusing(site, result, {name: operand})
 
 
 def _nodes_with_sum(site: NormSite, total: Access, node: JaxprNode) -> frozenset[JaxprNode]:
-    """The site's, the one that adds up its x, and the views after that."""
+    """Returns the site's nodes, the `add` that computes its x, and the views between them."""
     others = [c for n, c in site.arrays.items() if n != "x"]
     return site.nodes | nodes_between(site.result, [(total,), *others]) | {node}
 
 
-def _steps_before(site: NormSite) -> Iterator[NormSite]:
-    """A row norm can take in the sum that makes its x."""
+def _fused_sum(site: NormSite) -> Iterator[NormSite]:
+    """A layer or RMS norm can fuse the sum that computes its x."""
     total = site.arrays["x"][-1]
-    node = total.value.producer
-    if node is None or node.op != "add" or site.form.kind != "row" or "branch" in site.arrays:
+    node = total.value.made_by("add")
+    if node is None or site.form.kind != "row" or "branch" in site.arrays:
         return
     x, branch = (chain(Access(value, total.digits), exact=True) for value in node.inputs)
     if any(value.shape != total.value.shape for value in node.inputs):
         return
-    # The total must keep its type, so only one term can stay narrower.
+    # The total must keep its dtype, so only one of the two terms can be read before its upcast.
     x = x if branch[-1].value.dtype == total.value.dtype else x[:1]
     yield dataclasses.replace(
         site,
         nodes=_nodes_with_sum(site, total, node),
         arrays={**site.arrays, "x": x, "branch": branch},
-        gives={total: "total"},
+        extras={total: "total"},
     )
 
 
-def _shifts_before(site: NormSite) -> Iterator[NormSite]:
-    """An image norm can take in a term of x that has a parameter's shape."""
+def _fused_shifts(site: NormSite) -> Iterator[NormSite]:
+    """A batch, instance or group norm can fuse an addend of x that has a parameter's shape."""
     total, name = site.arrays["x"][-1], next((n for n in SHIFTS if n not in site.arrays), None)
-    node = total.value.producer
-    if node is None or node.op != "add" or site.form.kind == "row" or not name:
+    node = total.value.made_by("add")
+    if node is None or site.form.kind == "row" or not name:
         return
-    # A shift could differ along a named axis, and a mask could leave a channel nothing to shift.
+    # A shift could differ along a named axis, and a mask could leave a channel empty.
     if site.axis_names or "mask" in site.arrays:
         return
     terms = [total.of_operand(value) for value in node.inputs]
@@ -262,26 +263,28 @@ def _shifts_before(site: NormSite) -> Iterator[NormSite]:
                 yield larger
 
 
-def _narrowed(site: NormSite) -> Iterator[NormSite]:
-    """Several dense layers may each round the result alike."""
-    users = sorted(site.result.users, key=lambda node: node.position)
+def _fused_casts(site: NormSite) -> Iterator[NormSite]:
+    """Fuses the casts of the result, if every user casts it to the same narrower dtype."""
+    users = in_order(site.result.users)
     if users and all(is_cast(user) and rounds(user) for user in users):
         first, *others = (user.outputs[0] for user in users)
         if all(other.dtype == first.dtype for other in others):
-            gives = {**site.gives, **{Access.whole(other): "y" for other in others}}
-            yield dataclasses.replace(site, result=first, nodes=site.nodes | {*users}, gives=gives)
+            extras = {**site.extras, **{Access.whole(other): "y" for other in others}}
+            yield dataclasses.replace(
+                site, result=first, nodes=site.nodes | {*users}, extras=extras
+            )
 
 
-def grown(site: NormSite, taken: Container[JaxprNode]) -> NormSite:
-    """With every step around it that its kernel can do, and that no other site has taken."""
+def with_neighbours_fused(site: NormSite, taken: Container[JaxprNode]) -> NormSite:
+    """Fuses every neighbouring operation that the kernel supports, except those in `taken`."""
 
     def best(candidates: Iterator[NormSite]) -> NormSite | None:
         free = (c for c in candidates if not any(node in taken for node in c.nodes - site.nodes))
         return next((candidate for candidate in free if not candidate.obstacle()), None)
 
-    while larger := best(_steps_after(site)):
+    while larger := best(_fusions_after(site)):
         site = larger
-    while larger := best(_shifts_before(site)):
+    while larger := best(_fused_shifts(site)):
         site = larger
-    site = best(_steps_before(site)) or site
-    return best(_narrowed(site)) or site
+    site = best(_fused_sum(site)) or site
+    return best(_fused_casts(site)) or site

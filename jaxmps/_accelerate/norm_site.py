@@ -1,38 +1,39 @@
-"""A norm that was found, with all that it has taken in, and the call that replaces it."""
+"""A norm site, with the operations fused into it, and the call that replaces it."""
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from .._ops.activation import Activation
 from .._ops.norm import channel_api as norms
 from .._ops.norm import row_api as row_norms
 from .._ops.norm.moments import Moments
-from .digits import Digits, joined, size_of
-from .graph import JaxprNode, JaxprValue
+from .digits import Digits, flat_index, size_of
+from .graph import Arrays, JaxprNode, JaxprValue
 from .norm_forms import Form, channel_form, row_form
 from .properties import Property, arithmetic_type, reason_against
-from .replay import Arrays
-from .shifts import of_shifted
-from .sites import Operand, Site, described, moved
+from .sites import Operand, Site, described, rearranged
 from .views import Access, Chain
 
-_PARAMETERS = ("gamma", "beta", "mean", "variance")
-# Terms that are added to x and have a parameter's shape, such as a bias and a time embedding.
-SHIFTS = ("shift", "second shift")
-# A parameter is broadcast along its row. One that then nears x's size is no parameter.
-_SMALLEST_SHARE = 4
+_Results = jax.Array | tuple[jax.Array, Moments]
 
-_OF_IMAGES = {Property.FLOAT64, Property.MORE_VARYING, Property.RESIDUAL, Property.SHIFT}
-# By the kind of norm.
-_HONOURED = {
+_PARAMETERS = ("gamma", "beta", "mean", "variance")
+# A *shift* is added to x and has a parameter's shape, like a bias or a time embedding.
+SHIFTS = ("shift", "second shift")
+# A parameter is broadcast along the feature axes. x must still be this many times larger.
+_MIN_X_TO_PARAMETER_RATIO = 4
+
+_IMAGE_PROPERTIES = {Property.FLOAT64, Property.MORE_VARYING, Property.RESIDUAL, Property.SHIFT}
+# The properties that each kind of norm supports.
+_SUPPORTED = {
     "row": {Property.FLOAT64, Property.MORE_VARYING, Property.UNCENTRED, Property.SUM_BEFORE},
-    "instance": _OF_IMAGES,
-    "group": _OF_IMAGES,
-    "batch": _OF_IMAGES
+    "instance": _IMAGE_PROPERTIES,
+    "group": _IMAGE_PROPERTIES,
+    "batch": _IMAGE_PROPERTIES
     | {Property.GIVEN_STATISTICS, Property.RETURNED_STATISTICS}
     | {Property.NAMED_AXIS, Property.SPLIT_REDUCTION},
 }
@@ -40,21 +41,19 @@ _HONOURED = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NormSite(Site):
-    """`activation(gamma * standardised(x + branch + shifts) + beta + residual)`."""
+    """Computes `activation(gamma * standardised(x + branch + shifts) + beta + residual)`."""
 
-    arrays: Mapping[str, Chain]  # by the names of the functions' arguments
-    kept: Digits  # those of the result's position along which the statistics vary
+    arrays: Mapping[str, Chain]  # keyed by the argument names of jaxmps's functions
+    kept: Digits  # the digits of the result's index along which the statistics vary
     epsilon: float
     is_centred: bool = True
     axis_names: tuple[Hashable, ...] = ()
     activation: Activation = None
-    # The values that hold the mean, variance or count, the total of x and the branch, or y again.
-    gives: Mapping[Access, str] = dataclasses.field(default_factory=dict)
+    # The by-products, each with its name: "mean", "variance", "count", "total" (x + branch) or "y".
+    extras: Mapping[Access, str] = dataclasses.field(default_factory=dict)
     backend: str | None = None
-    own_nodes: frozenset[JaxprNode] = (
-        frozenset()
-    )  # of the call, if the program already has jaxmps here
-    channels_last: bool = False  # whether to move them there
+    own_nodes: frozenset[JaxprNode] = frozenset()  # set if the program already calls jaxmps here
+    channels_last: bool = False  # whether to transpose the channels to the last axis
 
     @property
     def is_frozen(self) -> bool:
@@ -69,13 +68,13 @@ class NormSite(Site):
         return self.nodes - self.own_nodes
 
     @property
-    def _of_formula(self) -> set[Property]:
-        """The properties that decide which kinds of norm could serve."""
+    def _formula_properties(self) -> set[Property]:
+        """The properties that decide which kinds of norm could compute it."""
         has = {
             Property.UNCENTRED: not self.is_centred,
             Property.NAMED_AXIS: bool(self.axis_names),
             Property.GIVEN_STATISTICS: self.is_frozen,
-            Property.RETURNED_STATISTICS: bool({*self.gives.values()} - {"y", "total"}),
+            Property.RETURNED_STATISTICS: bool({*self.extras.values()} - {"y", "total"}),
             Property.SUM_BEFORE: "branch" in self.arrays,
             Property.SHIFT: SHIFTS[0] in self.arrays,
             Property.RESIDUAL: "residual" in self.arrays,
@@ -83,7 +82,7 @@ class NormSite(Site):
         return {name for name, holds in has.items() if holds}
 
     def properties(self) -> set[Property]:
-        found = super().properties() | self._of_formula
+        found = super().properties() | self._formula_properties
         split = self.operands["x"].split_axes()
         is_kept = [any(d.overlaps(k) for d in axis for k in self.kept) for axis in split]
         most = 2**31 if self.form.kind == "row" else 2**32
@@ -97,22 +96,27 @@ class NormSite(Site):
         return found
 
     @property
-    def honoured(self) -> Set[Property]:
-        # All of a kernel's results vary wherever any operand does, which only y may.
-        return _HONOURED[self.form.kind] - ({Property.MORE_VARYING} if self.gives else set())
+    def supported(self) -> Set[Property]:
+        # Under shard_map, every result of a kernel varies over every axis that any operand does.
+        # That is right for y, but would change the type of a by-product.
+        return _SUPPORTED[self.form.kind] - ({Property.MORE_VARYING} if self.extras else set())
 
     def keeps_splits(self, devices: int) -> bool:
-        """The kernels keep only the leading axes split."""
+        """On an Auto mesh, the norms' kernels keep only the leading axes sharded."""
         return False
 
     def _forms(self) -> list[Form]:
-        """The kernel layouts that fit this norm's axes, the best first."""
+        """Returns the layouts that fit this norm's axes, best first."""
         varying = [self.arrays[name][-1].digits for name in _PARAMETERS if name in self.arrays]
         digits = [digit for digits in varying for digit in digits]
         rows = row_form(self.result.shape, self.kept, digits)
         channels = channel_form(self.result.shape, self.kept, digits, self.channels_last)
-        # Rows stay rows, unless only a batch norm has what they need.
-        if rows and rows.is_natural and self._of_formula <= _HONOURED["row"] | _OF_IMAGES:
+        # A natural row norm gets no other layout, unless it needs what only batch norm supports.
+        if (
+            rows
+            and rows.is_natural
+            and self._formula_properties <= _SUPPORTED["row"] | _IMAGE_PROPERTIES
+        ):
             return [rows]
         return [form for form in (channels, rows) if form]
 
@@ -126,14 +130,18 @@ class NormSite(Site):
             return None
         parameters = [operands[name] for name in (*_PARAMETERS, *SHIFTS) if name in operands]
         spanned = {i for i, axis in enumerate(form.axes) if any(p.spans(axis) for p in parameters)}
-        size = size_of(joined(form.axes[i] for i in spanned | {*form.feature_axes}))
-        is_small = spanned <= {*form.feature_axes} or size * _SMALLEST_SHARE <= self.result.size
+        size = size_of(flat_index(form.axes[i] for i in spanned | {*form.feature_axes}))
+        is_small = (
+            spanned <= {*form.feature_axes} or size * _MIN_X_TO_PARAMETER_RATIO <= self.result.size
+        )
         is_typed = all(Operand.of(access, form.axes) for access in self._outputs)
         return operands if is_small and is_typed and spanned <= {*form.parameter_axes} else None
 
     @functools.cached_property
     def _fit(self) -> tuple[Form, dict[str, Operand]] | None:
-        forms = (form for form in self._forms() if self._of_formula <= _HONOURED[form.kind])
+        forms = (
+            form for form in self._forms() if self._formula_properties <= _SUPPORTED[form.kind]
+        )
         fits = ((form, self._operands_in(form)) for form in forms)
         return next(((form, operands) for form, operands in fits if operands), None)
 
@@ -149,11 +157,11 @@ class NormSite(Site):
 
     @property
     def by_products(self) -> Sequence[JaxprValue]:
-        return [access.value for access in self.gives]
+        return [access.value for access in self.extras]
 
     @property
     def _outputs(self) -> list[Access]:
-        return [Access.whole(self.result), *self.gives]
+        return [Access.whole(self.result), *self.extras]
 
     def inputs(self) -> list[JaxprValue]:
         return [operand.value for operand in (self.operands["x"], *self.operands.values())]
@@ -162,8 +170,8 @@ class NormSite(Site):
         if self._fit:
             return super().obstacle()
         last = self._forms()[-1:]
-        unhonoured = {p for form in last for p in self._of_formula - _HONOURED[form.kind]}
-        return reason_against(unhonoured) or "no kernel supports its axes"
+        unsupported = {p for form in last for p in self._formula_properties - _SUPPORTED[form.kind]}
+        return reason_against(unsupported) or "no kernel supports its axes"
 
     @property
     def function(self) -> str:
@@ -181,9 +189,9 @@ class NormSite(Site):
     @property
     def replacement(self) -> str:
         activation = self.activation[0] if isinstance(self.activation, tuple) else self.activation
-        taken = [name for name in (SHIFTS[0], "residual") if name in self.arrays]
+        fused = [name for name in (SHIFTS[0], "residual") if name in self.arrays]
         return " + ".join(
-            [f"jaxmps.{self.function}", *taken, *[str(activation)] * bool(activation)]
+            [f"jaxmps.{self.function}", *fused, *[str(activation)] * bool(activation)]
         )
 
     def run(self, arrays: Arrays) -> Sequence[jax.Array]:
@@ -199,12 +207,39 @@ class NormSite(Site):
         if self.axis_names:
             options["axis_name"] = self.axis_names
         function = getattr(row_norms if form.kind == "row" else norms, self.function)
-        results = of_shifted(function, shifts, given, options) if shifts else function(**options)
+        results = (
+            _call_with_shifts(function, shifts, given, options) if shifts else function(**options)
+        )
         y, more = results if isinstance(results, tuple) else (results, None)
         named = dict(y=y) | (more._asdict() if isinstance(more, Moments) else dict(total=more))
-        made = [named[name] for name in ("y", *self.gives.values())]
+        made = [named[name] for name in ("y", *self.extras.values())]
         channels = [form.axes[axis] for axis in form.feature_axes]
         return [
-            moved(array, form.axes if array.ndim == len(form.axes) else channels, access)
+            rearranged(array, form.axes if array.ndim == len(form.axes) else channels, access)
             for array, access in zip(made, self._outputs, strict=True)
         ]
+
+
+def _call_with_shifts(
+    norm: Callable[..., _Results],
+    shifts: Sequence[jax.Array],
+    arrays: Mapping[str, jax.Array],
+    options: Mapping[str, object],
+) -> _Results:
+    """Calls `norm(**options)` as if the shifts were added to x, without storing that sum.
+
+    `arrays` holds those of the options that are arrays, all of x's rank.
+    """
+    real = jnp.result_type("float32", arrays["x"].dtype, *(term.dtype for term in shifts))
+    shift = sum((term.astype(real) for term in shifts[1:]), shifts[0].astype(real))
+    if "num_groups" in options:
+        return norms.shifted_group_norm(shift=shift, **options)  # type: ignore[arg-type]
+    if "mean" in arrays:
+        return norm(**{**options, "mean": arrays["mean"] - shift})
+    # Subtracting each channel's mean cancels the shift, unless the shift is not finite.
+    zero_or_nan = lax.stop_gradient(lax.sub(shift, shift))
+    results = norm(**{**options, "beta": arrays.get("beta", 0) + zero_or_nan})
+    if not isinstance(results, tuple):
+        return results
+    y, (mean, variance, count) = results
+    return y, Moments(mean + shift.ravel(), variance + zero_or_nan.ravel(), count)

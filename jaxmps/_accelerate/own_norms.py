@@ -1,4 +1,4 @@
-"""Reads jaxmps's own norms back from a program, so that they too can take in their neighbours."""
+"""Turns the program's own calls of jaxmps's norms into sites, to fuse their neighbours too."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ from .._ops.activation import Activation
 from .._ops.norm.channel_operations import Normalize, NormalizeBatch, NormalizeImage
 from .._ops.norm.moments import Moments
 from .._ops.norm.row_operation import RowNorm
-from .digits import Digit, Digits, counting, joined
+from .digits import Digit, Digits, flat_index, row_major
 from .graph import JaxprGraph, JaxprNode, JaxprValue
 from .norm_site import NormSite
 from .terms import axis_size
@@ -27,7 +27,7 @@ def _of_primitive(node: JaxprNode) -> NormSite | None:
         return None
     (inputs,), (y, *more) = call.arguments.unflatten(node.inputs), node.outputs
     spec = operation.spec
-    whole, axes = Access.whole(y), counting(y.shape)
+    whole, axes = Access.whole(y), row_major(y.shape)
     channel_axis = len(batch) + getattr(spec, "channel_axis", 0)
 
     arrays: dict[str, Chain] = {}
@@ -39,21 +39,20 @@ def _of_primitive(node: JaxprNode) -> NormSite | None:
             assert access
             arrays[name] = chain(access, exact=True)
 
-    gives: dict[Access, str] = {}
+    extras: dict[Access, str] = {}
     if isinstance(operation, RowNorm):
-        kept = joined(axes[:-1])
-        gives = {Access.whole(total): "total" for total in more}
-        if gives:
+        kept = flat_index(axes[:-1])
+        extras = {Access.whole(total): "total" for total in more}
+        if extras:
             arrays |= {name: arrays[name][:1] for name in ("x", "branch")}
     elif isinstance(operation, Normalize):
         kept = axes[channel_axis]
     else:
-        kept = joined([*axes[: len(batch)], _groups(axes[channel_axis], operation.spec.group_size)])
-        gives = _moments(more, kept)
-    activations: dict[str, Activation] = {
-        "identity": None,
-        "leaky_relu": ("leaky_relu", spec.negative_slope),
-    }
+        groups = _groups(axes[channel_axis], operation.spec.group_size)
+        kept = flat_index([*axes[: len(batch)], groups])
+        extras = _moments(more, kept)
+    leaky_relu = ("leaky_relu", spec.negative_slope)
+    activations: dict[str, Activation] = {"identity": None, "leaky_relu": leaky_relu}
     return NormSite(
         origin=node,
         result=y,
@@ -63,7 +62,7 @@ def _of_primitive(node: JaxprNode) -> NormSite | None:
         epsilon=spec.epsilon,
         is_centred=getattr(spec, "centred", True),
         activation=activations.get(spec.activation, spec.activation),
-        gives=gives,
+        extras=extras,
         backend=call.request and call.request.name,
         own_nodes=frozenset([node]),
     )
@@ -80,17 +79,16 @@ def _moments(values: Sequence[JaxprValue], kept: Digits) -> dict[Access, str]:
 
 
 def _named_axes(node: JaxprNode) -> list[Hashable] | None:
-    """Those over which it is a collective. None if only over some of the devices."""
+    """Returns the axes over which the node is a collective. None if it uses index groups."""
     if node.params.get("axis_index_groups"):
         return None
     if node.op == "jaxmps_reduce_over":
         return [node.params["axis_name"]]
-    axes = node.params["axes"] if node.op in ("psum", "psum_invariant") else ()
-    return [name for name in axes if not isinstance(name, int)]
+    return node.named_axes
 
 
 def _over_named_axes(graph: JaxprGraph, normalize: NormSite, call: JaxprNode) -> NormSite | None:
-    """`named_axes.train` measures, merges and then normalises, as one call."""
+    """Makes one site of `named_axes.train`, which measures, merges statistics and normalises."""
     nodes = [node for node in graph.nodes if call in node.calls]
     names = [*map(_named_axes, nodes)]
     mean = normalize.arrays["mean"][0]
@@ -100,14 +98,14 @@ def _over_named_axes(graph: JaxprGraph, normalize: NormSite, call: JaxprNode) ->
     sizes = {
         n: axis_size(node, n) for node, own in zip(nodes, names, strict=True) for n in own or ()
     }
-    # A `vmap` within the program that maps no operand leaves no axis behind, but was counted.
+    # An inner `vmap` that maps no operand counts in `spec.elements`, but leaves no axis to find.
     if spec.elements * mean.value.size != normalize.result.size * math.prod(sizes.values()):
         return None
     arrays = {n: c for n, c in normalize.arrays.items() if n not in ("mean", "variance")}
     ends = {access.value for found in arrays.values() for access in found}
     views = {user for user in nodes if {*user.outputs} <= ends}
-    gives = _moments(call.outputs[1:], normalize.kept)
-    if any(access.value.size != mean.value.size for access in gives):
+    extras = _moments(call.outputs[1:], normalize.kept)
+    if any(access.value.size != mean.value.size for access in extras):
         return None
     so_far = frozenset(node for node in nodes if node.position <= normalize.origin.position)
     return dataclasses.replace(
@@ -115,7 +113,7 @@ def _over_named_axes(graph: JaxprGraph, normalize: NormSite, call: JaxprNode) ->
         nodes=so_far - views,
         own_nodes=so_far,
         arrays=arrays,
-        gives=gives,
+        extras=extras,
         axis_names=tuple(sizes),
     )
 

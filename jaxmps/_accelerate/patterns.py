@@ -1,10 +1,10 @@
-"""Finds, in a traced program, a formula that is written in ordinary JAX.
+"""Finds a formula, written in ordinary JAX, in a traced program.
 
-A pattern is a function that writes its formula out: plugins replace functions of `jax.nn`, so it
-calls none. Its positional parameters stand for arrays, which are floats but for
-`_DTYPES`, and its keyword-only ones for constants. It matches whatever does the same arithmetic,
-in any order of commutative operands and with any views between. The match records which elements
-of each array were read, from which a rule learns the axes.
+A *pattern* is a function that spells its formula out. It must not call `jax.nn`, whose functions
+plugins replace. Its positional parameters stand for arrays, which are floats unless `_DTYPES` says
+otherwise, and its keyword-only parameters stand for constants. It matches any code that does the
+same arithmetic, with commutative operands in any order and any views in between. The match records
+which elements of each array were read, and a rule works out the axes from that.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from typing import NamedTuple
 import jax
 from jax.extend.core import Primitive
 
-from .digits import Digit, Digits, cut, joined, size_of
+from .digits import Digit, Digits, flat_index, size_of, split_at
 from .graph import JaxprGraph, JaxprValue
 from .terms import COMMUTATIVE, Factor, Reduction, factors, holds, terms
 from .views import Access, Chain, chain
@@ -28,6 +28,7 @@ Pattern = Callable[..., jax.Array]
 _SHAPE = (3, 3)
 _DTYPES = {"indices": "int32", "flag": "bool"}
 
+# These primitives appear only in patterns, which are traced but never run.
 _either_p = Primitive("either")
 _either_p.def_abstract_eval(lambda first, *_: first)
 _label_p = Primitive("label")
@@ -35,50 +36,50 @@ _label_p.def_abstract_eval(lambda array, name: array)
 
 
 def either(*choices: jax.Array) -> jax.Array:
-    """Matches any of them. A product outside does not merge with products inside."""
+    """Matches any one of the choices. A product outside it is not merged with products inside."""
     return _either_p.bind(*choices)
 
 
 def label(name: str, array: jax.Array) -> jax.Array:
-    """Lets a rule ask which value of the program this was."""
+    """Names an intermediate value, so that a rule can look it up in the match."""
     return _label_p.bind(array, name=name)
 
 
-def _operation(name: str) -> Callable[[jax.Array], jax.Array]:
+def _marker(name: str) -> Callable[[jax.Array], jax.Array]:
     primitive = Primitive(name)
     primitive.def_abstract_eval(lambda array: array)
     return primitive.bind
 
 
-# These match the functions with derivative rules of their own that calls.py knows by those names.
-relu, relu6, gelu = map(_operation, ("relu", "relu6", "gelu"))
+# These match the custom-derivative functions that graph.py turns into operations of these names.
+relu, relu6, gelu = map(_marker, ("relu", "relu6", "gelu"))
 
 
-class _Part(NamedTuple):
-    """A pattern, or a part of one."""
+class _PatternNode(NamedTuple):
+    """A node of a parsed pattern's expression tree."""
 
     op: str
-    operands: "Sequence[_Part]" = ()
+    operands: "Sequence[_PatternNode]" = ()
     name: str = ""
     number: float = 0
     exponents: Sequence[float] = ()
 
 
 def _product(access: Access, exponent: float) -> list[Factor]:
-    """All the factors of a pattern's product."""
+    """Flattens a pattern's nested products into one list of factors."""
     access = chain(access)[-1]
-    parts = [] if next(terms(access), _Part("")).op == "mean" else factors(access)
+    parts = [] if next(terms(access), _PatternNode("")).op == "mean" else factors(access)
     if not parts or (len(parts) > 1 and exponent % 1):
         return [(access, exponent)]
     return [factor for part, power in parts for factor in _product(part, power * exponent)]
 
 
 @functools.cache
-def _parsed(pattern: Pattern) -> _Part:
+def _parsed(pattern: Pattern) -> _PatternNode:
     parameters = inspect.signature(pattern).parameters
     numbers = {name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
 
-    def stand_in(name: str) -> jax.ShapeDtypeStruct:
+    def example(name: str) -> jax.ShapeDtypeStruct:
         if name in _DTYPES:
             return jax.ShapeDtypeStruct(_SHAPE[:1], _DTYPES[name])
         return jax.ShapeDtypeStruct(() if name in numbers else _SHAPE, "float64")
@@ -87,39 +88,39 @@ def _parsed(pattern: Pattern) -> _Part:
         return pattern(**dict(zip(parameters, arrays, strict=True)))
 
     with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"), jax.disable_jit(False):
-        graph = JaxprGraph(jax.make_jaxpr(by_position)(*map(stand_in, parameters)))
+        graph = JaxprGraph(jax.make_jaxpr(by_position)(*map(example, parameters)))
     names = dict(zip(graph.inputs, parameters, strict=True))
 
-    def parse(access: Access) -> _Part:
+    def parse(access: Access) -> _PatternNode:
         value = (access := chain(access)[-1]).value
         if value in names:
-            return _Part("number" if names[value] in numbers else "array", name=names[value])
+            return _PatternNode("number" if names[value] in numbers else "array", name=names[value])
         if value.constant is not None:
-            return _Part("constant", number=value.constant)
+            return _PatternNode("constant", number=value.constant)
         node = value.producer
         assert node
         if node.op in ("either", "label", "iota"):
             operands = [parse(Access.whole(operand)) for operand in node.inputs]
-            return _Part(node.op, operands, node.params.get("name", node.op))
+            return _PatternNode(node.op, operands, node.params.get("name", node.op))
         parts, exponents = zip(*_product(access, 1), strict=True)
         if exponents != (1,):
-            return _Part("product", [*map(parse, parts)], exponents=exponents)
+            return _PatternNode("product", [*map(parse, parts)], exponents=exponents)
         term = next(terms(access))
-        return _Part(term.op, [*map(parse, term.operands)])
+        return _PatternNode(term.op, [*map(parse, term.operands)])
 
     return parse(Access.whole(graph.results[0]))
 
 
 class Use(NamedTuple):
-    """One place at which a name of the pattern stands."""
+    """One occurrence of a name of the pattern, and what it matched in the program."""
 
     name: str
     chain: Chain
-    reduction: Reduction | None  # the innermost around it
+    reduction: Reduction | None  # the innermost reduction around it
 
 
-def _placed(digits: Digits) -> dict[Digit, int]:
-    """The stride of each digit that comes from the result's position."""
+def _strides(digits: Digits) -> dict[Digit, int]:
+    """Returns the array's stride for each digit that comes from the result's index."""
     return {d: size_of(digits[i + 1 :]) for i, d in enumerate(digits) if d.counter == 0}
 
 
@@ -139,41 +140,41 @@ class Match:
         return float(constant)
 
     def shared(self, name: str) -> list[Use]:
-        """The name's uses, each from the first value that all of them read."""
+        """Returns the name's uses, with each chain starting at the first value common to all."""
         uses = self.all(name)
         common = set.intersection(*({access.value for access in use.chain} for use in uses))
         starts = ([a.value in common for a in use.chain].index(True) for use in uses)
         return [use._replace(chain=use.chain[i:]) for use, i in zip(uses, starts, strict=True)]
 
     def array(self, name: str) -> Chain | None:
-        """None if the name is absent, or its uses read different elements."""
+        """Returns the array bound to the name. None if it has no use, or its uses differ."""
         uses = self.shared(name) if self.all(name) else []
         return uses[0].chain if len({use.chain[0].digits for use in uses}) == 1 else None
 
     def kept(self, name: str) -> Digits | None:
-        """The digits of the result's position that every reduction of the array keeps.
+        """Returns the digits of the result's index that the array's reductions do not reduce.
 
-        None unless they all sum the same elements, each once, and any use outside them reads one of
-        those elements.
+        Returns None unless all the reductions sum the same elements, once each, and any use outside
+        them reads one of those elements.
         """
         uses = self.shared(name)
         inside = {(use.reduction, use.chain[0].digits) for use in uses if use.reduction}
         outside = {use.chain[0].digits for use in uses if not use.reduction}
         if len(inside) != len(dict(inside)) or len(outside) > 1:
             return None
-        kept = _placed(next(iter(inside))[1])
+        kept = _strides(next(iter(inside))[1])
         for reduction, digits in inside:
             summed = [digit for digit in digits if digit.counter != 0]
             is_whole = size_of(summed) == reduction.count
             if not is_whole or any(d.counter != reduction.counter for d in summed):
                 return None
-            if _placed(digits) != kept:
+            if _strides(digits) != kept:
                 return None
         for digits in outside:
-            pieces = cut(digits, [*kept])
-            if pieces is None or not kept.items() <= _placed(pieces).items():
+            pieces = split_at(digits, [*kept])
+            if pieces is None or not kept.items() <= _strides(pieces).items():
                 return None
-        return joined([tuple(sorted(kept, reverse=True))])
+        return flat_index([tuple(sorted(kept, reverse=True))])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,7 +182,7 @@ class _Matcher:
     stops: Container[JaxprValue]
 
     def match(
-        self, part: _Part, access: Access, found: Match, within: Reduction | None
+        self, part: _PatternNode, access: Access, found: Match, within: Reduction | None
     ) -> Iterator[Match]:
         if part.op == "array":
             use = Use(part.name, chain(access, self.stops, exact=True), within)
@@ -212,9 +213,9 @@ class _Matcher:
                 yield from self._match_all(part.operands, operands, found, reduction or within)
 
     def _readings(
-        self, part: _Part, access: Access
+        self, part: _PatternNode, access: Access
     ) -> Iterator[tuple[Sequence[Access], Reduction | None]]:
-        """The value's operands, in each order in which they could be the part's."""
+        """Yields the value's operands, in each order in which they could match the part's."""
         if part.op == "product":
             for product in self._products(access, 1, len(part.operands)):
                 if sorted(exponent for _, exponent in product) == sorted(part.exponents):
@@ -229,7 +230,7 @@ class _Matcher:
                     yield term.operands[::-1], term.reduction
 
     def _products(self, access: Access, exponent: float, most: int) -> Iterator[list[Factor]]:
-        """Each way to write a power of the value with up to that many factors."""
+        """Yields each way to write a power of the value with at most `most` factors."""
         yield [(access, exponent)]
         deepest = chain(access, self.stops)[-1]
         parts = [] if deepest.value in self.stops else factors(deepest)
@@ -243,7 +244,7 @@ class _Matcher:
 
     def _match_all(
         self,
-        parts: Sequence[_Part],
+        parts: Sequence[_PatternNode],
         operands: Sequence[Access],
         found: Match,
         within: Reduction | None,
@@ -256,5 +257,5 @@ class _Matcher:
 
 
 def matches(pattern: Pattern, access: Access, stops: Container[JaxprValue] = ()) -> Iterator[Match]:
-    """It does not look into how the values in `stops` were made."""
+    """Yields each match of the pattern at the access. Values in `stops` are treated as leaves."""
     return _Matcher(stops).match(_parsed(pattern), access, Match(), None)

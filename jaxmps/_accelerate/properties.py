@@ -1,9 +1,9 @@
-"""What a site may have beyond plain arithmetic on one device, and how to read that from a program.
+"""Finds the *properties* of a site: whatever it has beyond plain arithmetic on one device.
 
-A formula's match says nothing about named axes, shardings, types or an operation's options, since
-matching looks through them. So they are read here from every node of a site, and each replacement
-lists those that it honours. A site with any other stays as it is, and so does one with an option
-that this file has never heard of.
+Pattern matching ignores named axes, shardings, dtypes and the options of operations, so a match
+does not prove that a replacement means the same. This module reads those from every node of a site,
+and each replacement lists the ones that it supports. A site with any other property is not
+replaced, and neither is one with an option that this module does not know.
 """
 
 import enum
@@ -17,7 +17,7 @@ from .graph import JaxprNode, JaxprValue
 
 
 class Property(enum.Enum):
-    """Each value is the reason that `explain` gives if the replacement does not honour it."""
+    """Each value is the reason that `explain` gives if the replacement does not support it."""
 
     UNKNOWN_OPTION = "it has an option or a placement that no kernel supports"
     TOO_LONG = "it reduces over more elements than a kernel can count"
@@ -37,11 +37,11 @@ class Property(enum.Enum):
     RESIDUAL = "layer and RMS norm cannot fuse a residual after them"
 
 
-def reason_against(unhonoured: Set[Property]) -> str | None:
-    return next((known.value for known in Property if known in unhonoured), None)
+def reason_against(unsupported: Set[Property]) -> str | None:
+    return next((known.value for known in Property if known in unsupported), None)
 
 
-# The parameters whose meaning terms.py, views.py or a site reads. Any other must be off.
+# The parameters whose meaning terms.py, views.py or a site reads. Any other must be unset.
 _UNDERSTOOD = {
     *("axes", "axis", "broadcast_dimensions", "dimension", "dimension_numbers", "dimensions"),
     *("dtype", "fill_value", "indices_are_sorted", "limit_indices", "mode", "new_dtype"),
@@ -50,44 +50,39 @@ _UNDERSTOOD = {
     # These show in the results' types, which are read below.
     *("concrete_mesh", "dst_sharding", "out_sharding", "sharding"),
 }
-# calls.py has vouched for these, whose parameters are programs and rules.
+# The parameters of these are programs and derivative rules, which graph.py has checked.
 _CALLS = ("gelu", "relu", "relu6")
 
 
-def _is_off(option: object) -> bool:
+def _is_unset(option: object) -> bool:
     return option is None or option is False or option == ()
 
 
 def has_unknown_option(node: JaxprNode, root: JaxprNode) -> bool:
-    """`root` is the node in whose place, and with whose metadata, the replacement would run."""
+    """`root` is the node whose position and metadata the replacement would take."""
     context = node.equation.ctx
     is_annotated = context.xla_metadata != root.equation.ctx.xla_metadata
     if is_annotated or getattr(context, "compute_type", None):
         return True
     options = (value for name, value in node.params.items() if name not in _UNDERSTOOD)
-    return node.op not in _CALLS and not all(map(_is_off, options))
+    return node.op not in _CALLS and not all(map(_is_unset, options))
 
 
 def _is_placed_specially(value: JaxprValue) -> bool:
-    """In the host's memory, or waiting for a sum over devices."""
+    """Whether it is in host memory, or has a sharding with reduced or unreduced axes."""
     manual, spec = value.type.manual_axis_type, value.type.sharding.spec
     is_unreduced = manual.unreduced or manual.reduced or spec.unreduced or spec.reduced
     return bool(is_unreduced) or value.type.memory_space != jax.memory.Space.Device
 
 
-def _values_of(nodes: Iterable[JaxprNode]) -> list[JaxprValue]:
-    every = (value for node in nodes for value in (*node.inputs, *node.outputs))
-    return [value for value in every if value.constant is None]
-
-
 def arithmetic_type(nodes: Iterable[JaxprNode]) -> np.dtype:
-    """The type in which a replacement must compute to lose none of the nodes' digits."""
+    """Returns the dtype in which a replacement must compute to be as accurate as the nodes."""
     is_double = any(value.dtype == "float64" for node in nodes for value in node.outputs)
     return np.dtype("float64" if is_double else "float32")
 
 
 def auto_devices(root: JaxprNode, values: Iterable[JaxprValue]) -> int:
-    """The size of the Auto mesh that the values are on, or that was set at the node, or else 1."""
+    """Returns the size of the Auto mesh that the values or the node are on, or else 1."""
     with root.equation.ctx.manager:
         meshes = {jax.sharding.get_abstract_mesh(), *(v.type.sharding.mesh for v in values)}
     return max(math.prod(mesh.shape[name] for name in mesh.auto_axes) for mesh in meshes)
@@ -97,15 +92,14 @@ def properties_of(nodes: Collection[JaxprNode], source: JaxprValue) -> Iterator[
     """`source` is the array that the site normalises, or from which its logits come."""
     varying = source.type.manual_axis_type.varying
     for node in nodes:
-        if node.op in ("psum", "psum_invariant"):
-            names = {name for name in node.params["axes"] if not isinstance(name, int)}
-            if names:
-                yield Property.NAMED_AXIS
-            if node.op == "psum_invariant" and not names <= varying:
-                yield Property.SUM_OF_COPIES
+        if node.named_axes:
+            yield Property.NAMED_AXIS
+        if node.op == "psum_invariant" and not varying.issuperset(node.named_axes):
+            yield Property.SUM_OF_COPIES
         if node.op == "reshard" and node.outputs[0].size >= source.size:
             yield Property.RESHARDED
-    for value in _values_of(nodes):
+    values = (value for node in nodes for value in (*node.inputs, *node.outputs))
+    for value in (value for value in values if value.constant is None):
         if _is_placed_specially(value):
             yield Property.UNKNOWN_OPTION
         if not value.type.manual_axis_type.varying <= varying:

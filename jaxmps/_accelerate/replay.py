@@ -1,24 +1,20 @@
-"""Runs a graph as JAX operations again, with some of its nodes replaced."""
+"""Evaluates a graph as JAX operations again, with some of its nodes replaced."""
 
 import collections
 import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from typing import cast
 
 import jax
 from jax.core import ShapedArray
 from jax.extend import source_info_util
 
 from .._jax.sharding import sharded_like, vary_over
-from .calls import Program, source_of
 from .choice_by_use import choice_by_use
-from .graph import JaxprGraph, JaxprNode, JaxprValue, body_of_call
+from .graph import Arrays, JaxprGraph, JaxprNode, JaxprValue, Program, body_in, in_order, source_of
 
-Arrays = dict[JaxprValue, jax.Array]
-
-# The parameters that hold the programs of each operation that can be entered.
+# For each primitive that the search enters, the parameters that hold its inner programs.
 _BODIES = {
     "closed_call": ["call_jaxpr"],
     "cond": ["branches"],
@@ -28,13 +24,13 @@ _BODIES = {
     "shard_map": ["jaxpr"],
     "while": ["cond_jaxpr", "body_jaxpr"],
 }
-# Casts, broadcasts and a one-hot encoding of an operand take fewer operations than this.
-_DEEPEST_VIEW = 8
+# The casts, broadcasts and one-hot encoding of an operand take fewer operations than this.
+_MAX_RECOMPUTE_DEPTH = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
-    """Runs in the place, and under the names, of `node`."""
+    """Computes `outputs` from `inputs`, at `node`'s position and with its source information."""
 
     node: JaxprNode
     inputs: Sequence[JaxprValue]
@@ -43,7 +39,7 @@ class Step:
 
 
 def bodies_of(node: JaxprNode) -> list[Program]:
-    """The programs of a loop, branch or the like, which `with_bodies` can replace."""
+    """Returns the inner programs of a loop, branch or call, which `with_bodies` can replace."""
     programs = [node.params[name] for name in _BODIES.get(node.op, ())]
     return [*programs[0]] if node.op == "cond" else programs
 
@@ -54,8 +50,8 @@ def bind(node: JaxprNode, operands: Sequence[jax.Array], **changes: object) -> l
     return results if primitive.multiple_results else [results]
 
 
-def conformed(array: jax.Array, like: ShapedArray) -> jax.Array:
-    """With that dtype and sharding, and varying over the same axes of a `shard_map`."""
+def cast_like(array: jax.Array, like: ShapedArray) -> jax.Array:
+    """Gives the array that dtype and sharding, and the same varying axes of a `shard_map`."""
     return vary_over(sharded_like(array.astype(like.dtype), like), like.manual_axis_type.varying)
 
 
@@ -63,45 +59,45 @@ def _unchanged(node: JaxprNode) -> Step:
     return Step(node, node.inputs, node.outputs, lambda a: bind(node, [a[v] for v in node.inputs]))
 
 
-def _recipe(
-    value: JaxprValue, given: Set[JaxprValue], depth: int = _DEEPEST_VIEW
+def _nodes_to_recompute(
+    value: JaxprValue, given: Set[JaxprValue], depth: int = _MAX_RECOMPUTE_DEPTH
 ) -> set[JaxprNode] | None:
-    """The few nodes that make a value from the given ones and constants. None if it takes more."""
+    """Returns the nodes that compute a value from `given` and constants, if there are few."""
     if value in given or not (node := value.producer):
         return set() if value in given or value.constant is not None else None
     if depth == 0 or node.equation.effects:
         return None
     nodes = {node}
     for operand in node.inputs:
-        if (more := _recipe(operand, given, depth - 1)) is None:
+        if (more := _nodes_to_recompute(operand, given, depth - 1)) is None:
             return None
         nodes |= more
     return nodes
 
 
-def beside_original(
+def with_original(
     step: Step,
     nodes: Set[JaxprNode],
-    known: Mapping[JaxprValue, object],
+    constants: Arrays,
     needs_gradient: bool,
     keeps_splits: Callable[[int], bool],
 ) -> Step:
-    """Runs the step or the nodes that it replaces, as choice_by_use.py decides."""
-    # Reverse mode saves every input. So what only the original reads, such as a one-hot array, is
-    # made again from the step's own inputs.
+    """Pairs a step with the nodes that it replaces, so that `choice_by_use` can run either."""
+    # Reverse mode saves every input. So a value that only the original reads, such as a one-hot
+    # array, is recomputed from the step's own inputs instead of becoming one more.
     inputs, needed = dict.fromkeys(step.inputs), {*nodes}
-    for node in sorted(nodes, key=lambda node: node.position):
+    for node in in_order(nodes):
         for value in (value for value in node.inputs if value.producer not in nodes):
-            if (recipe := _recipe(value, {*step.inputs})) is None:
+            if (recipe := _nodes_to_recompute(value, {*step.inputs})) is None:
                 inputs[value] = None
             needed |= recipe or set()
     read = (value for node in needed for value in node.inputs if value not in inputs)
-    constants = {value: known[value] for value in read if value in known}
+    literals = {value: constants[value] for value in read if value in constants}
 
     def original(*operands: jax.Array) -> list[jax.Array]:
-        arrays = cast(Arrays, constants) | dict(zip(inputs, operands, strict=True))
-        for node in sorted(needed, key=lambda node: node.position):
-            # A call with a derivative rule of its own must run whole to keep that rule.
+        arrays = literals | dict(zip(inputs, operands, strict=True))
+        for node in in_order(needed):
+            # An inlined `custom_jvp` call must run as a whole, to keep its derivative rule.
             node = next((call for call in node.calls if call.op == "transparent"), node)
             if arrays.keys() >= {*node.outputs}:
                 continue
@@ -113,13 +109,8 @@ def beside_original(
         return step.run(dict(zip(inputs, operands, strict=True)))
 
     def run(arrays: Arrays) -> list[jax.Array]:
-        return choice_by_use(
-            *(arrays[value] for value in inputs),
-            plain=original,
-            fast=replacement,
-            needs_gradient=needs_gradient,
-            keeps_splits=keeps_splits,
-        )
+        operands = [arrays[value] for value in inputs]
+        return choice_by_use(operands, original, replacement, needs_gradient, keeps_splits)
 
     return Step(step.node, [*inputs], step.outputs, run)
 
@@ -129,11 +120,9 @@ def with_bodies(node: JaxprNode, bodies: Sequence["Replay"]) -> Step:
 
     def run(arrays: Arrays) -> Sequence[jax.Array]:
         operands = [arrays[value] for value in node.inputs]
-        # Only their own functions give these two the setting in which their bodies are traced.
+        # The bodies of these two must be traced in a context that only the public functions set up.
         if node.op == "shard_map":
-            options = {
-                name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")
-            }
+            options = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
             names = params["newly_manual_axes"]
             return jax.shard_map(bodies[0].function(), axis_names=names, **options)(*operands)
         if node.op == "remat2":
@@ -150,8 +139,8 @@ def with_bodies(node: JaxprNode, bodies: Sequence["Replay"]) -> Step:
 
 
 @contextlib.contextmanager
-def _setting_of(node: JaxprNode) -> Iterator[None]:
-    """Its names, source line, mesh and metadata."""
+def _context_of(node: JaxprNode) -> Iterator[None]:
+    """Restores the node's name scopes, source line, mesh and XLA metadata."""
     source = node.equation.source_info
     names = source_info_util.current_name_stack() + source.name_stack
     with (
@@ -162,43 +151,47 @@ def _setting_of(node: JaxprNode) -> Iterator[None]:
 
 
 class Replay:
-    """`steps` stand for their nodes, and `replaced` has every node whose work they take over.
+    """A graph in which `steps` run instead of the `replaced` nodes.
 
-    A step may also give values from before its place. Their users then wait for it.
+    A step may also produce values that the program computed earlier, such as a norm's statistics.
+    The users of those values are then moved after the step.
     """
 
     def __init__(self, graph: JaxprGraph, steps: Sequence[Step], replaced: Set[JaxprNode]) -> None:
         self.graph = graph
         self._changed_calls = {call for node in replaced for call in node.calls}
         self._readers: Mapping[JaxprValue, set[Step]] = collections.defaultdict(set)
-        self._steps = self._needed({step.node: step for step in steps})
+        self._steps = self._schedule({step.node: step for step in steps})
 
-    def _needed(self, replacements: Mapping[JaxprNode, Step]) -> list[Step]:
-        """In an order in which they can run."""
-        makers = {value: step for step in replacements.values() for value in step.outputs}
-        at_node = dict(replacements)
+    def _schedule(self, replacements: Mapping[JaxprNode, Step]) -> list[Step]:
+        """Returns the steps that the results and side effects need, in dependency order."""
+        producers = {value: step for step in replacements.values() for value in step.outputs}
         pending = [n for n in self.graph.nodes if n.has_effects]
         needed: dict[JaxprNode, Step] = {}
 
-        def maker_of(value: JaxprValue) -> list[JaxprNode]:
-            node = makers[value].node if value in makers else value.producer
+        def producer_of(value: JaxprValue) -> list[JaxprNode]:
+            node = producers[value].node if value in producers else value.producer
             return [node] if node else []
 
-        pending += [node for value in self.graph.results for node in maker_of(value)]
+        pending += [node for value in self.graph.results for node in producer_of(value)]
         while pending:
             if (node := pending.pop()) not in needed:
-                needed[node] = step = at_node.get(node) or _unchanged(node)
+                needed[node] = step = replacements.get(node) or _unchanged(node)
                 for value in step.inputs:
                     self._readers[value].add(step)
-                    pending += maker_of(value)
+                    pending += producer_of(value)
 
         ordered: dict[JaxprNode, Step] = {}
         waiting: list[JaxprNode] = []
-        for node in sorted(needed, key=lambda node: node.position):
-            candidates, waiting = ([node, *waiting], []) if node in at_node else ([node], waiting)
+        for node in in_order(needed):
+            candidates, waiting = (
+                ([node, *waiting], []) if node in replacements else ([node], waiting)
+            )
             for next_node in candidates:
                 step = needed[next_node]
-                if all(maker in ordered for value in step.inputs for maker in maker_of(value)):
+                if all(
+                    producer in ordered for value in step.inputs for producer in producer_of(value)
+                ):
                     ordered[next_node] = step
                 else:
                     waiting.append(next_node)
@@ -207,24 +200,24 @@ class Replay:
 
     def function(self) -> Callable[..., tuple[jax.Array, ...]]:
         def accelerated(*operands: jax.Array) -> tuple[jax.Array, ...]:
-            arrays = {**self.graph.known, **dict(zip(self.graph.inputs, operands, strict=True))}
-            self._run(self._steps, arrays, 0)  # type: ignore[arg-type]
-            return tuple(arrays[value] for value in self.graph.results)  # type: ignore[misc]
+            arrays = self.graph.constants | dict(zip(self.graph.inputs, operands, strict=True))
+            self._run(self._steps, arrays, 0)
+            return tuple(arrays[value] for value in self.graph.results)
 
         return accelerated
 
     def _run(self, steps: Sequence[Step], arrays: Arrays, depth: int) -> None:
         for calls, group in itertools.groupby(steps, lambda s: s.node.calls[depth : depth + 1]):
             if calls:
-                with _setting_of(calls[0]):
+                with _context_of(calls[0]):
                     self._run_call(calls[0], [*group], arrays, depth)
                 continue
             for step in group:
-                with _setting_of(step.node):
+                with _context_of(step.node):
                     arrays.update(zip(step.outputs, step.run(arrays), strict=True))
 
     def _run_call(self, call: JaxprNode, steps: Sequence[Step], arrays: Arrays, depth: int) -> None:
-        """Closes an opened call again: as it was, or else as a new `jit` of the same name."""
+        """Runs an inlined call as a call again: the original, or a new `jit` of the same name."""
         own = {*steps}
         made = (value for step in steps for value in step.outputs)
         wanted = [v for v in made if v.is_result or not self._readers[v] <= own]
@@ -239,5 +232,5 @@ class Replay:
             self._run(steps, inside, depth + 1)
             return [inside[value] for value in wanted]
 
-        body.__name__ = call.params.get("name") or source_of(body_of_call(call))[0]
+        body.__name__ = call.params.get("name") or source_of(body_in(call.params))[0]
         arrays.update(zip(wanted, jax.jit(body)(), strict=True))

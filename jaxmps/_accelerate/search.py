@@ -1,27 +1,17 @@
-"""Goes through a program and the programs within it, and decides what to replace."""
+"""Walks a program and the programs nested in it, finds the sites, and decides which to replace."""
 
 import dataclasses
-from typing import NamedTuple
 
 from . import costs
-from .calls import Program
 from .cross_entropy import LossSite, cross_entropy_at
-from .graph import JaxprGraph, JaxprNode, body_of_call
+from .graph import JaxprGraph, JaxprNode, Program, body_in
 from .head import HeadSite, head_around
-from .near_misses import near_miss_at
-from .norm_rules import grown, norm_at
+from .norm_rules import norm_at, with_neighbours_fused
 from .norm_site import NormSite
 from .own_norms import own_norm_at
-from .replay import Replay, Step, beside_original, bodies_of, with_bodies
+from .replay import Replay, Step, bodies_of, with_bodies, with_original
+from .report import Finding, near_miss_at
 from .sites import Site
-
-
-class Finding(NamedTuple):
-    path: tuple[JaxprNode, ...]  # from the outermost loop or call to the operation itself
-    title: str
-    outcome: str  # what it became, or why it stayed
-    is_replaced: bool = False
-    needs_gradient: bool = False  # whether it is replaced only if it is differentiated
 
 
 def _has_symbolic_size(graph: JaxprGraph) -> bool:
@@ -30,7 +20,11 @@ def _has_symbolic_size(graph: JaxprGraph) -> bool:
 
 
 class Search:
-    """`limits` are None where nothing would gain. With a `veto`, sites are only listed."""
+    """The sites of one program.
+
+    `limits` is None on a device without kernels. `veto` is a reason to replace nothing, in which
+    case the sites are only listed.
+    """
 
     def __init__(
         self, program: Program, limits: costs.Limits | None, veto: str | None = None
@@ -43,26 +37,26 @@ class Search:
         self._origins: set[JaxprNode] = set()
         self.findings: list[Finding] = []
         if _has_symbolic_size(self._graph):
-            self._note(self._graph.nodes[0], "everything here", "some sizes are symbolic")
+            self._record(self._graph.nodes[0], "everything here", "some sizes are symbolic")
             return
         for node in self._graph.nodes:
             if node not in self._seen:
                 self._visit(node)
         for node in self._graph.nodes:
             if node not in self._seen and (found := near_miss_at(node)):
-                self._note(node, *found)
+                self._record(node, *found)
         self.findings.sort(key=lambda f: next(n.position for n in f.path if n.position >= 0))
 
     def replay(self) -> Replay:
         return Replay(self._graph, self._steps, self._replaced)
 
-    def _note(self, node: JaxprNode, title: str, outcome: str, **flags: bool) -> None:
+    def _record(self, node: JaxprNode, title: str, outcome: str, **flags: bool) -> None:
         self.findings.append(Finding((*node.calls, node), title, outcome, **flags))
 
     def _visit(self, node: JaxprNode) -> None:
         if node.op in ("custom_jvp_call", "custom_vjp_call"):
             veto: str | None = f"it is inside a {node.op.removesuffix('_call')}"
-            self._enter(node, [Search(body_of_call(node), self._limits, veto)])
+            self._enter(node, [Search(body_in(node.params), self._limits, veto)])
         elif bodies := bodies_of(node):
             is_derived = node.params.get("differentiated")
             veto = self._veto or ("it is part of a derivative" if is_derived else None)
@@ -88,40 +82,38 @@ class Search:
             return "it overlaps another replacement"
         return site.obstacle() or site.why_gathered() or costs.why_slower(site, self._limits)
 
-    def _settle(self, site: Site, reason: str | None, remark: str = "") -> None:
+    def _decide(self, site: Site, reason: str | None, remark: str = "") -> None:
+        """Replaces the site, unless there is a `reason` not to, and records the outcome."""
         self._seen |= site.nodes
         self._origins.add(site.origin)
         if reason:
-            self._note(site.origin, site.title, reason)
+            self._record(site.origin, site.title, reason)
             return
         assert self._limits
         step, needs_gradient = site.step(), costs.needs_gradient(site, self._limits)
-        known = self._graph.known
-        self._steps.append(
-            beside_original(step, site.nodes, known, needs_gradient, site.keeps_splits)
-        )
+        constants = self._graph.constants
+        step = with_original(step, site.nodes, constants, needs_gradient, site.keeps_splits)
+        self._steps.append(step)
         self._replaced |= site.nodes
-        outcome = site.replacement + remark
-        self._note(
-            site.origin, site.title, outcome, is_replaced=True, needs_gradient=needs_gradient
-        )
+        flags = dict(is_replaced=True, needs_gradient=needs_gradient)
+        self._record(site.origin, site.title, site.replacement + remark, **flags)
 
     def _consider_norm(self, found: NormSite) -> None:
         if not self._origins.isdisjoint(found.nodes):
-            return  # the same norm again, with a gamma that it did not take in
-        site = found if found.obstacle() else grown(found, self._replaced)
+            return  # this is the same norm again, with a gamma that it did not fuse
+        site = found if found.obstacle() else with_neighbours_fused(found, self._replaced)
         if site.is_own and (site is found or site.replacement == found.replacement):
-            self._settle(found, "it already calls jaxmps, and there is nothing more to fuse")
+            self._decide(found, "it already calls jaxmps, and there is nothing more to fuse")
             return
         site = costs.placed(site)
         reason = self._why_not(site)
-        self._settle(dataclasses.replace(site, nodes=found.nodes) if reason else site, reason)
+        self._decide(dataclasses.replace(site, nodes=found.nodes) if reason else site, reason)
 
     def _consider_loss(self, loss: LossSite) -> None:
         head = None if loss.obstacle() else head_around(loss)
         reason = self._why_not(head) if isinstance(head, HeadSite) else head
         if isinstance(head, HeadSite) and not reason:
-            self._settle(head, None)
+            self._decide(head, None)
         else:
             remark = f", without the matmul: {reason}" if reason else ""
-            self._settle(loss, self._why_not(loss), remark)
+            self._decide(loss, self._why_not(loss), remark)

@@ -1,4 +1,4 @@
-"""A part of a program that one of jaxmps's functions could compute."""
+"""Defines a *site*: a part of a program that one call of a jaxmps function could compute."""
 
 import abc
 import dataclasses
@@ -7,20 +7,20 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 import jax
 
 from .._jax.sharding import shards_along, spec_of
-from .digits import Arrangement, Axes, Digits, by_axis, joined, size_of
-from .graph import JaxprNode, JaxprValue
+from .digits import Arrangement, Axes, Digits, flat_index, size_of, split_by_axis
+from .graph import Arrays, JaxprNode, JaxprValue, in_order
 from .properties import Property, auto_devices, has_unknown_option, properties_of, reason_against
-from .replay import Arrays, Step, conformed
+from .replay import Step, cast_like
 from .terms import ELEMENTWISE
-from .views import Access, Chain, beneath
+from .views import Access, Chain, is_view
 
-# What running averages are made of.
-_LIGHT = ELEMENTWISE | {"and", "gt", "min", "reduce_or", "scatter"}
+# The operations of which running averages are made.
+_CHEAP = ELEMENTWISE | {"and", "gt", "min", "reduce_or", "scatter"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """A value of the program, and how to bring it onto a kernel's axes."""
+    """A value of the program, and how to rearrange it into the axes that a kernel takes."""
 
     value: JaxprValue
     arrangement: Arrangement
@@ -30,14 +30,14 @@ class Operand:
         arrangement = Arrangement.of(access.digits, axes)
         if arrangement is None:
             return None
-        # JAX cannot tell how most reshapes are sharded.
+        # JAX cannot infer the sharding of most reshapes.
         if any(spec_of(access.value.type)) and not arrangement.keeps_axes(access.value.shape):
             return None
         return cls(access.value, arrangement)
 
     @classmethod
     def best_of(cls, chain: Chain, axes: Axes) -> "Operand | None":
-        """As it was computed, before any widening or broadcast, unless that takes more moves."""
+        """Picks the cheapest view to read: the smallest, the narrowest, then the least reshaped."""
         usable = [found for access in reversed(chain) if (found := cls.of(access, axes))]
 
         def effort(operand: Operand) -> tuple[int, int, bool]:
@@ -48,12 +48,12 @@ class Operand:
 
     @property
     def is_whole(self) -> bool:
-        """Whether it varies along every axis."""
-        return self.value.size == size_of(joined(self.arrangement.target))
+        """Whether it varies along every axis, and so is not broadcast."""
+        return self.value.size == size_of(flat_index(self.arrangement.target))
 
     def split_axes(self) -> dict[Digits, int]:
-        """The value's axes that an Explicit mesh splits, each with its number of shards."""
-        axes = by_axis(self.arrangement.source, self.value.shape) or ()
+        """Returns the axes that an Explicit mesh shards, each with its number of shards."""
+        axes = split_by_axis(self.arrangement.source, self.value.shape) or ()
         shards = {axis: shards_along(self.value.type, i) for i, axis in enumerate(axes)}
         return {axis: count for axis, count in shards.items() if count > 1}
 
@@ -64,38 +64,32 @@ class Operand:
         return self.arrangement(arrays[self.value])
 
 
-def moved(array: jax.Array, axes: Sequence[Digits], onto: Access) -> jax.Array:
-    """From a kernel's axes onto those of a value of the program."""
-    arrangement = Arrangement.of(joined(axes), onto.axes or (onto.digits,))
+def rearranged(array: jax.Array, axes: Sequence[Digits], onto: Access) -> jax.Array:
+    """Rearranges a kernel's result into the shape of a value of the program."""
+    arrangement = Arrangement.of(flat_index(axes), onto.axes or (onto.digits,))
     assert arrangement
     return arrangement(array).reshape(onto.value.shape)
 
 
 def nodes_between(result: JaxprValue, operands: Iterable[Chain | None]) -> frozenset[JaxprNode]:
-    """Those that compute the result from the operands, leaving out constants."""
+    """Returns the nodes that compute the result from the operands, leaving out constants."""
     ends = {access.value for chain in operands for access in chain or ()}
     nodes: set[JaxprNode] = set()
     pending = [result]
     while pending:
         value = pending.pop()
-        if value in ends or value.constant is not None or not value.producer:
-            continue
-        if value.producer in nodes:
-            continue
-        nodes.add(value.producer)
-        pending += value.producer.inputs
+        node = value.producer
+        if node and node not in nodes and value not in ends and value.constant is None:
+            nodes.add(node)
+            pending += node.inputs
     return frozenset(nodes)
-
-
-def is_view(node: JaxprNode) -> bool:
-    return len(node.outputs) == 1 and beneath(Access.whole(node.outputs[0])) is not None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Site(abc.ABC):
-    origin: JaxprNode  # whose source line is shown
+    origin: JaxprNode  # `explain` shows the source line of this node
     result: JaxprValue
-    nodes: frozenset[JaxprNode]  # whose work it takes over
+    nodes: frozenset[JaxprNode]  # the nodes that the replacement makes unnecessary
 
     @property
     def root(self) -> JaxprNode:
@@ -105,26 +99,26 @@ class Site(abc.ABC):
     @property
     @abc.abstractmethod
     def title(self) -> str:
-        """What the program computes here, and on what."""
+        """Describes for `explain` what the program computes here."""
 
     @property
     @abc.abstractmethod
     def replacement(self) -> str:
-        """The call that stands in."""
+        """Describes for `explain` the call that replaces it."""
 
     @property
     def by_products(self) -> Sequence[JaxprValue]:
-        """The values on the way to the result that the call gives too."""
+        """The intermediate values that the replacement also returns, such as a norm's mean."""
         return ()
 
     @abc.abstractmethod
     def inputs(self) -> list[JaxprValue]:
-        """The first is the array that it normalises, or from which its logits come."""
+        """The values that the replacement reads, starting with x, the logits or hidden states."""
 
     @property
     @abc.abstractmethod
-    def honoured(self) -> Set[Property]:
-        """The properties that the replacement is known to keep. Any other leaves the site alone."""
+    def supported(self) -> Set[Property]:
+        """The properties that the replacement supports. A site with any other is not replaced."""
 
     def properties(self) -> set[Property]:
         found = {*properties_of(self.nodes, self.inputs()[0])}
@@ -136,16 +130,16 @@ class Site(abc.ABC):
 
     @property
     def written_nodes(self) -> Set[JaxprNode]:
-        """Those that are the program's own arithmetic, and not part of a call to jaxmps."""
+        """The nodes that are the program's own arithmetic, and not part of a call to jaxmps."""
         return self.nodes
 
     @abc.abstractmethod
     def keeps_splits(self, devices: int) -> bool:
-        """Whether the replacement gathers nothing, however an Auto mesh of that size splits it."""
+        """Whether the replacement needs no all-gather, however an Auto mesh of that size shards."""
 
     @abc.abstractmethod
     def run(self, arrays: Arrays) -> Sequence[jax.Array]:
-        """The result and the by-products."""
+        """Calls the replacement, and returns the result followed by the by-products."""
 
     def step(self) -> Step:
         outputs = [self.result, *self.by_products]
@@ -154,7 +148,7 @@ class Site(abc.ABC):
             # The program's own promotions have passed JAX's checks already.
             with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
                 pairs = zip(self.run(arrays), outputs, strict=True)
-            return [conformed(array, value.type) for array, value in pairs]
+            return [cast_like(array, value.type) for array, value in pairs]
 
         return Step(self.root, self.inputs(), outputs, run)
 
@@ -164,30 +158,30 @@ class Site(abc.ABC):
     def is_needed_outside(self, value: JaxprValue) -> bool:
         return value.is_result or any(self._outside_users(value))
 
-    def _given(self) -> set[JaxprValue]:
-        """The by-products and their views."""
-        given = {*self.by_products}
-        for node in sorted(self.nodes, key=lambda node: node.position):
-            if given.intersection(node.inputs) and is_view(node):
-                given.update(node.outputs)
-        return given
+    def _returned(self) -> set[JaxprValue]:
+        """Returns the by-products and their views."""
+        returned = {*self.by_products}
+        for node in in_order(self.nodes):
+            if returned.intersection(node.inputs) and is_view(node):
+                returned.update(node.outputs)
+        return returned
 
     def shares_a_value(self) -> bool:
-        """Whether something else needs a value within it that the replacement does not give."""
+        """Whether other code needs an intermediate value that the replacement does not return."""
         within = {value for node in self.nodes for value in node.outputs}
-        return any(map(self.is_needed_outside, within - self._given() - {self.result}))
+        return any(map(self.is_needed_outside, within - self._returned() - {self.result}))
 
     def obstacle(self) -> str | None:
-        """Why the replacement could change what the program means."""
+        """Returns the reason why replacing the site could change the program, if there is one."""
         if self.shares_a_value():
             return "something else uses one of its intermediate values"
-        given = self._given()
-        if given.intersection(self.inputs()) or not self._can_wait(given):
+        returned = self._returned()
+        if returned.intersection(self.inputs()) or not self._can_wait(returned):
             return "one of its intermediate values is needed before its result"
-        return reason_against(self.properties() - self.honoured)
+        return reason_against(self.properties() - self.supported)
 
     def why_gathered(self) -> str | None:
-        """For an Auto mesh that tracing shows. choice_by_use.py deals with one that it does not."""
+        """Checks an Auto mesh that tracing can see. choice_by_use.py handles one that it cannot."""
         devices = auto_devices(self.root, self.inputs())
         if devices > 1 and not self.keeps_splits(devices):
             return (
@@ -196,18 +190,18 @@ class Site(abc.ABC):
             )
         return None
 
-    def _can_wait(self, given: set[JaxprValue]) -> bool:
-        """Whether what uses the by-products early, as a running average does, can come later."""
-        pending = [user for value in given for user in self._outside_users(value)]
+    def _can_wait(self, returned: set[JaxprValue]) -> bool:
+        """Whether early users of the by-products, such as running averages, can run later."""
+        pending = [user for value in returned for user in self._outside_users(value)]
         largest, seen = max((value.size for value in self.by_products), default=0), set()
         while pending:
             node = pending.pop()
             if node in self.nodes or (node.has_effects and node.position < self.root.position):
                 return False
             if node.position < self.root.position and node not in seen:
-                # Anything more could be part of another site, and each might wait for the other.
-                is_light = node.op in _LIGHT or is_view(node)
-                if not is_light or node.outputs[0].size > min(largest, self.result.size - 1):
+                # Heavier work could be part of another site, and the two might wait for each other.
+                is_cheap = node.op in _CHEAP or is_view(node)
+                if not is_cheap or node.outputs[0].size > min(largest, self.result.size - 1):
                     return False
                 seen.add(node)
                 pending += node.outputs[0].users

@@ -1,6 +1,6 @@
-"""Describes arguments that are not arrays by their present contents, to find a compiled program.
+"""Builds cache keys from the current contents of non-array arguments.
 
-An object's identity will not do, since the object may have changed since it was traced.
+An object's identity is not a safe key, since the object may have been mutated after it was traced.
 """
 
 import dataclasses
@@ -14,35 +14,33 @@ from collections.abc import Hashable
 import jax
 import numpy as np
 
-from .calls import closed_over
+from .graph import closed_over
 from .nnx_state import has_nnx_state
 
 _ATOMS = (type(None), str, bytes, range, type, enum.Enum, np.dtype, np.ufunc, types.ModuleType)
-# Anything deeper probably refers to itself.
-_DEEPEST = 12
+# An object that is nested more deeply than this probably contains itself.
+_MAX_DEPTH = 12
 
 
-class CanChange(Exception):
-    """Holds a description of an object whose contents cannot be read."""
+class NotCacheableError(Exception):
+    """Raised for an object whose contents cannot be compared. The message describes the object."""
 
 
 @dataclasses.dataclass(frozen=True)
-class _Same:
-    """Stands for an immutable array, and keeps it alive so that no other gets its identity."""
+class _ArrayIdentity:
+    """Identifies an immutable array by its `id`, and keeps it alive so the id is not reused."""
 
     identity: int
     array: jax.Array = dataclasses.field(compare=False)
 
 
 def _refuse_captured_models(function: types.FunctionType, seen: set[object]) -> None:
-    """Follows the functions of its own module that it names, as far as an nnx object."""
+    """Raises if the function, or one that it names in its own module, captures an nnx object."""
     seen.add(function)
-    for value in [
-        *closed_over(function),
-        *map(function.__globals__.get, function.__code__.co_names),
-    ]:
+    named_globals = map(function.__globals__.get, function.__code__.co_names)
+    for value in [*closed_over(function), *named_globals]:
         if has_nnx_state(value):
-            raise CanChange(f"the nnx object that {function.__name__} closes over")
+            raise NotCacheableError(f"the nnx object that {function.__name__} closes over")
         if not inspect.isfunction(value) or value in seen:
             continue
         if value.__globals__ is function.__globals__:
@@ -64,22 +62,22 @@ def _parts(value: object) -> list[object]:
         _refuse_captured_models(value, set())
         cells = closed_over(value)
         return [value.__module__, value.__code__, value.__defaults__, value.__kwdefaults__, cells]
-    # A dataclass that is hashed by value has promised that its fields are all there is to it.
+    # A dataclass that is hashed by value promises that its fields describe it completely.
     if dataclasses.is_dataclass(value) and type(value).__hash__ not in (None, object.__hash__):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
-    raise CanChange(f"an object of type {type(value).__name__}")
+    raise NotCacheableError(f"an object of type {type(value).__name__}")
 
 
-def snapshot(value: object, depth: int = _DEEPEST) -> Hashable:
-    """Equal for two values only if a function cannot tell them apart. Raises CanChange."""
+def snapshot(value: object, depth: int = _MAX_DEPTH) -> Hashable:
+    """Returns a key that is equal only for values that no function can tell apart."""
     if isinstance(value, numbers.Number | np.generic):
-        # Equality will not do, since 1 == 1.0 == True, 0.0 == -0.0 and nan != nan.
+        # Equality is the wrong test, since 1 == 1.0 == True, 0.0 == -0.0 and nan != nan.
         return type(value).__name__, repr(value)
     if isinstance(value, jax.core.Tracer) or depth == 0:
-        raise CanChange("an object that holds a traced array, or itself")
+        raise NotCacheableError("an object that holds a traced array, or itself")
     if isinstance(value, jax.Array):
-        return _Same(id(value), value)
-    # JAX's own objects, such as jitted functions and meshes, are made to be static arguments.
+        return _ArrayIdentity(id(value), value)
+    # JAX's own objects, such as jitted functions and meshes, are designed to be static arguments.
     is_of_jax = type(value).__module__.partition(".")[0] in ("jax", "jaxlib")
     is_builtin = inspect.isbuiltin(value) and inspect.ismodule(value.__self__)
     if isinstance(value, (*_ATOMS, types.CodeType)) or is_builtin:
@@ -90,7 +88,7 @@ def snapshot(value: object, depth: int = _DEEPEST) -> Hashable:
 
 
 def snapshot_of_function(function: object) -> Hashable:
-    """For the function that is accelerated. As under `jax.jit`, its closure counts as constant."""
+    """Returns the accelerated function's key. As under `jax.jit`, its closure is a constant."""
     plain = function if inspect.ismethod(function) else inspect.unwrap(function)  # type: ignore[arg-type]
     if not inspect.isfunction(plain):
         return snapshot(function)

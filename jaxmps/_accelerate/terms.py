@@ -1,4 +1,8 @@
-"""Reads a value of a program as arithmetic, alike for the several ways of writing the same."""
+"""Puts arithmetic into a canonical form, so that different spellings of a formula match.
+
+A *term* is one operation and the accesses to its operands. `sum(x) / n`, `sum(x) * (1 / n)` and a
+mean of means all give the term "mean". Products, quotients and powers become lists of factors.
+"""
 
 import itertools
 import math
@@ -8,8 +12,8 @@ from typing import NamedTuple
 import jax
 from jax import lax
 
-from .digits import Digit, Digits, counting, joined
-from .graph import JaxprNode, JaxprValue, Number, rounded
+from .digits import Digit, Digits, flat_index, row_major
+from .graph import PSUMS, JaxprNode, JaxprValue, Number, rounded
 from .views import Access, chain
 
 ELEMENTWISE = {
@@ -18,20 +22,20 @@ ELEMENTWISE = {
     *("relu6", "rsqrt", "select_n", "sqrt", "square", "stop_gradient", "sub", "tanh"),
 }
 COMMUTATIVE = {"add", "dot", "eq", "max", "ne"}
-SUMS = {"reduce_sum", "psum", "psum_invariant"}
+SUMS = {"reduce_sum", *PSUMS}
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2}
-# A digit with this counter is the fixed number `unit`.
+# A digit with this counter does not vary: its value is its `unit`.
 _FIXED = -1
 
 _counters = itertools.count(1)
 
-Factor = tuple[Access, float]  # with its exponent
+Factor = tuple[Access, float]  # a base and its exponent
 
 
 class Reduction(NamedTuple):
     counter: int
-    count: int  # type: ignore[assignment]  # of its terms, on this device
-    names: frozenset[Hashable] = frozenset()  # of the mapped axes that it also spans
+    count: int  # type: ignore[assignment]  # elements reduced on this device
+    names: frozenset[Hashable] = frozenset()  # the vmap or mesh axes that it also spans
 
 
 class Term(NamedTuple):
@@ -41,7 +45,7 @@ class Term(NamedTuple):
 
 
 def holds(value: JaxprValue, number: Number) -> bool:
-    """Whether it is that constant, as nearly as its type allows."""
+    """Whether the value is that constant, after rounding to the value's dtype."""
     return value.constant is not None and value.constant == rounded(number, value.dtype)
 
 
@@ -51,27 +55,24 @@ def axis_size(node: JaxprNode, name: Hashable) -> int:
 
 
 def _reduced(access: Access, so_far: Reduction) -> tuple[Access, Reduction] | None:
-    """The operand of a sum or maximum, whose axes continue the reduction's counter."""
+    """Returns the operand of a sum or maximum, and `so_far` extended by its reduced axes."""
     node, kept = access.value.producer, access.axes
     if not node or kept is None or len(node.inputs) != 1 or node.params.get("axis_index_groups"):
         return None
-    shape, given = node.inputs[0].shape, node.params["axes"]
-    names = {name for name in given if node.op != "reduce_sum" and not isinstance(name, int)}
-    names = names if node.op in SUMS else set()
+    shape, given, names = node.inputs[0].shape, node.params["axes"], {*node.named_axes}
     places = sorted(int(axis) for axis in given if axis not in names)
     sizes, axes = [shape[place] for place in places], [*kept]
-    for place, axis in zip(places, counting(sizes, so_far.counter, so_far.count), strict=True):
+    for place, axis in zip(places, row_major(sizes, so_far.counter, so_far.count), strict=True):
         axes.insert(place, axis)
     if names & so_far.names or 0 in sizes:
         return None
     reduction = Reduction(so_far.counter, so_far.count * math.prod(sizes), so_far.names | names)
-    return Access(node.inputs[0], joined(axes)), reduction
+    return Access(node.inputs[0], flat_index(axes)), reduction
 
 
 def _divided_sum(access: Access, so_far: Reduction) -> tuple[Access, Reduction] | None:
-    """The operand of a sum that is divided by the number of its terms."""
-    node = access.value.producer
-    if node is None or node.op not in ("div", "mul"):
+    """Like `_reduced`, for a sum that is divided by the number of its elements."""
+    if not (node := access.value.made_by("div", "mul")):
         return None
     for total, scale in itertools.permutations(node.inputs):
         if scale.constant is None or (node.op == "div" and scale is node.inputs[0]):
@@ -79,40 +80,43 @@ def _divided_sum(access: Access, so_far: Reduction) -> tuple[Access, Reduction] 
         if (above := access.of_operand(total)) is None:
             continue
         summed = chain(above)[-1]
-        if summed.value.op in SUMS and (found := _reduced(summed, so_far)):
-            assert summed.value.producer
-            sizes = (axis_size(summed.value.producer, n) for n in found[1].names - so_far.names)
+        if (sum_node := summed.value.made_by(*SUMS)) and (found := _reduced(summed, so_far)):
+            sizes = (axis_size(sum_node, n) for n in found[1].names - so_far.names)
             count = found[1].count // so_far.count * math.prod(sizes)
             return found if holds(scale, count if node.op == "div" else 1 / count) else None
     return None
 
 
 def _entry(access: Access) -> Access | None:
-    """For a slice that takes one entry of one axis: its operand, with that digit fixed."""
-    node, axes = access.value.producer, access.axes
-    if node is None or node.op != "slice" or axes is None or node.params["strides"]:
+    """For a slice that takes one entry of one axis, returns its operand with that digit fixed."""
+    node, axes = access.value.made_by("slice"), access.axes
+    if node is None or axes is None or node.params["strides"]:
         return None
     whole, part = node.inputs[0].shape, access.value.shape
     places = [place for place, size in enumerate(whole) if size != part[place]]
     if len(places) != 1 or part[place := places[0]] != 1:
         return None
     fixed = (Digit(_FIXED, node.params["start_indices"][place], whole[place]),)
-    return Access(node.inputs[0], joined([*axes[:place], fixed, *axes[place + 1 :]]))
+    return Access(node.inputs[0], flat_index([*axes[:place], fixed, *axes[place + 1 :]]))
 
 
 def _unstacked(access: Access) -> Access | None:
-    node, axes = access.value.producer, access.axes
-    if node is None or node.op != "stack" or axes is None:
+    """For a `stack` that is read at a fixed entry, returns the operand stacked there."""
+    node, axes = access.value.made_by("stack"), access.axes
+    if node is None or axes is None:
         return None
     others = [*axes]
     picked: Digits = others.pop(node.params["axis"])
     if [digit.counter for digit in picked] != [_FIXED]:
         return None
-    return Access(node.inputs[picked[0].unit], joined(others))
+    return Access(node.inputs[picked[0].unit], flat_index(others))
 
 
 def _means(access: Access) -> Iterator[Term]:
-    """A mean of means is also one mean. flax stacks two to average them over devices at once."""
+    """Yields each way to read the value as a mean. A mean of means is also a single mean.
+
+    flax stacks two means, averages the stack over devices and slices it, which this sees through.
+    """
     reduction = Reduction(next(_counters), 1)
     access = _entry(access) or access
     while found := _divided_sum(chain(access)[-1], reduction):
@@ -129,14 +133,14 @@ def _dot(access: Access, node: JaxprNode) -> Iterator[Term]:
     sizes = [node.inputs[0].shape[place] for place in contracted[0]]
     reduction, free, operands = Reduction(next(_counters), math.prod(sizes)), iter(axes), []
     for operand, places in zip(node.inputs, contracted, strict=True):
-        summed = dict(zip(places, counting(sizes, reduction.counter), strict=True))
+        summed = dict(zip(places, row_major(sizes, reduction.counter), strict=True))
         own = [summed[i] if i in summed else next(free) for i in range(len(operand.shape))]
-        operands.append(Access(operand, joined(own)))
+        operands.append(Access(operand, flat_index(own)))
     yield Term("dot", operands, reduction)
 
 
 def _pick(access: Access, node: JaxprNode) -> Iterator[Term]:
-    """A gather of one entry along one axis, which gives NaN for an index out of range."""
+    """Reads a gather of one entry along one axis, which gives NaN for an index out of range."""
     (table, indices), numbers, axes = node.inputs, node.params["dimension_numbers"], access.axes
     fill = node.params["fill_value"]
     if node.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP or fill == fill or axes is None:
@@ -155,16 +159,23 @@ def _pick(access: Access, node: JaxprNode) -> Iterator[Term]:
         if place in batch:
             own.append(of_indices[batch[place]])
         elif place == along and place in numbers.collapsed_slice_dims:
-            own += counting([size], reduction.counter)
+            own += row_major([size], reduction.counter)
         elif place == along or node.params["slice_sizes"][place] != size:
             return
         elif place not in numbers.collapsed_slice_dims:
             own.append(next(offsets))
-    yield Term("pick", [Access(table, joined(own)), Access(indices, joined(of_indices))], reduction)
+    yield Term(
+        "pick", [Access(table, flat_index(own)), Access(indices, flat_index(of_indices))], reduction
+    )
+
+
+def _elementwise_operands(access: Access, node: JaxprNode) -> list[Access] | None:
+    operands = [*filter(None, map(access.of_operand, node.inputs))]
+    return operands if len(operands) == len(node.inputs) else None
 
 
 def terms(access: Access) -> Iterator[Term]:
-    """Every reading of a value that is no view, the most particular first."""
+    """Yields every term that a value can be read as, most specific first. It must not be a view."""
     if (node := access.value.producer) is None:
         return
     yield from _means(access)
@@ -175,25 +186,19 @@ def terms(access: Access) -> Iterator[Term]:
         yield from _dot(access, node)
     elif node.op == "gather":
         yield from _pick(access, node)
-    elif node.op in ELEMENTWISE:
-        operands = [*filter(None, map(access.of_operand, node.inputs))]
-        if len(operands) == len(node.inputs):
-            yield Term(node.op, operands)
+    elif node.op in ELEMENTWISE and (operands := _elementwise_operands(access, node)):
+        yield Term(node.op, operands)
 
 
 def factors(access: Access) -> list[Factor]:
-    """Of one product, quotient or power. Squares and cubes are written out."""
-    node = access.value.producer
-    if node is None or node.op not in ("mul", "div", "pow", "integer_pow", *_POWERS):
-        return []
-    operands = [*filter(None, map(access.of_operand, node.inputs))]
-    if len(operands) != len(node.inputs):
+    """Returns the factors of one product, quotient or power. Squares and cubes are expanded."""
+    node = access.value.made_by("mul", "div", "pow", "integer_pow", *_POWERS)
+    if node is None or not (operands := _elementwise_operands(access, node)):
         return []
     if node.op in ("mul", "div"):
         return [(operands[0], 1), (operands[1], 1 if node.op == "mul" else -1)]
-    power = (
-        node.inputs[1].constant if node.op == "pow" else node.params.get("y", _POWERS.get(node.op))
-    )
+    power = node.inputs[1].constant if node.op == "pow" else node.params.get("y")
+    power = _POWERS.get(node.op, power)
     if power is None:
         return []
     return [(operands[0], 1)] * int(power) if power in (2, 3) else [(operands[0], power)]

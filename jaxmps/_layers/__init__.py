@@ -1,4 +1,4 @@
-"""What jaxmps.linen, jaxmps.nnx and jaxmps.equinox share. Nothing here imports a framework."""
+"""Code shared by jaxmps.linen, jaxmps.nnx and jaxmps.equinox. It imports no framework."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from .._ops.activation import Activation, plain_activation
 
 
 @contextlib.contextmanager
-def extra(name: str, module: str) -> Iterator[None]:
-    """Around a framework's imports, says how to install it if it is missing."""
+def requires(name: str, module: str) -> Iterator[None]:
+    """Wraps a framework's imports, to say how to install the framework if it is missing."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -20,5 +20,5 @@ def extra(name: str, module: str) -> Iterator[None]:
 
 
 def checked_activation(layer: str, activation: Activation) -> Activation:
-    """Refuses a bad activation when the layer is made. A good one comes back hashable."""
+    """Validates an activation when the layer is built, and returns it in a hashable form."""
     return plain_activation(Checker(layer), activation)

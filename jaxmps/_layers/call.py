@@ -1,20 +1,22 @@
-"""One call of a flax layer, in terms of the functional norms."""
+"""Translates a call of a flax or equinox layer into a call of one of jaxmps's norm functions."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from .._backends.backend import REFERENCE
 from .._checks import Checker
 from .._jax.sharding import batched_like, replicated
 from .._ops.activation import Activation
 from .._ops.axes import Folding, sorted_axes
+from .._ops.norm import row_api, row_spec
 from .._ops.norm.channel_api import (
     UNBOUND_ADVICE,
     batch_norm_inference,
@@ -27,10 +29,11 @@ from .._ops.norm.moments import Moments
 from .._ops.norm.named_axes import Shards
 
 _Affine = tuple[jax.Array | None, jax.Array | None]  # scale and bias
+_Axes = int | Iterable[int]
 
 
 class Layer(Protocol):
-    """A linen or nnx layer: the two give their settings the same names."""
+    """The settings that linen and nnx layers have under the same names."""
 
     epsilon: float
     activation: Activation
@@ -39,17 +42,19 @@ class Layer(Protocol):
 
 
 class NormKeywords(TypedDict):
-    """The keywords that every functional norm takes from a layer."""
+    """The keyword arguments that batch, instance and group norm all take."""
 
     channel_axis: int
     epsilon: float
     activation: Activation
+    residual: jax.Array | None
+    mask: jax.Array | None
     dtype: DTypeLike
     backend: str | None
 
 
 class Elements(NamedTuple):
-    """The arrays that have x's rank."""
+    """The arguments that have one entry for each element of x, or broadcast to x's shape."""
 
     x: jax.Array
     residual: jax.Array | None
@@ -59,7 +64,9 @@ class Elements(NamedTuple):
         return jax.tree.map(function, self)
 
 
-def elements(check: Checker, x: object, residual: object, mask: object) -> Elements:
+def elements(
+    check: Checker, x: ArrayLike, residual: ArrayLike | None, mask: ArrayLike | None
+) -> Elements:
     x = check.array("x", x)
     if residual is not None:
         residual = check.array("residual", residual)
@@ -79,21 +86,21 @@ def result_type(*arrays: jax.Array | None) -> np.dtype:
 
 
 def blended(momentum: float, running: jax.Array, new: jax.Array, count: jax.Array) -> jax.Array:
-    """A running statistic after one more batch. A channel with no element keeps its own."""
+    """Updates a running statistic with one batch. A channel with a count of 0 is unchanged."""
     return jnp.where(count > 0, momentum * running + (1 - momentum) * new, running)
 
 
 def backend_for(check: Checker, backend: str | None, rank: int) -> str | None:
-    """A lone vector comes from vmap and leaves a kernel too little to do: XLA's code is faster."""
+    """Leaves a rank-1 x to XLA. It comes from vmap, and is too little work for a kernel."""
     return check.backend_name(backend) or (REFERENCE.name if rank == 1 else None)
 
 
-def batch_features(check: Checker, axis: object, x: jax.Array) -> Folding:
+def batch_features(check: Checker, axis: _Axes, x: jax.Array) -> Folding:
     axes = sorted_axes(check, "axis", axis, x.shape)
     return Folding.of(x, axes, min(axes, default=x.ndim))
 
 
-def instance_features(check: Checker, feature_axes: object, x: jax.Array) -> Folding:
+def instance_features(check: Checker, feature_axes: _Axes, x: jax.Array) -> Folding:
     axes = sorted_axes(check, "feature_axes", feature_axes, x.shape)
     if 0 in axes:
         raise check.value_error(
@@ -105,7 +112,11 @@ def instance_features(check: Checker, feature_axes: object, x: jax.Array) -> Fol
 
 @dataclasses.dataclass(frozen=True)
 class LayerCall:
-    """A layer with the arrays of one call."""
+    """A flax layer, and the arrays of one call of it.
+
+    A layer may have any number of feature axes. A `Folding` merges them into the one channel axis
+    that jaxmps's functions take.
+    """
 
     check: Checker
     layer: Layer
@@ -124,40 +135,30 @@ class LayerCall:
         )
 
     def frozen_norm(self, features: Folding, mean: jax.Array, variance: jax.Array) -> jax.Array:
-        x, residual, mask = self.given.map(features.fold).map(_with_batch(features))
+        batch, axis = _fold_batch(features, self.given)
         vectors = self._vectors(features, mean=mean, var=variance)
         statistics = features.flatten(mean), features.flatten(variance)
-        y = batch_norm_inference(
-            x,
-            *vectors,
-            *statistics,
-            residual=residual,
-            mask=mask,
-            **self._options(_batch_channel_axis(features)),
-        )
+        y = batch_norm_inference(batch.x, *vectors, *statistics, **self._keywords(batch, axis))
         return _unfold_batch(features, y)
 
     def batch_norm(self, features: Folding) -> tuple[jax.Array, Moments]:
-        """The result, and the batch's statistics in the features' shape."""
-        folded = self.given.map(features.fold).map(_with_batch(features))
-        vectors, axis = self._vectors(features), _batch_channel_axis(features)
-        y, moments = self._over_shards(folded, vectors, axis, group_size=1)
+        """Returns the result, and the batch's statistics in the shape of the features."""
+        batch, axis = _fold_batch(features, self.given)
+        y, moments = self._over_shards(batch, self._vectors(features), axis, group_size=1)
         return _unfold_batch(features, y), replicated(Moments(*map(features.unflatten, moments)))
 
     def instance_norm(self, features: Folding) -> jax.Array:
         images, vectors = self.given.map(features.fold), self._vectors(features)
         return features.unfold(self._each_image(images, vectors, features.position, None))
 
-    def group_norm(self, num_groups: int, asked: object) -> jax.Array:
-        """`asked` is the layer's `reduction_axes`."""
+    def group_norm(self, num_groups: int, reduction_axes: _Axes | None) -> jax.Array:
         shape = self.given.x.shape
         default = (*range(1, len(shape) - 1), -1)
-        reduced = sorted_axes(
-            self.check, "reduction_axes", default if asked is None else asked, shape
-        )
+        axes = default if reduction_axes is None else reduction_axes
+        reduced = sorted_axes(self.check, "reduction_axes", axes, shape)
         if len(shape) - 1 not in reduced:
             raise self.check.value_error(
-                f"reduction_axes must include the last axis, the features; got {asked} for x of "
+                f"reduction_axes must include the last axis, the features; got {axes} for x of "
                 f"shape {shape}"
             )
         batch = Folding.of(self.given.x, tuple(i for i in range(len(shape)) if i not in reduced), 0)
@@ -165,38 +166,74 @@ class LayerCall:
         images, vectors = self.given.map(batch.fold), self._vectors(features)
         return batch.unfold(self._each_image(images, vectors, images.x.ndim - 1, num_groups))
 
-    def _options(self, channel_axis: int) -> NormKeywords:
+    def row_norm(self, reduction_axes: _Axes, feature_axes: _Axes, *, centred: bool) -> jax.Array:
+        """Layer norm, or RMS norm if not `centred`. The two sets of axes are independent."""
+        check, x = self.check, self.check.floating("x", self.given.x)
+        reduced = sorted_axes(check, "reduction_axes", reduction_axes, x.shape)
+        features = sorted_axes(check, "feature_axes", feature_axes, x.shape)
+        sizes = tuple(x.shape[axis] for axis in features)
+        for name, array in [("scale", self.scale), ("bias", self.bias)]:
+            if array is not None and array.shape not in (sizes, (math.prod(sizes),)):
+                raise self._shape_error(name, array, sizes)
+        shape = [size if axis in features else 1 for axis, size in enumerate(x.shape)]
+        scale, bias = jax.tree.map(lambda array: array.reshape(shape), (self.scale, self.bias))
+        spec, inputs = row_spec.parse(
+            check,
+            x,
+            None,
+            scale,
+            bias,
+            reduced,
+            centred=centred,
+            epsilon=self.layer.epsilon,
+            activation=self.layer.activation,
+            mask=self.given.mask,
+            dtype=self.dtype,
+        )
+        backend = check.backend(self.layer.backend)
+        if self.axis_name is None:
+            return row_api.row_norm(spec, reduced, backend, inputs).y
+        across = self.shards._asdict()
+        with _explaining_index_groups(check):
+            return row_api.normalize_along(spec, reduced, backend, inputs, across).y
+
+    def _shape_error(self, name: str, array: jax.Array, sizes: tuple[int, ...]) -> ValueError:
+        return self.check.value_error(
+            f"the layer's {name} has shape {array.shape}, but x, of shape {self.given.x.shape}, "
+            f"has features of shape {sizes}"
+        )
+
+    def _keywords(self, folded: Elements, channel_axis: int) -> NormKeywords:
         return NormKeywords(
             channel_axis=channel_axis,
             epsilon=self.layer.epsilon,
             activation=self.layer.activation,
+            residual=folded.residual,
+            mask=folded.mask,
             dtype=self.dtype,
             backend=backend_for(self.check, self.layer.backend, self.given.x.ndim),
         )
 
     def _vectors(self, features: Folding, **statistics: jax.Array) -> _Affine:
-        """Scale and bias, flat. The statistics' shapes are only checked."""
+        """Returns the scale and bias, flattened. It also checks the shapes of any statistics."""
         named = dict(scale=self.scale, bias=self.bias, **statistics)
         for name, array in named.items():
             if array is not None and array.shape != features.sizes:
-                raise self.check.value_error(
-                    f"the layer's {name} has shape {array.shape}, but x, of shape "
-                    f"{self.given.x.shape}, has features of shape {features.sizes}"
-                )
+                raise self._shape_error(name, array, features.sizes)
         return jax.tree.map(features.flatten, (self.scale, self.bias))
 
     def _each_image(
         self, images: Elements, vectors: _Affine, axis: int, num_groups: int | None
     ) -> jax.Array:
-        x, residual, mask = images
+        """Group norm, or instance norm if `num_groups` is None."""
+        x = images.x
         if self.axis_name is None:
-            options = self._options(axis)
+            keywords = self._keywords(images, axis)
             if num_groups is None:
-                return instance_norm(x, *vectors, residual=residual, mask=mask, **options)
-            return group_norm(
-                x, *vectors, num_groups=num_groups, residual=residual, mask=mask, **options
-            )
+                return instance_norm(x, *vectors, **keywords)
+            return group_norm(x, *vectors, num_groups=num_groups, **keywords)
 
+        # Only batch norm reduces over a named axis, so each image becomes a batch of one.
         def one(image: Elements) -> jax.Array:
             size = 1 if num_groups is None else x.shape[axis] // num_groups
             return self._over_shards(image.map(lambda a: a[None]), vectors, axis, size)[0][0]
@@ -207,26 +244,26 @@ class LayerCall:
     def _over_shards(
         self, batch: Elements, vectors: _Affine, axis: int, group_size: int
     ) -> tuple[jax.Array, Moments]:
-        """Batch norm with the statistics pooled over groups of channels and of shards."""
-        options = self._options(axis)
+        """Batch norm whose statistics are shared by groups of channels, and across `axis_name`."""
+        backend = backend_for(self.check, self.layer.backend, self.given.x.ndim)
         spec, inputs = parse(
             self.check,
             batch.x,
             dict(zip(("gamma", "beta"), vectors, strict=True)),
-            epsilon=options["epsilon"],
+            epsilon=self.layer.epsilon,
             channel_axis=axis,
-            activation=options["activation"],
+            activation=self.layer.activation,
             residual=batch.residual,
             mask=batch.mask,
             dtype=self.dtype,
         )
         spec = dataclasses.replace(spec, group_size=group_size)
-        with explaining_index_groups(self.check):
-            return norm_over_shards(self.check, spec, inputs, self.shards, options["backend"])
+        with _explaining_index_groups(self.check):
+            return norm_over_shards(self.check, spec, inputs, self.shards, backend)
 
 
 @contextlib.contextmanager
-def explaining_index_groups(check: Checker) -> Iterator[None]:
+def _explaining_index_groups(check: Checker) -> Iterator[None]:
     try:
         yield
     except NotImplementedError as error:
@@ -237,16 +274,16 @@ def explaining_index_groups(check: Checker) -> Iterator[None]:
 
 
 def _lacks_batch(features: Folding) -> bool:
-    """As for one example's vector under vmap. The kernels want two axes."""
+    """Whether x has only feature axes, as one example has under vmap."""
     return len(features.axes) == len(features.shape)
 
 
-def _with_batch(features: Folding) -> Callable[[jax.Array], jax.Array]:
-    return lambda array: array[None] if _lacks_batch(features) else array
-
-
-def _batch_channel_axis(features: Folding) -> int:
-    return features.position + _lacks_batch(features)
+def _fold_batch(features: Folding, given: Elements) -> tuple[Elements, int]:
+    """Returns the arrays with at least two axes, as batch norm needs, and their channel axis."""
+    folded = given.map(features.fold)
+    if _lacks_batch(features):
+        return folded.map(lambda array: array[None]), features.position + 1
+    return folded, features.position
 
 
 def _unfold_batch(features: Folding, y: jax.Array) -> jax.Array:

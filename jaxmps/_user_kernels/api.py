@@ -1,4 +1,4 @@
-"""`jaxmps.metal_kernel`."""
+"""The public `metal_kernel`, and the `MetalKernel` that it returns."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -14,8 +14,8 @@ from .call import KernelCall
 from .definition import Definition, Input, Output
 from .source import source_of
 
-# MLX passes an array with fewer elements in the constant address space.
-_SMALL = 8
+# MLX passes an array with fewer elements than this in the constant address space.
+_CONSTANT_SPACE_LIMIT = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +90,7 @@ class MetalKernel:
             if f"{name}_shape" in self.source and max(array.shape, default=0) >= 2**31:
                 raise check.value_error(f"{name}_shape holds ints, too small for {array.shape}")
         inputs = tuple(
-            Input(name, array.dtype.name, array.ndim, array.size < _SMALL)
+            Input(name, array.dtype.name, array.ndim, array.size < _CONSTANT_SPACE_LIMIT)
             for name, array in zip(self.input_names, arrays, strict=True)
         )
         outputs = tuple(
@@ -102,16 +102,16 @@ class MetalKernel:
 
 
 def _without_launch(call: KernelCall) -> list[jax.Array]:
+    """Returns the outputs of a call that has no threads, or whose outputs are all empty."""
     results = []
+    initial = call.initial_values
     for i, (name, dtype) in enumerate(call.definition.outputs):
         shape = call.output_shapes[i]
-        if call.initial_values is None and 0 not in shape:
+        if initial is None and 0 not in shape:
             raise check.value_error(
                 f"grid {call.grid} has no threads to write output {name!r}; give an init_value"
             )
-        value = (
-            np.frombuffer(call.initial_values[i], jnp.dtype(dtype))[0] if call.initial_values else 0
-        )
+        value = np.frombuffer(initial[i], jnp.dtype(dtype))[0] if initial else 0
         results.append(jnp.full(shape, value, dtype))
     return results
 
@@ -126,14 +126,14 @@ def metal_kernel(
     atomic_outputs: bool = False,
     compile_options: Mapping[str, str] | None = None,
 ) -> MetalKernel:
-    """Makes a JAX function of a kernel in Metal Shading Language, for a GPU or a CPU.
+    """Turns a kernel in Metal Shading Language into a JAX function, for a GPU or a CPU.
 
     The contract is that of MLX's `mx.fast.metal_kernel`. The kernel is compiled when it is first
-    called. It is native code, and runs with all the rights of the process. It composes with `jit`
+    called. It is native code, and runs with the privileges of the process. It composes with `jit`
     and `vmap`; `jax.custom_vjp` gives it a gradient. docs/custom-kernels.md has the details.
 
-    Run a ported kernel with `backend="simulator"` first. It names two faults that a GPU may
-    forgive: a read outside an array whose value is discarded, which can fail on a CPU, and a
+    Run a ported kernel with `backend="simulator"` first. It reports two bugs that a GPU may
+    hide: a read outside an array whose value is discarded, which can fail on a CPU, and a
     missing barrier, which gives wrong numbers there.
 
     Args:

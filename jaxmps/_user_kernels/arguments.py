@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._checks import Checker, as_array, would_wrap
-from .definition import ELEMENT_TYPES, TemplateArgument
-from .launches import Size
+from .definition import ELEMENT_TYPES, Size, TemplateArgument
 from .source import ATTRIBUTES
 
 check = Checker("metal_kernel")
@@ -30,7 +29,7 @@ def text(name: str, value: object) -> str:
 
 
 def sequence(name: str, value: object, names: Sequence[str] | None = None) -> list[object]:
-    """With `names`, it must have one entry for each."""
+    """Checks for a list or tuple. If `names` is given, it must have one entry for each name."""
     if not isinstance(value, list | tuple):
         raise check.type_error(f"{name} must be a list or tuple; got {type(value).__name__}")
     if names is not None and len(value) != len(names):
@@ -72,7 +71,7 @@ def math_mode(options: object) -> str:
 
 
 def _dtype_name(value: object) -> str | None:
-    # NumPy would take None for float64, and a scalar for its type.
+    # `np.dtype` would also accept None, as float64, and a NumPy scalar, as its dtype.
     if not isinstance(value, str | type | np.dtype):
         return None
     try:
@@ -129,11 +128,9 @@ def size(name: str, value: object, low: int = 0, high: int = 2**63 - 1) -> Size:
 
 
 def geometry(given_grid: object, given_threadgroup: object) -> tuple[Size, Size]:
-    """The threadgroup comes back clamped to the grid."""
-    grid, threadgroup = (
-        size("grid", given_grid, 0, 2**32 - 1),
-        size("threadgroup", given_threadgroup, 1),
-    )
+    """Returns the grid, and the threadgroup clamped to the grid."""
+    grid = size("grid", given_grid, 0, 2**32 - 1)
+    threadgroup = size("threadgroup", given_threadgroup, 1)
     for name, extents in [("grid", grid), ("threadgroup", threadgroup)]:
         if len(extents) != 3:
             raise check.value_error(f"{name} must have three entries, (x, y, z); got {extents}")
@@ -165,7 +162,7 @@ def template(value: object) -> tuple[TemplateArgument, ...]:
 
 
 def initial_value(value: object, name: str, dtype: str) -> bytes:
-    """`init_value` as one element of an output."""
+    """Returns `init_value` as the bytes of one element of the output."""
     if isinstance(value, np.ndarray | np.generic | jax.Array) and value.ndim == 0:
         value = value if isinstance(value, jax.core.Tracer) else value.item()
     if not isinstance(value, int | float):

@@ -1,7 +1,9 @@
-"""One call of a user's kernel."""
+"""One call of a user's kernel, and the plan that it lowers to."""
 
 import dataclasses
 import functools
+import math
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +13,14 @@ from .._backends.choice import Request, usable_backends
 from .._jax.call import Call
 from .._jax.opaque import OpaqueCall
 from .._jax.target import Target
+from .._msl.params import Value
+from .._plan.builder import PlanBuilder
 from .._plan.common_launches import add_fill
-from .definition import Definition
-from .launches import Size, add_launch
+from .._plan.geometry.user_kernels import user_grid
+from .._plan.plan import Buffer, UserKernel
+from .definition import Definition, Size
 from .loader import compile_error, load
+from .source import VARIANT, source_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +29,7 @@ class KernelCall(OpaqueCall):
     output_shapes: tuple[Size, ...]
     grid: Size
     threadgroup: Size
-    initial_values: tuple[bytes, ...] | None  # one element of each output
+    initial_values: tuple[bytes, ...] | None  # `init_value`, as one element of each output
     request: Request
 
     @functools.cached_property
@@ -76,3 +82,29 @@ class KernelCall(OpaqueCall):
 
     def compile_error(self, backend: Backend, log: str) -> Exception:
         return compile_error(self.definition, backend, log)
+
+
+def _metadata(name: str, shape: Sequence[int]) -> dict[str, Value]:
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return {f"{name}_shape": shape, f"{name}_strides": strides, f"{name}_ndim": len(shape)}
+
+
+def add_launch(
+    plan: PlanBuilder,
+    definition: Definition,
+    buffers: Mapping[str, Buffer],
+    grid: Size,
+    threadgroup: Size,
+) -> None:
+    """Adds the kernel to the plan. `grid` counts threads, and is at least one `threadgroup`."""
+    source = source_of(definition.encoded)
+    elements = sum(buffer.size for buffer in buffers.values())
+    flat_grid, threadgroups = user_grid(VARIANT, grid, threadgroup, elements)
+    known = {k: v for name, b in buffers.items() for k, v in _metadata(name, b.shape).items()}
+    params = {field.name: known[field.name] for field in source.metadata}
+    params |= dict(
+        options=dict(zip("xyz", threadgroup, strict=True)), grid=grid, groups=threadgroups
+    )
+    fast_math = definition.math_mode == "fast"
+    user = UserKernel(grid, threadgroup, definition.encoded, fast_math, source.is_order_dependent)
+    plan.launch_from(source, source.name, flat_grid, params, buffers, user_kernel=user)

@@ -1,9 +1,10 @@
-"""Keeps the lanes of a SIMD group in step, as an Apple GPU does by itself.
+"""Makes the lanes of a SIMD group reconverge after a branch, as they do on an Apple GPU.
 
-A SIMD call acts on the lanes that took the same path to it. Fibers have no such notion, and CUDA
-promises none. So wherever paths with a SIMD call on them meet again, the text gets a numbered join.
-At run time lanes wait at joins while others are in SIMD calls, and the lowest number goes first.
-Numbers rise through a function, and a callee's are below its caller's.
+A SIMD function acts on the lanes that took the same path to it. The CPU's fibers have no
+reconvergence, and CUDA guarantees none. So wherever branches that contain a SIMD call merge, this
+module inserts a numbered *join*, `compat::join(n)`. At run time, lanes wait at joins while others
+are in SIMD calls, and the lanes at the lowest number continue first. Numbers increase through a
+function, and a callee's numbers are lower than its caller's.
 """
 
 import dataclasses
@@ -25,7 +26,7 @@ _AFTER_PARAMETERS = ("const", "thread", "device", "constant", "threadgroup", "mu
 class _Function:
     """A function, lambda or macro."""
 
-    name: str | None  # None if calls do not show it, as for an operator
+    name: str | None  # None if its calls do not name it, as with an operator
     code: Code
     start: int
     end: int
@@ -49,6 +50,7 @@ def add_joins(text: TokenizedSource) -> None:
         return
     functions = [_Function(name, body, 0, len(body), True) for name, body in text.macros]
     functions += _functions(text.code)
+    # A function that contains a SIMD call counts as one too. "(" stands for a call of unknown name.
     while more := {f.name or "(" for f in functions if calls.intersection(f.words)} - calls:
         calls |= more
     inner = [f for f in functions if calls.intersection(f.words)]
@@ -77,12 +79,11 @@ def _functions(code: Code) -> Iterator[_Function]:
         close = (arrows[-1] if arrows else brace) - 1
         while code[close] in _AFTER_PARAMETERS:
             close -= 1
-        if code[close] not in (")", "]") or code[code.partner[close] - 1] in (
-            *_CONTROL,
-            "constexpr",
-        ):
+        if code[close] not in (")", "]"):
             continue
         name = code.partner[close] - 1
+        if code[name] in (*_CONTROL, "constexpr"):
+            continue
         if code[close] == "]" and (code[name].isidentifier() or code[name] == "]"):
             continue  # an array's initialiser
         if code[name] == ">":
@@ -112,13 +113,13 @@ def _callees_first(functions: list[_Function]) -> list[_Function]:
 @dataclasses.dataclass(frozen=True)
 class _Edit:
     token: int
-    text: str  # in which # is the join's number
-    rank: int  # the token by which that number is ordered
+    text: str  # `#` stands for the join's number
+    rank: int  # joins are numbered in the order of this token index
     goes_before: bool
 
 
 class _Joins:
-    """The edits to one function."""
+    """Collects the joins to insert into one function."""
 
     def __init__(self, code: Code, calls: set[str], macros: set[str]) -> None:
         self.code = code
@@ -143,7 +144,7 @@ class _Joins:
         return not self.calls.isdisjoint(self.code.words[start : end + 1])
 
     def add_on_exit(self, function: _Function) -> None:
-        """Not for the kernel: a thread that leaves it is gone, and nothing waits for it."""
+        """Adds a join on return. The kernel needs none, as nothing waits for a finished thread."""
         if not function.is_macro and "kernel" not in function.specifiers:
             self._add(function.start, " compat::JoinOnExit jaxmps_exit{#};", function.end)
 
@@ -156,7 +157,7 @@ class _Joins:
             for i in reversed(range(function.start, function.end)):
                 if code[i] in self.calls and code[i].isidentifier() and code[i] not in self.macros:
                     self._add_to_call(i)
-        # Inner statements first, so that their edits come first where several end together.
+        # Inner statements go first, so that their edits come first when several end on one token.
         for i in reversed(range(function.start, function.end)):
             if code[i] not in _CONTROL or i in closing_whiles:
                 continue
@@ -177,13 +178,13 @@ class _Joins:
         return False
 
     def _head_end(self, i: int) -> int:
-        """The last token before the body of the control statement at `i`."""
+        """Returns the last token before the body of the control statement at `i`."""
         if self.code[i] == "do":
             return i
         return self.code.after(i + 1 + (self.code[i + 1] == "constexpr")) - 1
 
     def _end(self, i: int) -> int:
-        """The last token of the statement that starts at `i`."""
+        """Returns the last token of the statement that starts at `i`."""
         code = self.code
         if code[i] == "{":
             return code.after(i) - 1
@@ -216,12 +217,12 @@ class _Joins:
         self._add(end, " compat::join(#);")
 
     def _add_to_loop(self, i: int, head: int, body_end: int) -> None:
-        """`continue` must wait for the round to end, so the join goes in the loop's own clause."""
+        """Puts the join in the loop's header or condition, so that `continue` cannot skip it."""
         code = self.code
         if code[i] == "do":
             self._add(body_end + 2, "compat::join(#), ", body_end)
         elif code[i] == "while":
-            code.tokens[i].written = "for"
+            code.tokens[i].output = "for"
             self._add(i + 1, "; ")
             self._add(head - 1, "; compat::join(#)", body_end)
         elif clauses := [j for j in range(i, head) if code[j] == ";" and code.parent[j] == i + 1]:
@@ -231,9 +232,9 @@ class _Joins:
             self._add(head, " compat::JoinOnExit jaxmps_round{#};", body_end)
 
     def _add_to_call(self, name: int) -> None:
-        """`?:`, `&&` and `||` branch too. Lanes that skip a call stop at the join before the next.
+        """Adds a join before a call, for lanes that `?:`, `&&` or `||` made skip the previous one.
 
-        A macro is left alone, since it need not be an expression.
+        This is not used for macros, which need not expand to an expression.
         """
         code = self.code
         arguments = code.after_template_arguments(name + 1)

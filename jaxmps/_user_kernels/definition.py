@@ -1,4 +1,7 @@
-"""Everything that decides a user's kernel's text. Plans carry it, so saved programs hold it too."""
+"""The definition of a user's kernel: everything that determines its generated source.
+
+A plan carries the encoded definition, so an exported program can compile it in any process.
+"""
 
 import base64
 import dataclasses
@@ -6,6 +9,9 @@ import functools
 import json
 from typing import NamedTuple
 
+Size = tuple[int, ...]
+
+# The MSL type of each dtype.
 ELEMENT_TYPES = {
     "bool": "bool",
     **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
@@ -21,7 +27,7 @@ class Input(NamedTuple):
     name: str
     dtype: str
     rank: int
-    is_small: bool  # and so in the constant address space
+    is_small: bool  # small inputs are in the constant address space
 
 
 class Output(NamedTuple):
@@ -36,7 +42,7 @@ class TemplateArgument(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Definition:
-    """Later releases must decode what this one encodes: a new field needs a default."""
+    """Exported programs store this, so later releases must decode it: give new fields defaults."""
 
     name: str
     source: str
@@ -49,7 +55,7 @@ class Definition:
 
     @functools.cached_property
     def encoded(self) -> str:
-        """One word of a plan. Unlike `==`, it tells a template's True from its 1."""
+        """Base64, to be one word in a plan. Unlike `==`, it tells a template's True from 1."""
         return base64.b64encode(json.dumps(dataclasses.asdict(self)).encode()).decode()
 
     @classmethod

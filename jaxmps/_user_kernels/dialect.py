@@ -1,6 +1,6 @@
-"""Rewrites what a user's MSL may hold and C++ lacks or reads otherwise.
+"""Translates a user's MSL into C++, by rewriting the constructs in which the two differ.
 
-What cannot be rewritten becomes a compile error on its own line.
+A construct that cannot be rewritten becomes a compile error on its own line.
 """
 
 import re
@@ -18,7 +18,7 @@ _ASSIGNMENTS = {"=", "<<=", ">>=", *(f"{operator}=" for operator in "-+*/%&|^")}
 
 
 def user_text_to_cxx(msl: str) -> str:
-    """C++ for native/compat/user. Line numbers are kept."""
+    """Returns C++ that compiles with native/compat/user, and has the same line numbers."""
     text = TokenizedSource(msl)
     members = {name for code in text.pieces for name in _member_names(code)}
     for directive in text.directives:
@@ -27,18 +27,18 @@ def user_text_to_cxx(msl: str) -> str:
         for i, word in enumerate(code.words):
             if number := _FLOAT.fullmatch(word.replace("'", "")):
                 kind = {"h": "metal::half", "bf": "metal::bfloat"}.get(number[2].lower())
-                code.tokens[i].written = f"{kind}({number[1]}f)" if kind else f"{number[1]}f"
+                code.tokens[i].output = f"{kind}({number[1]}f)" if kind else f"{number[1]}f"
             elif word == "constant" and "const" in _words_around(code, i):
-                code.tokens[i].written = ""
+                code.tokens[i].output = ""
             elif word == "char" and _is_plain_char(code, i):
-                code.tokens[i].written = "compat::Char"
+                code.tokens[i].output = "compat::Char"
             elif code[i - 1] in (".", "->") and _SWIZZLE.fullmatch(word) and word not in members:
                 _rewrite_swizzle(code, i)
         for i, word in enumerate(code.words):
             if word == "threadgroup":
                 _rewrite_threadgroup_variables(code, i)
             elif word == "?":
-                _widen_arm(code, i)
+                _widen_conditional(code, i)
     add_joins(text)
     return to_cxx(str(text))
 
@@ -47,13 +47,13 @@ def _restrict_include(directive: Code) -> None:
     if directive[1] != "include":
         return
     for token in directive.tokens:
-        token.written = ""
+        token.output = ""
     if not re.match(r'[<"]metal_', directive[2] + directive[3]):
-        directive.tokens[0].written = "#error only Metal's own headers can be included"
+        directive.tokens[0].output = "#error only Metal's own headers can be included"
 
 
 def _words_around(code: Code, i: int) -> set[str]:
-    """The rest of the type that word `i` is part of."""
+    """Returns the identifiers adjacent to token `i`, which are the rest of its declaration."""
     words = set()
     for step in (-1, 1):
         j = i + step
@@ -68,7 +68,7 @@ def _is_plain_char(code: Code, i: int) -> bool:
 
 
 def _member_names(code: Code) -> list[str]:
-    """Of the user's own structs, where they look like swizzles."""
+    """Returns the members of the user's structs whose names look like swizzles, such as `xy`."""
     return [
         word
         for i, word in enumerate(code.words)
@@ -83,7 +83,7 @@ def _member_names(code: Code) -> list[str]:
 def _rewrite_swizzle(code: Code, i: int) -> None:
     components = ", ".join(str("xyzwrgba".index(letter) % 4) for letter in code[i])
     method = "swizzle_target" if code[i + 1] in _ASSIGNMENTS else "swizzle"
-    code.tokens[i].written = f"template {method}<{components}>()"
+    code.tokens[i].output = f"template {method}<{components}>()"
 
 
 def _rewrite_threadgroup_variables(code: Code, i: int) -> None:
@@ -106,19 +106,19 @@ def _rewrite_threadgroup_variables(code: Code, i: int) -> None:
     start = code.statement_start(i)
     is_variable = names and names[0] > start + 1 and not pointers and code[j] in (";", "")
     if not is_variable or {"typedef", "using"} & {*code.words[start:i]}:
-        code.tokens[i].written = "jaxmps_cannot_translate_this_use_of_threadgroup"
+        code.tokens[i].output = "jaxmps_cannot_translate_this_use_of_threadgroup"
         return
     holder = f"jaxmps_holder_{i}"
     for token in code.tokens[start : names[0]]:
         if token.text == "static":
-            token.written = ""
+            token.output = ""
     code.tokens[start].prepend(f"struct {holder} {{ ")
     variables = "; ".join(f"JAXMPS_THREADGROUP({holder}, {code[name]})" for name in names)
     code.tokens[j - 1].append(f"; }}; {variables}")
 
 
-def _widen_arm(code: Code, question: int) -> None:
-    """In `c ? x : 0.0f` a half becomes float, which C++ would find ambiguous."""
+def _widen_conditional(code: Code, question: int) -> None:
+    """In `c ? x : 0.0f`, MSL promotes a half x to float, where C++ finds the type ambiguous."""
     colon = _operand_end(code, question + 1)
     if code[colon] != ":":
         return

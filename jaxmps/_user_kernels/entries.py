@@ -1,4 +1,4 @@
-"""The text that each compiler gets for a user's kernel: the MSL, its library and an entry point."""
+"""Builds the source that each backend compiles: headers, the user's kernel and an entry point."""
 
 import json
 
@@ -9,7 +9,7 @@ from .dialect import user_text_to_cxx
 from .library import library_text
 from .source import FAST_MATH, PARAMS, VARIANT, UserSource
 
-# The runtime puts these macros before the text, where they would hide a user's own names.
+# The runtime defines these macros before the source, where they could clash with a user's names.
 _UNDEFINE = "".join(f"#undef {name}\n" for name in [*VARIANT.macros, "THREADS_BOUND"])
 _MLX_BUFFERS = 31
 
@@ -19,7 +19,7 @@ def _guarded(source: UserSource, text: str) -> str:
 
 
 def _call(source: UserSource) -> str:
-    """The entry points prefix their names, which the user's macros could otherwise rewrite."""
+    """Returns the entry point's call of the kernel. Prefixes protect its names from user macros."""
 
     def argument(p: Parameter) -> str:
         if p.attribute != "buffer":
@@ -62,7 +62,7 @@ extern "C" __global__ void __launch_bounds__(compat::block_size(FIXED_OPTIONS))
 
 
 def to_host(source: UserSource) -> str:
-    """A whole library, for both the cpu backend and the simulator."""
+    """Returns the source of a shared library, for both the cpu backend and the simulator."""
     buffers = source.kernel.buffers
     pointers = "".join(
         f"  void* jaxmps_buffer{p.slot} = jaxmps_slots[{p.slot}];\n" for p in buffers
@@ -86,7 +86,7 @@ const jaxmps::HostKernel* const jaxmps_kernel_tables[] = {{jaxmps_table, nullptr
 
 
 def to_mlx(source: UserSource) -> str:
-    """JSON of the header, the body and the arrays' names. MLX has the helpers and the rest."""
+    """Returns JSON of the header, the body and the arrays' names. MLX generates the rest."""
     definition = source.definition
     if definition.atomic_outputs:
         raise CompileError("jax-mps's call has no atomic outputs")

@@ -8,11 +8,11 @@ from .._msl.source import flatten
 
 LIBRARY = COMPAT / "user"
 
-# A macro may paste a name together, so its parts count too.
+# A macro may build a name with `##`, so the prefix `simdgroup_` matches too.
 SIMD_MATRIX_NAME = re.compile(
     r"(make_filled_)?simdgroup_(|matrix|(half|b?float)8x8|load|store|multiply(_accumulate)?)"
 )
-# Only a kernel that mentions one of a file's names pays for compiling it.
+# These are slow to compile, so each is included only if the kernel mentions one of its names.
 _OPTIONAL = {
     "matrices.h": re.compile(r"matrix|(half|float)?[234]x[234]"),
     "simdgroup_matrices.h": SIMD_MATRIX_NAME,
@@ -26,6 +26,6 @@ def _flattened(file: str, without: str) -> str:
 
 
 def library_text(words: set[str], without: str) -> str:
-    """For a kernel with these words. `without` is the other platform's header."""
+    """Returns the headers for a kernel with these tokens, `without` the other platform's one."""
     optional = [file for file, name in _OPTIONAL.items() if any(map(name.fullmatch, words))]
     return "".join(_flattened(file, without) for file in ["metal_stdlib", *optional])

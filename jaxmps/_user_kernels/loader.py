@@ -1,4 +1,4 @@
-"""Adds a user's kernel to the runtime's registry, beside the built-in ones."""
+"""Compiles a user's kernel, adds it to the runtime's registry, and reports compile errors."""
 
 import functools
 import re
@@ -11,26 +11,26 @@ from . import entries
 from .definition import Definition
 from .source import source_of
 
-# As GCC and Clang write it, and as NVRTC does.
-_PLACE = re.compile(r"\b(source|header)[:(](\d+)")
-# Clang traces an error in a template through notes.
-_ASIDE = re.compile(r"warning|note(?!: in instantiation)")
+# GCC and Clang write `source:12`, and NVRTC writes `source(12)`.
+_LOCATION = re.compile(r"\b(source|header)[:(](\d+)")
+# Clang's "in instantiation" notes are kept, since they lead from a template to the user's line.
+_NOT_AN_ERROR = re.compile(r"warning|note(?!: in instantiation)")
 _MAX_LOG_LINES = 30
 _PURPOSE = "jaxmps.metal_kernel: running a kernel on the CPU"
 
 
 def compile_error(definition: Definition, backend: Backend, log: str) -> ValueError:
-    """Quotes the user's line that the first error is on, or that led to it."""
+    """Builds an error that quotes the user's line that caused the compiler's first error."""
     lines = log.strip().splitlines()
     first = next((i for i, line in enumerate(lines) if re.search(r"\berror\b", line)), 0)
-    # An error inside the library is traced to the user's line just before it, or else after it.
+    # For an error inside our headers, the log names the user's line just before or after it.
     nearest = [*lines[first : first + 1], *reversed(lines[:first]), *lines[first:]]
-    places = (_PLACE.search(line) for line in nearest if not _ASIDE.search(line))
+    locations = (_LOCATION.search(line) for line in nearest if not _NOT_AN_ERROR.search(line))
     where = ""
-    if place := next(filter(None, places), None):
-        own = getattr(definition, place[1]).split("\n")
-        number = min(int(place[2]), len(own))
-        where = f" at line {number} of its {place[1]}:\n    {own[number - 1].strip()}"
+    if location := next(filter(None, locations), None):
+        user_lines = getattr(definition, location[1]).split("\n")
+        number = min(int(location[2]), len(user_lines))
+        where = f" at line {number} of its {location[1]}:\n    {user_lines[number - 1].strip()}"
     shown = "\n".join(lines[max(0, first - 5) :][:_MAX_LOG_LINES])
     return ValueError(
         f"jaxmps.metal_kernel: kernel {definition.name!r} does not compile for the "
@@ -47,5 +47,5 @@ def load(backend: Backend, encoded: str) -> None:
         raise compile_error(source.definition, backend, str(refusal)) from None
 
 
-# For a saved program that brings a kernel which this process does not know.
+# The runtime calls this when an exported program needs a kernel that is not yet compiled.
 extension.set_definition_loader(lambda name, encoded: load(BACKENDS[name], encoded))

@@ -1,4 +1,4 @@
-"""The MSL around a user's kernel body, by the rules of MLX's `mx.fast.metal_kernel`."""
+"""Generates the MSL function around a user's kernel body, as `mx.fast.metal_kernel` does."""
 
 import functools
 import hashlib
@@ -13,7 +13,7 @@ from .tokens import TokenizedSource
 
 
 class _OnlyVariant(Variant):
-    """A user's kernel has one form. Saved programs name it by these macros, which it ignores."""
+    """A user's kernel ignores these macros, but exported programs look it up by them."""
 
     @property
     def macros(self) -> dict[str, str]:
@@ -44,7 +44,7 @@ _HELPERS = {
     "log1p.metal": {"log1p"},
     "complex.metal": {"complex64_t"},
 }
-# On the other backends, our own library has these overloads.
+# Only Metal needs these files. On the other backends, our own headers have the overloads.
 _METAL_HELPERS = {
     "bfloat.metal": re.compile(r"\w*bfloat\w*|[\d.].*bf", re.IGNORECASE),
     "shuffles.metal": re.compile(r"simd_shuffle\w*"),
@@ -54,7 +54,7 @@ using namespace metal;
 typedef half float16_t;
 typedef bfloat bfloat16_t;
 """
-# It follows every header but the user's, so that none sees it. Apple's compiler defines its own.
+# This goes after our headers, so that only the user's code sees it. Apple's compiler may define it.
 FAST_MATH = "#ifndef __FAST_MATH__\n#define __FAST_MATH__ 1\n#endif"
 
 
@@ -70,7 +70,7 @@ def _input_type(array: Input) -> str:
 
 
 class UserSource(Source):
-    """A source with one kernel, whose declarations are known and so need no parsing."""
+    """The source of one user kernel. Its declarations are generated, so they need no parsing."""
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
@@ -112,15 +112,18 @@ class UserSource(Source):
 
     @property
     def needs_threadgroup(self) -> bool:
-        """Whether its threads can meet; if not, a CPU runs them in a plain loop."""
-        meets = {"threadgroup", "threadgroup_barrier"} & self.words
-        return bool(meets) or any(
+        """Whether its threads cooperate. If they do not, a CPU runs them in a plain loop."""
+        cooperates = {"threadgroup", "threadgroup_barrier"} & self.words
+        return bool(cooperates) or any(
             SIMD_FUNCTION.fullmatch(word) or SIMD_MATRIX_NAME.fullmatch(word) for word in self.words
         )
 
     @property
     def is_order_dependent(self) -> bool:
-        """Whether atomics may make it so. Integer updates whose result is dropped do not."""
+        """Whether atomics may make the result depend on the order of the threads.
+
+        Integer updates whose return value is unused do not.
+        """
         definition = self.definition
         if definition.atomic_outputs and any("float" in o.dtype for o in definition.outputs):
             return True
@@ -138,8 +141,11 @@ class UserSource(Source):
 
     @property
     def is_template(self) -> bool:
-        """Only a true template can discard an `if constexpr` branch. The plain form is the one that
-        can be checked without Apple's compiler."""
+        """Whether to generate a function template, which `if constexpr` needs to discard a branch.
+
+        Otherwise the template arguments become local typedefs and constants, since only that form
+        can be checked without Apple's compiler.
+        """
         code = self._user_text.code
         discards = any(code[i] == "if" and code[i + 1] == "constexpr" for i in range(len(code)))
         return discards and bool(self.definition.template)
@@ -164,13 +170,13 @@ class UserSource(Source):
 
     @functools.cached_property
     def _mentioned(self) -> set[str]:
-        """The words of the user's text, and the types of its arrays and template arguments."""
+        """The tokens of the user's source, and the types of its arrays and template arguments."""
         types = {_kind_and_value(argument)[1] for argument in self.definition.template}
         return self.words | types | {p.element for p in self.kernel.parameters}
 
     @property
     def metal_text(self) -> str:
-        """`text`, after the overloads that Apple's library lacks."""
+        """`text`, preceded by the overloads that Apple's library lacks."""
         overloads = [
             flatten(LIBRARY / "mlx" / file)
             for file, pattern in _METAL_HELPERS.items()
@@ -212,7 +218,7 @@ class UserSource(Source):
 class _BufferParameter(Parameter):
     @property
     def is_params(self) -> bool:
-        """A 0-d input is a reference too."""
+        """Goes by the name, since a 0-d input is also passed by reference."""
         return self.name == PARAMS
 
 

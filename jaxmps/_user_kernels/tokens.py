@@ -17,23 +17,23 @@ OPENERS, CLOSERS = ("(", "[", "{"), (")", "]", "}")
 @dataclasses.dataclass
 class Token:
     before: str  # white space and comments
-    text: str  # as written
-    written: str  # what takes its place
+    text: str  # the original text
+    output: str  # the text to emit, after edits
 
     def prepend(self, text: str) -> None:
-        self.written = text + self.written
+        self.output = text + self.output
 
     def append(self, text: str) -> None:
-        self.written += text
+        self.output += text
 
 
 class Code:
-    """The tokens outside all directives, or those of one directive."""
+    """A sequence of tokens: those outside all preprocessor directives, or those of one."""
 
     def __init__(self, tokens: list[Token]) -> None:
         self.tokens = tokens
         self.words = [token.text for token in tokens]
-        self.partner: dict[int, int] = {}  # of each bracket
+        self.partner: dict[int, int] = {}  # the index of the bracket that matches each bracket
         self.parent: list[int] = []  # the innermost open bracket around each token, or -1
         self.is_balanced = True
         open_: list[int] = []
@@ -53,15 +53,15 @@ class Code:
         return len(self.words)
 
     def __getitem__(self, i: int) -> str:
-        """Empty outside the code."""
+        """Returns "" for an index out of range, so that callers can look ahead freely."""
         return self.words[i] if 0 <= i < len(self) else ""
 
     def after(self, i: int) -> int:
-        """The next token, or the one after the brackets that open at `i`."""
+        """Returns the index of the next token, skipping any brackets that open at `i`."""
         return max(i, self.partner.get(i, i)) + 1
 
     def after_template_arguments(self, i: int) -> int:
-        """`i` itself unless it opens what looks like template arguments."""
+        """Returns the index after the `<...>` that opens at `i`, or `i` if none seems to."""
         depth, j = 0, i
         while self[i] == "<" and self[j] not in ("", ";", "?", "&&", "||", "{", *CLOSERS):
             depth += (self[j] == "<") - (self[j] == ">")
@@ -77,7 +77,7 @@ class Code:
 
 
 class TokenizedSource:
-    """A whole text: its code, and each macro's name and body."""
+    """A whole source text, split into its code, its directives and its macros' bodies."""
 
     def __init__(self, text: str) -> None:
         self._tokens = [Token(m["before"], m["text"], m["text"]) for m in _TOKEN.finditer(text)]
@@ -108,4 +108,4 @@ class TokenizedSource:
         return {token.text for token in self._tokens}
 
     def __str__(self) -> str:
-        return "".join(token.before + token.written for token in self._tokens)
+        return "".join(token.before + token.output for token in self._tokens)

@@ -13,8 +13,8 @@ import jaxmps
 from jaxmps._backends.simulator import SIMULATOR
 from jaxmps._jax.call import Call
 from jaxmps._jax.target import Target
+from jaxmps._user_kernels.call import add_launch
 from jaxmps._user_kernels.definition import Definition, Input, Output
-from jaxmps._user_kernels.launches import add_launch
 from jaxmps._user_kernels.loader import load
 
 X = np.arange(70, dtype=np.float32) ** 2

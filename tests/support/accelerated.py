@@ -13,8 +13,8 @@ from harness import run, wide
 import jaxmps
 
 GATHERS = (
-    "not replaced: an Auto mesh may split an axis that the kernel would gather; use an Explicit mesh or "
-    "shard_map"
+    "not replaced: an Auto mesh may split an axis that the kernel would gather; "
+    "use an Explicit mesh or shard_map"
 )
 
 
