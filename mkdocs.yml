@@ -6,21 +6,13 @@ exclude_docs: "*.py"
 
 nav:
   - Home: index.md
-  - Guide:
-      - accelerate.md
-      - tour.md
-      - norms.md
-      - row-norms.md
-      - losses.md
-      - cross-entropy.md
-      - arithmetic.md
-      - frameworks.md
-      - sharding.md
-      - mps.md
-      - porting-from-mps.md
-      - custom-kernels.md
-      - examples.md
-  - Running it: [backends.md, apple.md, performance.md, troubleshooting.md, CHANGELOG.md]
+  - Getting started: [install.md, tour.md, gradients.md, examples.md]
+  - Apple's classes: [mps.md, porting-from-mps.md]
+  - Models: [accelerate.md, frameworks.md, sharding.md]
+  - Operations:
+      [norms.md, row-norms.md, losses.md, cross-entropy.md, arithmetic.md, custom-kernels.md]
+  - Running:
+      [backends.md, apple.md, performance.md, benchmark-results.md, troubleshooting.md, CHANGELOG.md]
   - API reference: [api/functions.md, api/layers.md, api/mps.md]
   - Developing: [CONTRIBUTING.md, architecture.md, writing-kernels.md]
 

@@ -10,10 +10,10 @@ _ENVIRONMENT = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_TRIM_THRESHOLD_": "17179869184",
-    # PyTorch and our other processes share the GPU, and the cores.
+    # PyTorch and our worker processes must share the GPU's memory and the cores.
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
-    # A later run need not tune XLA's convolutions again.
+    # With a compilation cache, later runs skip XLA's slow autotuning.
     "JAX_COMPILATION_CACHE_DIR": "build/benchmarks",
 }
 
@@ -23,8 +23,9 @@ def main() -> None:
     if not _ENVIRONMENT.keys() <= os.environ.keys():
         os.execve(sys.executable, sys.orig_argv, _ENVIRONMENT | os.environ)
 
+    from .charts import draw_operations
     from .measure import SUITE_NAMES, Request, rows_of
-    from .report import draw_chart, means_line, table_lines, with_ratios
+    from .report import suite_table
     from .results import Results
     from .timing import copy_rate
 
@@ -36,30 +37,28 @@ def main() -> None:
     )
     parser.add_argument("--only", default="", help="only workloads whose label contains this")
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
-    parser.add_argument("--seed", type=int, default=47, help="of the sweep; tune on another")
+    parser.add_argument("--seed", type=int, default=47, help="the sweep's seed; tune with another")
     parser.add_argument("--save", type=Path, help="put the suites' raw results in this JSON file")
     parser.add_argument("--chart", type=Path, help="draw the layers suite in this image file")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITE_NAMES):
         parser.error(f"no suite is named {', '.join(sorted(unknown))}")
 
-    results = Results.of_this_machine(copy_rate())
+    results = Results.of_this_machine()
     if args.save and args.save.exists():
         results.continue_from(args.save)
     print(f"{results.machine}, {results.software}, copy rate {copy_rate() / 1e9:.0f} GB/s.")
-    print("Milliseconds, forward plus backward; 'vs' is how many times faster jaxmps is.")
+    print("Times are milliseconds, forward plus backward. 'vs' is how many times faster jaxmps is.")
     for suite in args.suites or SUITE_NAMES:
         print(f"\n{suite}\n", flush=True)
         if not (rows := rows_of(suite, Request(not args.no_torch, args.only, args.seed))):
             continue
-        print(*table_lines(map(with_ratios, rows)), sep="\n")
-        if "jaxmps" in rows[0]:
-            print(f"\n{means_line(rows)}")
+        print(suite_table(rows))
         results.suites[suite] = rows
         if args.save:
             results.write(args.save)
         if suite == "layers" and args.chart:
-            draw_chart(rows, results.machine, args.chart)
+            draw_operations(rows, results.machine, args.chart)
 
 
 if __name__ == "__main__":

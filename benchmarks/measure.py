@@ -1,4 +1,4 @@
-"""Turns workloads into rows of milliseconds."""
+"""Times the workloads of a suite, and gives one row of results for each."""
 
 import functools
 import importlib.util
@@ -9,7 +9,7 @@ import jax
 
 from .processes import Timer, in_turns
 from .results import Row
-from .steps import Model, Step
+from .steps import Model, Step, what_runs
 from .suites import SUITES
 from .sweep import sweep
 from .timing import copy_rate, jax_runner, median_milliseconds, on_gpu, seconds
@@ -22,7 +22,7 @@ _WITH_TORCH = ("layers", "row-norms")
 class Request(NamedTuple):
     with_torch: bool
     only: str  # must be part of a row's label
-    seed: int  # of the sweep
+    seed: int  # for the sweep's random shapes
 
 
 def _workload_timer(with_torch: bool, workload: Workload) -> Timer:
@@ -30,7 +30,9 @@ def _workload_timer(with_torch: bool, workload: Workload) -> Timer:
     with jax.enable_x64(has_x64):
         make_arrays, types = jax.jit(workload.arrays).lower(), jax.eval_shape(workload.arrays)
         functions = {"jaxmps": workload.with_jaxmps, "XLA": workload.with_xla}
-        peers = {k: forward_and_backward(f).lower(*types).compile() for k, f in functions.items()}
+        lowered = {name: forward_and_backward(f).lower(*types) for name, f in functions.items()}
+        programs = {name: program.compile() for name, program in lowered.items()}
+        ran = what_runs(lowered["jaxmps"])
         new_arrays = make_arrays.compile()
     if with_torch:
         from .torch_peer import torch_runner
@@ -39,32 +41,33 @@ def _workload_timer(with_torch: bool, workload: Workload) -> Timer:
     def timer() -> Row:
         with jax.enable_x64(has_x64):
             arrays = new_arrays()
-            runners = {name: jax_runner(peer, *arrays) for name, peer in peers.items()}
+            runners = {name: jax_runner(program, *arrays) for name, program in programs.items()}
             eager = {"PyTorch": torch_runner(workload, False)} if with_torch else {}
-            return {**median_milliseconds(runners | eager | compiled)}
+            return {"ran": ran, **median_milliseconds(runners | eager | compiled)}
 
     return timer
 
 
 def _workload_rows(workloads: list[Workload], with_torch: bool) -> list[Row]:
-    has_floor = all(workload.floor_bytes for workload in workloads)
+    has_traffic = all(workload.traffic_bytes for workload in workloads)
 
     def row(workload: Workload, times: Row) -> Row:
-        floor = {"floor": 1e3 * workload.floor_bytes / copy_rate()} if has_floor else {}
-        return {"workload": workload.label, **floor, **times}
+        copy = {"copy": 1e3 * workload.traffic_bytes / copy_rate()} if has_traffic else {}
+        return {"workload": workload.label, **times, **copy}
 
     times = in_turns(functools.partial(_workload_timer, with_torch), workloads)
     return list(map(row, workloads, times))
 
 
 def _compared(label: str, steps: dict[str, Step]) -> Row:
-    """The times and temporary memory of compiled functions, each with its arguments."""
-    runners = {name: jax_runner(step, *args) for name, (step, args) in steps.items()}
+    """Measures the time and the temporary memory of each step."""
+    runners = {name: jax_runner(step.compiled, *step.args) for name, step in steps.items()}
     memory = {
-        f"{name} MiB": step.memory_analysis().temp_size_in_bytes >> 20
-        for name, (step, _) in steps.items()
+        f"{name} MiB": step.compiled.memory_analysis().temp_size_in_bytes >> 20
+        for name, step in steps.items()
     }
-    return {"workload": label, **median_milliseconds(runners), **memory}
+    ran = what_runs(steps["jaxmps"].lowered)
+    return {"workload": label, "ran": ran, **median_milliseconds(runners), **memory}
 
 
 def _models(suite: str, only: str) -> list[Model]:
@@ -77,25 +80,26 @@ def _models(suite: str, only: str) -> list[Model]:
 
 
 def _step_timer(model: Model) -> Timer:
-    """In one process, all of a model's steps get the same tuning of XLA's."""
+    """Compiles a model's three steps in one process, so that they share XLA's autotuning."""
     return functools.partial(_compared, model.label, model.steps())
 
 
 def _compile_timer(task: tuple[Model, bool]) -> Timer:
-    """With what the first step takes beyond the second."""
+    """Times the compilation, plus the time by which the first run exceeds the second."""
     model, is_accelerated = task
     objective = jax.block_until_ready(model.objective(False))
     start = time.perf_counter()
-    step, args = (objective.accelerated() if is_accelerated else objective).step()
-    compiling, runner = time.perf_counter() - start, jax_runner(step, *args)
+    step = (objective.accelerated() if is_accelerated else objective).step()
+    compiling, runner = time.perf_counter() - start, jax_runner(step.compiled, *step.args)
     name = "jaxmps" if is_accelerated else "XLA"
-    return lambda: {name: 1e3 * (compiling + seconds(runner, 1) - seconds(runner, 1))}
+    ran = {"ran": what_runs(step.lowered)} if is_accelerated else {}
+    return lambda: {**ran, name: 1e3 * (compiling + seconds(runner, 1) - seconds(runner, 1))}
 
 
 def _compile_rows(models: list[Model]) -> list[Row]:
-    """Each in a new process, since XLA remembers its tuning and jaxmps its kernels."""
+    """Each step gets a new process, because XLA caches its autotuning and jaxmps its kernels."""
     tasks = [(model, is_accelerated) for model in models for is_accelerated in (True, False)]
-    # Beside a GPU the cores are free, but its memory holds only so many models and their tuning.
+    # A GPU's host has cores to spare, but the GPU's memory holds only a few models at once.
     together = 6 if on_gpu() else 1
     batches = [tasks[start : start + together] for start in range(0, len(tasks), together)]
     times = (row for batch in batches for row in in_turns(_compile_timer, batch, fresh=True))
@@ -111,14 +115,16 @@ def _head_timer(size: tuple[tuple[int, int, int], str]) -> Timer:
 
 
 def _first_call_row(operation: str) -> Row:
-    """Tracing, compiling and one run: of an operation's first layer, then of another size."""
+    """Times tracing, compiling and one run, for a first layer and then for one of another size."""
     row: Row = {"workload": operation}
     for name, shape in {"first layer": (8, 32, 32, 64), "next layer": (8, 16, 16, 32)}.items():
         workload = Workload(operation, shape, "float16")
         arrays = jax.block_until_ready(jax.jit(workload.arrays)())
+        function = forward_and_backward(workload.with_jaxmps)
         start = time.perf_counter()
-        jax.block_until_ready(forward_and_backward(workload.with_jaxmps)(*arrays))
+        jax.block_until_ready(function(*arrays))
         row[name] = 1e3 * (time.perf_counter() - start)
+        row["ran"] = what_runs(function.lower(*arrays))
     return row
 
 
@@ -127,7 +133,7 @@ def _first_call_timer(operation: str) -> Timer:
 
 
 def _pass_rows(only: str) -> list[Row]:
-    """Counts, which are the same on every machine."""
+    """These are counts and not times, so they are the same on every machine."""
     if not importlib.util.find_spec("mlx"):
         print("This suite needs mlx.")
         return []

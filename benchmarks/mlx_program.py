@@ -1,6 +1,6 @@
-"""A program that was lowered for jax-mps, as MLX operations: one for each of StableHLO's.
+"""Runs a program that was lowered for jax-mps as the plugin does, one MLX call per StableHLO op.
 
-That is how the plugin runs it. Only what norms and losses need is here.
+It supports only the operations that norms and losses need.
 """
 
 import functools
@@ -42,7 +42,7 @@ _REDUCTIONS = {"add": mx.sum, "maximum": mx.max, "minimum": mx.min, "and": mx.al
 
 
 def lowered_for_plugin(function: Callable[..., object], *args: object) -> jax.stages.Lowered:
-    """As on a Mac, where the plugin turns Shardy off."""
+    """Lowers with Shardy off, as the plugin does on a Mac."""
     before = jax.config.jax_use_shardy_partitioner
     jax.config.update("jax_use_shardy_partitioner", False)
     try:
@@ -97,7 +97,7 @@ class MlxProgram:
                 return self.custom_call(op, *args)
             case "optimization_barrier":
                 return args
-            case "reduce_precision":  # only ever to the type's own
+            case "reduce_precision":  # jaxmps only reduces to the dtype's own precision
                 return args[0]
             case "constant":
                 return _constant(attributes["value"], shape, dtype)
@@ -136,7 +136,7 @@ class MlxProgram:
                 return _REDUCTIONS[body](args[0], [*attributes["dimensions"]])
             case "gather" if args[0].ndim == 1:
                 return mx.take(args[0], args[1]).reshape(shape)
-            # These two only as `take_along_axis` makes them, for one class in each row of a matrix.
+            # These two cases handle only what `take_along_axis` emits to pick one class per row.
             case "gather":
                 return mx.take_along_axis(args[0], args[1].reshape(-1, 1), 1).reshape(shape)
             case "scatter":

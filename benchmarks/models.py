@@ -122,20 +122,20 @@ def image_models(gpu: bool) -> list[Model]:
 
 
 def random_variables(shapes: Any) -> Any:
-    """Drawn on the host: compiling the initialisation would take as long as compiling the step."""
+    """Draws them with NumPy, because `model.init` would take as long to compile as the step."""
 
     def draw(path: Any, like: Any) -> jax.Array:
         fan_in = like.shape[-1] if path[-1].key == "embedding" else like.size // like.shape[-1]
-        spread = 0.1 if like.ndim == 1 else fan_in**-0.5
+        deviation = 0.1 if like.ndim == 1 else fan_in**-0.5
         mean = float(path[-1].key in ("scale", "var"))
         noise = np.random.default_rng(0).standard_normal(like.shape, np.float32)
-        return jnp.asarray(mean + spread * noise, like.dtype)
+        return jnp.asarray(mean + deviation * noise, like.dtype)
 
     return jax.tree.map_with_path(draw, shapes)
 
 
 def image_objective(network: type, shape: tuple[int, ...], dtype: str, fused: bool) -> Objective:
-    """The loss, with the running statistics."""
+    """The loss function also returns the updated running statistics."""
     model, key = network(fused, dtype), jax.random.key(0)
     images = jax.random.normal(key, shape, dtype)
     logits, shapes = jax.eval_shape(model.init_with_output, key, images)

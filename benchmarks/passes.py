@@ -22,7 +22,8 @@ from .mlx_program import MlxProgram, array_type, lowered_for_plugin
 from .results import Row
 from .workloads import Workload, forward_and_backward
 
-# MLX prints its graph without shapes, so two operations that nothing else uses serve as marks.
+# MLX prints its graph without shapes, so we tag the full-size arrays with two operations that
+# nothing else uses.
 _STORED, _BROADCAST = "Contiguous", "AsStrided"
 _VIEWS = {"Broadcast", "ExpandDims", "Flatten", "Reshape", "Squeeze", "Transpose", "Unflatten"}
 _SHRINKING = {"Sum", "Max", "Min", "And", "Or", "Depends"}
@@ -47,7 +48,7 @@ class _Marked(MlxProgram):
         return mx.broadcast_to(mx.as_strided(x) if fills else x, shape)
 
     def custom_call(self, op: ir.OpView, *args: mx.array) -> Sequence[mx.array]:
-        """One launch. MLX's backward pass of a norm also stores dgamma's terms, and sums them."""
+        """One launch, except that MLX's norm gradients also store and sum dgamma's terms."""
         types = [array_type(result) for result in op.results]
         if not op.attributes["call_target_name"].value.endswith("_bwd"):
             return self._launch(args, types)
@@ -107,7 +108,7 @@ def count_workload(workload: Workload, function: Callable[..., object]) -> Count
 
 
 def pass_row(workload: Workload) -> Row:
-    """Passes, and launches, of each way to run it."""
+    """Each cell has the passes, with the launches in brackets, for one way to run the workload."""
     with mock.patch.object(Mps, "problem", lambda *_: None):
         kernels = count_workload(workload, dataclasses.replace(workload, backend="mps").with_jaxmps)
     counts = {

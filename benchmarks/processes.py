@@ -1,4 +1,4 @@
-"""Compiling in many processes at once, and then timing in one at a time."""
+"""Compiles in many processes at once, and then times in one process at a time."""
 
 import atexit
 import multiprocessing
@@ -16,7 +16,7 @@ _Item = TypeVar("_Item")
 # Times what has been compiled.
 Timer = Callable[[], Row]
 
-# In a worker: what it keeps until its turn.
+# A worker process keeps its timers here until its turn comes.
 _timers: list[Timer] = []
 
 
@@ -27,7 +27,7 @@ def _prepare_share(prepare: Callable[[_Item], Timer], share: Sequence[_Item], ca
 
 
 def _time_share() -> list[Row]:
-    # The next worker would wait a second for JAX and PyTorch to tidy up.
+    # Exit at once, or the next worker would wait a second for JAX and PyTorch to shut down.
     atexit.register(os._exit, 0)
     return [timer() for timer in _timers]
 
@@ -49,7 +49,7 @@ def in_turns(
         future.result()
     shares = []
     for worker in workers:
-        # It ends after its turn, which frees its memory for the next.
+        # The worker ends after its turn, which frees its memory for the next.
         with worker:
             shares.append(worker.submit(_time_share).result())
     return [shares[n % count][n // count] for n in range(len(items))]

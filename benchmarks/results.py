@@ -11,10 +11,13 @@ from typing import Self
 
 import jax
 
-# A label under "workload", and milliseconds or MiB under the other names.
+# "workload" is the row's label, and "ran" says whether jaxmps ran kernels or plain JAX. The other
+# values are milliseconds or MiB.
 Row = dict[str, str | float]
 
 PUBLISHED = Path(__file__).parent / "results"
+
+KERNELS, PLAIN_JAX = "kernels", "plain JAX"
 
 
 def _processor() -> str:
@@ -31,21 +34,20 @@ def _processor() -> str:
 class Results:
     machine: str
     software: str
-    copy_rate: float  # bytes read plus bytes written per second, in the latest run
     suites: dict[str, list[Row]]
 
     @classmethod
-    def of_this_machine(cls, copy_rate: float) -> Self:
+    def of_this_machine(cls) -> Self:
         installed = (importlib.metadata.distributions(name=name) for name in ("jax", "torch"))
         versions = [f"{d.name} {d.version}" for found in installed for d in [*found][:1]]
-        return cls(_processor(), ", ".join(versions), copy_rate, {})
+        return cls(_processor(), ", ".join(versions), {})
 
     @classmethod
     def read(cls, path: Path) -> Self:
         return cls(**json.loads(path.read_text("utf-8")))
 
     def continue_from(self, path: Path) -> None:
-        """Keeps the suites that a file has already."""
+        """Keeps the suites that the file already has, so that a run can replace only some."""
         earlier = self.read(path)
         if (earlier.machine, earlier.software) != (self.machine, self.software):
             raise SystemExit(
@@ -55,7 +57,7 @@ class Results:
         self.suites = earlier.suites | self.suites
 
     def write(self, path: Path) -> None:
-        """A row to a line, so that a change reads well."""
+        """Writes one row per line, which keeps diffs readable."""
 
         def line(row: Row) -> str:
             rounded = {k: float(f"{v:.5g}") if isinstance(v, float) else v for k, v in row.items()}

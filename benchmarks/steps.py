@@ -1,5 +1,6 @@
-"""Whole training steps, three ways: stock, accelerated, and fused by hand."""
+"""Compiles a training step in three forms: unchanged, under `accelerate`, and fused by hand."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,11 +8,23 @@ import jax
 
 import jaxmps
 
-Step = tuple[jax.stages.Compiled, tuple[object, ...]]
+from .results import KERNELS, PLAIN_JAX
+
+
+def what_runs(lowered: jax.stages.Lowered) -> str:
+    """Whether the program calls any of jaxmps's kernels, or only its plain-JAX fallback."""
+    has_kernel = re.search(r"custom_call @(jaxmps_|mps\.metal_kernel_jit)", lowered.as_text())
+    return KERNELS if has_kernel else PLAIN_JAX
+
+
+class Step(NamedTuple):
+    lowered: jax.stages.Lowered
+    compiled: jax.stages.Compiled
+    args: tuple[object, ...]
 
 
 class Objective(NamedTuple):
-    loss: Callable[..., object]  # differentiated by its first argument
+    loss: Callable[..., object]  # differentiated with respect to its first argument
     args: tuple[object, ...]
     has_aux: bool = False
 
@@ -20,12 +33,13 @@ class Objective(NamedTuple):
 
     def step(self) -> Step:
         gradients = jax.jit(jax.value_and_grad(self.loss, has_aux=self.has_aux))
-        return gradients.lower(*self.args).compile(), self.args
+        lowered = gradients.lower(*self.args)
+        return Step(lowered, lowered.compile(), self.args)
 
 
 class Model(NamedTuple):
     label: str
-    objective: Callable[[bool], Objective]  # given whether it is fused by hand
+    objective: Callable[[bool], Objective]  # the argument asks for the form that is fused by hand
 
     def steps(self) -> dict[str, Step]:
         stock = self.objective(False)

@@ -32,7 +32,7 @@ def row_norms(gpu: bool) -> list[Workload]:
 
 
 def row_shapes(gpu: bool) -> list[Workload]:
-    """Other widths of row norms, which should have no cliff."""
+    """Layer norm at many widths, to show any sudden drop in speed."""
     elements, dtype = (1 << 26, "bfloat16") if gpu else (1 << 23, "float32")
     widths = [16, 64, 384, 1001, 1152, 2560, 5120, 12288, 16384, 65536, 1 << 22]
     rows = [Workload("layer norm", (elements // width, width), dtype) for width in widths]
@@ -54,6 +54,11 @@ def others(gpu: bool) -> list[Workload]:
     ]
 
 
+def others_named(gpu: bool) -> list[Workload]:
+    """The same with a backend named, which is the only way to run most of their kernels."""
+    return [dataclasses.replace(w, backend="cuda" if gpu else "cpu") for w in others(gpu)]
+
+
 def small(gpu: bool) -> list[Workload]:
     shape = (8, 8, 8, 32)
     names = ["batch norm", "instance norm", "group norm", "cross entropy", "mean_squared_error"]
@@ -64,7 +69,7 @@ def small(gpu: bool) -> list[Workload]:
 
 
 def shapes(gpu: bool) -> list[Workload]:
-    """Neighbours of the main rows, which should have no cliff, and one at ten times its size."""
+    """Shapes close to those of `layers`, to show any sudden drop in speed, and one much larger."""
     n, dtype = (8, "bfloat16") if gpu else (1, "float32")
     rows = [
         ("batch norm", (32 * n, 55, 55, 63), -1),
@@ -110,7 +115,7 @@ def cliffs(gpu: bool) -> list[Workload]:
 
 
 def plain(gpu: bool) -> list[Workload]:
-    """Without kernels, as on a TPU."""
+    """The plain-JAX fallback, which is what a TPU runs."""
     n = 8 if gpu else 1
     rows = [
         Workload("batch norm", (32 * n, 56, 56, 64), activation="relu"),
@@ -137,6 +142,7 @@ SUITES = {
     "row-norms": row_norms,
     "row-shapes": row_shapes,
     "others": others,
+    "others-named": others_named,
     "plain": plain,
     "small": small,
     "shapes": shapes,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from .workloads import ARITHMETIC, IMAGE_NORMS, OTHER_LOSSES, ROW_NORMS, Workload
 
 COUNT = 120
-# Each is drawn equally often, in turn.
+# The sweep takes these families in turn, so each is drawn equally often.
 _FAMILIES = [
     ["batch norm"],
     ["instance norm"],
@@ -29,11 +29,11 @@ _FEWEST_BYTES = 16 << 20
 
 class _Draws(random.Random):
     def between(self, least: float, most: float) -> int:
-        """Each factor of two is as likely as any other."""
+        """Draws from a log-uniform distribution."""
         return round(math.exp(self.uniform(math.log(least), math.log(max(least, most)))))
 
     def size(self, least: int, most: float) -> int:
-        """As networks have them, or just past that, or anything."""
+        """Draws a round size such as 768, a round size plus one, or an arbitrary size."""
         size = self.between(least, most)
         unit = 1 << max(0, size.bit_length() - 2)
         return max(least, self.choice([size // unit * unit] * 2 + [size // unit * unit + 1, size]))

@@ -1,4 +1,4 @@
-"""Interleaved timing, so that drift in the machine's speed reaches every peer alike."""
+"""Interleaved timing, so that drift in the machine's speed reaches every implementation alike."""
 
 import functools
 import os
@@ -15,10 +15,10 @@ import numpy as np
 # Runs the work that many times, and returns once the last run has finished.
 Runner = Callable[[int], None]
 
-# On a CPU, and on a GPU.
+# The length of one sample, by whether it is taken on a GPU.
 _SAMPLE_SECONDS = {False: 0.04, True: 0.015}
 _ROUNDS = 7
-# Seconds from which one run is a sample by itself.
+# A run that takes this many seconds is a sample by itself.
 _LONG_RUN = 0.2
 
 
@@ -30,7 +30,7 @@ def jax_runner(function: Callable[..., Any], *args: Any) -> Runner:
     def run(repeats: int) -> None:
         for _ in range(repeats):
             result = function(*args)
-            # A GPU's queue hides the dispatch; a CPU's would only hold on to more results.
+            # On a GPU, queueing calls hides their dispatch. On a CPU it would only hold memory.
             if not on_gpu():
                 jax.block_until_ready(result)
                 result = None
@@ -46,7 +46,7 @@ def seconds(runner: Runner, repeats: int) -> float:
 
 
 def _sample(runner: Runner, repeats: int) -> float:
-    """Seconds per run. On a GPU, a difference: filling and draining its queue takes a while."""
+    """Seconds per run. On a GPU, subtracting two runs removes the cost of filling the queue."""
     if on_gpu():
         return (seconds(runner, repeats + 2) - seconds(runner, 2)) / repeats
     return seconds(runner, repeats) / repeats
@@ -71,9 +71,10 @@ def copy_rate() -> float:
     if on_gpu():
         x = jax.random.normal(jax.random.key(0), (2**28,))
         return 2e3 * x.nbytes / median_milliseconds({"": jax_runner(jax.jit(jnp.negative), x)})[""]
-    # The C library's copy, on every core: unlike XLA's loops, it writes past the cache.
+    # This uses memcpy on every core, because its stores bypass the cache and XLA's do not.
     cores = os.cpu_count() or 1
-    # Halves of one array: the copy is far slower between addresses that nearly agree within a page.
+    # These are halves of one array, because a copy is far slower if the two addresses have nearly,
+    # but not exactly, the same offset within a page.
     sources, copies = np.ones((2, cores, 2**25))
     with ThreadPoolExecutor(cores) as pool:
 

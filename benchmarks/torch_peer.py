@@ -28,7 +28,7 @@ def _forward(workload: Workload) -> tuple[Callable[..., Any], list[Any], Any]:
         return lambda x: functional.cross_entropy(x, labels), [x], None
 
     if workload.operation in ROW_NORMS:
-        # Its fused row norms want parameters of x's type.
+        # PyTorch's fused row norms need parameters of x's type.
         row = x.shape[-1:]
         gamma, beta = (torch.randn(row, device=device, dtype=dtype).requires_grad_() for _ in "gb")
 
@@ -46,7 +46,7 @@ def _forward(workload: Workload) -> tuple[Callable[..., Any], list[Any], Any]:
         branch = data()
         return add_rms_norm, [x, gamma], (data(), data())
 
-    # Its group norm wants parameters of x's type.
+    # PyTorch's group norm needs parameters of x's type.
     parameter_type = dtype if workload.operation == "group norm" else torch.float32
     gamma, beta = (
         torch.randn(x.shape[1], device=device, dtype=parameter_type, requires_grad=True)
@@ -61,7 +61,7 @@ def _forward(workload: Workload) -> tuple[Callable[..., Any], list[Any], Any]:
 
 
 def _replayed(step: Callable[[], Any]) -> Callable[[], Any]:
-    """From a CUDA graph, since PyTorch's dispatch takes longer than its kernels."""
+    """Captures a CUDA graph, because PyTorch's dispatch takes longer than its kernels."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

@@ -18,16 +18,16 @@ from .steps import Model, Objective, Step
 _HEAD_WIDTH = 64
 
 
-def _head_loss(fused: bool, hidden: jax.Array, kernel: jax.Array, labels: jax.Array) -> jax.Array:
-    kernel = kernel.astype(hidden.dtype)
+def _head_loss(fused: bool, hidden: jax.Array, weights: jax.Array, labels: jax.Array) -> jax.Array:
+    weights = weights.astype(hidden.dtype)
     if fused:
-        return jaxmps.linear_cross_entropy(hidden, kernel, labels)
-    logits = (hidden @ kernel).astype("float32")
+        return jaxmps.linear_cross_entropy(hidden, weights, labels)
+    logits = (hidden @ weights).astype("float32")
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
 class AddNorm(nn.Module):
-    """Gives the norm of the residual stream, and the stream, after a branch has joined it."""
+    """Adds a branch to the residual stream. Returns the norm of the sum, and the sum."""
 
     is_llama: bool
     fused: bool
@@ -47,7 +47,7 @@ class AddNorm(nn.Module):
 
 
 class Transformer(nn.Module):
-    """GPT-2, with a tied head; or like Llama, with RMS norm, SwiGLU and no biases."""
+    """GPT-2 with tied embeddings, or a Llama-like model with RMS norm, SwiGLU and no biases."""
 
     is_llama: bool
     layers: int
@@ -81,10 +81,10 @@ class Transformer(nn.Module):
         for sublayer in [self.attend, self.feed_forward] * self.layers:
             y, x = norm()(x, branch)
             branch = sublayer(y, dense)
-        kernel = embed.embedding.T
+        weights = embed.embedding.T
         if self.is_llama:
-            kernel = self.param("head", nn.initializers.zeros, kernel.shape)
-        return _head_loss(self.fused, norm()(x, branch)[0], kernel, labels)
+            weights = self.param("head", nn.initializers.zeros, weights.shape)
+        return _head_loss(self.fused, norm()(x, branch)[0], weights, labels)
 
 
 def language_models(gpu: bool) -> list[Model]:
@@ -107,7 +107,7 @@ def language_objective(model: Transformer, fused: bool) -> Objective:
 
 
 def head_sizes(gpu: bool) -> list[tuple[tuple[int, int, int], str]]:
-    """Rows, width and classes. The second has ten times the rows of the first."""
+    """Each shape is (rows, width, classes). The second has ten times the rows of the first."""
     if gpu:
         return [((rows, 768, 50257), "bfloat16") for rows in (8192, 81920)]
     return [((rows, 128, 16000), "float32") for rows in (1024, 10240)]
@@ -116,7 +116,8 @@ def head_sizes(gpu: bool) -> list[tuple[tuple[int, int, int], str]]:
 def head_step(rows: int, width: int, classes: int, dtype: str, fused: bool) -> Step:
     keys = jax.random.split(jax.random.key(0), 3)
     hidden = jax.random.normal(keys[0], (rows, width), dtype)
-    kernel = jax.random.normal(keys[1], (width, classes)) * width**-0.5
-    args = hidden, kernel, jax.random.randint(keys[2], (rows,), 0, classes)
-    step = jax.value_and_grad(functools.partial(_head_loss, fused), (0, 1))
-    return jax.jit(step).lower(*args).compile(), args
+    weights = jax.random.normal(keys[1], (width, classes)) * width**-0.5
+    args = hidden, weights, jax.random.randint(keys[2], (rows,), 0, classes)
+    gradients = jax.value_and_grad(functools.partial(_head_loss, fused), (0, 1))
+    lowered = jax.jit(gradients).lower(*args)
+    return Step(lowered, lowered.compile(), args)

@@ -1,4 +1,4 @@
-"""Single operations, forward plus backward, in jaxmps and in what users have today."""
+"""Single operations with their gradients, written with jaxmps and with flax or optax."""
 
 import dataclasses
 import math
@@ -12,11 +12,12 @@ import optax
 
 import jaxmps
 
-# Passes over x that the work needs. A second read can come from the chip, but a whole batch seldom
-# fits there.
+# How often the forward and backward passes together read or write an array of x's size. An image or
+# a row can stay on chip between its statistics and its output, so it counts as read once in each
+# pass. A whole batch seldom can, so batch norm's inputs count twice.
 IMAGE_NORMS = {"batch norm": 8, "frozen batch norm": 5, "instance norm": 5, "group norm": 5}
 ROW_NORMS = {"layer norm": 5, "RMS norm": 5, "sum, then RMS norm": 8}
-PASSES = IMAGE_NORMS | ROW_NORMS | {"cross entropy": 3, "soft cross entropy": 5}
+TRANSFERS = IMAGE_NORMS | ROW_NORMS | {"cross entropy": 3, "soft cross entropy": 5}
 ARITHMETIC = ("add", "subtract", "multiply", "divide")
 
 _PLAIN_LOSSES: dict[str, Callable[..., jax.Array]] = {
@@ -48,7 +49,7 @@ class Workload:
     @property
     def label(self) -> str:
         shapes = filter(None, [self.shape, self.secondary_shape])
-        has_layout = len(self.shape) == 4 and self.operation in PASSES
+        has_layout = len(self.shape) == 4 and self.operation in TRANSFERS
         layout = {-1: " NHWC", 1: " NCHW"}[self.channel_axis] if has_layout else ""
         sizes = ", ".join("×".join(map(str, shape)) for shape in shapes)  # noqa: RUF001
         groups = f" in {self.groups}" * (self.operation == "group norm" and self.groups != 32)
@@ -56,13 +57,14 @@ class Workload:
         return f"{'vmap of ' * self.is_mapped}{name}{layout} {sizes}{groups} {self.dtype}"
 
     @property
-    def floor_bytes(self) -> int:
-        """0 for an operation that has no floor."""
-        passes = PASSES.get(self.operation, 0)
-        return passes * math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+    def traffic_bytes(self) -> int:
+        """The bytes that it typically reads and writes, or 0 if that is not known."""
+        transfers = TRANSFERS.get(self.operation, 0)
+        return transfers * math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
 
     @property
-    def real(self) -> str:
+    def wide_dtype(self) -> str:
+        """The dtype of the parameters and of the arithmetic."""
         return "float64" if self.dtype == "float64" else "float32"
 
     def arrays(self) -> tuple[tuple[Any, ...], tuple[Any, ...], Any]:
@@ -78,14 +80,17 @@ class Workload:
         channels = self.shape[self.channel_axis]
         if self.operation.endswith("norm"):
             count = 1 if "RMS" in self.operation else 2
-            varied = normal(self.shape), *(normal((channels,), self.real) for _ in range(count))
+            varied = (
+                normal(self.shape),
+                *(normal((channels,), self.wide_dtype) for _ in range(count)),
+            )
             if self.operation == "sum, then RMS norm":
                 # The branch's gradient is x's. Returned twice, it would cost a needless copy.
                 return varied, (normal(self.shape),), (normal(self.shape), normal(self.shape))
             count = 2 if self.operation == "frozen batch norm" else 0
-            statistics = tuple(uniform((channels,), self.real) for _ in range(count))
+            statistics = tuple(uniform((channels,), self.wide_dtype) for _ in range(count))
             return varied, statistics, normal(self.shape)
-        one = jnp.ones(self.shape[: self.is_mapped], self.real)
+        one = jnp.ones(self.shape[: self.is_mapped], self.wide_dtype)
         if self.operation == "cross entropy":
             positions = tuple(
                 n for i, n in enumerate(self.shape) if i != self.channel_axis % len(self.shape)
@@ -159,12 +164,14 @@ class Workload:
                 return norm.with_xla(total, args[0]), total
             case "cross entropy":
                 loss = optax.softmax_cross_entropy_with_integer_labels
-                return loss(x.astype(self.real), *args, axis=axis).mean()
+                return loss(x.astype(self.wide_dtype), *args, axis=axis).mean()
             case "soft cross entropy":
-                logits, labels = x.astype(self.real), args[0].astype(self.real)
+                logits, labels = x.astype(self.wide_dtype), args[0].astype(self.wide_dtype)
                 return optax.softmax_cross_entropy(logits, labels, axis=axis).mean()
             case kind if kind in OTHER_LOSSES:
-                return _PLAIN_LOSSES[kind](x.astype(self.real), args[0].astype(self.real)).mean()
+                return _PLAIN_LOSSES[kind](
+                    x.astype(self.wide_dtype), args[0].astype(self.wide_dtype)
+                ).mean()
             case name:
                 return getattr(jnp, name)(x, *args)
         variables = {
@@ -179,8 +186,8 @@ def forward_and_backward(function: Callable[..., jax.Array]) -> jax.stages.Wrapp
     @jax.jit
     def both(varied: Any, fixed: Any, cotangent: jax.Array) -> Any:
         y, pullback = jax.vjp(lambda *args: function(*args, *fixed), *varied)
-        # A network stands between the passes. The residuals stay outside the barrier, so that XLA
-        # is free to recompute them.
+        # The barrier stands for the rest of a network, and keeps XLA from fusing the two passes.
+        # The residuals stay outside it, so that XLA is free to recompute them.
         y, cotangent = jax.lax.optimization_barrier((y, cotangent))
         return y, pullback(cotangent)
 

@@ -1,5 +1,6 @@
 """The benchmarks must compare like with like. Nothing here is timed."""
 
+import dataclasses
 import functools
 import math
 
@@ -9,10 +10,11 @@ import numpy as np
 import pytest
 
 from benchmarks import publish
+from benchmarks.measure import SUITE_NAMES
 from benchmarks.processes import in_turns
-from benchmarks.report import means_line, table_lines, with_ratios
+from benchmarks.report import suite_table
 from benchmarks.results import Results
-from benchmarks.steps import Model
+from benchmarks.steps import Model, what_runs
 from benchmarks.sweep import sweep
 from benchmarks.transformers import Transformer, language_objective
 from benchmarks.workloads import OTHER_LOSSES, ROW_NORMS, Workload, forward_and_backward
@@ -40,7 +42,7 @@ def test_the_transformers_compute_the_same(native_backend, is_llama):
     transformer = Transformer(is_llama, 1, 64, 21, (2, 8), "float32")
     with jax.default_matmul_precision("highest"):
         steps = Model("", functools.partial(language_objective, transformer)).steps()
-    *ours, theirs = (jax.tree.leaves(step(*args)) for step, args in steps.values())
+    *ours, theirs = (jax.tree.leaves(step.compiled(*step.args)) for step in steps.values())
     for results in ours:
         for mine, other in zip(results, theirs, strict=True):
             np.testing.assert_allclose(mine, other, atol=1e-5)
@@ -56,7 +58,7 @@ def test_the_transformers_compute_the_same(native_backend, is_llama):
     ],
     ids=lambda workload: workload.label,
 )
-def test_so_do_the_sweeps_other_forms(native_backend, workload):
+def test_the_sweeps_other_forms_compute_the_same(native_backend, workload):
     assert_same(workload)
 
 
@@ -74,26 +76,55 @@ def test_rows_from_several_processes_come_back_in_order(monkeypatch):
     assert in_turns(functools.partial(functools.partial, dict), rows) == rows
 
 
-ROWS = [{"workload": "a", "floor": 1.0, "jaxmps": 2.0, "XLA": xla} for xla in (2.0, 8.0)]
+def test_a_row_says_whether_a_kernel_ran(native_backend):
+    def ran(backend):
+        workload = Workload("batch norm", (2, 4, 5, 8), backend=backend)
+        return what_runs(forward_and_backward(workload.with_jaxmps).lower(*workload.arrays()))
+
+    assert (ran(native_backend), ran("reference")) == ("kernels", "plain JAX")
 
 
-def test_the_table_has_ratios_and_their_geometric_means():
-    assert [*table_lines(map(with_ratios, ROWS))][-1] == "| a | 1.00 | 2.00 | 8.00 | 4.00 | 2.00 |"
-    assert means_line(ROWS) == "Geometric means: 2.00 vs XLA, 2.00 over floor."
+ROWS = [
+    {"workload": "a", "jaxmps": 2.0, "XLA": 2.0, "copy": 1.0},
+    {"workload": "b", "ran": "plain JAX", "jaxmps": 2.0, "XLA": 8.0, "copy": 1.0},
+]
+
+
+def test_a_table_says_what_ran_and_has_ratios_with_their_geometric_means():
+    assert suite_table(ROWS).splitlines()[2:] == [
+        "| a | not recorded | 2.00 | 2.00 | 1.00 | 1.00 | 0.50 |",
+        "| b | plain JAX | 2.00 | 8.00 | 1.00 | 4.00 | 0.50 |",
+        "",
+        "Geometric means: 2.00 vs XLA, 0.50 vs copy.",
+    ]
 
 
 def test_saved_results_are_added_to_only_on_their_own_machine(tmp_path):
     path = tmp_path / "results.json"
-    Results("one", "jax", 1.0, {"first": ROWS}).write(path)
-    later = Results("one", "jax", 2.0, {"second": ROWS[:1]})
+    Results("one", "jax", {"first": ROWS}).write(path)
+    later = Results("one", "jax", {"second": ROWS[:1]})
     later.continue_from(path)
     assert later.suites == {"first": ROWS, "second": ROWS[:1]}
     with pytest.raises(SystemExit, match="has results of one"):
-        Results("another", "jax", 1.0, {}).continue_from(path)
+        Results("another", "jax", {}).continue_from(path)
 
 
-@pytest.mark.parametrize("page", publish.PAGES, ids=lambda page: page.name)
-def test_the_docs_tables_are_made_from_the_raw_results(page):
-    text = page.read_text("utf-8")
-    assert "<!-- results: " in text
-    assert publish.with_tables(text, publish.published()) == text
+def test_the_manuals_figures_are_made_from_the_raw_results():
+    for page, text in publish.pages(publish.published()).items():
+        assert page.read_text("utf-8") == text, "run python -m benchmarks.publish"
+
+
+def test_the_manual_follows_a_new_run_without_pytorch():
+    def rerun(own):
+        def row(old):
+            new = {name: value for name, value in old.items() if "torch" not in name.lower()}
+            return new | {"ran": "kernels", "jaxmps": 1.0, "XLA": 7.77} if "XLA" in old else old
+
+        return dataclasses.replace(own, suites={n: [*map(row, r)] for n, r in own.suites.items()})
+
+    results = {name: rerun(own) for name, own in publish.published().items()}
+    assert all("| 7.77 |" in text for text in publish.pages(results).values())
+
+
+def test_every_suite_is_published():
+    assert set(publish.SECTIONS) == set(SUITE_NAMES)

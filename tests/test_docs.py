@@ -1,5 +1,7 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import itertools
+import os
 import re
 import subprocess
 import sys
@@ -25,7 +27,7 @@ def prose(page):
 
 
 def anchors(page):
-    """As GitHub derives them from headings."""
+    """The anchors that GitHub derives from the headings."""
     headings = re.findall(r"^#+ +(.*)$", prose(page), re.M)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
@@ -46,6 +48,20 @@ def broken_links(page):
 def test_code_blocks_run(page, tmp_path):
     result = run(page, tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/accelerate.md"])
+def test_the_manual_shows_what_explain_prints(page, tmp_path):
+    blocks = [*run_page.FENCED.finditer((ROOT / page).read_text("utf-8"))]
+    ((program, shown),) = [
+        (first["body"], second["body"])
+        for first, second in itertools.pairwise(blocks)
+        if "jaxmps.explain(" in first["body"]
+    ]
+    (tmp_path / "train.py").write_text(program)
+    on_cpu = os.environ | {"JAX_PLATFORMS": "cpu", "JAXMPS_BACKEND": ""}
+    command = [sys.executable, "train.py"]
+    assert subprocess.check_output(command, cwd=tmp_path, env=on_cpu, text=True) == shown
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
