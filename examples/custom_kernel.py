@@ -1,7 +1,7 @@
-"""RMS norm as two kernels of your own: a forward one, and a hand-written backward one.
+"""Implements RMS norm with two custom kernels, one for each of the forward and backward passes.
 
-The same text runs on an Apple GPU, an NVIDIA GPU or the CPU. Set JAXMPS_BACKEND=simulator to have
-it checked for races and stray writes.
+The same source runs on an Apple GPU, an NVIDIA GPU or the CPU. Set JAXMPS_BACKEND=simulator to have
+it checked for data races and out-of-bounds writes.
 """
 
 import jax
@@ -15,7 +15,7 @@ EPSILON = 1e-5
 THREADS = 64  # for each row
 
 HEADER = """
-// Every thread of the group must call this, and gets the sum of all their values.
+// Every thread in the threadgroup must call this. Each gets the sum of all their values.
 inline float group_sum(float value, threadgroup float* partial, uint index, uint simd_groups) {
   value = simd_sum(value);
   if (index % 32 == 0) partial[index / 32] = value;
@@ -43,12 +43,12 @@ for (uint i = first; i < width; i += step) y[start + i] = x[start + i] * r * wei
 # With n = x r and g = dy weight: dx = r (g - n mean(g n)), and dweight sums dy n over the rows.
 BACKWARD = """
 const float r = scale[row];
-float along = 0;
-for (uint i = first; i < width; i += step) along += dy[start + i] * weight[i] * x[start + i] * r;
-along = group_sum(along, partial, first, simdgroups_per_threadgroup) / width;
+float mean_gn = 0;
+for (uint i = first; i < width; i += step) mean_gn += dy[start + i] * weight[i] * x[start + i] * r;
+mean_gn = group_sum(mean_gn, partial, first, simdgroups_per_threadgroup) / width;
 for (uint i = first; i < width; i += step) {
   const float n = x[start + i] * r;
-  dx[start + i] = r * (dy[start + i] * weight[i] - n * along);
+  dx[start + i] = r * (dy[start + i] * weight[i] - n * mean_gn);
   dweight_by_row[start + i] = dy[start + i] * n;
 }
 """
@@ -92,7 +92,8 @@ rms_norm.defvjp(forward, backward)
 
 def main() -> None:
     if jax.default_backend() == "mps":
-        # The jax-mps plugin runs no user's kernel. A Mac's GPU runs it on JAX's CPU arrays.
+        # Released versions of jax-mps cannot run custom kernels. On JAX's CPU arrays, the metal
+        # backend can.
         jax.config.update("jax_default_device", jax.devices("cpu")[0])
     rng = np.random.default_rng(0)
     x, weight = rng.normal(size=(12, 100)), rng.normal(size=100)

@@ -1,6 +1,6 @@
 """Fine-tunes a pretrained GPT-2 on a text file, and prints its perplexity before and after.
 
-The layer norms are jaxmps's, and so is the head, which never holds all the logits. The weights
+It uses jaxmps's layer norm, and its fused head, which never stores all the logits. The weights
 (350 MB) are distilbert/distilgpt2 from huggingface.co, by Hugging Face, under Apache 2.0.
 """
 
@@ -46,7 +46,7 @@ DEFAULT_TEXT = "".join(
 
 
 class GPT2(nn.Module):
-    """Gives the last hidden states. Its layers have the names that they have in the checkpoint."""
+    """Returns the last hidden states. The layers are named as in the checkpoint."""
 
     @nn.compact
     def __call__(self, tokens):
@@ -66,7 +66,7 @@ class GPT2(nn.Module):
 
 
 def pretrained_params():
-    """PyTorch's names, turned into flax's."""
+    """Downloads the checkpoint, and converts PyTorch's parameter names to flax's."""
     params = {}
     for key, tensor in load_file(hf_hub_download(MODEL, "model.safetensors")).items():
         layer, _, name = key.removeprefix("transformer.").rpartition(".")
@@ -81,14 +81,14 @@ def pretrained_params():
 def loss(params, windows, reduction="mean"):
     """Each token of a window predicts the next. The head is tied to the embedding."""
     hidden = GPT2().apply({"params": params}, jnp.maximum(windows[:, :-1], 0))
-    kernel, labels = params["wte"]["embedding"].T, windows[:, 1:]
+    weights, labels = params["wte"]["embedding"].T, windows[:, 1:]
     return jaxmps.linear_cross_entropy(
-        hidden, kernel, labels, ignore_index=PADDING, reduction=reduction
+        hidden, weights, labels, ignore_index=PADDING, reduction=reduction
     )
 
 
 def cut_into_windows(tokens, length, batch_size):
-    """Whole batches of windows, each of which starts with the last token of the one before."""
+    """Cuts the tokens into windows that overlap by one token, padded to fill whole batches."""
     count = -(-(len(tokens) - 1) // (length * batch_size)) * batch_size
     padded = np.pad(tokens, (0, count * length + 1 - len(tokens)), constant_values=PADDING)
     return np.lib.stride_tricks.sliding_window_view(padded, length + 1)[::length]
@@ -105,16 +105,16 @@ def fine_tune(params, windows, steps, batch_size, learning_rate):
     optimizer = optax.adam(learning_rate)
 
     @jax.jit(donate_argnums=(0, 1))
-    def step(params, moments, batch):
+    def step(params, adam_state, batch):
         value, gradients = jax.value_and_grad(loss)(params, batch)
-        updates, moments = optimizer.update(gradients, moments)
-        return optax.apply_updates(params, updates), moments, value
+        updates, adam_state = optimizer.update(gradients, adam_state)
+        return optax.apply_updates(params, updates), adam_state, value
 
-    rng, moments = np.random.default_rng(0), jax.jit(optimizer.init)(params)
+    rng, adam_state = np.random.default_rng(0), jax.jit(optimizer.init)(params)
     windows = windows[windows[:, 1] != PADDING]
     for _ in (progress := trange(steps, desc="fine-tuning")):
         batch = rng.choice(windows, batch_size, replace=len(windows) < batch_size)
-        params, moments, value = step(params, moments, batch)
+        params, adam_state, value = step(params, adam_state, batch)
         progress.set_postfix(loss=f"{value:.3f}")
     return params
 
@@ -143,7 +143,7 @@ def main(argv=None):
     tokens = Tokenizer.from_pretrained(MODEL).compile().encode(text).ids
     if len(tokens) < 16:
         parser.error(f"the text has {len(tokens)} tokens, and needs at least 16")
-    # The end is held out, but no more of it than a few batches.
+    # The end of the text is held out for testing, up to eight batches of it.
     held_out = min(len(tokens) // 8, 8 * args.length * args.batch_size)
     training, test = (
         cut_into_windows(part, args.length, args.batch_size)

@@ -1,15 +1,15 @@
 """Checks a model's gradients against finite differences, in float64 and in float32.
 
-A central difference with step h is off by about h^2 from curvature and by about eps / h from
-rounding, where eps is the type's precision. The sum is least near h = eps^(1/3), and is then some
-multiple of eps^(2/3): of 4e-11 in float64, but of 2e-5 in float32. The multiple grows with the
-model's depth and size, so the tolerances below leave a factor of a few hundred.
+A central difference with step h has an error of about h^2 from curvature, and about eps / h from
+rounding, where eps is the dtype's precision. At the best step, the total is about eps^(2/3): 4e-11
+in float64, but 2e-5 in float32. Larger models have larger errors, so the tolerances below are a few
+hundred times those.
 
-Check in float64, which runs the same kernels. Then hold float32 to the float64 gradient: that is
-a far sharper test than float32's own finite differences.
+Check in float64, which runs the same kernel source. Then compare the float32 gradient with the
+float64 one, which is a much sharper test than finite differences in float32.
 
-Use a smooth activation while checking. A step across a ReLU's kink spoils the difference, though
-the gradient is right.
+Use a smooth activation while checking. A step across a ReLU's kink makes the finite difference
+wrong, even though the gradient is right.
 """
 
 import jax
@@ -23,14 +23,14 @@ FLOAT32_GRADIENT_TOLERANCE = 1e-5
 
 
 def model(params, x, labels):
-    """Put your own here: any function from arrays to a scalar."""
+    """Replace this with your own model, which may be any function from arrays to a scalar."""
     h, _ = jaxmps.batch_norm(x @ params["w1"], params["gamma"], params["beta"], activation="gelu")
     h = jaxmps.group_norm(h @ params["w2"], num_groups=2, activation="silu", residual=h)
     return jaxmps.loss(h.mean(1) @ params["w3"], labels, kind="softmax_cross_entropy")
 
 
 def problem(dtype):
-    """The loss as a function of the parameters, and the parameters."""
+    """Returns the loss as a function of the parameters, and the parameters."""
     rng = np.random.default_rng(0)
     shapes = dict(w1=(3, 8), gamma=(8,), beta=(8,), w2=(8, 8), w3=(8, 4))
     params = {name: rng.normal(size=shape).astype(dtype) for name, shape in shapes.items()}
@@ -44,7 +44,7 @@ def main():
         jax.config.update("jax_default_device", jax.devices("cpu")[0])
     gradients = {}
     for dtype, (step, tolerance) in STEP_AND_TOLERANCE.items():
-        # On a GPU, float32 matrix products keep only three digits unless asked for more.
+        # On a GPU, float32 matmuls keep only three digits unless asked for more.
         with jax.enable_x64(dtype == "float64"), jax.default_matmul_precision("highest"):
             loss, params = problem(dtype)
             # "rev" runs the backward kernels. Add "fwd", or raise the order, if you use those.

@@ -28,7 +28,7 @@ MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0
 
 
 class ResNet18(nn.Module):
-    """Its layers have the names that they have in the checkpoint."""
+    """The layers are named as in the checkpoint."""
 
     classes: int = 1000
 
@@ -54,7 +54,7 @@ class ResNet18(nn.Module):
 
 
 def pretrained_variables():
-    """PyTorch's names and layouts, turned into flax's."""
+    """Downloads the checkpoint, and converts PyTorch's names and layouts to flax's."""
     tensors = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
     variables = {}
     for key, tensor in tensors.items():
@@ -69,7 +69,7 @@ def pretrained_variables():
 
 
 def class_names():
-    """timm's checkpoint lacks ImageNet's names, so they come from another model's settings."""
+    """timm's checkpoint lacks ImageNet's names, so they come from another model's config."""
     config = Path(hf_hub_download("microsoft/resnet-50", "config.json")).read_text("utf-8")
     return {int(i): name.split(",")[0] for i, name in json.loads(config)["id2label"].items()}
 

@@ -22,7 +22,7 @@ SIZE, BATCH, BOUNDARY_WEIGHT = 32, 8, 3.0
 
 
 def scenes(rng, count):
-    """Images, their labels and their weights. Only its outline tells a shape's class."""
+    """Draws random images, with a label and a weight for each pixel."""
     rows, columns = np.mgrid[:SIZE, :SIZE]
     labels = np.zeros((count, SIZE, SIZE), np.int32)
     for label in labels:

@@ -21,7 +21,7 @@ WIDTH, BLOCKS, BATCH, MOMENTUM = 32, 2, 64, 0.9
 
 
 def initialise(key: jax.Array) -> tuple[Any, Any]:
-    """The parameters, and a running (mean, variance) for each layer."""
+    """Returns the parameters, and a running (mean, variance) for each layer."""
     keys = iter(jax.random.split(key, 2 * BLOCKS + 2))
     draw = jax.nn.initializers.he_normal()
     layers = [
@@ -37,7 +37,7 @@ def initialise(key: jax.Array) -> tuple[Any, Any]:
 
 
 def network(params: Any, running: Any, x: jax.Array, training: bool) -> tuple[jax.Array, Any]:
-    """The logits, and the updated running statistics."""
+    """Returns the logits and the updated running statistics."""
     running = list(running)
 
     def layer(index: int, x: jax.Array, residual: jax.Array | None = None) -> jax.Array:
@@ -90,7 +90,7 @@ def main() -> None:
     params, running = initialise(jax.random.key(0))
     state = (params, running, optimizer.init(params))
 
-    # The program itself says what runs: each backend has its own custom-call target.
+    # Each backend has its own custom-call target, so the lowered program shows which one runs.
     program = step.lower(state, train_x[:BATCH], train_y[:BATCH]).as_text()
     used = sorted(set(re.findall(r"custom_call @jaxmps_(\w+)", program))) or ["reference"]
     print("backend:", ", ".join(used), flush=True)
