@@ -1,17 +1,17 @@
 """The saved file: a ZIP archive of a JSON manifest and .npy arrays. docs/mps.md specifies it.
 
-Every version ever written must stay readable; tests/data holds a file of each.
+Every version of the format must stay readable. tests/data holds a file of each.
 """
 
 import io
 import json
+import math
 import os
 import pathlib
 import re
 import reprlib
 import secrets
 import shutil
-import struct
 import zipfile
 from typing import Any, NamedTuple
 
@@ -19,42 +19,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._checks import Checker
-from . import _members
 
 FORMAT = "jaxmps.mps"
 VERSION = 1
 _MANIFEST = "jaxmps.json"
-_ZIP_START = b"PK\x03\x04"
+_ZIP_MAGIC = b"PK\x03\x04"
 _FIRST_NAME_OFFSET = 30
 
-# `write` compresses nothing, so its files are within the default limit at any size. The rest is
-# room for a file that another tool has zipped again.
-_LEAST_LIMIT = 64 << 20
-_INFLATION = 16
-# Parsed JSON can take about this many times the memory of its text.
-_JSON_GROWTH = 32
-
-# What zipfile, json and NumPy raise on bytes that make no sense, and what a wrong manifest does.
-_DAMAGE = (
-    zipfile.BadZipFile,
-    struct.error,
-    AttributeError,
-    EOFError,
-    KeyError,
-    OSError,
-    OverflowError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
+# A manifest can list one member many times, so a small file could otherwise fill the memory.
+_MIN_DEFAULT_LIMIT = 64 << 20
+_DEFAULT_LIMIT_PER_BYTE = 16
 
 
-class _TooLargeError(Exception):
-    """Its argument says what is beyond the limit."""
+class _RefusedError(Exception):
+    """The file may be intact, but is not loaded. The message follows the file's path."""
 
 
 class Record(NamedTuple):
-    """One data source."""
+    """One data source, as the file stores it."""
 
     name: str | None  # None if it was saved alone
     kind: str
@@ -72,33 +54,28 @@ def _stored_type(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.type.__module__ == "numpy" else np.dtype(f"u{dtype.itemsize}")
 
 
-def _as_npy(array: np.ndarray) -> bytes:
-    buffer = io.BytesIO()
-    np.save(buffer, array.view(_stored_type(array.dtype)), allow_pickle=False)
-    return buffer.getvalue()
-
-
 def _encode(records: list[Record]) -> bytes:
     members: dict[str, bytes] = {}
     entries = []
     for record in records:
         arrays = {}
         for path, array in record.arrays.items():
-            member = f"{len(members)}.npy"
-            members[member] = _as_npy(array)
+            member, npy = f"{len(members)}.npy", io.BytesIO()
+            np.save(npy, array.view(_stored_type(array.dtype)), allow_pickle=False)
+            members[member] = npy.getvalue()
             arrays[path] = dict(file=member, dtype=array.dtype.name)
         entries.append(record._asdict() | dict(arrays=arrays))
     manifest = json.dumps(dict(format=FORMAT, version=VERSION, data_sources=entries), indent=1)
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in ({_MANIFEST: manifest.encode()} | members).items():
-            # A bare ZipInfo has a fixed date, so that equal sources give equal files.
+            # A bare ZipInfo has a fixed date, so equal data sources give identical files.
             archive.writestr(zipfile.ZipInfo(name), content)
     return buffer.getvalue()
 
 
 def write(path: str | os.PathLike[str], records: list[Record]) -> None:
-    """Whatever happens, `path` holds either its old content or all of the new."""
+    """Replaces the file atomically: after a crash it has either the old content or the new."""
     content = _encode(records)
     target = pathlib.Path(path).resolve()
     if not target.parent.is_dir():
@@ -116,89 +93,97 @@ def write(path: str | os.PathLike[str], records: list[Record]) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def _number_type(name: object) -> np.dtype:
-    # NumPy evaluates a name with commas or brackets as Python.
-    if isinstance(name, str) and re.fullmatch(r"[<>=|]?\w+(\[\w+\])?", name):
-        dtype = jnp.dtype(name)
-        if holds_numbers(dtype):
-            return dtype
-    raise ValueError(f"{reprlib.repr(name)} is no type of number")
-
-
-def _array(content: bytes, archive: zipfile.ZipFile, entry: dict[str, str]) -> np.ndarray:
-    dtype = _number_type(entry["dtype"])
-    stored = _members.read_array(content, archive.getinfo(entry["file"]))
-    if stored.dtype != _stored_type(dtype):
-        raise ValueError(f"{entry['file']} holds {stored.dtype}, not {dtype}")
-    return stored.view(dtype)
-
-
-def _record(content: bytes, archive: zipfile.ZipFile, entry: dict[str, Any]) -> Record:
-    for field, kind in dict(name=str | None, kind=str, settings=dict, has_optimizer=bool).items():
-        if not isinstance(entry[field], kind):
-            raise TypeError(f"a data source's {field} is {reprlib.repr(entry[field])}")
-    arrays = {path: _array(content, archive, array) for path, array in entry["arrays"].items()}
-    return Record(entry["name"], entry["kind"], entry["settings"], entry["has_optimizer"], arrays)
-
-
-def _starts_like_ours(content: bytes) -> bool:
-    first_name = content[_FIRST_NAME_OFFSET : _FIRST_NAME_OFFSET + len(_MANIFEST)]
-    return _ZIP_START.startswith(content[:4]) and _MANIFEST.encode().startswith(first_name)
-
-
-def _manifest_bytes(content: bytes, archive: zipfile.ZipFile, limit: int) -> bytes:
-    member = archive.getinfo(_MANIFEST)
-    if _members.stated_size(member) > min(limit, max(len(content), limit // _JSON_GROWTH)):
-        raise _TooLargeError(
-            f"has a manifest that inflates to {member.file_size} bytes, too many to parse within"
+def _member(archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
+    member = archive.getinfo(name)
+    # zipfile cannot bound the memory of every decompressor, and `write` never compresses.
+    if member.compress_type != zipfile.ZIP_STORED:
+        raise _RefusedError(
+            f"was zipped again or is damaged: {name} is compressed, which save never does. Unzip "
+            "the file, and zip its contents without compression (`zip -0`)."
         )
-    return _members.read_bytes(content, member)
+    if member.file_size != member.compress_size:
+        raise ValueError(f"{name} does not have the size that is stated for it")
+    return member
 
 
-def _require_room(archive: zipfile.ZipFile, names: list[str], limit: int) -> None:
-    """A member counts as often as it is named, since each use is an array of its own."""
-    size = sum(_members.stated_size(archive.getinfo(name)) for name in [_MANIFEST, *names])
-    if size > limit:
-        raise _TooLargeError(f"inflates to {size} bytes, more than")
+def _read_array(archive: zipfile.ZipFile, name: str, type_name: str) -> np.ndarray:
+    # NumPy would evaluate a type name that has commas or parentheses as Python.
+    is_plain = re.fullmatch(r"[<>=|]?\w+(\[\w+\])?", type_name)
+    if not is_plain or not holds_numbers(dtype := jnp.dtype(type_name)):
+        raise ValueError(f"{reprlib.repr(type_name)} is not a numeric type")
+    content = archive.read(_member(archive, name))  # checks the CRC
+    npy, file = np.lib.format, io.BytesIO(content)
+    # The header is checked first, because NumPy allocates whatever shape it claims.
+    try:
+        is_version_1 = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+        shape, _, stored = read_header(file)
+    except Exception as error:
+        raise ValueError(f"{name} has a broken header: {error!s:.200}") from None
+    size = len(content) - file.tell()
+    if min(shape, default=0) < 0 or math.prod(shape) * max(stored.itemsize, 1) > size:
+        raise ValueError(f"{name} has {size} bytes of data, which cannot fill the shape {shape}")
+    array = npy.read_array(io.BytesIO(content), allow_pickle=False)
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    if array.dtype != _stored_type(dtype):
+        raise ValueError(f"{name} holds {array.dtype}, not {dtype}")
+    return array.view(dtype)
+
+
+def _read_records(archive: zipfile.ZipFile, manifest: dict[str, Any], limit: int) -> list[Record]:
+    version = manifest["version"]
+    if manifest["format"] != FORMAT or type(version) is not int or version < 1:
+        raise ValueError(f"its version is {version!r}")
+    if version > VERSION:
+        raise _RefusedError(
+            f"has format version {version}, from a newer jaxmps; this one reads up to version "
+            f"{VERSION}. Upgrade jaxmps."
+        )
+    entries = manifest["data_sources"]
+    members = [_MANIFEST, *(array["file"] for e in entries for array in e["arrays"].values())]
+    if (size := sum(_member(archive, name).file_size for name in members)) > limit:
+        raise _RefusedError(
+            f"needs {size} bytes, more than the limit of {limit}. If you trust the file, pass a "
+            "larger max_inflated_bytes."
+        )
+    records, types = [], dict(name=str | None, kind=str, settings=dict, has_optimizer=bool)
+    for entry in entries:
+        for field, expected in types.items():
+            if not isinstance(entry[field], expected):
+                raise TypeError(f"a data source's {field} is {reprlib.repr(entry[field])}")
+        arrays = {
+            path: _read_array(archive, array["file"], array["dtype"])
+            for path, array in entry["arrays"].items()
+        }
+        records.append(Record(**{field: entry[field] for field in types}, arrays=arrays))
+    names = [record.name for record in records]
+    if len(set(names)) != len(names) or (None in names and len(names) > 1):
+        raise ValueError(f"its data sources have the names {names}")
+    return records
 
 
 def read(check: Checker, path: str | os.PathLike[str], limit: int | None) -> list[Record]:
     content = pathlib.Path(path).read_bytes()
-    limit = max(_LEAST_LIMIT, _INFLATION * len(content)) if limit is None else limit
-    is_ours = _starts_like_ours(content)
+    if limit is None:
+        limit = max(_MIN_DEFAULT_LIMIT, _DEFAULT_LIMIT_PER_BYTE * len(content))
+    # A truncated file has no ZIP directory, so it is recognised by the name of its first member.
+    first_name = content[_FIRST_NAME_OFFSET : _FIRST_NAME_OFFSET + len(_MANIFEST)]
+    is_ours = _ZIP_MAGIC.startswith(content[:4]) and _MANIFEST.encode().startswith(first_name)
     try:
         archive = zipfile.ZipFile(io.BytesIO(content))
         is_ours = is_ours or _MANIFEST in archive.namelist()
-        manifest = json.loads(_manifest_bytes(content, archive, limit))
+        manifest = json.loads(archive.read(_member(archive, _MANIFEST)))
         is_ours = manifest["format"] == FORMAT
-        version = manifest["version"]
-        if not is_ours or type(version) is not int or version < 1:
-            raise ValueError(f"its version is {version!r}")
-        if version <= VERSION:
-            entries = manifest["data_sources"]
-            _require_room(
-                archive, [a["file"] for e in entries for a in e["arrays"].values()], limit
-            )
-            records = [_record(content, archive, entry) for entry in entries]
-            names = [record.name for record in records]
-            if len(set(names)) != len(names) or (None in names and len(names) > 1):
-                raise ValueError(f"its data sources have the names {names}")
-            return records
-    except _TooLargeError as error:
-        raise check.value_error(
-            f"{path} {error} the limit of {limit}. If you trust the file, pass a larger "
-            "max_inflated_bytes."
-        ) from None
-    except _DAMAGE as error:
+        return _read_records(archive, manifest, limit)
+    except _RefusedError as error:
+        problem = str(error)
+    except MemoryError:
+        raise
+    except Exception as error:  # zipfile, json and NumPy raise many types on damaged input
+        problem = f"is not a file that jaxmps.mps.save wrote; it starts with {content[:16]!r}"
         if is_ours:
-            raise check.value_error(
-                f"{path} is truncated or damaged: it has {len(content)} bytes, and reading them "
-                f"gave {type(error).__name__}: {error}"
-            ) from None
-        raise check.value_error(
-            f"{path} is not a file that jaxmps.mps.save wrote; it starts with {content[:16]!r}"
-        ) from None
-    raise check.value_error(
-        f"{path} has format version {version}, from a newer jaxmps; this one reads up to version "
-        f"{VERSION}. Upgrade jaxmps."
-    )
+            problem = (
+                f"is truncated or damaged: it has {len(content)} bytes, and reading them gave "
+                f"{type(error).__name__}: {error}"
+            )
+    raise check.value_error(f"{path} {problem}")

@@ -220,13 +220,13 @@ def load(
         like: What was saved, as it was first made, such as a new graph's `data_sources`. It gives
             the classes, the optimisers and the form of the parameters; the file gives the arrays
             and the settings. Needed for a `FunctionDataSource` and for classes of yours.
-        max_inflated_bytes: The most that the file's members may unpack to, checked before they are
-            read. By default 16 times the file's size or 64 MiB, whichever is more. `save`
-            compresses nothing, so its files are always within that.
+        max_inflated_bytes: A limit on the total size of what is loaded, checked before any array
+            is read. The default is 16 times the file's size or 64 MiB, whichever is more, so it
+            admits every file that `save` wrote.
 
     Raises:
-        ValueError: The file is truncated, damaged, foreign, newer or beyond the limit, or does not
-            fit `like`.
+        ValueError: The file is truncated, damaged, compressed, of another or a newer format, or
+            over the limit, or it does not match `like`.
     """
     if max_inflated_bytes is not None:
         max_inflated_bytes = _load.integer("max_inflated_bytes", max_inflated_bytes)

@@ -14,7 +14,6 @@ import optax
 from jaxmps import mps
 
 MANIFEST = "jaxmps.json"
-METHODS = [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
 DTYPES = [
     "O",
     "bool",
@@ -58,10 +57,10 @@ def members_of(path):
         return {name: archive.read(name) for name in archive.namelist()}
 
 
-def zipped(members, method=zipfile.ZIP_STORED):
+def zipped(members):
     """With right sizes and CRCs, so that damage to a member gets past the ZIP layer."""
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", method, compresslevel=1) as archive:
+    with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in members.items():
             archive.writestr(name, content)
     return buffer.getvalue()
@@ -107,7 +106,7 @@ def damaged(rng, members):
     members, level = dict(members), rng.randrange(6)
     name = rng.choice(list(members))
     if level == 0:
-        return _with_other_bytes(rng, zipped(members, rng.choice(METHODS)))
+        return _with_other_bytes(rng, zipped(members))
     if level == 1:
         members[name] = _with_other_bytes(rng, members[name])
     elif level == 2:

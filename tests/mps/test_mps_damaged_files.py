@@ -28,7 +28,7 @@ def members(path):
 
 
 def refusal(path, content, **options):
-    """The message, once it is shown that little memory went into it."""
+    """The error's message. Also checks that loading took little memory."""
     path.write_bytes(content)
     tracemalloc.start()
     try:
@@ -40,21 +40,17 @@ def refusal(path, content, **options):
     return str(caught.value)
 
 
-def claiming(content, size):
-    """The archive, with another inflated size in the directory's last entry."""
-    content = bytearray(content)
-    struct.pack_into("<I", content, content.rindex(b"PK\x01\x02") + 24, size)
-    return content
-
-
 @pytest.mark.parametrize(
     "array, cause",
     [
         (npy(shape="(2,"), "0.npy has a broken header"),
         (npy(descr="'f4,('"), "0.npy has a broken header"),
         (npy(descr="()"), "0.npy has a broken header"),
-        (npy(shape="(300000000,)"), "has 8 bytes of data, too few for the shape (300000000,)"),
-        (npy(shape="(-1, -2)"), "0.npy has the shape (-1, -2)"),
+        (
+            npy(shape="(300000000,)"),
+            "8 bytes of data, which cannot fill the shape (300000000,)",
+        ),
+        (npy(shape="(-1, -2)"), "cannot fill the shape (-1, -2)"),
     ],
     ids=["bracket", "syntax", "index", "long", "negative"],
 )
@@ -69,7 +65,7 @@ def test_a_broken_array_is_named(path, members, array, cause):
         ('channels": 2', f'channels": {10**400}', "number_of_feature_channels is too large"),
         ("0.5", "[" * 500 + "]" * 500, "epsilon is a list"),
         ("0.5", "[" * 100_000, "recursion"),
-        ('"float32"', '"f4,("', "is no type of number"),
+        ('"float32"', '"f4,("', "is not a numeric type"),
     ],
     ids=["epsilon", "channels", "nested", "deep", "dtype"],
 )
@@ -78,28 +74,26 @@ def test_a_broken_manifest_is_named(path, members, old, new, cause):
     assert cause in refusal(path, zipped(members | {MANIFEST: manifest}))
 
 
-@pytest.mark.parametrize("method", damage.METHODS[1:], ids=["deflate", "bzip2", "lzma"])
-def test_a_compressed_member_loads_unless_it_is_broken_or_lies(path, members, method):
-    content = zipped(members, method)
-    path.write_bytes(content)
-    assert mps.load(path).gamma.tolist() == [1, 2]
-
-    start = content.index(b"0.npy") + len("0.npy") + 9
-    broken = content[:start] + b"\xff" * 8 + content[start + 8 :]
-    assert "damaged" in (message := refusal(path, broken)) and "0.npy" in message
-
-    bomb = zipped(members | {"0.npy": members["0.npy"] + bytes(3 * MIB)}, method)
-    assert "0.npy does not have the size" in refusal(path, claiming(bomb, len(members["0.npy"])))
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+@pytest.mark.parametrize("name", [MANIFEST, "0.npy"])
+def test_a_compressed_member_is_refused_before_it_is_unpacked(path, members, method, name):
+    path.write_bytes(zipped({n: content for n, content in members.items() if n != name}))
+    with zipfile.ZipFile(path, "a", method, compresslevel=1) as archive:
+        archive.writestr(name, members[name] + bytes(3 * MIB))
+    message = refusal(path, path.read_bytes())
+    assert f"{name} is compressed" in message and "zip -0" in message
 
 
-def test_the_limit_is_checked_first_and_can_be_raised(path, members):
-    content = zipped(members, zipfile.ZIP_DEFLATED)
-    message = refusal(path, claiming(content, 1_200_000_000))
-    assert f"limit of {64 * MIB}" in message and "max_inflated_bytes" in message
-    assert "damaged" not in message
+def test_a_wrong_size_in_the_directory_is_named(path, members):
+    content = bytearray(zipped(members))
+    struct.pack_into("<I", content, content.rindex(b"PK\x01\x02") + 24, 1_200_000_000)
+    assert "0.npy does not have the size" in refusal(path, content)
 
+
+def test_the_limit_can_be_set(path, members):
     size = sum(map(len, members.values()))
-    assert f"inflates to {size} bytes" in refusal(path, content, max_inflated_bytes=size - 1)
+    message = refusal(path, zipped(members), max_inflated_bytes=size - 1)
+    assert f"needs {size} bytes" in message and "damaged" not in message
     assert mps.load(path, max_inflated_bytes=size).epsilon == 0.5
 
 
@@ -109,16 +103,12 @@ def test_a_member_counts_as_often_as_it_is_used(path, members):
     arrays |= {str(n): arrays["gamma"] for n in range(300)}
     large = npy(shape=f"({MIB // 16},)", data=bytes(MIB // 4))
     content = zipped({MANIFEST: json.dumps(manifest), "0.npy": large})
-    assert "max_inflated_bytes" in refusal(path, content)
-
-
-def test_a_compressed_manifest_has_a_lower_limit(path, members):
-    content = zipped(members | {MANIFEST: b"[" + b"[]," * MIB + b"[]]"}, zipfile.ZIP_DEFLATED)
-    assert "max_inflated_bytes" in refusal(path, content)
+    message = refusal(path, content)
+    assert f"limit of {64 * MIB}" in message and "max_inflated_bytes" in message
 
 
 def test_what_save_wrote_is_within_the_limit_at_any_size(path, monkeypatch):
-    monkeypatch.setattr("jaxmps.mps._archive._LEAST_LIMIT", 0)
+    monkeypatch.setattr("jaxmps.mps._archive._MIN_DEFAULT_LIMIT", 0)
     mps.save(path, [np.zeros(MIB, np.uint8)])
     assert mps.load(path, like=[np.ones(MIB, np.uint8)])[0].max() == 0
     mps.save(path, mps.InstanceNormalizationDataSource([1], None, label="x" * MIB))

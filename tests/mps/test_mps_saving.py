@@ -206,13 +206,13 @@ def test_a_foreign_file_is_named(saved, content):
 
 
 def repack(path, edit):
-    """Zips the members again as another tool would: compressed, and in another order."""
+    """Zips the members again in another order, as another tool might."""
     with zipfile.ZipFile(path) as archive:
         members = {name: archive.read(name) for name in sorted(archive.namelist())}
     manifest = json.loads(members["jaxmps.json"])
     edit(manifest, manifest["data_sources"][0], members)
     members["jaxmps.json"] = json.dumps(manifest)
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+    with zipfile.ZipFile(path, "w") as archive:
         for name, content in members.items():
             archive.writestr(name, content)
 
