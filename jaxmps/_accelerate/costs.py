@@ -181,7 +181,7 @@ def _of_head(head: HeadSite, limits: Limits) -> str | None:
     if math.prod(head.loss.shape) < limits.head_logits:
         return "the logits are small"
     # The head sums the weights' gradient in an array of its own, of float32 or wider.
-    if head.loss.terms.size * min(head.product.outputs[0].dtype.itemsize, 4) < head.width * 4:
+    if head.loss.losses.size * min(head.matmul.outputs[0].dtype.itemsize, 4) < head.width * 4:
         return "the weights are larger than the logits"
     return None
 

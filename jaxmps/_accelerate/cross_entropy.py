@@ -1,6 +1,7 @@
 """The patterns of softmax cross entropy, and the call that replaces them."""
 
 import dataclasses
+import math
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from .._ops.loss.class_shards import keeps_any_split
 from .._ops.loss.cross_entropy import parsed_cross_entropy
 from .._ops.loss.entropy import EntropyCall
 from .._ops.loss.spec import SOFTMAX, LossInputs, LossSpec
-from .digits import Axes, Digit, flat_index, row_major, size_of
+from .digits import Axes, Digit, row_major, size_of
 from .graph import Arrays, JaxprNode, JaxprValue
 from .patterns import Match, Pattern, Use, either, label, matches
 from .properties import Property, arithmetic_type
@@ -83,7 +84,7 @@ class _SafeIndices(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LossSite(Site):
-    terms: JaxprValue  # the unreduced losses, one for each position
+    losses: JaxprValue  # unreduced, one for each position
     logits: Chain
     labels: Chain
     classes: Digit
@@ -100,15 +101,13 @@ class LossSite(Site):
         """The axis at which the program's logits have their classes."""
         digits = self.logits[0].digits
         before = size_of(digits[: digits.index(self.classes)])
-        positions = row_major(self.terms.shape)
-        fits = (
-            n for n in range(len(positions), -1, -1) if size_of(flat_index(positions[:n])) == before
-        )
-        return next(fits, len(positions))
+        shape = self.losses.shape
+        fits = (axis for axis in range(len(shape) + 1) if math.prod(shape[:axis]) == before)
+        return max(fits, default=len(shape))
 
     @property
     def _axes(self) -> Axes:
-        positions, axis = row_major(self.terms.shape), self.channel_axis
+        positions, axis = row_major(self.losses.shape), self.channel_axis
         return (*positions[:axis], (self.classes,), *positions[axis:])
 
     @property
@@ -120,7 +119,7 @@ class LossSite(Site):
         return operand if operand and operand.is_whole else None
 
     def labels_operand(self) -> Operand | None:
-        axes = self._axes if self.is_dense else row_major(self.terms.shape)
+        axes = self._axes if self.is_dense else row_major(self.losses.shape)
         return Operand.best_of(self.labels, axes)
 
     def obstacle(self) -> str | None:
@@ -147,7 +146,7 @@ class LossSite(Site):
         return super().properties() | ({Property.TOO_LONG} if is_too_long else set())
 
     def keeps_splits(self, devices: int) -> bool:
-        return self.channel_axis == len(self.terms.shape) and keeps_any_split(self.shape, devices)
+        return self.channel_axis == len(self.losses.shape) and keeps_any_split(self.shape, devices)
 
     def call(self, reduction: str, channel_axis: int, soft_cap: float | None = None) -> EntropyCall:
         """Builds the loss with the original's conventions, where our functions' differ."""
@@ -174,7 +173,7 @@ class LossSite(Site):
     def given_labels(self, arrays: Arrays) -> Array:
         operand = self.labels_operand()
         assert operand
-        return jnp.broadcast_to(operand(arrays), self.shape if self.is_dense else self.terms.shape)
+        return jnp.broadcast_to(operand(arrays), self.shape if self.is_dense else self.losses.shape)
 
     def given_indices(self, arrays: Arrays, real: np.dtype) -> _SafeIndices:
         indices = as_int32(self.given_labels(arrays))
@@ -196,11 +195,11 @@ class LossSite(Site):
         if self.is_dense:
             labels = self.given_labels(arrays)
             labels = _masking_zeros(labels) if self.masks_labels else labels
-            terms = parsed_cross_entropy(call, LossInputs(logits, labels))
+            losses = parsed_cross_entropy(call, LossInputs(logits, labels))
         else:
             indices, weights, nan_or_zero = self.given_indices(arrays, call.spec.real)
-            terms = parsed_cross_entropy(call, LossInputs(logits, indices, weights)) + nan_or_zero
-        return [terms if self.sign > 0 else -terms]
+            losses = parsed_cross_entropy(call, LossInputs(logits, indices, weights)) + nan_or_zero
+        return [losses if self.sign > 0 else -losses]
 
 
 @jax.custom_jvp
@@ -252,7 +251,7 @@ def _site(node: JaxprNode, match: Match, sign: int) -> LossSite | None:
         origin=node,
         result=result,
         nodes=nodes_between(result, ends),
-        terms=result,
+        losses=result,
         logits=logits,
         labels=indices or labels,
         classes=classes[0],

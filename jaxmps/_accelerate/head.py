@@ -25,8 +25,8 @@ Array = jax.Array
 
 
 def _logits(hidden: Array, weights: Array, bias: Array, *, cap: Array) -> Array:
-    product = label("product", lax.dot_general(hidden, weights, (((1,), (1,)), ((), ()))))
-    logits = either(product, label("sum", product + bias))
+    matmul = label("matmul", lax.dot_general(hidden, weights, (((1,), (1,)), ((), ()))))
+    logits = either(matmul, label("sum", matmul + bias))
     return either(logits, cap * jnp.tanh(logits / cap))
 
 
@@ -39,9 +39,9 @@ def _is_linear(node: JaxprNode, value: JaxprValue) -> bool:
     return value is node.inputs[0] and (node.op == "div" or is_view(node))
 
 
-def _mean_after(terms: JaxprValue) -> list[JaxprNode]:
+def _mean_after(losses: JaxprValue) -> list[JaxprNode]:
     """Returns the linear operations that reduce the losses to one number, or else []."""
-    steps, value = [], terms
+    steps, value = [], losses
     while (node := value.sole_user) and _is_linear(node, value) and is_float(node.outputs[0]):
         others = [operand for operand in node.inputs if operand is not value]
         # A scalar factor might be learned, and differentiating the head with respect to its
@@ -56,14 +56,14 @@ def _mean_after(terms: JaxprValue) -> list[JaxprNode]:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HeadSite(Site):
     loss: LossSite
-    product: JaxprNode
+    matmul: JaxprNode
     hidden: Operand
     weights: Operand
     bias: Operand | None
     soft_cap: float | None
     # Where the program slices positions off the logits, we slice them off the hidden states.
     window: tuple[slice, ...]
-    onto_terms: Arrangement
+    onto_losses: Arrangement
     mean: Sequence[JaxprNode]
 
     @property
@@ -72,8 +72,8 @@ class HeadSite(Site):
 
     @property
     def title(self) -> str:
-        shape = (*self.loss.terms.shape, self.loss.classes.size)
-        return f"matmul and cross entropy of {described(self.product.outputs[0], shape)}"
+        shape = (*self.loss.losses.shape, self.loss.classes.size)
+        return f"matmul and cross entropy of {described(self.matmul.outputs[0], shape)}"
 
     @property
     def replacement(self) -> str:
@@ -93,7 +93,7 @@ class HeadSite(Site):
 
     def properties(self) -> set[Property]:
         found = super().properties() | (self.loss.properties() & {Property.TOO_LONG})
-        if not _is_known_precision(self.product.params["precision"]):
+        if not _is_known_precision(self.matmul.params["precision"]):
             found.add(Property.UNKNOWN_OPTION)
         if self.hidden.arrangement.target[-1] in self.hidden.split_axes():
             found.add(Property.SPLIT_REDUCTION)
@@ -103,31 +103,31 @@ class HeadSite(Site):
         """The head gathers only a sharded width, for which XLA would all-reduce the logits."""
         return True
 
-    def _apply_mean(self, arrays: Arrays, terms: Array) -> Array:
+    def _apply_mean(self, arrays: Arrays, losses: Array) -> Array:
         """Replays the mean in the losses' dtype, since half precision would spoil small weights.
 
         It skips `pvary`, since the losses already vary over every `shard_map` axis that the mean
         does. Its transpose would wrongly sum the position weights over the devices.
         """
-        value = self.loss.terms
+        value = self.loss.losses
         for node in self.mean:
             if not is_cast(node) and node.op != "pvary":
-                given = (terms if v is value else arrays[v] for v in node.inputs)
+                given = (losses if v is value else arrays[v] for v in node.inputs)
                 pairs = zip(given, map(is_float, node.inputs), strict=True)
-                operands = [jnp.asarray(a, terms.dtype) if f else a for a, f in pairs]
-                (terms,) = bind(node, vary_together(operands))
+                operands = [jnp.asarray(a, losses.dtype) if f else a for a, f in pairs]
+                (losses,) = bind(node, vary_together(operands))
             (value,) = node.outputs
-        return terms
+        return losses
 
     def run(self, arrays: Arrays) -> Sequence[Array]:
-        loss, dtype = self.loss, self.product.outputs[0].dtype
-        call = loss.call("sum", len(loss.terms.shape), self.soft_cap)
-        hidden = self.onto_terms(self.hidden(arrays)[self.window]).astype(dtype)
+        loss, dtype = self.loss, self.matmul.outputs[0].dtype
+        call = loss.call("sum", len(loss.losses.shape), self.soft_cap)
+        hidden = self.onto_losses(self.hidden(arrays)[self.window]).astype(dtype)
         indices, has_gradient, index_nans = loss.given_indices(arrays, call.spec.real)
         # A label out of range or a NaN in the hidden states makes a loss NaN, which the program's
         # mean may or may not mask. The head itself skips every position whose weight is 0.
         nans = jnp.where(jnp.isnan(hidden), lax.stop_gradient(hidden), 0).sum(-1)
-        like = loss.terms.type.update(
+        like = loss.losses.type.update(
             dtype=call.spec.real, manual_axis_type=self.result.type.manual_axis_type
         )
         mean = functools.partial(self._apply_mean, arrays)
@@ -137,10 +137,9 @@ class HeadSite(Site):
         if has_gradient is not None:
             position_weights = jnp.where(has_gradient, position_weights, 0)
         bias = self.bias(arrays) if self.bias else None
-        inputs = HeadInputs(
-            hidden, self.weights(arrays).astype(dtype), bias, indices, position_weights, None
-        )
-        value = parsed_head(call, _for_all_matmuls(self.product.params["precision"]), inputs)
+        weights = self.weights(arrays).astype(dtype)
+        inputs = HeadInputs(hidden, weights, bias, indices, position_weights, None)
+        value = parsed_head(call, _for_all_matmuls(self.matmul.params["precision"]), inputs)
         return [value.reshape(nan_or_zero.shape) + nan_or_zero]
 
 
@@ -180,18 +179,18 @@ def _before_slice(
 
 
 def _head(
-    loss: LossSite, match: Match, positions: Axes, left: Axes, window: tuple[slice, ...]
+    loss: LossSite, match: Match, positions: Axes, remaining: Axes, window: tuple[slice, ...]
 ) -> HeadSite | str | None:
     hidden_use, weights_use = match.all("hidden")[0], match.all("weights")[0]
-    product = match.all("product")[0].chain[-1].value
-    assert hidden_use.reduction and product.producer
+    matmul = match.all("matmul")[0].chain[-1].value
+    assert hidden_use.reduction and matmul.producer
     width = row_major([hidden_use.reduction.count], hidden_use.reduction.counter)
-    classes, terms = ((loss.classes,),), row_major(loss.terms.shape)
+    classes, losses = ((loss.classes,),), row_major(loss.losses.shape)
     hidden = Operand.best_of(hidden_use.chain, positions + width)
     weights = Operand.best_of(weights_use.chain, width + classes)
     bias = Operand.best_of(match.all("bias")[0].chain, classes) if match.all("bias") else None
-    onto_terms = Arrangement.of(flat_index(left + width), terms + width)
-    if not hidden or not weights or not onto_terms or (match.all("bias") and not bias):
+    onto_losses = Arrangement.of(flat_index(remaining + width), losses + width)
+    if not hidden or not weights or not onto_losses or (match.all("bias") and not bias):
         return None
     operands = [operand for operand in (hidden, weights, bias) if operand]
     if not all(operand.is_whole for operand in operands):
@@ -200,24 +199,24 @@ def _head(
     if cap is not None and not 1e-30 < cap < 1e30:
         return None
     sums = [use.chain[-1].value for use in match.all("sum")]
-    if any(value.dtype != product.dtype for value in (*product.producer.inputs, *sums)):
+    if any(value.dtype != matmul.dtype for value in (*matmul.producer.inputs, *sums)):
         return "the logits have a wider dtype than the matmul's operands"
-    if not (mean := _mean_after(loss.terms)):
+    if not (mean := _mean_after(loss.losses)):
         return "no mean or sum follows, or something else uses the unreduced losses"
     ends = [use.chain for name in ("hidden", "weights", "bias") for use in match.all(name)]
-    views = nodes_between(loss.terms, [*ends, loss.labels])
+    views = nodes_between(loss.losses, [*ends, loss.labels])
     head = HeadSite(
         origin=loss.origin,
         result=mean[-1].outputs[0],
         nodes=views | {*mean},
         loss=loss,
-        product=product.producer,
+        matmul=matmul.producer,
         hidden=hidden,
         weights=weights,
         bias=bias,
         soft_cap=cap,
         window=window,
-        onto_terms=onto_terms,
+        onto_losses=onto_losses,
         mean=mean,
     )
     if head.shares_a_value():
@@ -227,10 +226,10 @@ def _head(
 
 def head_around(loss: LossSite) -> HeadSite | str | None:
     """Returns the head, or why its matmul cannot be fused, or None if there is no matmul."""
-    logits, positions = loss.logits[-1], row_major(loss.terms.shape)
+    logits, positions = loss.logits[-1], row_major(loss.losses.shape)
     unsliced = logits, positions, positions, ()
-    logits, positions, left, window = _before_slice(logits, loss.classes) or unsliced
+    logits, positions, remaining, window = _before_slice(logits, loss.classes) or unsliced
     for match in matches(_logits, logits):
-        if found := _head(loss, match, positions, left, window):
+        if found := _head(loss, match, positions, remaining, window):
             return "the labels are dense" if loss.is_dense else found
     return None

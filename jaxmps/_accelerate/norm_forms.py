@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from .digits import Axes, Digit, Digits, row_major, size_of, split_at
+from .digits import Axes, Digits, row_major, size_of, split_at
 
 
 class Form(NamedTuple):
@@ -30,14 +30,12 @@ class _SplitAxes(NamedTuple):
     varying: Digits  # the pieces along which the parameters vary
 
     @classmethod
-    def of(
-        cls, shape: Sequence[int], kept: Digits, varying: Sequence[Digit]
-    ) -> "_SplitAxes | None":
+    def of(cls, shape: Sequence[int], kept: Digits, varying: Digits) -> "_SplitAxes | None":
         pieces = split_at(itertools.chain(*row_major(shape)), kept)
         if pieces is None:
             return None
 
-        def touching(digits: Sequence[Digit]) -> Digits:
+        def touching(digits: Digits) -> Digits:
             return tuple(piece for piece in pieces if any(map(piece.overlaps, digits)))
 
         return cls(pieces, touching(kept), touching(varying))
@@ -51,7 +49,7 @@ def _one_axis_each(digits: Digits) -> Axes:
     return tuple((digit,) for digit in digits)
 
 
-def row_form(shape: Sequence[int], kept: Digits, varying: Sequence[Digit]) -> Form | None:
+def row_form(shape: Sequence[int], kept: Digits, varying: Digits) -> Form | None:
     pieces = _SplitAxes.of(shape, kept, varying)
     if pieces is None or not (row := pieces.reduced):
         return None
@@ -59,9 +57,8 @@ def row_form(shape: Sequence[int], kept: Digits, varying: Sequence[Digit]) -> Fo
     is_plain = {*row} <= {*pieces.varying} if varying else len(row) == 1
     last = range(len(pieces.kept), len(ordered))
     is_natural = is_plain and ordered == pieces.all
-    return Form(
-        "row", _one_axis_each(ordered), last, range(len(ordered)), dict(axis=last), is_natural
-    )
+    axes = _one_axis_each(ordered)
+    return Form("row", axes, last, range(len(axes)), dict(axis=last), is_natural)
 
 
 def _channels(shape: Sequence[int], pieces: _SplitAxes) -> tuple[Digits, Digits]:
@@ -78,7 +75,7 @@ def _channels(shape: Sequence[int], pieces: _SplitAxes) -> tuple[Digits, Digits]
 
 
 def channel_form(
-    shape: Sequence[int], kept: Digits, varying: Sequence[Digit], channels_last: bool
+    shape: Sequence[int], kept: Digits, varying: Digits, channels_last: bool
 ) -> Form | None:
     pieces = _SplitAxes.of(shape, kept, varying)
     if pieces is None:

@@ -236,12 +236,8 @@ def _fused_sum(site: NormSite) -> Iterator[NormSite]:
         return
     # The total must keep its dtype, so only one of the two terms can be read before its upcast.
     x = x if branch[-1].value.dtype == total.value.dtype else x[:1]
-    yield dataclasses.replace(
-        site,
-        nodes=_nodes_with_sum(site, total, node),
-        arrays={**site.arrays, "x": x, "branch": branch},
-        extras={total: "total"},
-    )
+    nodes, arrays = _nodes_with_sum(site, total, node), {**site.arrays, "x": x, "branch": branch}
+    yield dataclasses.replace(site, nodes=nodes, arrays=arrays, extras={total: "total"})
 
 
 def _fused_shifts(site: NormSite) -> Iterator[NormSite]:
@@ -270,9 +266,8 @@ def _fused_casts(site: NormSite) -> Iterator[NormSite]:
         first, *others = (user.outputs[0] for user in users)
         if all(other.dtype == first.dtype for other in others):
             extras = {**site.extras, **{Access.whole(other): "y" for other in others}}
-            yield dataclasses.replace(
-                site, result=first, nodes=site.nodes | {*users}, extras=extras
-            )
+            nodes = site.nodes | {*users}
+            yield dataclasses.replace(site, result=first, nodes=nodes, extras=extras)
 
 
 def with_neighbours_fused(site: NormSite, taken: Container[JaxprNode]) -> NormSite:

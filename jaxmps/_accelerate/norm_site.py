@@ -19,13 +19,13 @@ from .properties import Property, arithmetic_type, reason_against
 from .sites import Operand, Site, described, rearranged
 from .views import Access, Chain
 
-_Results = jax.Array | tuple[jax.Array, Moments]
+_Results = jax.Array | tuple[jax.Array, jax.Array | Moments]
 
 _PARAMETERS = ("gamma", "beta", "mean", "variance")
 # A *shift* is added to x and has a parameter's shape, like a bias or a time embedding.
 SHIFTS = ("shift", "second shift")
 # A parameter is broadcast along the feature axes. x must still be this many times larger.
-_MIN_X_TO_PARAMETER_RATIO = 4
+_MIN_SIZE_RATIO = 4
 
 _IMAGE_PROPERTIES = {Property.FLOAT64, Property.MORE_VARYING, Property.RESIDUAL, Property.SHIFT}
 # The properties that each kind of norm supports.
@@ -68,8 +68,8 @@ class NormSite(Site):
         return self.nodes - self.own_nodes
 
     @property
-    def _formula_properties(self) -> set[Property]:
-        """The properties that decide which kinds of norm could compute it."""
+    def _required(self) -> set[Property]:
+        """The properties that a kind of norm must support in order to compute this formula."""
         has = {
             Property.UNCENTRED: not self.is_centred,
             Property.NAMED_AXIS: bool(self.axis_names),
@@ -82,7 +82,7 @@ class NormSite(Site):
         return {name for name, holds in has.items() if holds}
 
     def properties(self) -> set[Property]:
-        found = super().properties() | self._formula_properties
+        found = super().properties() | self._required
         split = self.operands["x"].split_axes()
         is_kept = [any(d.overlaps(k) for d in axis for k in self.kept) for axis in split]
         most = 2**31 if self.form.kind == "row" else 2**32
@@ -108,15 +108,11 @@ class NormSite(Site):
     def _forms(self) -> list[Form]:
         """Returns the layouts that fit this norm's axes, best first."""
         varying = [self.arrays[name][-1].digits for name in _PARAMETERS if name in self.arrays]
-        digits = [digit for digits in varying for digit in digits]
+        digits = tuple(digit for digits in varying for digit in digits)
         rows = row_form(self.result.shape, self.kept, digits)
         channels = channel_form(self.result.shape, self.kept, digits, self.channels_last)
         # A natural row norm gets no other layout, unless it needs what only batch norm supports.
-        if (
-            rows
-            and rows.is_natural
-            and self._formula_properties <= _SUPPORTED["row"] | _IMAGE_PROPERTIES
-        ):
+        if rows and rows.is_natural and self._required <= _SUPPORTED["row"] | _IMAGE_PROPERTIES:
             return [rows]
         return [form for form in (channels, rows) if form]
 
@@ -131,17 +127,13 @@ class NormSite(Site):
         parameters = [operands[name] for name in (*_PARAMETERS, *SHIFTS) if name in operands]
         spanned = {i for i, axis in enumerate(form.axes) if any(p.spans(axis) for p in parameters)}
         size = size_of(flat_index(form.axes[i] for i in spanned | {*form.feature_axes}))
-        is_small = (
-            spanned <= {*form.feature_axes} or size * _MIN_X_TO_PARAMETER_RATIO <= self.result.size
-        )
-        is_typed = all(Operand.of(access, form.axes) for access in self._outputs)
-        return operands if is_small and is_typed and spanned <= {*form.parameter_axes} else None
+        is_small = spanned <= {*form.feature_axes} or size * _MIN_SIZE_RATIO <= self.result.size
+        outputs_fit = all(Operand.of(access, form.axes) for access in self._outputs)
+        return operands if is_small and outputs_fit and spanned <= {*form.parameter_axes} else None
 
     @functools.cached_property
     def _fit(self) -> tuple[Form, dict[str, Operand]] | None:
-        forms = (
-            form for form in self._forms() if self._formula_properties <= _SUPPORTED[form.kind]
-        )
+        forms = (form for form in self._forms() if self._required <= _SUPPORTED[form.kind])
         fits = ((form, self._operands_in(form)) for form in forms)
         return next(((form, operands) for form, operands in fits if operands), None)
 
@@ -170,7 +162,7 @@ class NormSite(Site):
         if self._fit:
             return super().obstacle()
         last = self._forms()[-1:]
-        unsupported = {p for form in last for p in self._formula_properties - _SUPPORTED[form.kind]}
+        unsupported = {p for form in last for p in self._required - _SUPPORTED[form.kind]}
         return reason_against(unsupported) or "no kernel supports its axes"
 
     @property
@@ -190,9 +182,8 @@ class NormSite(Site):
     def replacement(self) -> str:
         activation = self.activation[0] if isinstance(self.activation, tuple) else self.activation
         fused = [name for name in (SHIFTS[0], "residual") if name in self.arrays]
-        return " + ".join(
-            [f"jaxmps.{self.function}", *fused, *[str(activation)] * bool(activation)]
-        )
+        fused += [str(activation)] if activation else []
+        return " + ".join([f"jaxmps.{self.function}", *fused])
 
     def run(self, arrays: Arrays) -> Sequence[jax.Array]:
         form = self.form
@@ -207,11 +198,11 @@ class NormSite(Site):
         if self.axis_names:
             options["axis_name"] = self.axis_names
         function = getattr(row_norms if form.kind == "row" else norms, self.function)
-        results = (
-            _call_with_shifts(function, shifts, given, options) if shifts else function(**options)
-        )
-        y, more = results if isinstance(results, tuple) else (results, None)
-        named = dict(y=y) | (more._asdict() if isinstance(more, Moments) else dict(total=more))
+        results = _call_with_shifts(function, shifts, given, options)
+        y, *more = results if isinstance(results, tuple) else (results,)
+        named = dict(y=y)
+        for extra in more:
+            named |= extra._asdict() if isinstance(extra, Moments) else dict(total=extra)
         made = [named[name] for name in ("y", *self.extras.values())]
         channels = [form.axes[axis] for axis in form.feature_axes]
         return [
@@ -230,6 +221,8 @@ def _call_with_shifts(
 
     `arrays` holds those of the options that are arrays, all of x's rank.
     """
+    if not shifts:
+        return norm(**options)
     real = jnp.result_type("float32", arrays["x"].dtype, *(term.dtype for term in shifts))
     shift = sum((term.astype(real) for term in shifts[1:]), shifts[0].astype(real))
     if "num_groups" in options:

@@ -55,11 +55,11 @@ def _marker(name: str) -> Callable[[jax.Array], jax.Array]:
 relu, relu6, gelu = map(_marker, ("relu", "relu6", "gelu"))
 
 
-class _PatternNode(NamedTuple):
-    """A node of a parsed pattern's expression tree."""
+class _Expression(NamedTuple):
+    """A parsed pattern, or a part of one."""
 
     op: str
-    operands: "Sequence[_PatternNode]" = ()
+    operands: "Sequence[_Expression]" = ()
     name: str = ""
     number: float = 0
     exponents: Sequence[float] = ()
@@ -68,14 +68,14 @@ class _PatternNode(NamedTuple):
 def _product(access: Access, exponent: float) -> list[Factor]:
     """Flattens a pattern's nested products into one list of factors."""
     access = chain(access)[-1]
-    parts = [] if next(terms(access), _PatternNode("")).op == "mean" else factors(access)
+    parts = [] if next(terms(access), _Expression("")).op == "mean" else factors(access)
     if not parts or (len(parts) > 1 and exponent % 1):
         return [(access, exponent)]
     return [factor for part, power in parts for factor in _product(part, power * exponent)]
 
 
 @functools.cache
-def _parsed(pattern: Pattern) -> _PatternNode:
+def _parsed(pattern: Pattern) -> _Expression:
     parameters = inspect.signature(pattern).parameters
     numbers = {name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
 
@@ -91,22 +91,22 @@ def _parsed(pattern: Pattern) -> _PatternNode:
         graph = JaxprGraph(jax.make_jaxpr(by_position)(*map(example, parameters)))
     names = dict(zip(graph.inputs, parameters, strict=True))
 
-    def parse(access: Access) -> _PatternNode:
+    def parse(access: Access) -> _Expression:
         value = (access := chain(access)[-1]).value
         if value in names:
-            return _PatternNode("number" if names[value] in numbers else "array", name=names[value])
+            return _Expression("number" if names[value] in numbers else "array", name=names[value])
         if value.constant is not None:
-            return _PatternNode("constant", number=value.constant)
+            return _Expression("constant", number=value.constant)
         node = value.producer
         assert node
         if node.op in ("either", "label", "iota"):
             operands = [parse(Access.whole(operand)) for operand in node.inputs]
-            return _PatternNode(node.op, operands, node.params.get("name", node.op))
+            return _Expression(node.op, operands, node.params.get("name", node.op))
         parts, exponents = zip(*_product(access, 1), strict=True)
         if exponents != (1,):
-            return _PatternNode("product", [*map(parse, parts)], exponents=exponents)
+            return _Expression("product", [*map(parse, parts)], exponents=exponents)
         term = next(terms(access))
-        return _PatternNode(term.op, [*map(parse, term.operands)])
+        return _Expression(term.op, [*map(parse, term.operands)])
 
     return parse(Access.whole(graph.results[0]))
 
@@ -182,7 +182,7 @@ class _Matcher:
     stops: Container[JaxprValue]
 
     def match(
-        self, part: _PatternNode, access: Access, found: Match, within: Reduction | None
+        self, part: _Expression, access: Access, found: Match, within: Reduction | None
     ) -> Iterator[Match]:
         if part.op == "array":
             use = Use(part.name, chain(access, self.stops, exact=True), within)
@@ -200,20 +200,22 @@ class _Matcher:
             labelled = found.adding(Use(part.name, views, within))
             yield from self.match(part.operands[0], access, labelled, within)
         elif part.op == "constant":
-            yield from [found] * holds(value, part.number)
+            if holds(value, part.number):
+                yield found
         elif part.op == "number":
             earlier = (use.chain[0].value.constant for use in found.all(part.name))
             is_finite = value.constant is not None and math.isfinite(value.constant)
             if is_finite and all(n == value.constant for n in earlier):
                 yield found.adding(Use(part.name, (access,), within))
         elif part.op == "iota":
-            yield from [found.adding(Use(part.name, (access,), within))] * (value.op == "iota")
+            if value.op == "iota":
+                yield found.adding(Use(part.name, (access,), within))
         elif value not in self.stops:
             for operands, reduction in self._readings(part, access):
                 yield from self._match_all(part.operands, operands, found, reduction or within)
 
     def _readings(
-        self, part: _PatternNode, access: Access
+        self, part: _Expression, access: Access
     ) -> Iterator[tuple[Sequence[Access], Reduction | None]]:
         """Yields the value's operands, in each order in which they could match the part's."""
         if part.op == "product":
@@ -221,7 +223,8 @@ class _Matcher:
                 if sorted(exponent for _, exponent in product) == sorted(part.exponents):
                     for order in dict.fromkeys(itertools.permutations(product)):
                         operands, exponents = zip(*order, strict=True)
-                        yield from [(operands, None)] * (exponents == part.exponents)
+                        if exponents == part.exponents:
+                            yield operands, None
             return
         for term in terms(access):
             if term.op == part.op and len(term.operands) == len(part.operands):
@@ -244,7 +247,7 @@ class _Matcher:
 
     def _match_all(
         self,
-        parts: Sequence[_PatternNode],
+        parts: Sequence[_Expression],
         operands: Sequence[Access],
         found: Match,
         within: Reduction | None,

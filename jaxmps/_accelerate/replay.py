@@ -141,12 +141,9 @@ def with_bodies(node: JaxprNode, bodies: Sequence["Replay"]) -> Step:
 @contextlib.contextmanager
 def _context_of(node: JaxprNode) -> Iterator[None]:
     """Restores the node's name scopes, source line, mesh and XLA metadata."""
-    source = node.equation.source_info
+    source, context = node.equation.source_info, node.equation.ctx
     names = source_info_util.current_name_stack() + source.name_stack
-    with (
-        source_info_util.user_context(source.traceback, name_stack=names),
-        node.equation.ctx.manager,
-    ):
+    with source_info_util.user_context(source.traceback, name_stack=names), context.manager:
         yield
 
 
@@ -165,36 +162,32 @@ class Replay:
 
     def _schedule(self, replacements: Mapping[JaxprNode, Step]) -> list[Step]:
         """Returns the steps that the results and side effects need, in dependency order."""
-        producers = {value: step for step in replacements.values() for value in step.outputs}
-        pending = [n for n in self.graph.nodes if n.has_effects]
+        replaced = {value: step.node for step in replacements.values() for value in step.outputs}
+
+        def producers(values: Sequence[JaxprValue]) -> list[JaxprNode]:
+            return [node for value in values if (node := replaced.get(value, value.producer))]
+
+        pending = [node for node in self.graph.nodes if node.has_effects]
+        pending += producers(self.graph.results)
         needed: dict[JaxprNode, Step] = {}
-
-        def producer_of(value: JaxprValue) -> list[JaxprNode]:
-            node = producers[value].node if value in producers else value.producer
-            return [node] if node else []
-
-        pending += [node for value in self.graph.results for node in producer_of(value)]
         while pending:
             if (node := pending.pop()) not in needed:
                 needed[node] = step = replacements.get(node) or _unchanged(node)
+                pending += producers(step.inputs)
                 for value in step.inputs:
                     self._readers[value].add(step)
-                    pending += producer_of(value)
 
         ordered: dict[JaxprNode, Step] = {}
         waiting: list[JaxprNode] = []
         for node in in_order(needed):
-            candidates, waiting = (
-                ([node, *waiting], []) if node in replacements else ([node], waiting)
-            )
-            for next_node in candidates:
-                step = needed[next_node]
-                if all(
-                    producer in ordered for value in step.inputs for producer in producer_of(value)
-                ):
-                    ordered[next_node] = step
+            candidates = [node]
+            if node in replacements:  # it may produce what the waiting nodes need
+                candidates, waiting = [node, *waiting], []
+            for candidate in candidates:
+                if all(producer in ordered for producer in producers(needed[candidate].inputs)):
+                    ordered[candidate] = needed[candidate]
                 else:
-                    waiting.append(next_node)
+                    waiting.append(candidate)
         assert not waiting, "replacements depend on one another"
         return [*ordered.values()]
 

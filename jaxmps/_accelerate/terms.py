@@ -164,9 +164,8 @@ def _pick(access: Access, node: JaxprNode) -> Iterator[Term]:
             return
         elif place not in numbers.collapsed_slice_dims:
             own.append(next(offsets))
-    yield Term(
-        "pick", [Access(table, flat_index(own)), Access(indices, flat_index(of_indices))], reduction
-    )
+    operands = [Access(table, flat_index(own)), Access(indices, flat_index(of_indices))]
+    yield Term("pick", operands, reduction)
 
 
 def _elementwise_operands(access: Access, node: JaxprNode) -> list[Access] | None:

@@ -1,4 +1,4 @@
-"""Cross entropies, and the products before them."""
+"""Cross entropies, and the matmuls before them."""
 
 import functools
 
@@ -64,7 +64,7 @@ NEAR_MISSES = {
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
-def test_near_misses_stay(exact_backend, rng, labels, name):
+def test_near_misses_are_not_replaced(exact_backend, rng, labels, name):
     logits = normal(rng, (*labels.shape, CLASSES), "float64")
     outcome = "not replaced: it is part of no known cross entropy"
     assert_becomes(outcome, NEAR_MISSES[name], logits, labels, backend=exact_backend)
@@ -130,9 +130,9 @@ def test_a_head_keeps_its_precision(exact_backend, head_arrays, labels):
 
     args = [array.astype("float32") for array in head_arrays[:2]]
     text = jax.jit(jax.grad(jaxmps.accelerate(function), (0, 1))).lower(*args).as_text()
-    products = [line for line in text.splitlines() if "dot_general" in line]
+    matmuls = [line for line in text.splitlines() if "dot_general" in line]
     assert f"jaxmps_{exact_backend}" in text
-    assert len(products) >= 3 and all("HIGHEST" in line for line in products)
+    assert len(matmuls) >= 3 and all("HIGHEST" in line for line in matmuls)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -131,7 +131,7 @@ def test_statistics_over_two_axes_with_a_value_that_varies_along_one(on_cpus, x,
 
     args = x, x[0]
     fast = mapped(ours) if is_ours else jaxmps.accelerate(mapped(by_hand))
-    # A site stays if x is the same along one of the axes that its statistics span.
+    # A site is not replaced if x is the same along one of the axes that its statistics span.
     calls = int(is_ours or varying == "gamma")
     actual = run(with_gradients(fast, args), *args, backend="cpu", calls=calls)
     assert_trees_close(actual, jax.jit(with_gradients(mapped(by_hand), args))(*args))
@@ -224,7 +224,7 @@ WIDENED = {
     "cross_entropy": lambda x: by_indices(x.astype("float64"), jnp.arange(8)),
     HEAD: lambda x: by_indices((x @ jnp.eye(8, dtype="f")).astype("float64"), jnp.arange(8)).sum(),
     "layer_norm": lambda x: standardised(x.astype("float64"), lambda v: local_mean(v, 1)),
-    # Only float64 arithmetic keeps the digits of the mean that float32 results need.
+    # Only float64 arithmetic makes the mean as accurate as float32 results need.
     "batch_norm": lambda x: standardised(x.astype("float64"), lambda v: local_mean(v, 0)).astype(
         "float32"
     ),
@@ -301,7 +301,7 @@ def test_a_head_with_a_dot_algorithm(native_backend, head, preset):
     ],
     ids=["row", "batch", "classes"],
 )
-def test_sizes_beyond_a_kernels_limit_stay(exact_backend, function, shape):
+def test_sizes_beyond_a_kernels_limit_are_not_replaced(exact_backend, function, shape):
     x = jax.ShapeDtypeStruct(shape, "float32")
     assert outcomes(function, x) == {not_replaced(Property.TOO_LONG): 1}
     assert jax.eval_shape(jaxmps.accelerate(function), x) == jax.eval_shape(function, x)

@@ -134,7 +134,7 @@ def test_effects_keep_their_order(exact_backend, arrays):
     np.testing.assert_allclose(actual, arrays[0] + rms(*arrays), rtol=1e-12)
 
 
-def test_symbolic_sizes_stay(exact_backend, arrays):
+def test_symbolic_sizes_are_not_replaced(exact_backend, arrays):
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 6"), "float64")
     assert outcomes(rms, x, arrays[1]) == {"not replaced: some sizes are symbolic": 1}
     exported = jax.export.export(jax.jit(jaxmps.accelerate(rms)))(x, arrays[1])

@@ -89,7 +89,7 @@ def test_a_bias_or_an_embedding_before(exact_backend, rng, arrays, name, shapes,
     assert_becomes(outcome, apply, variables, arrays[0], shifts, backend=exact_backend)
 
 
-def test_a_shift_stays_if_the_sum_is_needed(exact_backend, arrays):
+def test_a_shift_is_not_fused_if_the_sum_is_needed(exact_backend, arrays):
     def both(x, gamma):
         total = x + gamma
         return batch(total, gamma), total
@@ -97,14 +97,14 @@ def test_a_shift_stays_if_the_sum_is_needed(exact_backend, arrays):
     assert_becomes("batch_norm", both, *arrays[:2], backend=exact_backend)
 
 
-def test_our_own_norm_takes_in_a_shift(exact_backend, arrays):
+def test_our_own_norm_fuses_a_shift(exact_backend, arrays):
     def own(x, shift):
         return jaxmps.group_norm(shift + x, num_groups=2)
 
     assert_becomes("group_norm + shift", own, *arrays[:2], backend=exact_backend)
 
 
-def test_a_shift_stays_before_a_masked_norm(exact_backend, rng, arrays):
+def test_a_shift_is_not_fused_before_a_masked_norm(exact_backend, rng, arrays):
     mask = rng.random(arrays[0].shape) < 0.7
 
     def own(x, shift):
@@ -113,7 +113,7 @@ def test_a_shift_stays_before_a_masked_norm(exact_backend, rng, arrays):
     assert_becomes("group_norm + silu", own, *arrays[:2], backend=exact_backend)
 
 
-def test_our_own_batch_norm_stays_if_gamma_differs_by_example(exact_backend, rng, arrays):
+def test_our_own_batch_norm_is_left_if_gamma_differs_by_example(exact_backend, rng, arrays):
     def own(x, gamma):
         return jaxmps.batch_norm(x, gamma)[0]
 
