@@ -30,7 +30,7 @@ def classify(parameters, images):
 
 
 def build(rng, width, style):
-    """The graph that trains, and the node of the logits."""
+    """Returns the training graph, and the node that gives the logits."""
     optimizer = mps.adam(3e-3)
     ones, zeros = np.ones(width), np.zeros(width)
 
@@ -57,7 +57,7 @@ def build(rng, width, style):
     joined = mps.AdditionNode(stem, branch, minimum_value=0)  # the clamp is a ReLU
     head = dict(weights=random(64 * width, CLASSES), bias=np.zeros(CLASSES, np.float32))
     logits = layer(joined, classify, head)
-    # As in MPS the gradient has no divisor, so the weight is what makes it the batch's mean.
+    # As in MPS, the gradient is that of the sum, so the weight turns it into the batch's mean.
     loss = mps.LossNode(
         logits, "softmax_cross_entropy", "sum", weight=1 / BATCH, reduce_across_batch=True
     )
@@ -68,8 +68,10 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--epochs", type=int, default=8)
     parser.add_argument("--width", type=int, default=16, help="feature channels")
-    parser.add_argument("--style", choices=["device", "host"], default="device", help="of updates")
-    parser.add_argument("--save", metavar="FILE", help="for the trained data sources")
+    parser.add_argument(
+        "--style", choices=["device", "host"], default="device", help="where updates run"
+    )
+    parser.add_argument("--save", metavar="FILE", help="save the trained data sources here")
     options = parser.parse_args(arguments)
 
     digits = load_digits()
@@ -86,7 +88,8 @@ def main(arguments=None):
     for epoch in range(1, options.epochs + 1):
         order, losses = rng.permutation(len(train_images)), []
         for batch in order[: len(order) // BATCH * BATCH].reshape(-1, BATCH):
-            labels, graph = step(graph, train_images[batch], mps.LossLabelsBatch(one_hot[batch]))
+            labels = mps.LossLabelsBatch(one_hot[batch])
+            labels, graph = step(graph, digits=train_images[batch], labels=labels)
             losses.append(labels.loss_image)
         print(f"epoch {epoch}: loss {np.mean(np.asarray(losses)[:, 0]):.4f}")
 

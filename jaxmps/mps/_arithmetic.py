@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._ops import arithmetic as functional
-from ._immutable import Value
+from ._immutable import ImmutablePytree, checked_gradient
 
 FLT_MAX = float(np.finfo(np.float32).max)
 
@@ -39,7 +39,7 @@ DEFAULTS: dict[str, float] = dict.fromkeys(ArithmeticOptions.__annotations__, 1)
 )
 
 
-class Arithmetic(Value):
+class Arithmetic(ImmutablePytree):
     """The base of the four arithmetic kernels."""
 
     _STATIC = (*DEFAULTS, "backend")
@@ -54,14 +54,10 @@ class Arithmetic(Value):
     def __init__(self, *, backend: str | None = None, **options: Unpack[ArithmeticOptions]) -> None:
         """`clamp((primary_scale * primary) OP (secondary_scale * secondary) + bias)`.
 
-        The scales are 1 by default, and the bias 0. `minimum_value` and `maximum_value` are by
-        default -FLT_MAX and FLT_MAX, which mean no limit. The strides, such as
-        `primary_stride_in_pixels_x`, are 1 by default; 0 repeats the operand's first entry along
-        that axis.
+        The scales default to 1 and the bias to 0. `minimum_value` and `maximum_value` default to
+        -FLT_MAX and FLT_MAX, which mean no limit. Strides such as `primary_stride_in_pixels_x`
+        default to 1, and a stride of 0 broadcasts the operand's first entry along that axis.
         """
-        for name in options:
-            if name not in DEFAULTS:
-                raise self._check.type_error(f"the options are {', '.join(DEFAULTS)}; got {name!r}")
         vars(self).update(DEFAULTS | dict(options))
         self.backend = backend
 
@@ -87,7 +83,7 @@ class Arithmetic(Value):
     def _result_shape(self, *shapes: tuple[int, ...]) -> tuple[int, ...]:
         """Each axis has the size of an operand whose stride is 1, or else the primary's."""
         both = f"got shapes {shapes[0]} and {shapes[1]}"
-        if shapes[0] == shapes[1] and not any(map(self._repeated_axes, _SIDES)):
+        if shapes[0] == shapes[1] and not any(map(self._broadcast_axes, _SIDES)):
             return shapes[0]
         if any(len(shape) != 4 for shape in shapes) or shapes[0][0] != shapes[1][0]:
             raise self._check.value_error(
@@ -96,25 +92,25 @@ class Arithmetic(Value):
             )
         result = list(shapes[0])
         for stride, axis in _STRIDES.items():
-            walks = [getattr(self, f"{side}_{stride}") for side in _SIDES]
+            strides = [getattr(self, f"{side}_{stride}") for side in _SIDES]
             sizes = [shape[axis] for shape in shapes]
-            if all(walks) and sizes[0] != sizes[1]:
+            if all(strides) and sizes[0] != sizes[1]:
                 raise self._check.value_error(
                     f"the sources must have one size along an axis where both strides are 1; {both}"
                     f". To broadcast, set {_SIDES[sizes[1] < sizes[0]]}_{stride}=0."
                 )
-            result[axis] = sizes[walks[1]]
+            result[axis] = sizes[strides[1]]
         return tuple(result)
 
-    def _repeated_axes(self, side: str) -> list[int]:
+    def _broadcast_axes(self, side: str) -> list[int]:
         return [axis for stride, axis in _STRIDES.items() if not getattr(self, f"{side}_{stride}")]
 
     def __call__(self, primary: ArrayLike, secondary: ArrayLike) -> jax.Array:
-        """The result, with each operand repeated along the axes where its stride is 0."""
+        """Computes the result, broadcasting each operand along the axes where its stride is 0."""
         operands = list(map(self._check.floating, _SIDES, (primary, secondary)))
         shape = self._result_shape(*(operand.shape for operand in operands))
         for index, side in enumerate(_SIDES):
-            for axis in self._repeated_axes(side):
+            for axis in self._broadcast_axes(side):
                 operands[index] = jax.lax.slice_in_dim(operands[index], 0, 1, axis=axis)
         result = type(self)._function(
             *operands,
@@ -135,26 +131,22 @@ class Arithmetic(Value):
         *,
         is_secondary_source_filter: bool = False,
     ) -> jax.Array:
-        """The true derivative by one operand, summed over the axes along which it is repeated."""
+        """Returns the gradient with respect to one operand, summed over its broadcast axes."""
         operands = tuple(map(self._check.floating, _SIDES, (primary, secondary)))
-        dz = self._check.floating("gradient", gradient)
         shape = self._result_shape(*(operand.shape for operand in operands))
-        if dz.shape != shape:
-            raise self._check.value_error(
-                f"gradient must have the result's shape, {shape}; got {dz.shape}"
-            )
+        dz = checked_gradient(self._check, gradient, shape, "result")
         kernel = self._with(backend=self._check.backend_name(self.backend))
-        return _pull_back(kernel, bool(is_secondary_source_filter), dz, operands)
+        return _vjp(kernel, bool(is_secondary_source_filter), dz, operands)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _pull_back(
+def _vjp(
     kernel: Arithmetic, is_secondary: bool, dz: jax.Array, operands: tuple[jax.Array, ...]
 ) -> jax.Array:
     def of_one(x: jax.Array) -> jax.Array:
         return kernel(operands[0], x) if is_secondary else kernel(x, operands[1])
 
-    # The result is unused, so that jit drops the forward kernel.
+    # Only the result's dtype is used, so jit removes the forward kernel.
     result, pullback = jax.vjp(of_one, operands[is_secondary])
     return pullback(dz.astype(result.dtype))[0]
 

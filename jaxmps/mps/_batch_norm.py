@@ -1,12 +1,12 @@
 """Apple's four batch-norm kernels, and the state that they share."""
 
 import math
-from collections.abc import Mapping
 from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
 from jax.typing import ArrayLike
 
 from .._checks import Checker
@@ -18,17 +18,23 @@ from ._immutable import is_traced
 from ._norm_kernel import NormKernel, NormState
 from ._protocol import GammaAndBetaState, MeanAndVarianceState, NormalizationDataSource
 
-_GRADIENTS = ("gamma", "beta", "mean", "variance")
+# The attribute in which a state sums each gradient.
+_GRADIENTS = dict(
+    gamma="gradient_for_gamma",
+    beta="gradient_for_beta",
+    mean="_gradient_for_mean",
+    variance="_gradient_for_variance",
+)
 
-# The count of images after `statistics` of none, since 0 says that it has not run. A flag would be
-# another leaf, which states in pickles and saved files lack.
+# The image count after `statistics` of an empty batch, because 0 means that it has not run. A
+# separate flag would be a new leaf, which the states in existing pickles and files do not have.
 _NO_IMAGES = np.int32(-1)
 
 _Arrays = TypeVar("_Arrays")
 
 
 def _require(check: Checker, holds: np.bool_ | jax.Array, arrays: _Arrays, message: str) -> _Arrays:
-    """Raises unless `holds`. Where only the device knows, the arrays turn to NaN instead."""
+    """Raises unless `holds`. If `holds` is traced, turns the arrays to NaN instead."""
     if is_traced(holds):
         return jax.tree.map(lambda array: jnp.where(holds, array, jnp.nan), arrays)
     if not holds:
@@ -36,7 +42,7 @@ def _require(check: Checker, holds: np.bool_ | jax.Array, arrays: _Arrays, messa
     return arrays
 
 
-def _counted(images: np.int32 | jax.Array) -> np.int32 | jax.Array:
+def _stored_count(images: np.int32 | jax.Array) -> np.int32 | jax.Array:
     return images + _NO_IMAGES * (images == 0).astype(np.int32)
 
 
@@ -46,14 +52,13 @@ def _merged(*parts: Moments) -> Moments:
 
 
 class BatchNormalizationState(NormState):
-    """What one batch has accumulated, as in MPSCNNBatchNormalizationState.
+    """MPSCNNBatchNormalizationState: the statistics and gradients accumulated over one batch.
 
     Attributes:
-        batch_normalization: The kernel; `gamma` and `beta` are its.
-        mean, variance: Of all that `statistics` has seen, and zero while that is nothing. The
+        mean, variance: Over all the images given to `statistics`, and zero before the first. The
             variance is biased.
-        gradient_for_gamma, gradient_for_beta: Sums over all that `statistics_gradient` has seen,
-            and None before.
+        gradient_for_gamma, gradient_for_beta: Summed over all the images given to
+            `statistics_gradient`, and None before the first.
     """
 
     _STATIC = ("_is_fixed",)
@@ -61,14 +66,12 @@ class BatchNormalizationState(NormState):
     _kernel: "BatchNormalization"
     mean: jax.Array
     variance: jax.Array
-    _gradient_for_mean: jax.Array | None
-    _gradient_for_variance: jax.Array | None
-    # These three are NumPy scalars until they cross a jit or a scan, so that steps out of order are
-    # found while tracing. The count of elements is a float because it may pass 2^32.
+    # The counts are NumPy scalars until they cross a jit or a scan, so calls in the wrong order can
+    # raise while tracing. `_count`, the elements per channel, is a float because it may pass 2^32.
     _count: np.floating | jax.Array
     _images: np.int32 | jax.Array
     _gradient_images: np.int32 | jax.Array
-    _is_fixed: bool  # the statistics are the kernel's own, and constants to the gradient
+    _is_fixed: bool  # it uses the running statistics, which the gradient treats as constants
 
     @property
     def batch_normalization(self) -> "BatchNormalization":
@@ -76,36 +79,17 @@ class BatchNormalizationState(NormState):
         return self._kernel
 
     def reset(self) -> "BatchNormalizationState":
-        """The state for a new batch: no statistics, and gradients of None."""
+        """Returns an empty state, for the next batch."""
         return self._kernel.result_state()
 
     def with_zero_gradients(self) -> Self:
-        """Gradients of zero instead of None: the first carry of a scan of `statistics_gradient`."""
-        zeros = {name: jnp.zeros_like(self.mean) for name in _GRADIENTS}
-        return self._with_gradients(zeros, self._images * np.int32(0))
+        """Returns the state with zeros in place of None, to start a scan of the gradients."""
+        zeros = {field: jnp.zeros_like(self.mean) for field in _GRADIENTS.values()}
+        return self._with(**zeros, _gradient_images=self._images * np.int32(0))
 
     @property
     def _images_seen(self) -> np.int32 | jax.Array:
         return self._images * (self._images != _NO_IMAGES).astype(np.int32)
-
-    def _gradients(self) -> dict[str, jax.Array | None]:
-        return dict(
-            gamma=self.gradient_for_gamma,
-            beta=self.gradient_for_beta,
-            mean=self._gradient_for_mean,
-            variance=self._gradient_for_variance,
-        )
-
-    def _with_gradients(
-        self, gradients: Mapping[str, jax.Array | None], images: np.int32 | jax.Array
-    ) -> Self:
-        return self._with(
-            gradient_for_gamma=gradients["gamma"],
-            gradient_for_beta=gradients["beta"],
-            _gradient_for_mean=gradients["mean"],
-            _gradient_for_variance=gradients["variance"],
-            _gradient_images=images,
-        )
 
     def _statistics(self, check: Checker, step: str) -> tuple[jax.Array, jax.Array]:
         message = f"{step} needs a state that has been through statistics(source, state)"
@@ -118,7 +102,7 @@ class BatchNormalizationState(NormState):
         return _require(
             check,
             self._gradient_images == self._images_seen,
-            {name: array for name, array in self._gradients().items() if array is not None},
+            {name: getattr(self, field) for name, field in _GRADIENTS.items()},
             f"{message} once for every image: it has seen {self._gradient_images} images, and "
             f"statistics {self._images_seen}",
         )
@@ -130,15 +114,15 @@ class BatchNormalizationState(NormState):
 class BatchNormalization(NormKernel):
     """MPSCNNBatchNormalization with its statistics, statistics-gradient and gradient kernels.
 
-    A training step takes every part of the batch through each of these before the next:
-    `statistics`, the call itself, `statistics_gradient`, `gradient`.
+    Training has four steps: `statistics`, calling the kernel, `statistics_gradient` and `gradient`.
+    If a batch is split into parts, each step must see every part before the next step starts.
 
-    A step out of order raises. If the state has come through `jit` or `scan`, tracing cannot tell
-    how many images it has seen; then the result is NaN.
+    A step in the wrong order raises. If the state has crossed a `jit` or `scan`, its image counts
+    are traced, and the result is NaN instead.
 
     Args:
-        data_source: Read once, here.
-        activation: The fused neuron, as in `jaxmps.batch_norm`.
+        data_source: Its values are copied.
+        activation: The fused activation, as in `jaxmps.batch_norm`.
     """
 
     _STATIC = ("activation",)
@@ -154,34 +138,35 @@ class BatchNormalization(NormKernel):
         activation: Activation = None,
         backend: str | None = None,
     ) -> None:
-        super().__init__(data_source, backend=backend)
         self.activation = activation
+        super().__init__(data_source, backend=backend)
 
     def _validate(self) -> None:
         super()._validate()
         self.activation = plain_activation(self._check, self.activation)
 
     def result_state(self) -> BatchNormalizationState:
-        """An empty state."""
+        """Returns an empty state."""
         vectors = [getattr(self, name) for name in self._VECTORS]
         real = jnp.result_type(jnp.float32, *(v for v in vectors if v is not None))
         mean, variance = (jnp.zeros(self.number_of_feature_channels, real) for _ in range(2))
-        state = BatchNormalizationState._make(
+        return BatchNormalizationState._make(
             _kernel=self,
             mean=mean,
             variance=variance,
             _count=real.type(0),
             _images=np.int32(0),
+            _gradient_images=np.int32(0),
             _is_fixed=False,
+            **dict.fromkeys(_GRADIENTS.values()),
         )
-        return state._with_gradients(dict.fromkeys(_GRADIENTS), np.int32(0))
 
     def _fixed_state(self, source: ArrayLike) -> BatchNormalizationState:
-        """A state for training with the kernel's own statistics."""
-        images = _counted(np.int32(len(self._source(source))))
-        return self.result_state()._with(**self._own_statistics(), _images=images, _is_fixed=True)
+        """A state for training with the running statistics."""
+        images = _stored_count(np.int32(len(self._checked_source(source))))
+        return self.result_state()._with(**self._running(), _images=images, _is_fixed=True)
 
-    def _own_statistics(self) -> dict[str, jax.Array]:
+    def _running(self) -> dict[str, jax.Array]:
         if self.mean is None or self.variance is None:
             raise self._check.value_error(
                 "inference needs the data source's mean and variance, which are None. To use the "
@@ -189,7 +174,7 @@ class BatchNormalization(NormKernel):
             )
         return dict(mean=self.mean, variance=self.variance)
 
-    def _own(self, state: object) -> BatchNormalizationState:
+    def _checked_state(self, state: object) -> BatchNormalizationState:
         if not isinstance(state, BatchNormalizationState):
             raise self._check.type_error(
                 f"state must come from this kernel's result_state(); got {type(state).__name__}"
@@ -213,8 +198,8 @@ class BatchNormalization(NormKernel):
     def statistics(
         self, source: ArrayLike, state: BatchNormalizationState
     ) -> BatchNormalizationState:
-        """The state with these images merged into its mean and variance."""
-        x, state = self._source(source), self._own(state)
+        """Returns the state with these images merged into its mean and variance."""
+        x, state = self._checked_source(source), self._checked_state(state)
         part = passes.measure(*passes.prepare(self._check, self, x))
         count = math.prod(x.shape[:-1])
         mean, variance, _ = _merged(
@@ -233,55 +218,54 @@ class BatchNormalization(NormKernel):
             mean=mean,
             variance=variance,
             _count=state._count + state._count.dtype.type(count),
-            _images=_counted(state._images_seen + np.int32(len(x))),
+            _images=_stored_count(state._images_seen + np.int32(len(x))),
         )
 
     def __call__(
         self, source: ArrayLike, state: BatchNormalizationState | None = None
     ) -> jax.Array:
-        """Normalises by the state's statistics or, for inference, by the kernel's own."""
-        x = self._source(source)
+        """Normalises with the state's statistics or, without a state, with the running ones."""
+        x = self._checked_source(source)
         if state is None:
-            own = self._own_statistics()
-            return passes.normalize(*passes.prepare(self._check, self, x, groups=None, **own))
-        return passes.normalize(*self._prepare("normalising", x, self._own(state)))
+            running = self._running()
+            return passes.normalize(*passes.prepare(self._check, self, x, None, **running))
+        return passes.normalize(*self._prepare("normalising", x, self._checked_state(state)))
 
     def statistics_gradient(
         self, gradient: ArrayLike, source: ArrayLike, state: BatchNormalizationState
     ) -> BatchNormalizationState:
-        """The state with these images' share added to its gradients."""
-        x, state = self._source(source), self._own(state)
+        """Returns the state with these images' gradients added to its sums."""
+        x, state = self._checked_source(source), self._checked_state(state)
         part = passes.channel_gradients(
-            *self._prepare("statistics_gradient", x, state), self._gradient(gradient, x)
+            *self._prepare("statistics_gradient", x, state), self._checked_gradient(gradient, x)
         )
-        sums = {
-            name: part[name] if so_far is None else so_far + part[name]
-            for name, so_far in state._gradients().items()
-        }
-        return state._with_gradients(sums, state._gradient_images + np.int32(len(x)))
+        sums = {field: part[name] for name, field in _GRADIENTS.items()}
+        if state.gradient_for_gamma is not None:
+            sums = {field: getattr(state, field) + new for field, new in sums.items()}
+        return state._with(**sums, _gradient_images=state._gradient_images + np.int32(len(x)))
 
     def gradient(
         self, gradient: ArrayLike, source: ArrayLike, state: BatchNormalizationState
     ) -> jax.Array:
-        """The gradient by these images, including what reaches them through the statistics."""
-        x, state = self._source(source), self._own(state)
+        """Returns the gradient of `source`, including what flows through the statistics."""
+        x, state = self._checked_source(source), self._checked_state(state)
         setup, inputs = self._prepare("gradient", x, state)
         sums = state._finished_gradients(self._check, "gradient")
-        feedback = None
+        shares = None
         if x.size and not state._is_fixed:
-            feedback = tuple(sums[name] / state._count for name in ("mean", "variance", "gamma"))
-        return passes.source_gradient(setup, inputs, self._gradient(gradient, x), feedback)
+            shares = tuple(sums[name] / state._count for name in ("mean", "variance", "gamma"))
+        return passes.source_gradient(setup, inputs, self._checked_gradient(gradient, x), shares)
 
-    def reload_mean_and_variance(self, state: MeanAndVarianceState | None) -> Self:
-        """The kernel with the statistics of a device update. None changes nothing."""
+    def reload_mean_and_variance(self, state: MeanAndVarianceState[npt.ArrayLike] | None) -> Self:
+        """Returns the kernel with the statistics from a device update. None changes nothing."""
         return self._reloaded_from_state(state, MeanAndVarianceState)
 
     def reload_gamma_and_beta_from_data_source(self, data_source: NormalizationDataSource) -> Self:
-        """The kernel with the source's gamma and beta, as after a host update."""
-        return self._reloaded_from_source(data_source, GammaAndBetaState._fields)
+        """Returns the kernel with the source's gamma and beta. Use it after a host update."""
+        return self._reloaded(data_source, GammaAndBetaState._fields)
 
     def reload_mean_and_variance_from_data_source(
         self, data_source: NormalizationDataSource
     ) -> Self:
-        """The kernel with the source's statistics, as after a host update."""
-        return self._reloaded_from_source(data_source, MeanAndVarianceState._fields)
+        """Returns the kernel with the source's statistics. Use it after a host update."""
+        return self._reloaded(data_source, MeanAndVarianceState._fields)

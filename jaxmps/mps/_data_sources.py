@@ -1,8 +1,7 @@
-"""Ready data sources, which hold parameters and train them with an optax optimiser."""
+"""The built-in data sources, which hold parameters and train them with an optax optimiser."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar, Protocol, Self, TypedDict, TypeVar, Unpack
+from typing import ClassVar, Generic, Self, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -11,27 +10,25 @@ from jax.typing import ArrayLike
 
 from ._batch_norm import BatchNormalizationState
 from ._image_norm import GroupNormalizationGradientState, InstanceNormalizationGradientState
-from ._immutable import Value, checked_label, is_traced, snapshot
-from ._optimizers import takes_a_rate, update_at_rate
+from ._immutable import ArrayTree, ImmutablePytree, checked_label, is_traced, snapshot
+from ._optimizers import optimizer_step, takes_a_rate
 from ._protocol import (
-    FLT_MIN,
     GammaAndBetaState,
+    GroupNormParameters,
     MeanAndVarianceState,
+    NormParameters,
     Optimizer,
-    channel_vector,
-    checked_groups,
+    Parameters,
     checked_parameters,
 )
 
 ImageStates = InstanceNormalizationGradientState | GroupNormalizationGradientState
-
-_Values = TypeVar("_Values")
-_State = TypeVar("_State")
+NormStates = BatchNormalizationState | ImageStates | Sequence[ImageStates]
 
 
-# Quoted where it is unpacked, so that the interface's record finds the defaults in the base class.
+# Its uses are quoted, so that tests/released reads the defaults from NormDataSource.
 class DataSourceOptions(TypedDict, total=False):
-    """The keywords of `InstanceNormalizationDataSource`, which the other norms' sources share."""
+    """The keywords of every norm's data source. See `NormDataSource`."""
 
     epsilon: float | None
     label: str | None
@@ -39,36 +36,20 @@ class DataSourceOptions(TypedDict, total=False):
     number_of_feature_channels: int | None
 
 
-class _HasGradient(Protocol):
-    """Such as a `FunctionState`."""
-
-    @property
-    def gradient_for_parameters(self) -> object: ...
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _optimize(
-    optimizer: Optimizer, rate: jax.Array | None, state: _State, values: _Values, gradients: object
-) -> tuple[_Values, _State]:
-    gradients = jax.tree.map(lambda value, g: g.astype(value.dtype), values, gradients)
-    updates, state = update_at_rate(optimizer, rate, gradients, state, values)
-    return jax.tree.map(lambda value, u: (value + u).astype(value.dtype), values, updates), state
-
-
-class ReadyDataSource(Value):
+class TrainableDataSource(ImmutablePytree, Generic[Parameters]):
     """The base of the data sources that train their own parameters."""
 
     _STATIC: ClassVar[tuple[str, ...]] = ("label", "optimizer")
 
     label: str | None
     optimizer: Optimizer | None
-    optimizer_state: Any
-    # A leaf, so that a new value compiles nothing. Only `with_learning_rate` adds it, since
-    # pickles and saved files fix the leaves of other sources.
+    optimizer_state: ArrayTree
+    # This is a leaf, so a new rate does not recompile the step. Only `with_learning_rate` adds it,
+    # because other sources must keep the leaves that existing pickles and files have.
     _learning_rate: jax.Array | None = None
 
-    def _trained(self) -> object:
-        """The values that the optimiser sees."""
+    def _trained(self) -> Parameters:
+        """The parameters that the optimiser updates."""
         raise NotImplementedError
 
     def _validate(self) -> None:
@@ -80,14 +61,14 @@ class ReadyDataSource(Value):
                 "optimizer must be an optax GradientTransformation, such as mps.adam(1e-3); got "
                 f"{self.optimizer!r}"
             )
-        elif self.optimizer_state is None:
+        elif vars(self).get("optimizer_state") is None:
             self.optimizer_state = self.optimizer.init(self._trained())
 
     def replace(self, **changes: object) -> Self:
-        """A copy with other attributes.
+        """Returns a copy with some attributes changed.
 
-        A new optimiser has its own learning rate, and starts afresh unless given
-        `optimizer_state` too. To change only the rate, use `with_learning_rate`.
+        A new optimiser uses its own learning rate, and starts from its initial state unless you
+        also pass `optimizer_state`. To change only the rate, use `with_learning_rate`.
         """
         if "optimizer" in changes:
             changes.setdefault("optimizer_state", None)
@@ -97,11 +78,11 @@ class ReadyDataSource(Value):
         return new._at_rate(None) if "optimizer" in changes else new
 
     def with_learning_rate(self, learning_rate: ArrayLike) -> Self:
-        """The source with another rate and the optimiser's state kept: Apple's `setLearningRate:`.
+        """Returns the source with a new rate and the same optimiser state, like `setLearningRate:`.
 
-        The rate takes the place of the number or schedule that `mps.sgd`, `mps.rmsprop` or
-        `mps.adam` was given, and is saved with the source. It may be traced. The first call adds
-        a leaf, so make one before a `scan` that sets the rate.
+        The rate overrides the number or schedule that `mps.sgd`, `mps.rmsprop` or `mps.adam` was
+        given, and is saved with the source. It may be traced. The first call adds a pytree leaf,
+        so call it once before a `scan` that sets the rate.
         """
         rate = self._checked_rate(learning_rate)
         if self.optimizer is None:
@@ -125,13 +106,13 @@ class ReadyDataSource(Value):
         fields = {name: field for name, field in vars(self).items() if name != "_learning_rate"}
         return self._make(**fields) if rate is None else self._make(**fields, _learning_rate=rate)
 
-    def copy(self, device: object = None) -> Self:
-        """A copy, optimiser state included, on `device` (or a sharding) if one is given."""
-        # may_alias does not keep JAX from sharing NumPy's memory.
+    def copy(self, device: jax.Device | jax.sharding.Sharding | None = None) -> Self:
+        """Returns a copy, with the optimiser's state, on `device` if one is given."""
+        # may_alias=False does not stop JAX from sharing NumPy's memory.
         return jax.device_put(jax.tree.map(snapshot, self), device, may_alias=False)
 
-    def _stepped(self, gradients: object) -> tuple[Any, Self]:
-        values, state = _optimize(
+    def _stepped(self, gradients: Parameters) -> tuple[Parameters, Self]:
+        values, state = optimizer_step(
             self.optimizer, self._learning_rate, self.optimizer_state, self._trained(), gradients
         )
         old, new = ([x.shape for x in jax.tree.leaves(tree)] for tree in (self._trained(), values))
@@ -152,15 +133,10 @@ class ReadyDataSource(Value):
         return new is not None, source
 
 
-class _NormDataSource(ReadyDataSource):
-    _STATIC: ClassVar[tuple[str, ...]] = ("epsilon", "number_of_feature_channels")
-    _VECTORS: ClassVar[tuple[str, ...]] = ("gamma", "beta")
-    _STATES_ARE_PER_IMAGE: ClassVar[bool] = True
+class NormDataSource(NormParameters, TrainableDataSource[dict[str, jax.Array]]):
+    """The base of the three norms' data sources."""
 
-    gamma: jax.Array | None
-    beta: jax.Array | None
-    epsilon: float
-    number_of_feature_channels: int
+    _STATES_ARE_PER_IMAGE: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -174,67 +150,57 @@ class _NormDataSource(ReadyDataSource):
     ) -> None:
         """
         Args:
-            gamma: One number per channel. None is 1, and is not trained.
-            beta: Likewise; None is 0.
-            epsilon: By default FLT_MIN, as in MPS.
-            label: Names the kernel, unless its node has a label.
+            gamma: One number per channel. None means 1, and is not trained.
+            beta: One number per channel. None means 0, and is not trained.
+            epsilon: Defaults to FLT_MIN, as in MPS, which scales the gradient of a constant
+                channel by 9e18. For training, pass a value such as 1e-5.
+            label: The kernel's name, unless its node has a label.
             optimizer: Any optax transformation. Without one, gamma and beta never change.
-            number_of_feature_channels: By default the arrays' length.
+            number_of_feature_channels: Defaults to the length of the arrays.
         """
-        vars(self).update(gamma=gamma, beta=beta)
-        self.label = label
-        self.optimizer = optimizer
-        self.optimizer_state = None
-        vars(self).update(epsilon=epsilon, number_of_feature_channels=number_of_feature_channels)
+        vars(self).update(gamma=gamma, beta=beta, epsilon=epsilon, label=label, optimizer=optimizer)
+        vars(self).update(number_of_feature_channels=number_of_feature_channels)
 
     def _validate(self) -> None:
-        check = self._check
-        given = {name: getattr(self, name) for name in self._VECTORS}
-        channels = self.number_of_feature_channels
-        if channels is None:
-            name = next((name for name, value in given.items() if value is not None), None)
+        if self.number_of_feature_channels is None:
+            name = next((name for name in self._VECTORS if getattr(self, name) is not None), None)
             if name is None:
-                raise check.value_error("number_of_feature_channels is needed if no array is given")
-            channels = check.floating(name, given[name]).size
-        channels = check.integer("number_of_feature_channels", channels)
-        check.number("number_of_feature_channels", channels, low=1)
-        self.number_of_feature_channels = channels
-        for name, value in given.items():
-            setattr(self, name, channel_vector(check, name, value, channels))
-        self.epsilon = check.number("epsilon", FLT_MIN if self.epsilon is None else self.epsilon, 0)
+                raise self._check.value_error("give an array, or number_of_feature_channels")
+            self.number_of_feature_channels = self._check.floating(name, getattr(self, name)).size
         super()._validate()
 
     def _trained(self) -> dict[str, jax.Array]:
         values = {"gamma": self.gamma, "beta": self.beta}
         return {name: value for name, value in values.items() if value is not None}
 
-    def _require_channels(self, array: jax.Array) -> None:
-        if array.shape[-1] != self.number_of_feature_channels:
+    def _require_channels(self, shape: tuple[int, ...]) -> None:
+        if shape != (self.number_of_feature_channels,):
             raise self._check.value_error(
                 f"the state must have this data source's {self.number_of_feature_channels} feature "
-                f"channels; got {array.shape[-1]}"
+                f"channels; got shape {shape}"
             )
 
-    def _summed(self, name: str, states: Any) -> jax.Array:
-        """The gradient of gamma or beta over all images."""
-        parts = states if isinstance(states, Sequence) and self._STATES_ARE_PER_IMAGE else [states]
-        if not parts or not all(hasattr(part, "_gradient_for_update") for part in parts):
+    def _summed(self, name: str, states: NormStates) -> jax.Array:
+        """Sums the gradient of gamma or beta over all images."""
+        given = states if isinstance(states, Sequence) and self._STATES_ARE_PER_IMAGE else [states]
+        parts = [part for part in given if isinstance(part, BatchNormalizationState | ImageStates)]
+        if not parts or len(parts) != len(given):
             raise self._check.type_error(
                 "an update takes what the norm's gradient step returned, which for batch norm is "
                 f"one state; got {type(states).__name__}"
             )
         rows = [jnp.atleast_2d(part._gradient_for_update(self._check, name)) for part in parts]
         for row in rows:
-            self._require_channels(row)
+            self._require_channels(row.shape[-1:])
         return jnp.concatenate(rows).sum(0)
 
     def update_gamma_and_beta(
-        self, states: BatchNormalizationState | ImageStates | Sequence[ImageStates]
-    ) -> tuple[GammaAndBetaState | None, Self]:
-        """One optimiser step on the gradients summed over `states`, or a list of them. Traceable.
+        self, states: NormStates
+    ) -> tuple[GammaAndBetaState[jax.Array] | None, Self]:
+        """Takes one optimiser step with the gradients summed over `states`. Works under `jit`.
 
-        Returns the values for the kernel's `reload_gamma_and_beta`, or None if there is no
-        optimiser, and this source after the step.
+        Returns the new values for the kernel's `reload_gamma_and_beta` (None if there is no
+        optimiser), and the updated source.
         """
         if self.optimizer is None:
             return None, self
@@ -243,21 +209,17 @@ class _NormDataSource(ReadyDataSource):
         )
         return GammaAndBetaState(values.get("gamma"), values.get("beta")), source._with(**values)
 
-    def update_gamma_and_beta_on_host(
-        self, states: BatchNormalizationState | ImageStates | Sequence[ImageStates]
-    ) -> tuple[bool, Self]:
-        """The same step on real arrays. Returns whether to reload, and the new source."""
+    def update_gamma_and_beta_on_host(self, states: NormStates) -> tuple[bool, Self]:
+        """The same update outside `jit`. Returns whether to reload, and the new source."""
         return self._on_host("update_gamma_and_beta", states)
 
 
-class InstanceNormalizationDataSource(_NormDataSource):
+class InstanceNormalizationDataSource(NormDataSource):
     """An instance norm's parameters and their optimiser: MPSCNNInstanceNormalizationDataSource."""
 
 
-class GroupNormalizationDataSource(_NormDataSource):
+class GroupNormalizationDataSource(NormDataSource, GroupNormParameters):
     """The same as `InstanceNormalizationDataSource`, for groups of adjacent channels."""
-
-    _STATIC = ("number_of_groups",)
 
     def __init__(
         self,
@@ -269,13 +231,8 @@ class GroupNormalizationDataSource(_NormDataSource):
         super().__init__(gamma, beta, **options)
         self.number_of_groups = number_of_groups
 
-    def _validate(self) -> None:
-        super()._validate()
-        channels = self.number_of_feature_channels
-        self.number_of_groups = checked_groups(self._check, self.number_of_groups, channels)
 
-
-class BatchNormalizationDataSource(_NormDataSource):
+class BatchNormalizationDataSource(NormDataSource):
     """A batch norm's parameters, running statistics and optimiser.
 
     Args:
@@ -315,66 +272,78 @@ class BatchNormalizationDataSource(_NormDataSource):
 
     def update_mean_and_variance(
         self, state: BatchNormalizationState
-    ) -> tuple[MeanAndVarianceState | None, Self]:
-        """Moves the running statistics towards the state's, unless its batch was empty. Traceable.
+    ) -> tuple[MeanAndVarianceState[jax.Array] | None, Self]:
+        """Updates the running statistics, unless the batch was empty. Works under `jit`.
 
-        Returns the values for the kernel's `reload_mean_and_variance`, or None if none are kept,
-        and this source after the step.
+        Returns the new values for the kernel's `reload_mean_and_variance` (None if the source
+        keeps no statistics), and the updated source.
         """
-        if not hasattr(state, "_statistics"):
+        if not isinstance(state, BatchNormalizationState):
             raise self._check.type_error(
                 f"state must be a BatchNormalizationState; got {type(state).__name__}"
             )
         if self.mean is None or self.variance is None or self.momentum == 1:
             return None, self
         batch = state._statistics(self._check, "update_mean_and_variance")
-        if any(jnp.shape(new) != self.mean.shape for new in batch):
-            raise self._check.value_error(
-                f"the state must have this data source's {self.number_of_feature_channels} feature "
-                f"channels; got statistics of the shapes {[jnp.shape(new) for new in batch]}"
-            )
-        # A state that never met `statistics` is not empty: its NaN must show.
+        for statistic in batch:
+            self._require_channels(jnp.shape(statistic))
+        # A state that skipped `statistics` does not count as empty, so that its NaN shows.
         is_empty = (state._count == 0) & (state._images != 0)
 
-        def moved(old: jax.Array, new: jax.Array) -> jax.Array:
+        def averaged(old: jax.Array, new: jax.Array) -> jax.Array:
             average = (self.momentum * old + (1 - self.momentum) * new).astype(old.dtype)
             return jnp.where(is_empty, old, average)
 
-        mean, variance = map(moved, (self.mean, self.variance), batch)
+        mean, variance = map(averaged, (self.mean, self.variance), batch)
         return MeanAndVarianceState(mean, variance), self._with(mean=mean, variance=variance)
 
     def update_mean_and_variance_on_host(self, state: BatchNormalizationState) -> tuple[bool, Self]:
-        """The same step on real arrays. Returns whether to reload, and the new source."""
+        """The same update outside `jit`. Returns whether to reload, and the new source."""
         return self._on_host("update_mean_and_variance", state)
 
 
-class FunctionDataSource(ReadyDataSource):
-    """The parameters of a `FunctionNode`, any pytree of float arrays, and their optimiser."""
+class FunctionState(ImmutablePytree, Generic[Parameters]):
+    """A `FunctionNode`'s parameters, and their gradient over the batch once it is computed."""
 
     def __init__(
-        self, parameters: Any, *, label: str | None = None, optimizer: Optimizer | None = None
+        self, parameters: Parameters, gradient_for_parameters: Parameters | None = None
+    ) -> None:
+        self.parameters = parameters
+        self.gradient_for_parameters = gradient_for_parameters
+
+
+class FunctionDataSource(TrainableDataSource[Parameters]):
+    """The parameters of a `FunctionNode`, as any pytree of float arrays, and their optimiser."""
+
+    def __init__(
+        self,
+        parameters: Parameters,
+        *,
+        label: str | None = None,
+        optimizer: Optimizer | None = None,
     ) -> None:
         self.parameters = parameters
         self.label = label
         self.optimizer = optimizer
-        self.optimizer_state = None
 
     def _validate(self) -> None:
         self.parameters = checked_parameters(self._check, self.parameters)
         super()._validate()
 
-    def _trained(self) -> object:
+    def _trained(self) -> Parameters:
         return self.parameters
 
-    def update_parameters(self, state: _HasGradient) -> tuple[Any, Self]:
-        """One step on `state.gradient_for_parameters`: new parameters or None, and the source."""
+    def update_parameters(self, state: FunctionState[Parameters]) -> tuple[Parameters | None, Self]:
+        """Takes one optimiser step. Returns the new parameters or None, and the updated source."""
         if self.optimizer is None:
             return None, self
-        if state.gradient_for_parameters is None:
-            raise self._check.value_error("the state has no gradients: run its gradient node first")
-        parameters, source = self._stepped(state.gradient_for_parameters)
+        if (gradient := getattr(state, "gradient_for_parameters", None)) is None:
+            raise self._check.value_error(
+                "the state has no gradients: pass a FunctionState whose gradient node has run"
+            )
+        parameters, source = self._stepped(gradient)
         return parameters, source._with(parameters=parameters)
 
-    def update_parameters_on_host(self, state: _HasGradient) -> tuple[bool, Self]:
-        """The same step on real arrays. Returns whether to reload, and the new source."""
+    def update_parameters_on_host(self, state: FunctionState[Parameters]) -> tuple[bool, Self]:
+        """The same update outside `jit`. Returns whether to reload, and the new source."""
         return self._on_host("update_parameters", state)

@@ -12,7 +12,7 @@ from .._checks import Checker
 from .._ops.norm.channel_spec import NormInputs
 from . import _norm_passes as passes
 from ._norm_kernel import NormKernel, NormState
-from ._protocol import checked_groups
+from ._protocol import GroupNormParameters
 
 
 class _ImageStates(NormState):
@@ -31,7 +31,7 @@ class _ImageStates(NormState):
         return len(self.gradient_for_gamma)
 
     def __getitem__(self, index: int | slice) -> Self:
-        """One image's state, whose gradients have one axis, or the states of a slice."""
+        """Returns one image's state, whose gradients have one axis, or a slice of the states."""
         if not isinstance(index, slice):
             index = range(len(self))[operator.index(index)]
         rows = jax.tree.map(lambda array: array[index], self._with(_kernel=None))
@@ -53,7 +53,7 @@ class InstanceNormalizationGradientState(_ImageStates):
 
     Attributes:
         gamma, beta: The kernel's.
-        gradient_for_gamma, gradient_for_beta: Images x channels; zero until the gradient step.
+        gradient_for_gamma, gradient_for_beta: One row per image. Zero until `gradient` has run.
     """
 
     _kernel: "InstanceNormalization"
@@ -78,8 +78,9 @@ class GroupNormalizationGradientState(_ImageStates):
 _States = TypeVar("_States", bound=_ImageStates)
 
 
-# Generic comes first, since Value's __init_subclass__ does not call the next.
-class _ImageNorm(Generic[_States], NormKernel):
+class ImageNormKernel(NormKernel, Generic[_States]):
+    """The base of instance and group norm, which normalise each image separately."""
+
     _STATES: type[_States]
 
     def _prepare(self, x: jax.Array) -> tuple[passes.Setup, NormInputs]:
@@ -87,8 +88,8 @@ class _ImageNorm(Generic[_States], NormKernel):
         return passes.prepare(self._check, self, x, groups)
 
     def __call__(self, source: ArrayLike) -> tuple[jax.Array, _States]:
-        """The normalised images, and the states for `gradient`."""
-        x = self._source(source)
+        """Returns the normalised images, and the states that `gradient` needs."""
+        x = self._checked_source(source)
         setup, inputs = self._prepare(x)
         y, saved = passes.normalize_images(setup, inputs)
         shape = (len(x), self.number_of_feature_channels)
@@ -104,11 +105,11 @@ class _ImageNorm(Generic[_States], NormKernel):
     def gradient(
         self, gradient: ArrayLike, source: ArrayLike, states: _States
     ) -> tuple[jax.Array, _States]:
-        """The gradient by `source`, and the states with each image's gamma and beta gradients.
+        """Returns the gradient of `source`, and states that hold those of gamma and beta.
 
-        `source` and `states` are those of the forward call, whose gamma and epsilon are used.
+        `source` and `states` come from the forward call, whose gamma and epsilon are used.
         """
-        x = self._source(source)
+        x = self._checked_source(source)
         if not isinstance(states, self._STATES):
             raise self._check.type_error(
                 f"states must be the {self._STATES.__name__} that calling this kernel returns; got "
@@ -120,29 +121,21 @@ class _ImageNorm(Generic[_States], NormKernel):
                 f"shape {x.shape}"
             )
         dx, dgamma, dbeta = passes.image_gradients(
-            *states._kernel._prepare(x), states._saved, self._gradient(gradient, x)
+            *states._kernel._prepare(x), states._saved, self._checked_gradient(gradient, x)
         )
         return dx, states._with(
             gradient_for_gamma=dgamma, gradient_for_beta=dbeta, _has_gradients=True
         )
 
 
-class InstanceNormalization(_ImageNorm[InstanceNormalizationGradientState]):
+class InstanceNormalization(ImageNormKernel[InstanceNormalizationGradientState]):
     """MPSCNNInstanceNormalization and its gradient kernel. See `jaxmps.instance_norm`."""
 
     _STATES = InstanceNormalizationGradientState
 
 
-class GroupNormalization(_ImageNorm[GroupNormalizationGradientState]):
+class GroupNormalization(ImageNormKernel[GroupNormalizationGradientState], GroupNormParameters):
     """MPSCNNGroupNormalization and its gradient kernel. See `jaxmps.group_norm`."""
 
-    _STATIC = ("number_of_groups",)
     _SETTINGS = (*NormKernel._SETTINGS, "number_of_groups")
     _STATES = GroupNormalizationGradientState
-
-    number_of_groups: int
-
-    def _validate(self) -> None:
-        super()._validate()
-        channels = self.number_of_feature_channels
-        self.number_of_groups = checked_groups(self._check, self.number_of_groups, channels)

@@ -1,10 +1,11 @@
 """Apple's loss kernels, on top of `jaxmps.loss`."""
 
+import dataclasses
 import functools
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Self, TypedDict, Unpack, overload
+from typing import Self, TypedDict, overload
 
 import jax
 import jax.numpy as jnp
@@ -13,22 +14,20 @@ from jax.typing import ArrayLike
 from .._jax.sharding import sharded_like
 from .._ops.loss.api import loss
 from .._ops.loss.spec import COSINE, KINDS, REDUCTIONS, SOFTMAX
-from ._immutable import Value
-from ._labels import LossLabels, LossLabelsBatch, as_batch
-from ._loss_data import size_of
+from ._immutable import ImmutablePytree
+from ._labels import LossLabels, LossLabelsBatch, as_batch, size_of
 
-# Apple's default for each option, and the kinds that it applies to.
-_OPTIONS = {
-    "label_smoothing": (0.0, (SOFTMAX, "sigmoid_cross_entropy")),
-    "number_of_classes": (1, (SOFTMAX,)),
-    "epsilon": (1e-7, ("log",)),
-    "delta": (1.0, ("huber",)),
+_KINDS_BY_OPTION = {
+    "label_smoothing": (SOFTMAX, "sigmoid_cross_entropy"),
+    "number_of_classes": (SOFTMAX,),
+    "epsilon": ("log",),
+    "delta": ("huber",),
 }
 _CARRIED_BY_STATE = ("weight", "label_smoothing", "epsilon", "delta")
 
 
 class LossOptions(TypedDict, total=False):
-    """The keywords of the loss kernels and nodes. See `Loss`."""
+    """The keywords of the loss kernels and nodes. See `LossKernel`."""
 
     weight: float
     label_smoothing: float
@@ -39,45 +38,35 @@ class LossOptions(TypedDict, total=False):
     backend: str | None
 
 
-class _LossKernel(Value):
-    _STATIC = ("kind", "reduction", "weight", "reduce_across_batch", "backend", *_OPTIONS)
+@dataclasses.dataclass(eq=False, repr=False)
+class LossKernel(ImmutablePytree):
+    """The base of the loss kernels. Its arguments are the fields of MPSCNNLossDescriptor.
 
-    def __init__(
-        self,
-        kind: str,
-        reduction: str,
-        *,
-        weight: float = 1.0,
-        label_smoothing: float = 0.0,
-        number_of_classes: int = 1,
-        epsilon: float = 1e-7,
-        delta: float = 1.0,
-        reduce_across_batch: bool = False,
-        backend: str | None = None,
-    ) -> None:
-        """The arguments are the fields of MPSCNNLossDescriptor.
+    Args:
+        kind: As in `jaxmps.loss`.
+        reduction: As in `jaxmps.loss`.
+        weight: Multiplies the loss and its gradient, in addition to any per-element weights.
+        label_smoothing: For softmax and sigmoid cross entropy.
+        number_of_classes: Softmax cross entropy adds `label_smoothing / number_of_classes` to each
+            label. As in MPS, it is not inferred from the image.
+        epsilon: For "log".
+        delta: For "huber".
+        reduce_across_batch: Puts the whole batch's loss in the first image, and 0 in the rest.
+        backend: As in `jaxmps.loss`.
+    """
 
-        Args:
-            kind: As in `jaxmps.loss`.
-            reduction: As in `jaxmps.loss`.
-            weight: Multiplies the loss and its gradient, on top of any weights per element.
-            label_smoothing: For softmax and sigmoid cross entropy.
-            number_of_classes: Softmax cross entropy adds `label_smoothing / number_of_classes` to
-                each label. As in MPS, it is not taken from the image.
-            epsilon: For "log".
-            delta: For "huber".
-            reduce_across_batch: Puts the whole batch's loss in the first image, and 0 in the rest.
-            backend: As in `jaxmps.loss`.
-        """
-        self.kind = kind
-        self.reduction = reduction
-        self.weight = weight
-        self.label_smoothing = label_smoothing
-        self.number_of_classes = number_of_classes
-        self.epsilon = epsilon
-        self.delta = delta
-        self.reduce_across_batch = reduce_across_batch
-        self.backend = backend
+    _STATIC = ("kind", "reduction", *LossOptions.__annotations__)
+
+    kind: str
+    reduction: str
+    _: dataclasses.KW_ONLY
+    weight: float = 1.0
+    label_smoothing: float = 0.0
+    number_of_classes: int = 1
+    epsilon: float = 1e-7
+    delta: float = 1.0
+    reduce_across_batch: bool = False
+    backend: str | None = None
 
     def _validate(self) -> None:
         check = self._check
@@ -94,14 +83,14 @@ class _LossKernel(Value):
         self.epsilon = check.number("epsilon", self.epsilon, low=0)
         self.delta = check.number("delta", self.delta, low=0)
         self.reduce_across_batch = bool(self.reduce_across_batch)
-        for name, (default, kinds) in _OPTIONS.items():
-            if getattr(self, name) != default and self.kind not in kinds:
+        for name, kinds in _KINDS_BY_OPTION.items():
+            if getattr(self, name) != getattr(LossKernel, name) and self.kind not in kinds:
                 raise check.value_error(
                     f"{name} applies only to {' and '.join(map(repr, kinds))}; got "
                     f"{name}={getattr(self, name)} with kind={self.kind!r}"
                 )
 
-    def _arrays(
+    def _checked_arrays(
         self, source: object, labels: object, weights: object
     ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
         check = self._check
@@ -129,8 +118,8 @@ class _LossKernel(Value):
             )
         return source, labels, weights
 
-    def _resolved(self) -> Self:
-        """With JAXMPS_BACKEND read now, so that it is part of what `jit` caches by."""
+    def _with_backend(self) -> Self:
+        """Reads JAXMPS_BACKEND now, so that it becomes part of `jit`'s cache key."""
         return self._with(backend=self._check.backend_name(self.backend))
 
     def _sums(self, source: jax.Array, labels: jax.Array, weights: jax.Array | None) -> jax.Array:
@@ -162,7 +151,7 @@ class _LossKernel(Value):
             options = {name: getattr(self, name) for name in KINDS[self.kind]}
             options |= dict(kind=self.kind, reduction="none", backend=self.backend)
             return loss(source, labels, weights=weights, **options)
-        # The forward kernel sums over channels. A term is the sum's derivative by its weight.
+        # The kernel returns only sums over channels, so differentiate with respect to the weights.
         ones = jnp.ones_like(source, jnp.result_type(source, labels, jnp.float32))
         terms = jax.grad(lambda w: self._sums(source, labels, w).sum())(ones)
         if weights is None:
@@ -172,9 +161,9 @@ class _LossKernel(Value):
     def _reduced(
         self, sums: jax.Array, shape: tuple[int, ...], weights: jax.Array | None
     ) -> jax.Array:
-        """The loss images, from each image's sum."""
-        by_pixel = self.kind == SOFTMAX and self.reduction == "mean"
-        counts = jnp.full_like(sums, math.prod(shape[1 : 3 if by_pixel else 4]))
+        """Turns each image's sum into its loss image."""
+        per_pixel = self.kind == SOFTMAX and self.reduction == "mean"
+        counts = jnp.full_like(sums, math.prod(shape[1 : 3 if per_pixel else 4]))
         if self.reduction == "sum_by_nonzero_weights" and weights is not None:
             counts = jnp.count_nonzero(weights, (1, 2, 3)).astype(sums.dtype)
         if self.reduce_across_batch:
@@ -194,11 +183,11 @@ class _LossKernel(Value):
         return self._reduced(self._sums(source, labels, weights), source.shape, weights)
 
 
-class Loss(_LossKernel):
+class Loss(LossKernel):
     """Computes a loss and its gradient in one step, as MPSCNNLoss does.
 
-    As Apple documents, the gradient is that of the weighted sum under every reduction: it has no
-    divisor. For the gradient of a mean, set `weight` or use `ForwardLoss` and `LossGradient`.
+    As in MPS, the gradient is always that of the weighted sum, whatever the reduction. For the
+    gradient of a mean, set `weight` or use `ForwardLoss`. See `LossKernel` for the arguments.
     """
 
     @overload
@@ -214,16 +203,16 @@ class Loss(_LossKernel):
     def __call__(
         self, source: ArrayLike, labels: LossLabelsBatch | Sequence[LossLabels]
     ) -> tuple[jax.Array, LossLabelsBatch | list[LossLabels]]:
-        """The gradient by `source`, and the labels with their `loss_image` filled."""
+        """Returns the gradient of `source`, and the labels with their `loss_image` filled in."""
         batch = as_batch(self._check, labels)
-        arrays = self._arrays(source, batch.labels_image, batch.weights_image)
+        arrays = self._checked_arrays(source, batch.labels_image, batch.weights_image)
         size = size_of(arrays[0].shape) if self.reduction == "none" else (1, 1, 1)
         if batch.loss_image_size != size:
             raise self._check.value_error(
                 f"the reduction {self.reduction!r} needs labels with loss_image_size={size}; got "
                 f"{batch.loss_image_size}"
             )
-        gradient, images = self._resolved()._gradient_and_loss(*arrays)
+        gradient, images = self._with_backend()._gradient_and_loss(*arrays)
         if batch is labels:
             return gradient, batch._with(loss_image=images)
         return gradient, [x._with(loss_image=y) for x, y in zip(labels, images, strict=True)]
@@ -239,7 +228,7 @@ class Loss(_LossKernel):
         return gradient, self._reduced(sums, source.shape, weights)
 
 
-class LossGradientState(Value):
+class LossGradientState(ImmutablePytree):
     """Carries the settings of a `ForwardLoss` to a `LossGradient`."""
 
     _STATIC = ("_shape", "_is_weighted")
@@ -252,39 +241,34 @@ class LossGradientState(Value):
         raise self._check.type_error("only its kernel can make one: call a ForwardLoss")
 
 
-class ForwardLoss(_LossKernel):
-    """Computes only the loss, as MPSNNForwardLoss does."""
+class ForwardLoss(LossKernel):
+    """Computes only the loss, as MPSNNForwardLoss does. See `LossKernel` for the arguments."""
 
     def __call__(
         self, source: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = None
     ) -> tuple[jax.Array, LossGradientState]:
-        """The loss, N x 1 x 1 x 1 or for "none" of the source's shape, and the gradient's state."""
-        arrays = self._arrays(source, labels, weights)
+        """Returns the loss (N x 1 x 1 x 1 unless the reduction is "none") and a state."""
+        arrays = self._checked_arrays(source, labels, weights)
         state = LossGradientState._make(
             forward_loss=self, _shape=arrays[0].shape, _is_weighted=weights is not None
         )
-        return self._resolved()._loss_images(*arrays), state
+        return self._with_backend()._loss_images(*arrays), state
 
 
-class LossGradient(_LossKernel):
-    """The true derivative of a `ForwardLoss`, divisor included, as in MPSNNLossGradient.
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class LossGradient(LossKernel):
+    """MPSNNLossGradient: the gradient of a `ForwardLoss`, including the reduction's divisor.
 
-    With `compute_label_gradients` it is taken by the labels instead of the source.
+    It is with respect to the source, or to the labels if `compute_label_gradients` is set.
     """
 
     _STATIC = ("compute_label_gradients",)
 
-    def __init__(
-        self,
-        kind: str,
-        reduction: str,
-        *,
-        compute_label_gradients: bool = False,
-        # Quoted, so that the interface's record finds the defaults in the base class.
-        **options: "Unpack[LossOptions]",
-    ) -> None:
-        super().__init__(kind, reduction, **options)
-        self.compute_label_gradients = bool(compute_label_gradients)
+    compute_label_gradients: bool = False
+
+    def _validate(self) -> None:
+        super()._validate()
+        self.compute_label_gradients = bool(self.compute_label_gradients)
 
     def __call__(
         self,
@@ -294,16 +278,15 @@ class LossGradient(_LossKernel):
         weights: ArrayLike | None = None,
         state: LossGradientState | None = None,
     ) -> jax.Array:
-        """`gradient` is that of the loss, and broadcasts to it.
+        """Backpropagates `gradient`, which must broadcast to the shape of the loss.
 
-        A state replaces this kernel's weight, label smoothing, epsilon and delta by those of the
-        forward pass.
+        With a state, the forward pass's weight, label smoothing, epsilon and delta are used.
         """
         check = self._check
         if isinstance(weights, LossGradientState):
             raise check.type_error("the fourth argument is the weights; pass the state as `state=`")
-        kernel = self if state is None else self._following(state)
-        arrays = kernel._arrays(source, labels, weights)
+        kernel = self if state is None else self._with_settings_from(state)
+        arrays = kernel._checked_arrays(source, labels, weights)
         shape = arrays[0].shape
         if state is not None and (state._shape, state._is_weighted) != (shape, weights is not None):
             raise check.value_error(
@@ -315,9 +298,9 @@ class LossGradient(_LossKernel):
         gradient = check.broadcasts(
             "gradient", check.floating("gradient", gradient), shape, "the loss's shape"
         )
-        return kernel._resolved()._pull_back(gradient, *arrays)
+        return kernel._with_backend()._vjp(gradient, *arrays)
 
-    def _following(self, state: object) -> "LossGradient":
+    def _with_settings_from(self, state: object) -> "LossGradient":
         if not isinstance(state, LossGradientState):
             raise self._check.type_error(
                 f"state must come from a ForwardLoss; got {type(state).__name__}"
@@ -332,7 +315,7 @@ class LossGradient(_LossKernel):
         return self._with(**{name: forward[name] for name in _CARRIED_BY_STATE})
 
     @jax.jit
-    def _pull_back(
+    def _vjp(
         self, gradient: jax.Array, source: jax.Array, labels: jax.Array, weights: jax.Array | None
     ) -> jax.Array:
         gradient, weights = sharded_like((gradient, weights), source)
@@ -340,9 +323,9 @@ class LossGradient(_LossKernel):
         def total(source: jax.Array, labels: jax.Array) -> jax.Array:
             if self.reduction != "none" or self.kind != SOFTMAX:
                 return (gradient * self._loss_images(source, labels, weights)).sum()
-            # As weights, so that this is a first derivative and runs the kernels.
-            both = gradient.astype(jnp.result_type(gradient, jnp.float32))
-            both = jnp.broadcast_to(both if weights is None else both * weights, source.shape)
-            return self.weight * self._sums(source, labels, both).sum()
+            # `_terms` would need a second derivative, which has no kernel. So weight by `gradient`.
+            scales = gradient.astype(jnp.result_type(gradient, jnp.float32))
+            scales = jnp.broadcast_to(scales if weights is None else scales * weights, source.shape)
+            return self.weight * self._sums(source, labels, scales).sum()
 
         return jax.grad(total, int(self.compute_label_gradients))(source, labels)

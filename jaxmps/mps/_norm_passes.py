@@ -1,7 +1,7 @@
-"""The norms' kernels, one pass at a time, as MPS exposes them. Channels are last.
+"""Runs the norms' forward and backward kernels separately, as MPS does. Channels are last.
 
-The functional interface leaves the order of these passes to autodiff. Gradients here are never
-summed over shard_map's axes: as in MPS, a state describes the images that went through it.
+In `jaxmps.batch_norm` and the other functions, autodiff launches these kernels. Gradients here are
+never summed over shard_map's axes: as in MPS, a state covers only the images that it has seen.
 """
 
 import dataclasses
@@ -27,6 +27,7 @@ from .._ops.norm.channel_operations import (
 from .._ops.norm.channel_reference import deviation_of
 from .._ops.norm.channel_spec import NormInputs, NormSpec, ReluMask, count_type, parse, required
 from .._ops.norm.moments import Moments, reported
+from ._norm_kernel import NormKernel
 
 ImagesSaved = tuple[Moments, ReluMask]
 
@@ -40,9 +41,13 @@ class Setup(NamedTuple):
 
 
 def prepare(
-    check: Checker, kernel: Any, x: jax.Array, groups: int | None = None, **statistics: object
+    check: Checker,
+    kernel: NormKernel,
+    x: jax.Array,
+    groups: int | None = None,
+    **statistics: object,
 ) -> tuple[Setup, NormInputs]:
-    """With `groups`, for a norm of each image on its own."""
+    """Parses the arguments. With `groups` each image is normalised separately."""
     spec, inputs = parse(
         check,
         x,
@@ -107,22 +112,22 @@ def channel_gradients(setup: Setup, inputs: NormInputs, dy: jax.Array) -> Gradie
 
 @_pass
 def source_gradient(
-    setup: Setup, inputs: NormInputs, dy: jax.Array, feedback: tuple[jax.Array, ...] | None
+    setup: Setup, inputs: NormInputs, dy: jax.Array, shares: tuple[jax.Array, ...] | None
 ) -> jax.Array:
-    """`feedback` is the gradients of mean, variance and gamma over the count, or None if fixed."""
-    if feedback is None:
+    """`shares` has the gradients of mean, variance and gamma per element, or is None if fixed."""
+    if shares is None:
         return _backward(Normalize(setup.spec), setup.backend, inputs, None, ("x",), dy)["x"]
-    # The caller has divided, since a count over many parts may not fit the kernel's integer.
+    # The caller has divided by the count, which over many parts may overflow the kernel's integer.
     inputs = inputs._replace(count=jnp.ones(required(inputs.mean).shape, setup.spec.count_dtype))
-    by_mean, by_variance, by_gamma = (share.astype(setup.spec.real) for share in feedback)
-    # Where the variance's gradient has left the range, gamma's still gives the deviation's.
-    by_deviation = -(required(inputs.gamma) / deviation_of(setup.spec, inputs)) * by_gamma
-    in_range = jnp.isfinite(by_variance) & (abs(by_variance) >= jnp.finfo(by_variance.dtype).tiny)
+    dmean, dvariance, dgamma = (share.astype(setup.spec.real) for share in shares)
+    # Where dvariance overflows or underflows, the standard deviation's gradient is used instead.
+    ddeviation = -(required(inputs.gamma) / deviation_of(setup.spec, inputs)) * dgamma
+    in_range = jnp.isfinite(dvariance) & (abs(dvariance) >= jnp.finfo(dvariance.dtype).tiny)
     cotangents: tuple[jax.Array | None, ...] = (
         dy,
-        by_mean,
-        jnp.where(in_range, by_variance, 0),
-        jnp.where(in_range, 0, by_deviation),
+        dmean,
+        jnp.where(in_range, dvariance, 0),
+        jnp.where(in_range, 0, ddeviation),
     )
     operation = NormalizeAndContribute(setup.spec)
     return _backward(operation, setup.backend, inputs, None, ("x",), cotangents)["x"]
@@ -130,7 +135,7 @@ def source_gradient(
 
 @_pass
 def normalize_images(setup: Setup, inputs: NormInputs) -> tuple[jax.Array, ImagesSaved]:
-    """The result, and what `image_gradients` needs saved."""
+    """Returns the result, and the saved values that `image_gradients` needs."""
     each = functools.partial(apply_and_save, NormalizeImage(setup.spec), backend=setup.backend)
     return jax.vmap(each, (inputs.mapped_axes("x"),))(inputs)
 
@@ -139,7 +144,7 @@ def normalize_images(setup: Setup, inputs: NormInputs) -> tuple[jax.Array, Image
 def image_gradients(
     setup: Setup, inputs: NormInputs, saved: ImagesSaved, dy: jax.Array
 ) -> tuple[jax.Array, ...]:
-    """The gradient of x, and each image's of gamma and of beta."""
+    """Returns the gradient of x, and the gradients of gamma and beta for each image."""
 
     def each(inputs: NormInputs, saved: ImagesSaved, dy: jax.Array) -> tuple[jax.Array, ...]:
         wanted = ("x", "gamma", "beta")

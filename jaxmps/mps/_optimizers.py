@@ -1,31 +1,33 @@
 """Apple's optimisers (MPSNNOptimizers.h) as optax transformations.
 
-Saved files hold the positions in each chain and the names of the states' fields: keep them.
+Do not reorder a chain or rename a state's fields: saved files identify arrays by them.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar, Unpack
+from typing import TYPE_CHECKING, NamedTuple, TypedDict, TypeVar, Unpack
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .._checks import Checker
+from ._immutable import ArrayTree
 from ._protocol import Optimizer
 
 if TYPE_CHECKING:
     from optax import GradientTransformation
 
-LearningRate = float | Callable[[Any], ArrayLike]
+LearningRate = float | Callable[[jax.Array], ArrayLike]
 
 _Tree = TypeVar("_Tree")
 _State = TypeVar("_State")
 
 
 class Preparation(TypedDict, total=False):
-    """The keywords with which every optimiser prepares a gradient. See `sgd`."""
+    """The clipping, rescaling and regularisation options of every optimiser. See `sgd`."""
 
     gradient_clip_min: float | None
     gradient_clip_max: float | None
@@ -43,7 +45,7 @@ def _optax(check: Checker) -> ModuleType:
 
 
 def _prepare(check: Checker, options: Preparation) -> "GradientTransformation":
-    """Clips, then rescales, then adds the penalty's gradient."""
+    """Clips the gradient, rescales it, and then adds the regularisation term."""
     for name in options:
         if name not in Preparation.__annotations__:
             known = ", ".join(Preparation.__annotations__)
@@ -63,20 +65,22 @@ def _prepare(check: Checker, options: Preparation) -> "GradientTransformation":
     steps = [clip, optax.scale(rescale)]
     if penalty is None:
         return optax.chain(*steps)
-    if check.choice("regularization_type", penalty, ("l1", "l2")) == "l2":
-        return optax.chain(*steps, optax.add_decayed_weights(strength))
     decay = optax.add_decayed_weights(strength)
+    if check.choice("regularization_type", penalty, ("l1", "l2")) == "l2":
+        return optax.chain(*steps, decay)
 
-    def decay_by_sign(updates: _Tree, state: _State, params: object = None) -> tuple[_Tree, _State]:
+    def decay_by_sign(
+        updates: _Tree, state: _State, params: _Tree | None = None
+    ) -> tuple[_Tree, _State]:
         return decay.update(updates, state, jax.tree.map(jnp.sign, params))
 
     return optax.chain(*steps, optax.GradientTransformation(decay.init, decay_by_sign))
 
 
-def _descend(
+def _scale_by_rate(
     check: Checker, learning_rate: LearningRate, flip_sign: bool = True
 ) -> "GradientTransformation":
-    """Scales by the learning rate, or by the one that `update_at_rate` passes."""
+    """Scales by the learning rate, or by the one that `optimizer_step` passes."""
     if not callable(learning_rate):
         learning_rate = check.number("learning_rate", learning_rate)
     optax = _optax(check)
@@ -85,7 +89,7 @@ def _descend(
     def update(
         updates: _Tree,
         state: _State,
-        params: object = None,
+        params: _Tree | None = None,
         *,
         jaxmps_rate: jax.Array | None = None,
         **others: object,
@@ -100,7 +104,7 @@ def _descend(
 
 
 def _chain(check: Checker, *steps: "GradientTransformation") -> "GradientTransformation":
-    """One of our optimisers, marked because optax's would ignore another rate in silence."""
+    """Marks the chain as accepting `jaxmps_rate`, which other optimisers would silently ignore."""
     optimizer = _optax(check).chain(*steps)
     optimizer.update.takes_jaxmps_rate = True
     return optimizer
@@ -110,13 +114,15 @@ def takes_a_rate(optimizer: Optimizer) -> bool:
     return hasattr(optimizer.update, "takes_jaxmps_rate")
 
 
-def update_at_rate(
-    optimizer: Optimizer, rate: jax.Array | None, gradients: _Tree, state: _State, values: object
+@functools.partial(jax.jit, static_argnums=0)
+def optimizer_step(
+    optimizer: Optimizer, rate: jax.Array | None, state: _State, values: _Tree, gradients: _Tree
 ) -> tuple[_Tree, _State]:
-    """The optimiser's update, at its own rate if `rate` is None."""
-    if rate is None:
-        return optimizer.update(gradients, state, values)
-    return optimizer.update(gradients, state, values, jaxmps_rate=rate)
+    """Returns the new values and state. If `rate` is None, the optimiser uses its own."""
+    gradients = jax.tree.map(lambda value, g: g.astype(value.dtype), values, gradients)
+    override = {} if rate is None else dict(jaxmps_rate=rate)
+    updates, state = optimizer.update(gradients, state, values, **override)
+    return jax.tree.map(lambda value, u: (value + u).astype(value.dtype), values, updates), state
 
 
 def _decay_rate(check: Checker, name: str, value: float) -> float:
@@ -138,7 +144,7 @@ def sgd(
     With momentum, `m = momentum_scale * m + learning_rate * g` and `value -= m`. With Nesterov's,
     `m = momentum_scale * m + g` and `value -= learning_rate * (g + momentum_scale * m)`.
 
-    Every optimiser here first prepares the gradient g, by these options and in this order:
+    Every optimiser here first prepares the gradient g, with these options and in this order:
 
     - `gradient_clip_min`, `gradient_clip_max`: limits for each element; by default none.
     - `gradient_rescale`: a factor; by default 1.
@@ -149,11 +155,13 @@ def sgd(
     optax, prepare = _optax(check), _prepare(check, options)
     momentum_scale = check.number("momentum_scale", momentum_scale)
     if momentum_scale == 0:
-        return _chain(check, prepare, _descend(check, learning_rate))
+        return _chain(check, prepare, _scale_by_rate(check, learning_rate))
     momentum = optax.trace(momentum_scale, nesterov=use_nesterov_momentum)
     if use_nesterov_momentum:
-        return _chain(check, prepare, momentum, _descend(check, learning_rate))
-    return _chain(check, prepare, _descend(check, learning_rate, False), momentum, optax.scale(-1))
+        return _chain(check, prepare, momentum, _scale_by_rate(check, learning_rate))
+    return _chain(
+        check, prepare, _scale_by_rate(check, learning_rate, False), momentum, optax.scale(-1)
+    )
 
 
 def rmsprop(
@@ -171,20 +179,20 @@ def rmsprop(
         check.number("epsilon", epsilon, low=0),
         eps_in_sqrt=False,
     )
-    return _chain(check, _prepare(check, options), scale, _descend(check, learning_rate))
+    return _chain(check, _prepare(check, options), scale, _scale_by_rate(check, learning_rate))
 
 
 class AdamState(NamedTuple):
     """The state of `adam`. The moments are pytrees like the parameters."""
 
     time_step: jax.Array
-    momentum: Any
-    velocity: Any
-    maximum_velocity: Any
+    momentum: ArrayTree
+    velocity: ArrayTree
+    maximum_velocity: ArrayTree
 
 
 def _one_minus_power(rate: float, step: jax.Array) -> jax.Array:
-    # 1 - 0.999**step would keep only four digits in float32.
+    # 1 - 0.999**step would be accurate to only four digits in float32.
     return -jnp.expm1(step * (math.log(rate) if rate else -math.inf))
 
 
@@ -209,11 +217,11 @@ def adam(
     epsilon = check.number("epsilon", epsilon, low=0)
     check.number("time_step", check.integer("time_step", time_step), 0, 2**31 - 1)
 
-    def init(params: object) -> AdamState:
+    def init(params: ArrayTree) -> AdamState:
         momentum, velocity, maximum = (optax.tree_utils.tree_zeros_like(params) for _ in range(3))
         return AdamState(jnp.int32(time_step), momentum, velocity, maximum if amsgrad else None)
 
-    def update(updates: _Tree, state: AdamState, params: object = None) -> tuple[_Tree, AdamState]:
+    def update(updates: _Tree, state: AdamState, _: object = None) -> tuple[_Tree, AdamState]:
         step = optax.safe_increment(state.time_step)
         momentum = optax.tree_utils.tree_update_moment(updates, state.momentum, beta1, 1)
         velocity = optax.tree_utils.tree_update_moment(updates, state.velocity, beta2, 2)
@@ -227,4 +235,4 @@ def adam(
         return updates, AdamState(step, momentum, velocity, maximum)
 
     scale = optax.GradientTransformation(init, update)
-    return _chain(check, _prepare(check, options), scale, _descend(check, learning_rate))
+    return _chain(check, _prepare(check, options), scale, _scale_by_rate(check, learning_rate))

@@ -1,8 +1,8 @@
-"""What kernels ask of a data source, and what its updates return."""
+"""The interface between kernels and data sources, and the checks that both sides share."""
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -10,39 +10,41 @@ import numpy as np
 import numpy.typing as npt
 
 from .._checks import Checker
-from ._immutable import copied
+from ._immutable import ImmutablePytree, checked_label, copied
 
 FLT_MIN = float(np.finfo(np.float32).tiny)
 
-
-class GammaAndBetaState(NamedTuple):
-    """New values for a norm kernel. A field that is None leaves the kernel's alone."""
-
-    # Not a union: lists may go in, but a reader of an update's result should see arrays.
-    gamma: Any
-    beta: Any = None
+Parameters = TypeVar("Parameters")  # a pytree of float arrays
+_Vector = TypeVar("_Vector", bound=npt.ArrayLike, covariant=True)
 
 
-class MeanAndVarianceState(NamedTuple):
-    """New statistics for a batch norm's inference. A field that is None is left alone."""
+class GammaAndBetaState(NamedTuple, Generic[_Vector]):
+    """New parameters for a norm kernel. A field that is None leaves the kernel's unchanged."""
 
-    mean: Any
-    variance: Any
+    gamma: _Vector | None
+    beta: _Vector | None = None
+
+
+class MeanAndVarianceState(NamedTuple, Generic[_Vector]):
+    """New running statistics for a batch norm. A field that is None changes nothing."""
+
+    mean: _Vector | None
+    variance: _Vector | None
 
 
 @runtime_checkable
 class NormalizationDataSource(Protocol):
-    """What a norm kernel reads. Any object with these attributes will do.
+    """The attributes that a norm kernel reads. Any object that has them is a data source.
 
     Group norm also needs `number_of_groups`, and batch norm `mean` and `variance`. These members
     are optional:
 
-    - `epsilon`: by default FLT_MIN.
+    - `epsilon`: defaults to FLT_MIN.
     - `load() -> bool` and `purge()`: called before and after the arrays are read.
     - `update_gamma_and_beta(states) -> (GammaAndBetaState | None, source)`: traced into the step,
       so the source must be a pytree.
-    - `update_gamma_and_beta_on_host(states) -> (bool, source)`: runs after the step, on real
-      arrays. True means that the kernel should reload from the returned source.
+    - `update_gamma_and_beta_on_host(states) -> (bool, source)`: runs after the step, outside
+      `jit`. True means that the kernel should reload from the returned source.
     - For batch norm, `update_mean_and_variance` and `update_mean_and_variance_on_host` likewise.
     - `with_learning_rate(rate) -> source`: called by the graph's method of that name.
     """
@@ -61,7 +63,7 @@ class NormalizationDataSource(Protocol):
 
     @property
     def label(self) -> str | None:
-        """Names the kernel, unless its node has a label."""
+        """The kernel's name, unless its node has a label."""
 
 
 class Optimizer(Protocol):
@@ -78,7 +80,7 @@ class Optimizer(Protocol):
 
 @contextlib.contextmanager
 def loaded(check: Checker, source: object) -> Iterator[None]:
-    """Brackets a use of the source with its `load` and `purge`, if it has them."""
+    """Calls the source's `load` before the block and its `purge` after, if it has them."""
     try:
         result = source.load() if hasattr(source, "load") else None
         if result is not None and not result:
@@ -89,7 +91,7 @@ def loaded(check: Checker, source: object) -> Iterator[None]:
             source.purge()
 
 
-def required(check: Checker, source: object, name: str) -> object:
+def required_attribute(check: Checker, source: object, name: str) -> object:
     try:
         return getattr(source, name)
     except AttributeError as error:
@@ -98,31 +100,58 @@ def required(check: Checker, source: object, name: str) -> object:
         ) from error
 
 
-def channel_vector(check: Checker, name: str, value: object, channels: int) -> jax.Array | None:
-    """A copy, of at least float32."""
-    if value is None:
-        return None
-    vector = copied(check, name, value)
-    if vector.shape != (channels,):
-        raise check.value_error(
-            f"{name} must have one number for each of the {channels} feature channels; got shape "
-            f"{vector.shape}"
-        )
-    return vector.astype(jnp.promote_types(vector.dtype, jnp.float32))
+class NormParameters(ImmutablePytree):
+    """The attributes that a norm kernel shares with its data source."""
+
+    _STATIC: ClassVar[tuple[str, ...]] = ("number_of_feature_channels", "epsilon", "label")
+    _VECTORS: ClassVar[tuple[str, ...]] = ("gamma", "beta")
+
+    gamma: jax.Array | None
+    beta: jax.Array | None
+    number_of_feature_channels: int
+    epsilon: float
+    label: str | None
+
+    def _validate(self) -> None:
+        check = self._check
+        checked_label(check, self.label)
+        channels = check.integer("number_of_feature_channels", self.number_of_feature_channels)
+        check.number("number_of_feature_channels", channels, low=1)
+        self.number_of_feature_channels = channels
+        vars(self).update({name: self._copied_vector(self, name) for name in self._VECTORS})
+        self.epsilon = check.number("epsilon", FLT_MIN if self.epsilon is None else self.epsilon, 0)
+        super()._validate()
+
+    def _copied_vector(self, holder: object, name: str) -> jax.Array | None:
+        """Copies an attribute that has one number per channel, in at least float32."""
+        if (value := required_attribute(self._check, holder, name)) is None:
+            return None
+        vector, channels = copied(self._check, name, value), self.number_of_feature_channels
+        if vector.shape != (channels,):
+            raise self._check.value_error(
+                f"{name} must have one number for each of the {channels} feature channels; got "
+                f"shape {vector.shape}"
+            )
+        return vector.astype(jnp.promote_types(vector.dtype, jnp.float32))
 
 
-def checked_groups(check: Checker, groups: object, channels: int) -> int:
-    groups = check.integer("number_of_groups", groups)
-    if groups < 1 or channels % groups:
-        raise check.value_error(
-            f"number_of_groups must be a positive divisor of the {channels} feature channels; got "
-            f"{groups}"
-        )
-    return groups
+class GroupNormParameters(NormParameters):
+    _STATIC: ClassVar[tuple[str, ...]] = ("number_of_groups",)
+
+    number_of_groups: int
+
+    def _validate(self) -> None:
+        super()._validate()
+        self.number_of_groups = self._check.integer("number_of_groups", self.number_of_groups)
+        if self.number_of_groups < 1 or self.number_of_feature_channels % self.number_of_groups:
+            raise self._check.value_error(
+                "number_of_groups must be a positive divisor of the "
+                f"{self.number_of_feature_channels} feature channels; got {self.number_of_groups}"
+            )
 
 
-def checked_parameters(check: Checker, parameters: object) -> Any:
-    """A copy of a function's pytree of float arrays."""
+def checked_parameters(check: Checker, parameters: Parameters) -> Parameters:
+    """Copies the parameters of a `FunctionNode`."""
 
     def checked(path: jax.tree_util.KeyPath, leaf: object) -> jax.Array:
         name = f"parameters{jax.tree_util.keystr(path)}"

@@ -1,7 +1,6 @@
 """Saves data sources and loads them again: the counterpart of NSSecureCoding."""
 
 import os
-import sys
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeGuard, TypeVar
 
@@ -17,14 +16,14 @@ from ._data_sources import (
     FunctionDataSource,
     GroupNormalizationDataSource,
     InstanceNormalizationDataSource,
-    ReadyDataSource,
+    TrainableDataSource,
 )
 from ._graph.nodes import Node
 from ._immutable import is_traced
 from ._protocol import Optimizer
 
 _NORM_SETTINGS = ("label", "epsilon", "number_of_feature_channels")
-# The names of these kinds and settings are stored in files.
+# Files store the names of these kinds and settings, so they must not change.
 _KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "instance_normalization": (InstanceNormalizationDataSource, _NORM_SETTINGS),
     "group_normalization": (GroupNormalizationDataSource, (*_NORM_SETTINGS, "number_of_groups")),
@@ -33,15 +32,15 @@ _KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
 }
 _CUSTOM = "custom"
 _STATE = "optimizer_state"
-_RATE = "learning_rate"  # a setting, if with_learning_rate gave one
+_RATE = "learning_rate"  # a setting, present only after with_learning_rate
 
 _Source = TypeVar("_Source")
 
 _save, _load = Checker("mps.save"), Checker("mps.load")
 
 
-class _OptimizerNotGiven:
-    """Lets a source keep its saved optimiser state, to be saved again, but not train."""
+class MissingOptimizer:
+    """The `optimizer` of a source that was loaded without one. It can be saved, but not trained."""
 
     @staticmethod
     def init(*args: object) -> NoReturn:
@@ -53,8 +52,8 @@ class _OptimizerNotGiven:
     update = init
 
 
-def _by_path(source: object) -> dict[str, object]:
-    """The leaves, under names such as "optimizer_state/1/momentum/gamma"."""
+def _leaves_by_path(source: object) -> dict[str, object]:
+    """A path is a name such as "optimizer_state/1/momentum/gamma"."""
     pairs = jax.tree.leaves_with_path(source)
     leaves = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in pairs}
     if len(leaves) != len(pairs) or "" in leaves:
@@ -69,7 +68,7 @@ def _is_key(leaf: object) -> TypeGuard[jax.Array]:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _stored(path: str, leaf: object) -> np.ndarray:
+def _to_numpy(path: str, leaf: object) -> np.ndarray:
     array = np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
     if not _archive.holds_numbers(array.dtype):
         raise _save.type_error(f"every leaf must hold numbers; {path} is {leaf!r}")
@@ -81,7 +80,7 @@ def _kind(source: object) -> str:
 
 
 def _record(name: str | None, source: Any) -> Record:
-    # As pytrees without leaves, these would replace a good file by one that holds nothing.
+    # These are pytrees without leaves, so saving one would overwrite a good file with an empty one.
     if source is None or isinstance(source, Node):
         what = "what is saved" if name is None else repr(name)
         raise _save.type_error(f"{what} must be a data source; got {source!r}")
@@ -91,7 +90,7 @@ def _record(name: str | None, source: Any) -> Record:
     if kind != _CUSTOM and source._learning_rate is not None:
         settings[_RATE] = source._learning_rate.item()
         source = source._at_rate(None)
-    arrays = {path: _stored(path, leaf) for path, leaf in _by_path(source).items()}
+    arrays = {path: _to_numpy(path, leaf) for path, leaf in _leaves_by_path(source).items()}
     return Record(name, kind, settings, has_optimizer, arrays)
 
 
@@ -101,9 +100,11 @@ def save(path: str | os.PathLike[str], data_sources: object) -> None:
     The file is replaced atomically, and every later release will read it.
 
     Args:
-        data_sources: One data source, or a dictionary of them such as `graph.data_sources`. A
-            class of yours must be a pytree of numbers.
+        data_sources: One data source, or a dictionary of them such as `graph.data_sources`. An
+            instance of your own class must be a pytree of numbers.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise _save.type_error(f"the path comes first; got {type(path).__name__}")
     if hasattr(data_sources, "data_sources"):
         raise _save.type_error("pass graph.data_sources; a graph's nodes are code, and not saved")
     if is_traced(data_sources):
@@ -117,14 +118,14 @@ def save(path: str | os.PathLike[str], data_sources: object) -> None:
     _archive.write(path, records)
 
 
-def _on_device(path: str, array: np.ndarray) -> jax.Array:
+def _to_jax(path: str, array: np.ndarray) -> jax.Array:
     if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
         raise ValueError(f"{path} is {array.dtype}, which needs jax_enable_x64 to be set")
     return jnp.asarray(array)
 
 
-def _restored(path: str, array: np.ndarray, like: Any) -> object:
-    expected = _stored(path, like)
+def _restore_leaf(path: str, array: np.ndarray, like: Any) -> object:
+    expected = _to_numpy(path, like)
     if (array.shape, array.dtype) != (expected.shape, expected.dtype):
         raise ValueError(
             f"{path} is {array.dtype} of shape {array.shape} in the file, but {expected.dtype} of "
@@ -137,27 +138,27 @@ def _restored(path: str, array: np.ndarray, like: Any) -> object:
     return array if isinstance(like, np.ndarray) else type(like)(array.item())
 
 
-def _filled(like: _Source, arrays: dict[str, np.ndarray]) -> _Source:
-    leaves = _by_path(like)
+def _restore_tree(like: _Source, arrays: dict[str, np.ndarray]) -> _Source:
+    leaves = _leaves_by_path(like)
     if leaves.keys() != arrays.keys():
         raise ValueError(
             "the optimiser or the parameters differ from those that were saved: only the file has "
             f"{sorted(arrays.keys() - leaves.keys())}, and it lacks "
             f"{sorted(leaves.keys() - arrays.keys())}"
         )
-    restored = [_restored(path, arrays[path], leaf) for path, leaf in leaves.items()]
+    restored = [_restore_leaf(path, arrays[path], leaf) for path, leaf in leaves.items()]
     return jax.tree.unflatten(jax.tree.structure(like), restored)
 
 
-def _blank(record: Record) -> ReadyDataSource:
-    """A source of the record's form, for the kinds whose form a record can tell."""
+def _template(record: Record) -> TrainableDataSource:
+    """Builds the default for `like`, which is possible only for the norms' data sources."""
     if not record.kind.endswith("_normalization"):
         raise ValueError(
-            f"a {record.kind} data source needs like=, one of the same form to put its arrays in"
+            f"a {record.kind} data source needs like=, one of the same structure to hold its arrays"
         )
     cls, settings = _KINDS[record.kind]
     vectors = {
-        name: _on_device(name, record.arrays[name]) if name in record.arrays else None
+        name: _to_jax(name, record.arrays[name]) if name in record.arrays else None
         for name in cls._VECTORS
     }
     return cls(**vectors, **{name: record.settings[name] for name in settings})
@@ -168,37 +169,34 @@ def _require_settings(record: Record) -> None:
     if missing := set(names) - set(record.settings):
         raise ValueError(f"it is damaged, and lacks the settings {sorted(missing)}")
     for name in (*names, _RATE):
-        value = record.settings.get(name)
-        if isinstance(value, list | dict):
+        if isinstance(value := record.settings.get(name), list | dict):
             raise ValueError(f"it is damaged: its {name} is a {type(value).__name__}")
-        if isinstance(value, int) and abs(value) > sys.float_info.max:
-            raise ValueError(f"it is damaged: its {name} is too large for a float")
 
 
-def _source(record: Record, like: Any, optimizer: Optimizer | None) -> object:
+def _restore_source(record: Record, like: Any, optimizer: Optimizer | None) -> object:
     if record.kind not in (*_KINDS, _CUSTOM):
         raise ValueError(f"its kind, {record.kind!r}, is from a newer jaxmps")
     if record.kind != _CUSTOM:
         _require_settings(record)
-    like = _blank(record) if like is None else like
+    like = _template(record) if like is None else like
     if _kind(like) != record.kind:
         raise ValueError(f"it is of the kind {record.kind!r}, but like is a {type(like).__name__}")
     if record.kind == _CUSTOM:
-        return _filled(like, record.arrays)
+        return _restore_tree(like, record.arrays)
 
     optimizer = like.optimizer if optimizer is None else optimizer
     state = {p: array for p, array in record.arrays.items() if p.split("/")[0] == _STATE}
     values = {p: array for p, array in record.arrays.items() if p not in state}
-    source = _filled(like.replace(optimizer=None), values)
+    source = _restore_tree(like.replace(optimizer=None), values)
     source = source.replace(**{name: record.settings[name] for name in _KINDS[record.kind][1]})
     rate = record.settings.get(_RATE)
-    if record.has_optimizer and optimizer in (None, _OptimizerNotGiven):
+    if record.has_optimizer and optimizer in (None, MissingOptimizer):
         source = source._at_rate(None if rate is None else source._checked_rate(rate))
-        kept = {p.removeprefix(f"{_STATE}/"): _on_device(p, array) for p, array in state.items()}
+        kept = {p.removeprefix(f"{_STATE}/"): _to_jax(p, array) for p, array in state.items()}
         # A state that is one bare array has no path of its own.
-        return source._with(optimizer=_OptimizerNotGiven, optimizer_state=kept.get(_STATE, kept))
+        return source._with(optimizer=MissingOptimizer, optimizer_state=kept.get(_STATE, kept))
     source = source.replace(optimizer=optimizer)
-    source = _filled(source, record.arrays) if record.has_optimizer else source
+    source = _restore_tree(source, record.arrays) if record.has_optimizer else source
     return source if rate is None else source.with_learning_rate(rate)
 
 
@@ -211,15 +209,15 @@ def load(
 ) -> Any:
     """Reads what `save` wrote: one data source, or a dictionary of them.
 
-    Code is not saved. A source that had an optimiser can be used and saved again as it is, but
-    trains on only if that optimiser comes from one of these arguments. A rate that
-    `with_learning_rate` set comes from the file.
+    Code is not saved. To continue training, pass the same optimiser as `optimizer` or within
+    `like`. Without it, a source can still be used and saved again. A rate set by
+    `with_learning_rate` is restored from the file.
 
     Args:
-        optimizer: For every ready data source in the file.
-        like: What was saved, as it was first made, such as a new graph's `data_sources`. It gives
-            the classes, the optimisers and the form of the parameters; the file gives the arrays
-            and the settings. Needed for a `FunctionDataSource` and for classes of yours.
+        optimizer: Given to every built-in data source in the file.
+        like: Data sources with the structure of those saved, such as a new graph's. They supply
+            the classes and optimisers, and the file supplies the arrays and settings. Required for
+            a `FunctionDataSource` and for your own classes.
         max_inflated_bytes: A limit on the total size of what is loaded, checked before any array
             is read. The default is 16 times the file's size or 64 MiB, whichever is more, so it
             admits every file that `save` wrote.
@@ -240,7 +238,7 @@ def load(
     sources = {}
     for record in records:
         try:
-            sources[record.name] = _source(record, likes.get(record.name), optimizer)
+            sources[record.name] = _restore_source(record, likes.get(record.name), optimizer)
         except (TypeError, ValueError) as error:
             which = "" if record.name is None else f" {record.name!r}"
             raise _load.value_error(f"the data source{which} in {path}: {error}") from None

@@ -384,10 +384,18 @@ X = np.ones(SHAPE, np.float32)
         (lambda: mps.Add()(X, X[:1]), "equally many images"),
         (lambda: mps.Add().gradient(X[:1], X, X), "must have the result's shape"),
         (lambda: mps.Add(minimum_value=1, maximum_value=0), "must not exceed"),
-        (lambda: mps.AdditionNode(A, B, scale=2), "the options are primary_scale"),
+        (lambda: mps.AdditionNode(A, B, scale=2), "argument 'scale'. It takes .*primary_scale"),
         (lambda: mps.AdditionNode([A, B, A]), "two sources; got 3"),
         (lambda: mps.AdditionNode(A, X), "must be an ImageNode"),
         (lambda: mps.BinaryArithmeticNode(A, B), "base class"),
+        (lambda: mps.FilterNode([A]), "base class; use one of .*FunctionNode"),
+        (lambda: mps.InstanceNormalizationNode(A, None), "must be a norm's data source"),
+        (lambda: mps.BatchNormalizationNode(A, norm_source(), activation="tanh"), "must be None"),
+        (lambda: mps.Graph(mps.LossNode(A, MSE, "sum"))(X, X), "LossLabelsBatch.*got ndarray"),
+        (lambda: mps.Graph(A).reload_from_data_sources(norm_source()), "keys .*got Instance"),
+        (lambda: mps.Graph(mps.AdditionNode(A, B))(a=X, c=X), r"'c' must .* are \['a', 'b'\]"),
+        (lambda: mps.Graph(mps.AdditionNode(A, mps.ImageNode("a")))(a=X), "exactly one input"),
+        (lambda: mps.Graph(mps.AdditionNode(A, B))(X, a=X), "by position and by name"),
         (lambda: mps.LossNode(A, MSE, "sum").gradient_filter(B), "already a gradient"),
         (lambda: mps.AdditionGradientNode(mps.DivisionNode(A, B), A), "its gradient_class"),
         (lambda: summed(norm_source(), training_style="gpu"), "one of 'device', 'host', 'none'"),
@@ -408,6 +416,20 @@ X = np.ones(SHAPE, np.float32)
 def test_errors(call, message):
     with pytest.raises((TypeError, ValueError), match=f"jaxmps.mps.*{message}"):
         call()
+
+
+@pytest.mark.parametrize("label, name", [(None, "labels"), ("truth", "truth")])
+def test_inputs_can_be_passed_by_name(rng, label, name):
+    a, b, t = normal(rng, (3, *SHAPE))
+    difference = mps.SubtractionNode(A, mps.ImageNode("self"))
+    assert_close(mps.Graph(difference)(self=b, a=a), a - b)
+
+    loss = mps.LossNode(difference, MSE, "sum", label=label)
+    training = loss.training_graph()
+    graph = mps.Graph(training.gradient_of(A), training=training)
+    named = {name: mps.LossLabelsBatch(t), "self": b}
+    assert_close(graph.train_step(a, **named)[0], 2 * (a - b - t))
+    assert_close(jax.jit(mps.Graph.train_step)(graph, a=a, **named)[0], 2 * (a - b - t))
 
 
 def test_the_example_learns_the_digits(tmp_path):

@@ -303,3 +303,18 @@ def test_objects_are_immutable():
 def test_help_shows_the_constructors_arguments():
     parameters = inspect.signature(mps.BatchNormalization).parameters
     assert list(parameters) == ["data_source", "activation", "backend"]
+
+
+@pytest.mark.parametrize("epsilon, scale", [(None, 9.2e18), (1e-5, 316)])
+def test_the_documented_gradient_of_a_constant_channel(epsilon, scale):
+    norm = mps.InstanceNormalization(mps.InstanceNormalizationDataSource([1], [0], epsilon=epsilon))
+    x, dy = np.ones((1, 2, 1, 1), np.float32), np.float32([1, -1]).reshape(1, 2, 1, 1)
+    np.testing.assert_allclose(norm.gradient(dy, x, norm(x)[1])[0], scale * dy, rtol=0.01)
+
+
+@pytest.mark.parametrize("name, approximate", [("gelu_exact", False), ("gelu", True)])
+def test_both_gelus_of_the_porting_page(name, approximate):
+    source = mps.BatchNormalizationDataSource(None, None, [0], [1])
+    x = np.linspace(-3, 3, 13, dtype=np.float32)[:, None]
+    y = mps.BatchNormalization(source, activation=name)(x)
+    np.testing.assert_allclose(y, jax.nn.gelu(x, approximate), atol=1e-5)

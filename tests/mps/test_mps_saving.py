@@ -281,3 +281,8 @@ def test_what_cannot_be_saved(tmp_path, value, message):
     with pytest.raises(TypeError, match=message):
         mps.save(tmp_path / "file", value)
     assert not list(tmp_path.iterdir())
+
+
+def test_swapped_arguments_are_named(tmp_path):
+    with pytest.raises(TypeError, match="the path comes first"):
+        mps.save(fresh_sources(), tmp_path / "file")

@@ -215,6 +215,10 @@ def empty_state():
         (lambda *_: batch_source().update_gamma_and_beta(empty_state()), "statistics_gradient"),
         (lambda *_: batch_source().update_gamma_and_beta([empty_state()] * 2), "one state"),
         (lambda *_: batch_source().update_mean_and_variance(empty_state()), r"statistics\("),
+        (
+            lambda *_: mps.FunctionDataSource(1.0, optimizer=mps.sgd()).update_parameters(1.0),
+            "pass a FunctionState",
+        ),
         (lambda *_: mps.adam(beta2=1), "beta2 must be less than 1"),
         (lambda *_: mps.sgd(regularization_type="L2"), "must be one of 'l1', 'l2'"),
         (lambda *_: mps.sgd(gradient_clip_min=1, gradient_clip_max=0), "must not exceed"),

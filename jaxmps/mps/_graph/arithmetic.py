@@ -1,37 +1,36 @@
 """The nodes of MPSNNBinaryArithmeticNode's family."""
 
-from collections.abc import Sequence
 from typing import ClassVar, Unpack
 
 import jax
 
 from .._arithmetic import DEFAULTS, Add, Arithmetic, ArithmeticOptions, Divide, Multiply, Subtract
-from .nodes import FilterNode, GradientFilterNode, Run, Source, Sources
+from .nodes import FilterContext, FilterNode, GradientFilterNode, Source, Sources, as_list
 
 
 class ArithmeticGradientNode(GradientFilterNode):
-    """The gradient by the primary or the secondary source, with the forward node's settings."""
+    """The gradient with respect to the primary or the secondary source of an arithmetic node."""
 
     @property
     def is_secondary_source_filter(self) -> bool:
-        """Whether this is the gradient by the secondary source."""
+        """Whether this is the gradient with respect to the secondary source."""
         return self.source_index == 1
 
 
 class AdditionGradientNode(ArithmeticGradientNode):
-    """The gradient of an `AdditionNode` by one of its sources."""
+    """The gradient of an `AdditionNode` with respect to one of its sources."""
 
 
 class SubtractionGradientNode(ArithmeticGradientNode):
-    """The gradient of a `SubtractionNode` by one of its sources."""
+    """The gradient of a `SubtractionNode` with respect to one of its sources."""
 
 
 class MultiplicationGradientNode(ArithmeticGradientNode):
-    """The gradient of a `MultiplicationNode` by one of its sources."""
+    """The gradient of a `MultiplicationNode` with respect to one of its sources."""
 
 
 class DivisionGradientNode(ArithmeticGradientNode):
-    """The gradient of a `DivisionNode` by one of its sources."""
+    """The gradient of a `DivisionNode` with respect to one of its sources."""
 
 
 class BinaryArithmeticNode(FilterNode):
@@ -52,29 +51,26 @@ class BinaryArithmeticNode(FilterNode):
         *,
         label: str | None = None,
         stop_gradient: bool = False,
+        backend: str | None = None,
         **options: Unpack[ArithmeticOptions],
     ) -> None:
-        if not hasattr(self, "_KERNEL"):
-            raise self._check.type_error(
-                "this is a base class; make an AdditionNode, a SubtractionNode, a "
-                "MultiplicationNode or a DivisionNode"
-            )
-        sources = list(left) if isinstance(left, Sequence) else [left]
-        sources += [] if right is None else [right]
+        sources = as_list(left) + ([] if right is None else [right])
         if len(sources) != 2:
             raise self._check.value_error(f"there must be two sources; got {len(sources)}")
         super().__init__(sources, label=label, stop_gradient=stop_gradient)
-        self._kernel = self._KERNEL(**options)
+        self._kernel = self._KERNEL(backend=backend, **options)
         vars(self).update({name: getattr(self._kernel, name) for name in DEFAULTS})
 
-    def _forward(self, run: Run[None]) -> tuple[jax.Array, None]:
-        return run.on_backend(self._kernel)(*run.sources), None
+    def _forward(self, context: FilterContext[None]) -> tuple[jax.Array, None]:
+        return context.on_backend(self._kernel)(*context.sources), None
 
     def _backward(
-        self, run: Run[None], index: int, gradient: jax.Array, state: None
+        self, context: FilterContext[None], index: int, gradient: jax.Array, state: None
     ) -> tuple[jax.Array, None]:
-        kernel = run.on_backend(self._kernel)
-        return kernel.gradient(gradient, *run.sources, is_secondary_source_filter=index == 1), None
+        kernel = context.on_backend(self._kernel)
+        return kernel.gradient(
+            gradient, *context.sources, is_secondary_source_filter=index == 1
+        ), None
 
 
 class AdditionNode(BinaryArithmeticNode):

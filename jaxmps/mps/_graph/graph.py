@@ -5,12 +5,24 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._immutable import Value, is_traced, snapshot
-from .evaluation import evaluate
-from .nodes import FilterNode, GradientFilterNode, ImageNode, Node, ResourceNode, in_running_order
+from .._immutable import ImmutablePytree, is_traced, snapshot
+from .._labels import require_labels
+from .nodes import (
+    FilterContext,
+    FilterNode,
+    GradientFilterNode,
+    ImageNode,
+    LabelsNode,
+    Node,
+    ResourceNode,
+    StateNode,
+    as_list,
+    topological_order,
+)
 from .trainable import Kernel, TrainableNode, has_parameters
 
 Nodes = Node | Sequence[Node]
@@ -18,21 +30,21 @@ Nodes = Node | Sequence[Node]
 _PLAIN_NUMBERS = (np.integer, np.floating)
 
 
-def _listed(nodes: object) -> list[object]:
-    return list(nodes) if isinstance(nodes, Sequence) else [nodes]
-
-
 def _inputs_of(roots: Sequence[ResourceNode]) -> list[ResourceNode]:
-    """Images before labels, each in the order in which they were made."""
-    nodes = in_running_order(roots)
+    """Returns the image inputs and then the labels, each in order of creation."""
+    nodes = topological_order(roots)
     inputs = [n for n in nodes if isinstance(n, ResourceNode) and n._producer is None]
     return sorted(inputs, key=lambda node: not isinstance(node, ImageNode))
 
 
-def _names(
+def _input_name(node: ResourceNode) -> object:
+    return "labels" if isinstance(node, LabelsNode) and node.handle is None else node.handle
+
+
+def _unique_names(
     nodes: Sequence[TrainableNode], taken: Mapping[TrainableNode, str]
 ) -> dict[TrainableNode, str]:
-    """Each node's label or else its kind, with "_1", "_2"... added to a name that is taken."""
+    """Names each node by its label or else its kind, adding "_1", "_2"... if that is taken."""
     names = dict(taken)
     for node in nodes:
         name = stem = node.label or node._NAME
@@ -44,14 +56,78 @@ def _names(
     return names
 
 
-class Graph(Value):
-    """MPSNNGraph: the nodes that the results depend on, as a function. Each call is compiled.
+def _add_gradients(state: ImmutablePytree, other: ImmutablePytree) -> ImmutablePytree:
+    names = [name for name in vars(state) if name.startswith("gradient_for_")]
+    sums = {n: jax.tree.map(jnp.add, getattr(state, n), getattr(other, n)) for n in names}
+    return state._with(**sums)
+
+
+def _evaluate(
+    results: Sequence[ResourceNode],
+    ends: Sequence[ResourceNode],
+    inputs: Mapping[ResourceNode, object],
+    kernels: Mapping[FilterNode, Kernel],
+    backend: str | None,
+) -> tuple[list[object], dict[FilterNode, object]]:
+    """Traces the nodes. Returns the results, and the states that have parameter gradients."""
+    nodes = topological_order([*results, *ends])
+    with_used_state = {n._producer for n in nodes if isinstance(n, StateNode)}
+    with_used_state |= {n.forward_node for n in nodes if isinstance(n, GradientFilterNode)}
+
+    values: dict[Node, Any] = {}
+    contexts: dict[FilterNode, FilterContext[Kernel | None]] = {}
+    states: dict[FilterNode | None, object] = {}
+    # Keyed by incoming gradient, since the gradient nodes of all a filter's sources share a state.
+    gradient_states: dict[FilterNode, dict[ImageNode, Any]] = {}
+
+    def store(node: ResourceNode, value: object) -> None:
+        stops = isinstance(node, ImageNode) and node.stop_gradient
+        values[node] = jax.lax.stop_gradient(value) if stops else value
+
+    for node in nodes:
+        if isinstance(node, ResourceNode):
+            if node._producer is None:
+                store(node, inputs[node])
+            continue
+        assert isinstance(node, FilterNode)
+        try:
+            with jax.named_scope(node.label or type(node).__name__):
+                if isinstance(node, GradientFilterNode):
+                    forward, (incoming,) = node.forward_node, node.sources
+                    result, state = forward._backward(
+                        contexts[forward], node.source_index, values[incoming], states[forward]
+                    )
+                    if has_parameters(forward):
+                        gradient_states.setdefault(forward, {})[incoming] = state
+                else:
+                    sources = [values[parent] for parent in node._parents()]
+                    contexts[node] = FilterContext(
+                        kernels.get(node), sources, backend, node in with_used_state
+                    )
+                    result, states[node] = node._forward(contexts[node])
+        except (TypeError, ValueError) as error:
+            error.add_note(f"This happened in the graph's {node!r}.")
+            raise
+        store(node.result_image, result)
+
+    trained = {}
+    for node, found in gradient_states.items():
+        trained[node] = states[node] = functools.reduce(_add_gradients, found.values())
+    outputs = [states[n._producer] if isinstance(n, StateNode) else values[n] for n in results]
+    return outputs, trained
+
+
+class Graph(ImmutablePytree):
+    """MPSNNGraph: the nodes that the results depend on, as a jitted function.
+
+    Inputs go by position or by name. An `ImageNode`'s name is its handle. A `LossNode`'s labels
+    are named by that node's label, or "labels" if it has none.
 
     Args:
         results: An image, state or filter node, or a list of them for a tuple of results.
-        training: The end nodes from `training_graph()`. Only `train_step` runs them.
-        inputs: The order of the arguments. By default the image nodes in the order in which they
-            were made, and then the labels likewise.
+        training: The result of `training_graph()`. Only `train_step` runs these nodes.
+        inputs: The order of positional inputs. The default is the image nodes and then the labels,
+            each in order of creation.
         backend: As in `jaxmps.batch_norm`, for every node.
 
     Attributes:
@@ -66,25 +142,24 @@ class Graph(Value):
         results: Nodes,
         *,
         training: Nodes = (),
-        inputs: ResourceNode | Sequence[ResourceNode] | None = None,
+        inputs: Nodes | None = None,
         backend: str | None = None,
     ) -> None:
         self.backend = backend
-        self._nodes: tuple[tuple[str, TrainableNode], ...] = ()
+        self._nodes: tuple[tuple[str, TrainableNode], ...] = ()  # those with a data source
         self.data_sources: dict[str, Any] = {}
         self.kernels: dict[str, Any] = {}
-        self._wire(results, training, inputs)
-        self._adopt_parameters()
+        self._set_nodes(results, training, inputs)
 
-    def _resources(self, name: str, nodes: object) -> tuple[ResourceNode, ...]:
+    def _resources(self, name: str, nodes: Nodes) -> tuple[ResourceNode, ...]:
         found = []
-        for node in _listed(nodes):
+        for node in as_list(nodes):
             if not isinstance(node, ResourceNode | FilterNode):
                 raise self._check.type_error(f"{name} must be nodes; got {type(node).__name__}")
             found.append(node.result_image if isinstance(node, FilterNode) else node)
         return tuple(found)
 
-    def _wire(self, results: Nodes, training: Nodes, inputs: Nodes | None) -> None:
+    def _set_nodes(self, results: Nodes, training: Nodes, inputs: Nodes | None) -> None:
         self._results = self._resources("results", results)
         self._is_single = not isinstance(results, Sequence)
         self._ends = self._resources("training", training)
@@ -98,28 +173,27 @@ class Graph(Value):
         if missing := [node for node in needed if node not in self.inputs]:
             raise self._check.value_error(f"inputs must also hold {missing}, which the graph reads")
 
-    def _adopt_parameters(self) -> None:
-        """Reads the data sources of the nodes that are new to this graph, and drops unused ones."""
-        nodes = list(filter(has_parameters, in_running_order(self._results + self._ends)))
-        names = _names(nodes, {node: name for name, node in self._nodes})
+        # Nodes that the graph already had keep their names, data sources and kernels.
+        nodes = list(filter(has_parameters, topological_order(self._results + self._ends)))
+        names = _unique_names(nodes, {node: name for name, node in self._nodes})
         self._nodes = tuple((names[node], node) for node in nodes)
         sources = {name: self.data_sources.get(name, n.data_source) for name, n in self._nodes}
         self.data_sources = sources
         self.kernels = {
-            name: self.kernels.get(name) or node._kernel_from(sources[name], self.backend)
+            name: self.kernels.get(name) or node._labelled_kernel(sources[name], self.backend)
             for name, node in self._nodes
         }
         self._require_updates()
 
-    def _trained(self, style: str | None = None) -> list[tuple[str, TrainableNode]]:
-        nodes = in_running_order(self._results + self._ends)
+    def _trained_nodes(self, style: str | None = None) -> list[tuple[str, TrainableNode]]:
+        nodes = topological_order(self._results + self._ends)
         reached = {node.forward_node for node in nodes if isinstance(node, GradientFilterNode)}
         styles = ("device", "host") if style is None else (style,)
         return [(name, n) for name, n in self._nodes if n in reached and n.training_style in styles]
 
     def _source_to_train(self, name: str, node: TrainableNode) -> object:
         source = self.data_sources.get(name)
-        method = f"update_{node._TRAINS}{'_on_host' if node.training_style == 'host' else ''}"
+        method = f"update_{node._UPDATE}{'_on_host' if node.training_style == 'host' else ''}"
         if not hasattr(source, method):
             raise self._check.type_error(
                 f"{name!r} has training_style={node.training_style!r}, so its data source "
@@ -128,7 +202,7 @@ class Graph(Value):
         return source
 
     def _require_updates(self) -> None:
-        for name, node in self._trained():
+        for name, node in self._trained_nodes():
             source = self._source_to_train(name, node)
             if node.training_style == "device" and jax.tree_util.all_leaves([source]):
                 raise self._check.type_error(
@@ -141,11 +215,21 @@ class Graph(Value):
                     "node's parameters separately. Give each node its own, as by source.copy()."
                 )
 
-    def _bound(
-        self, arguments: Sequence[object], roots: Sequence[ResourceNode]
+    def _input_values(
+        self, arguments: Sequence[object], named: dict[str, object], roots: Sequence[ResourceNode]
     ) -> tuple[object, ...]:
-        """One value for each input; None for those that `roots` do not read."""
+        """Returns one value for each input, with None for those that `roots` do not depend on."""
         needed, given = _inputs_of(roots), dict(zip(self.inputs, arguments, strict=False))
+        for name, value in named.items():
+            nodes = [node for node in self.inputs if _input_name(node) == name]
+            if len(nodes) != 1:
+                raise self._check.type_error(
+                    f"{name!r} must name exactly one input, but the inputs' names are "
+                    f"{list(map(_input_name, self.inputs))}. Name one with ImageNode({name!r})."
+                )
+            if nodes[0] in given:
+                raise self._check.type_error(f"got the input {name!r} by position and by name")
+            given[nodes[0]] = value
         missing = [node for node in needed if given.get(node) is None]
         if missing or len(arguments) > len(self.inputs):
             problem = f"nothing for {missing}" if missing else f"{len(arguments)} arguments"
@@ -153,39 +237,43 @@ class Graph(Value):
 
         def checked(node: ResourceNode) -> object:
             value = given[node]
+            if isinstance(node, LabelsNode):
+                require_labels(self._check, value)
             if not isinstance(node, ImageNode) or isinstance(value, jax.Array):
                 return value
             if isinstance(value, np.ndarray) and not issubclass(value.dtype.type, _PLAIN_NUMBERS):
-                return snapshot(value)  # a FunctionNode may take types that no kernel does
+                return snapshot(value)  # a FunctionNode may accept dtypes that the kernels do not
             return self._check.array(f"the input {node!r}", value)
 
         return tuple(checked(node) if node in needed else None for node in self.inputs)
 
-    def __call__(self, *inputs: object) -> Any:
-        """The results. Nothing is updated, and inputs that they do not need may be left out."""
-        values = self._bound(inputs, self._results)
+    def __call__(self, /, *inputs: object, **named_inputs: object) -> Any:
+        """Returns the results, and updates nothing. Inputs that they do not need are optional."""
+        values = self._input_values(inputs, named_inputs, self._results)
         bare = self._with(data_sources={}, _ends=())
         return bare._step(self._check.backend_name(self.backend), values)[0]
 
-    def train_step(self, *inputs: object) -> tuple[Any, Self]:
-        """The results, and the graph after each trained node's update.
+    def train_step(self, /, *inputs: object, **named_inputs: object) -> tuple[Any, Self]:
+        """Returns the results, and the graph with updated parameters.
 
-        The passes and the device updates are one `jit`, and may be inside yours. Host updates
-        follow on real arrays, so a graph that has any cannot be stepped under `jit` or `scan`.
+        Both passes and the device updates compile to one program, which may be inside your `jit`
+        or `scan`. Host updates run after it, so a graph that has any must be stepped outside them.
         """
         roots = self._results + self._ends
-        if not any(isinstance(node, GradientFilterNode) for node in in_running_order(roots)):
+        if not any(isinstance(node, GradientFilterNode) for node in topological_order(roots)):
             raise self._check.value_error(
                 "train_step needs gradient nodes: build the graph with "
                 "training=loss_node.training_graph()"
             )
         # The other sources need not be pytrees, so they stay out of the compiled step.
-        on_device = {name: self._source_to_train(name, n) for name, n in self._trained("device")}
+        on_device = {
+            name: self._source_to_train(name, n) for name, n in self._trained_nodes("device")
+        }
         outputs, kernels, sources, states = self._with(data_sources=on_device)._step(
-            self._check.backend_name(self.backend), self._bound(inputs, roots)
+            self._check.backend_name(self.backend), self._input_values(inputs, named_inputs, roots)
         )
         sources = self.data_sources | sources
-        for name, node in self._trained("host"):
+        for name, node in self._trained_nodes("host"):
             if is_traced(states[name]):
                 raise self._check.type_error(
                     f"{name!r} has training_style='host', which needs real arrays, but they are "
@@ -193,13 +281,12 @@ class Graph(Value):
                 )
             self._source_to_train(name, node)
             for what in node._updates(states[name]):
-                changed, sources[name] = self._update(
-                    sources[name], f"{what}_on_host", states[name]
-                )
+                changed, source = self._update(sources[name], f"{what}_on_host", states[name])
+                sources[name] = source
                 if changed:
-                    kernels[name] = node._reloaded_after_host_update(
-                        kernels[name], what, sources[name]
-                    )
+                    # Batch norm has two updates, and reloads only the arrays of this one.
+                    reload = getattr(kernels[name], f"reload_{what}_from_data_source", None)
+                    kernels[name] = (reload or kernels[name].reload_from_data_source)(source)
         return outputs, self._with(kernels=kernels, data_sources=sources)
 
     def _update(self, source: object, what: str, state: object) -> tuple[object, object]:
@@ -216,8 +303,8 @@ class Graph(Value):
     def _step(
         self, backend: str | None, inputs: tuple[object, ...]
     ) -> tuple[object, dict[str, Kernel], dict[str, object], dict[str, object]]:
-        """Updates the data sources that the graph holds. Also returns the states for the host."""
-        outputs, states = evaluate(
+        """Runs the nodes and the device updates, and also returns the states for host updates."""
+        outputs, states = _evaluate(
             self._results,
             self._ends,
             dict(zip(self.inputs, inputs, strict=True)),
@@ -229,12 +316,12 @@ class Graph(Value):
             for what in nodes[name]._updates(states[nodes[name]]):
                 new, sources[name] = self._update(sources[name], what, states[nodes[name]])
                 kernels[name] = getattr(kernels[name], f"reload_{what}")(new)
-        for_host = {name: states[node] for name, node in self._trained("host")}
+        for_host = {name: states[node] for name, node in self._trained_nodes("host")}
         return outputs[0] if self._is_single else tuple(outputs), kernels, sources, for_host
 
     def with_learning_rate(self, learning_rate: ArrayLike) -> Self:
-        """The graph with this rate for each trained data source. Optimisers keep their state."""
-        trained, sources = self._trained(), dict(self.data_sources)
+        """Returns the graph with this rate in each trained data source. Optimiser state is kept."""
+        trained, sources = self._trained_nodes(), dict(self.data_sources)
         if not trained:
             raise self._check.value_error("it trains no node, so it has no learning rate")
         for name, _ in trained:
@@ -251,15 +338,16 @@ class Graph(Value):
         return self._with(data_sources=sources)
 
     def reload_from_data_sources(self, data_sources: Mapping[str, object] | None = None) -> Self:
-        """The graph with its kernels made anew, from its own data sources or from these."""
-        sources = dict(self.data_sources if data_sources is None else data_sources)
-        if sources.keys() != self.data_sources.keys():
+        """Returns the graph with its kernels rebuilt from its own data sources, or from these."""
+        sources = self.data_sources if data_sources is None else data_sources
+        if not isinstance(sources, Mapping) or sources.keys() != self.data_sources.keys():
+            got = list(sources) if isinstance(sources, Mapping) else type(sources).__name__
             raise self._check.value_error(
-                f"data_sources must have the keys {list(self.data_sources)}; got {list(sources)}"
+                f"data_sources must have the keys {list(self.data_sources)}; got {got}"
             )
-        graph = self._with(data_sources=sources, kernels={})
-        with graph._thawed():
-            graph._adopt_parameters()
+        kernels = {name: n._labelled_kernel(sources[name], self.backend) for name, n in self._nodes}
+        graph = self._with(data_sources=dict(sources), kernels=kernels)
+        graph._require_updates()
         return graph
 
     def with_results(
@@ -267,11 +355,10 @@ class Graph(Value):
         results: Nodes,
         *,
         training: Nodes = (),
-        inputs: ResourceNode | Sequence[ResourceNode] | None = None,
+        inputs: Nodes | None = None,
     ) -> Self:
-        """A graph of other results, in which this one's nodes keep their names and parameters."""
+        """Returns a graph with other results. Shared nodes keep their names and parameters."""
         graph = self._with()
         with graph._thawed():
-            graph._wire(results, training, inputs)
-            graph._adopt_parameters()
+            graph._set_nodes(results, training, inputs)
         return graph

@@ -1,4 +1,4 @@
-"""The nodes that compute a loss, and the one that starts a gradient from it."""
+"""The loss nodes, and the node that starts a backward pass."""
 
 from collections.abc import Iterable
 from typing import Unpack
@@ -10,19 +10,18 @@ from jax import lax
 from .._labels import LossLabels, LossLabelsBatch
 from .._loss import ForwardLoss, Loss, LossGradient, LossGradientState, LossOptions
 from .nodes import (
+    FilterContext,
     FilterNode,
     GradientFilterNode,
-    ImageNode,
     LabelsNode,
     Node,
-    Run,
     Source,
     StateNode,
 )
 
 
 class LossNode(FilterNode):
-    """MPSCNNLossNode: its `result_image` is already the gradient by `source`, with no divisor.
+    """MPSCNNLossNode: its `result_image` is the gradient of `source`, as `mps.Loss` returns it.
 
     The other arguments are those of `mps.Loss`.
 
@@ -46,27 +45,32 @@ class LossNode(FilterNode):
         self._kernel = Loss(kind, reduction, **options)
         self.input_labels = LabelsNode(label)
         super().__init__([source], label=label, stop_gradient=stop_gradient)
-        self.result_state: StateNode = StateNode()._made_by(self)
+        self.result_state: StateNode = StateNode()._produced_by(self)
 
     def _parents(self) -> Iterable[Node]:
         return (*self.sources, self.input_labels)
 
-    def _forward(self, run: Run[None]) -> tuple[jax.Array, LossLabelsBatch | list[LossLabels]]:
-        return run.on_backend(self._kernel)(*run.sources)
+    def _forward(
+        self, context: FilterContext[None]
+    ) -> tuple[jax.Array, LossLabelsBatch | list[LossLabels]]:
+        return context.on_backend(self._kernel)(*context.sources)
 
 
 class LossGradientNode(GradientFilterNode):
-    """The true derivative of a `ForwardLossNode`, by its source or by its labels."""
+    """The gradient of a `ForwardLossNode` with respect to its source or its labels."""
 
 
 class ForwardLossNode(FilterNode):
     """MPSNNForwardLossNode: its `result_image` is the loss. Labels and weights are images too.
 
-    The other arguments are those of `mps.ForwardLoss`. The weights get no gradient. To minimise
-    the loss, take the `training_graph()` of an `InitialGradientNode` that follows this one.
+    The other arguments are those of `mps.ForwardLoss`. The weights get no gradient. To train:
+
+        loss = mps.ForwardLossNode(output, mps.ImageNode("targets"), "huber", "mean")
+        graph = mps.Graph(loss, training=mps.InitialGradientNode(loss).training_graph())
     """
 
     gradient_class = LossGradientNode
+    _gradient_count = 2
 
     def __init__(
         self,
@@ -84,23 +88,24 @@ class ForwardLossNode(FilterNode):
         super().__init__(sources, label=label, stop_gradient=stop_gradient)
         self._kernel = ForwardLoss(kind, reduction, **options)
 
-    def _differentiable_sources(self) -> tuple[ImageNode, ...]:
-        return self.sources[:2]
-
-    def _forward(self, run: Run[None]) -> tuple[jax.Array, LossGradientState]:
-        kernel = run.on_backend(self._kernel)
-        source, labels, *weights = run.sources
+    def _forward(self, context: FilterContext[None]) -> tuple[jax.Array, LossGradientState]:
+        kernel = context.on_backend(self._kernel)
+        source, labels, *weights = context.sources
         return kernel(source, labels, *lax.stop_gradient(weights))
 
     def _backward(
-        self, run: Run[None], index: int, gradient: jax.Array, state: LossGradientState
+        self,
+        context: FilterContext[None],
+        index: int,
+        gradient: jax.Array,
+        state: LossGradientState,
     ) -> tuple[jax.Array, LossGradientState]:
         kernel = LossGradient._make(**vars(state.forward_loss), compute_label_gradients=index == 1)
-        return kernel(gradient, *run.sources), state
+        return kernel(gradient, *context.sources), state
 
 
 class InitialGradientNode(FilterNode):
-    """MPSNNInitialGradientNode: ones in the source's shape, the gradient of the source's sum."""
+    """MPSNNInitialGradientNode: returns ones, which are the gradient of the source's sum."""
 
     _STARTS_GRADIENT = True
 
@@ -109,5 +114,5 @@ class InitialGradientNode(FilterNode):
     ) -> None:
         super().__init__([source], label=label, stop_gradient=stop_gradient)
 
-    def _forward(self, run: Run[None]) -> tuple[jax.Array, None]:
-        return jnp.ones_like(run.sources[0]), None
+    def _forward(self, context: FilterContext[None]) -> tuple[jax.Array, None]:
+        return jnp.ones_like(context.sources[0]), None

@@ -1,4 +1,4 @@
-"""The kinds of node. A node only describes; a `Graph` holds the arrays that change."""
+"""The base classes of nodes. Nodes describe a network, and a `Graph` holds its parameters."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -21,7 +21,7 @@ _serials = itertools.count()
 
 
 class Node(Immutable):
-    """A pytree without leaves, equal only to itself."""
+    """The base of all nodes. A node is a pytree without leaves, and is equal only to itself."""
 
     _HOW_TO_CHANGE = "pass `{}=` to the node's constructor"
 
@@ -29,11 +29,11 @@ class Node(Immutable):
         jax.tree_util.register_static(cls)
 
     def __init__(self) -> None:
-        # A node's sources exist before it does, so this order is one in which nodes can run.
+        # A node's sources exist before it does, so the order of creation is topological.
         self._serial = next(_serials)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """Nodes that are added to an unpickled graph must still come after it."""
+        """Advances the counter, so that nodes added to an unpickled graph come after its own."""
         global _serials
         vars(self).update(state)
         _serials = itertools.count(max(next(_serials), self._serial + 1))
@@ -47,7 +47,7 @@ class Node(Immutable):
 
 
 class ResourceNode(Node):
-    """What flows between filters. One without a producer is an input of the graph."""
+    """An image, state or labels. If no filter produces it, it is an input of the graph."""
 
     def __init__(self, handle: object = None) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class ResourceNode(Node):
     def _parents(self) -> Iterable[Node]:
         return () if self._producer is None else (self._producer,)
 
-    def _made_by(self, producer: "FilterNode") -> Self:
+    def _produced_by(self, producer: "FilterNode") -> Self:
         vars(self)["_producer"] = producer
         return self
 
@@ -66,7 +66,7 @@ class ImageNode(ResourceNode):
     """A batch of images, as in MPSNNImageNode. Make one for each input of a graph.
 
     Args:
-        handle: Any tag of yours.
+        handle: Any tag. If it is a string, a graph accepts this input as a keyword of that name.
         stop_gradient: No gradient passes back through this image.
     """
 
@@ -76,7 +76,7 @@ class ImageNode(ResourceNode):
 
 
 class StateNode(ResourceNode):
-    """A filter's state, with whatever the graph's gradient nodes add to it."""
+    """A filter's state, including its parameters' gradients if its gradient node runs."""
 
 
 class LabelsNode(ResourceNode):
@@ -94,8 +94,12 @@ def as_image(check: Checker, name: str, node: object) -> ImageNode:
     return node
 
 
-def in_running_order(roots: Iterable[Node]) -> list[Node]:
-    """The roots and all that they depend on."""
+def as_list(nodes: Node | Sequence[Node]) -> list[Node]:
+    return list(nodes) if isinstance(nodes, Sequence) else [nodes]
+
+
+def topological_order(roots: Iterable[Node]) -> list[Node]:
+    """Returns the roots and every node that they depend on, each after its sources."""
     found, pending = set(), list(roots)
     while pending:
         node = pending.pop()
@@ -105,8 +109,8 @@ def in_running_order(roots: Iterable[Node]) -> list[Node]:
     return sorted(found, key=lambda node: node._serial)
 
 
-class Run(NamedTuple, Generic[_Kernel]):
-    """What a graph gives a filter to work with."""
+class FilterContext(NamedTuple, Generic[_Kernel]):
+    """What a graph passes to a filter when it runs it."""
 
     kernel: _Kernel  # with the current parameters, if the filter has a data source
     sources: list[Any]  # arrays, and for a LossNode its labels
@@ -114,7 +118,7 @@ class Run(NamedTuple, Generic[_Kernel]):
     state_is_used: bool
 
     def on_backend(self, kernel: _OwnKernel) -> _OwnKernel:
-        """A node's own kernel, on the graph's backend unless it names one."""
+        """Gives a node's own kernel the graph's backend, unless it already has one."""
         return kernel._with(backend=kernel.backend or self.backend)
 
 
@@ -134,50 +138,47 @@ class FilterNode(Node):
         self.sources = tuple(as_image(self._check, "each source", node) for node in sources)
         self.label = checked_label(self._check, label)
         super().__init__()
-        self.result_image: ImageNode = ImageNode(stop_gradient=stop_gradient)._made_by(self)
+        self.result_image: ImageNode = ImageNode(stop_gradient=stop_gradient)._produced_by(self)
 
     def _parents(self) -> Iterable[Node]:
         return self.sources
 
-    def _forward(self, run: Run[Any]) -> tuple[jax.Array, object]:
-        """The result and the state."""
+    def _forward(self, context: FilterContext[Any]) -> tuple[jax.Array, object]:
+        """Returns the result and the state."""
         raise NotImplementedError
 
     def _backward(
-        self, run: Run[Any], index: int, gradient: jax.Array, state: Any
+        self, context: FilterContext[Any], index: int, gradient: jax.Array, state: Any
     ) -> tuple[jax.Array, object]:
-        """The gradient by one source, and the state with the parameters' gradients."""
+        """Returns the gradient of source `index`, and the state with the parameters' gradients."""
         raise NotImplementedError
 
-    def _differentiable_sources(self) -> tuple[ImageNode, ...]:
-        return self.sources
+    @property
+    def _gradient_count(self) -> int:
+        """How many of the sources, from the first, have a gradient."""
+        return len(self.sources)
 
-    def _incoming(self, gradient: object) -> ImageNode:
+    def gradient_filters(self, gradient: "Sources") -> list["GradientFilterNode"]:
+        """Makes a gradient node for each source, given the gradient of `result_image`."""
         if self.gradient_class is None:
             raise self._check.value_error(
                 f"{self!r} has no gradient node, since its result is already a gradient. To train "
                 "on several losses, add the results of ForwardLossNodes."
             )
-        if isinstance(gradient, Sequence) and len(gradient) == 1:
-            gradient = gradient[0]
-        return as_image(self._check, "the gradient", gradient)
-
-    def gradient_filters(self, gradient: "Sources") -> list["GradientFilterNode"]:
-        """A gradient node for each source, in order, given the gradient of `result_image`."""
-        incoming, make = self._incoming(gradient), self.gradient_class
-        assert make is not None
-        return [make(self, incoming, index) for index in range(len(self._differentiable_sources()))]
+        given = gradient[0] if isinstance(gradient, Sequence) and len(gradient) == 1 else gradient
+        incoming, count = as_image(self._check, "the gradient", given), self._gradient_count
+        return [self.gradient_class(self, incoming, index) for index in range(count)]
 
     def gradient_filter(self, gradient: "Sources") -> "GradientFilterNode":
-        """The gradient node for the first, or primary, source."""
+        """Makes the gradient node for the first, or primary, source."""
         return self.gradient_filters(gradient)[0]
 
     def training_graph(
         self, source_gradient: "Source | None" = None, node_handler: "NodeHandler | None" = None
     ) -> "TrainingGraph":
-        """Makes the gradient nodes of this filter and of all before it; returns the end nodes.
+        """Makes the gradient nodes of this filter and all before it, and returns the last ones.
 
-        Gradients are summed where an image has several consumers, and halt at `stop_gradient`.
+        Gradients are summed where an image has several consumers, and stop at `stop_gradient`.
 
         Args:
             source_gradient: The gradient of `result_image`. As in MPS, None means `result_image`
@@ -185,26 +186,26 @@ class FilterNode(Node):
             node_handler: Called for each new node with (the node, its forward node or None for an
                 inserted addition, the forward image it is the gradient of, the incoming gradient).
         """
-        from .training import mirror  # which needs the nodes that derive from this class
+        from .training import build_training_graph  # it imports this module
 
-        return mirror(self, source_gradient, node_handler)
+        return build_training_graph(self, source_gradient, node_handler)
 
 
 # A filter stands for its result_image.
 Source = ImageNode | FilterNode
-# Of Node, because that is what mypy infers for a list of both kinds.
+# mypy infers list[Node] for a list that mixes images and filters.
 Sources = Source | Sequence[Node]
 
 
 class GradientFilterNode(FilterNode):
-    """The gradient of `forward_node` by one of its sources. Get one from `gradient_filters`."""
+    """The gradient of `forward_node` with respect to one source. `gradient_filters` makes one."""
 
     def __init__(self, forward_node: FilterNode, gradient: Source, source_index: int = 0) -> None:
         if getattr(forward_node, "gradient_class", None) is not type(self):
             raise self._check.type_error(
                 f"forward_node must have this class as its gradient_class; got {forward_node!r}"
             )
-        count = len(forward_node._differentiable_sources())
+        count = forward_node._gradient_count
         if self._check.integer("source_index", source_index) not in range(count):
             raise self._check.value_error(
                 f"source_index must be from 0 to {count - 1}; got {source_index}"

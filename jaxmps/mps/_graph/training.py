@@ -1,4 +1,4 @@
-"""Mirrors a forward graph into its gradient nodes."""
+"""Builds the gradient nodes of a forward graph."""
 
 from collections.abc import Callable, Sequence
 from typing import overload
@@ -7,7 +7,7 @@ import jax
 
 from ..._checks import Checker
 from .arithmetic import AdditionNode
-from .nodes import FilterNode, ImageNode, Node, Source, as_image, in_running_order
+from .nodes import FilterNode, ImageNode, Source, as_image, topological_order
 from .trainable import has_parameters
 
 NodeHandler = Callable[[FilterNode, FilterNode | None, ImageNode, ImageNode], object]
@@ -17,7 +17,7 @@ _check = Checker("mps.training_graph")
 
 @jax.tree_util.register_static
 class TrainingGraph(Sequence[FilterNode]):
-    """The end nodes of a backward pass. Give it to a `Graph` as `training=`."""
+    """The last nodes of a backward pass. Pass it to a `Graph` as `training=`."""
 
     def __init__(self, ends: Sequence[FilterNode], gradients: dict[ImageNode, ImageNode]) -> None:
         self._ends, self._gradients = tuple(ends), gradients
@@ -34,8 +34,11 @@ class TrainingGraph(Sequence[FilterNode]):
     def __getitem__(self, index: int | slice) -> FilterNode | tuple[FilterNode, ...]:
         return self._ends[index]
 
+    def __repr__(self) -> str:
+        return f"TrainingGraph({list(self._ends)})"
+
     def gradient_of(self, image: Source) -> ImageNode:
-        """The node that holds a forward image's gradient, summed over its consumers."""
+        """Returns the node that holds a forward image's gradient, summed over its consumers."""
         image = as_image(_check, "image", image)
         if image not in self._gradients:
             raise _check.value_error(
@@ -45,19 +48,15 @@ class TrainingGraph(Sequence[FilterNode]):
         return self._gradients[image]
 
 
-def _is_stopped(node: Node) -> bool:
-    return isinstance(node, ImageNode) and node.stop_gradient
-
-
-def mirror(
+def build_training_graph(
     last: FilterNode, source_gradient: Source | None, handler: NodeHandler | None
 ) -> TrainingGraph:
     seed = as_image(_check, "source_gradient", last if source_gradient is None else source_gradient)
     start = last.sources[0] if last._STARTS_GRADIENT else last.result_image
-    gradients = {} if _is_stopped(start) or _is_stopped(last.result_image) else {start: seed}
+    gradients = {} if start.stop_gradient or last.result_image.stop_gradient else {start: seed}
     made: list[FilterNode] = []
 
-    def keep(
+    def add(
         node: FilterNode, forward: FilterNode | None, image: ImageNode, incoming: ImageNode
     ) -> ImageNode:
         made.append(node)
@@ -66,19 +65,20 @@ def mirror(
         return node.result_image
 
     # In reverse, every consumer of an image comes before its producer.
-    for forward in reversed(in_running_order([start])):
+    for forward in reversed(topological_order([start])):
         if not isinstance(forward, FilterNode) or forward.result_image not in gradients:
             continue
         incoming = gradients[forward.result_image]
         pairs = list(zip(forward.gradient_filters(incoming), forward.sources, strict=False))
-        open_pairs = [(node, image) for node, image in pairs if not _is_stopped(image)]
-        if not open_pairs and has_parameters(forward):
-            keep(pairs[0][0], forward, pairs[0][1], incoming)
-        for node, image in open_pairs:
-            share = keep(node, forward, image, incoming)
+        unstopped = [(node, image) for node, image in pairs if not image.stop_gradient]
+        # The parameters still need their gradients when no source does.
+        if not unstopped and has_parameters(forward):
+            add(pairs[0][0], forward, pairs[0][1], incoming)
+        for node, image in unstopped:
+            gradient = add(node, forward, image, incoming)
             if image in gradients:
-                share = keep(AdditionNode(gradients[image], share), None, image, share)
-            gradients[image] = share
+                gradient = add(AdditionNode(gradients[image], gradient), None, image, gradient)
+            gradients[image] = gradient
 
     consumed = {source for node in made for source in node.sources}
     return TrainingGraph([node for node in made if node.result_image not in consumed], gradients)
