@@ -17,7 +17,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-# jaxlib is located, not imported: the build needs its headers and nothing else.
+# The build needs only jaxlib's headers, so it finds jaxlib without importing it.
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c
           "import importlib.metadata as m; d = m.distribution('jaxlib'); print(d.locate_file('jaxlib/include'), d.version, sep=';')"
@@ -45,7 +45,7 @@ foreach(variants cpu gpu)
     OUTPUT_VARIABLE ${variants}_sources OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 endforeach()
 
-# float64 is mostly for checking gradients. These flags still vectorise it, in half the time.
+# float64 is mostly for checking gradients. These flags still vectorise it, and compile twice as fast.
 set(double_sources ${cpu_sources})
 list(FILTER double_sources INCLUDE REGEX "kernels_double_[^/]*$")
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
@@ -53,7 +53,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
                               "-O2;-ftree-vectorize;-fvect-cost-model=dynamic;--param=vect-epilogues-nomask=0")
 endif()
 
-# Lets a checkout's Python tell whether it was this build's.
+# A hash of the build's inputs, so that importing jaxmps from a checkout can detect a stale build.
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -B -m _msl.fingerprint "${PROJECT_SOURCE_DIR}"
   WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}/jaxmps"
@@ -68,8 +68,8 @@ function(add_kernel_library name variants)
   # None of these flags changes a result. Contraction is off so that only fma() fuses.
   target_compile_options(${name} PRIVATE ${warnings} -ffp-contract=off -fno-math-errno
                          -fno-trapping-math -fno-strict-aliasing ${ARGN})
-  # Elements beyond a span's count stay unset by design, which GCC cannot follow. The simulator's
-  # results would show a real use of one.
+  # Elements beyond a span's count are deliberately left unset, and GCC cannot prove that they are
+  # unused. A real use of one would show in the simulator's results.
   target_compile_options(${name} PRIVATE
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -fno-tree-loop-distribute-patterns>)
   # Each file uses only part of the shared headers, and & on bools is there to avoid a branch.
@@ -89,7 +89,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64" OR CMAKE_OSX_ARCHITECTURES
 else()
   add_kernel_library(baseline cpu)
 endif()
-# Last, so that its short compilations fill the cores while the long ones finish.
+# This comes last, so that its short compilations fill the cores while the long ones finish.
 add_kernel_library(simulator gpu -O1)
 
 # GPUs compile the same text at run time.

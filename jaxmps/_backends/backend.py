@@ -8,7 +8,7 @@ from typing import ClassVar, Protocol, Self, TypeVar
 
 import jax
 
-from .._msl.languages import Language
+from .._msl.translate import Language
 from .._plan.device import Device
 from .._plan.plan import Buffer, Plan
 

@@ -1,6 +1,6 @@
 """Kernels compiled for this processor, run on XLA's threads."""
 
-from .._msl.languages import Language
+from .._msl.translate import Language
 from .._plan import device
 from .._runtime.native import HOST_KERNELS, extension, instruction_set
 from .ffi import HostBackend

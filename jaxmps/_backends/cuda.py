@@ -11,8 +11,8 @@ from typing import Self
 
 import jax
 
-from .._msl.languages import Language
 from .._msl.params import encode_params
+from .._msl.translate import Language
 from .._msl.variants import Layout, Variant
 from .._plan.device import ANY_NVIDIA_GPU, nvidia_gpu
 from .._plan.geometry.setting import SIMD_WIDTH

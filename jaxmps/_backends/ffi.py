@@ -6,10 +6,9 @@ from typing import ClassVar
 import jax
 
 from .._msl.installed import COMPAT, SOURCES
-from .._msl.languages import translate
+from .._msl.translate import translate
 from .._plan.plan import Plan
-from .._runtime.encoding import encode
-from .._runtime.exports import text_records
+from .._runtime.encoding import encode, text_records
 from .._runtime.host_compiler import compile_library
 from .._runtime.native import extension
 from .backend import Backend, CallSite

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
-from .._msl.languages import Language
+from .._msl.translate import Language
 from .._plan.device import APPLE_GPU
 from .._plan.plan import Plan
 from .._runtime.encoding import encode

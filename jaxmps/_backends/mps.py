@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._msl.installed import COMPAT
-from .._msl.languages import Language, translate
 from .._msl.source import Parameter, Source
+from .._msl.translate import Language, translate
 from .._plan.device import APPLE_GPU
 from .._plan.plan import Launch, Plan
 from .._runtime.encoding import launch_params

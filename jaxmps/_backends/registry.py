@@ -1,8 +1,7 @@
 """The backends that have kernels. Importing this registers them with XLA."""
 
-from .._msl.languages import Language
-from .._msl.translate import host_macros
-from .._runtime.exports import exported_text
+from .._msl.translate import Language, host_macros
+from .._runtime.encoding import exported_text
 from .._runtime.native import extension
 from .backend import Backend
 from .cpu import CPU

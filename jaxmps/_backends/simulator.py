@@ -1,6 +1,6 @@
 """Runs any device's plans on the CPU, thread by thread, and reports races and stray accesses."""
 
-from .._msl.languages import Language
+from .._msl.translate import Language
 from .._plan.device import NVIDIA_GPU
 from .._runtime.native import HOST_KERNELS, extension, instruction_set
 from .ffi import HostBackend

@@ -1,4 +1,4 @@
-"""A hash of all that goes into the native build. The build runs this as a script."""
+"""Hashes every input of the native build. The build runs this as a script."""
 
 import hashlib
 import sys

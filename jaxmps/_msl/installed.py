@@ -1,4 +1,4 @@
-"""The kernels' text, as the build installed it beside the extension."""
+"""Finds and parses the kernel sources, which the build installs beside the extension."""
 
 import importlib.util
 from pathlib import Path
@@ -18,7 +18,7 @@ def _directory() -> Path:
 
 
 def _check_built_from(checkout: Path, directory: Path) -> None:
-    """In a checkout, its own Python runs with whatever kernels were last installed."""
+    """Inside a checkout, its Python files would otherwise run with a stale build's kernels."""
     recorded = directory / "fingerprint"
     if not recorded.exists() or recorded.read_text().strip() != fingerprint(checkout):
         raise ImportError(

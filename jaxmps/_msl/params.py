@@ -1,17 +1,17 @@
-"""Encodes a kernel's parameter struct from its declaration, so that the layout is stated once."""
+"""Encodes a kernel's parameter struct by reading its MSL declaration, which fixes the layout."""
 
 import ctypes
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from .source import Source
 
-# A string names an enumerator, in snake case.
+# A string is the name of an enumerator in snake case: "in_runs" for kInRuns.
 Value: TypeAlias = "float | str | Sequence[int] | Fields"
 Fields: TypeAlias = Mapping[str, Value]
 
-_SCALARS: dict[str, Any] = {
+_SCALARS: dict[str, "type[ctypes._SimpleCData[int] | ctypes._SimpleCData[float]]"] = {
     "int": ctypes.c_int32,
     "uint": ctypes.c_uint32,
     "long": ctypes.c_int64,
@@ -22,12 +22,11 @@ _SCALARS: dict[str, Any] = {
 
 
 @functools.cache
-def _ctype(source: Source, name: str, real: str) -> Any:
-    if name == "real" or name in _SCALARS:
-        return _SCALARS[real if name == "real" else name]
+def _struct_type(source: Source, name: str, real: str) -> type[ctypes.Structure]:
     fields = []
     for field in source.structs[name]:
-        element = _ctype(source, field.type, real)
+        scalar = _SCALARS.get(real if field.type == "real" else field.type)
+        element = scalar or _struct_type(source, field.type, real)
         fields.append((field.name, element if field.length is None else element * field.length))
     return type(name, (ctypes.Structure,), {"_fields_": fields})
 
@@ -54,11 +53,8 @@ def _as_initializer(struct: ctypes.Structure) -> Iterator[str]:
 
 
 def encode_params(source: Source, struct: str, real: str, values: Fields) -> tuple[bytes, str]:
-    """The struct's bytes, and its `options` field as the text of an initializer.
-
-    Fields left out are zero.
-    """
-    encoded = _ctype(source, struct, real)()
+    """Returns the struct's bytes, and its `options` as a C++ initializer. Omitted fields are 0."""
+    encoded = _struct_type(source, struct, real)()
     _assign(encoded, values, source)
     options = getattr(encoded, "options", None)
     return bytes(encoded), "0" if options is None else ",".join(_as_initializer(options))

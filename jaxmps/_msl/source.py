@@ -1,4 +1,4 @@
-"""A .metal file with its includes, and the declarations that Python needs from it."""
+"""Reads a .metal file with its includes, and parses its kernels, structs and enums."""
 
 import dataclasses
 import functools
@@ -43,7 +43,7 @@ class Parameter:
 class Kernel:
     name: str
     parameters: tuple[Parameter, ...]
-    span: tuple[int, int]  # of its definition in the source's text
+    span: tuple[int, int]  # where its definition starts and ends in `Source.text`
 
     @property
     def buffers(self) -> list[Parameter]:
@@ -66,10 +66,7 @@ class Field:
 
 
 def flatten(path: Path, seen: set[Path] | None = None) -> str:
-    """The file with its quoted includes in place and no comments; run-time compilers get one text.
-
-    An include in angle brackets is left as it is.
-    """
+    """Returns the file without comments, and with its quoted includes expanded unless `seen`."""
     seen = set() if seen is None else seen
     if path in seen:
         return ""
@@ -99,7 +96,7 @@ class Source:
         return self.id
 
     def has(self, variant: Variant) -> bool:
-        """Whether it can be compiled in that form."""
+        """Whether the source can be compiled in that variant."""
         return variant.layout is Layout.ALIGNED or "#define ALIGNED_ONLY" not in self.text
 
     def place_of(self, position: int) -> tuple[str, int]:
@@ -130,7 +127,7 @@ class Source:
 
     @functools.cached_property
     def enumerators(self) -> dict[str, int]:
-        """The value of each `kSomeName`, under the key "some_name"."""
+        """Maps "some_name" to the value of the enumerator `kSomeName`."""
         return {
             re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower(): value
             for body in _ENUM.findall(self.text)

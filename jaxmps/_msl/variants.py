@@ -1,9 +1,9 @@
-"""The forms in which every kernel is compiled. native/kernels/lib/pack.h explains the macros."""
+"""The variants that every kernel is compiled in. native/kernels/lib/pack.h explains the macros."""
 
 import dataclasses
 import enum
 
-# The most elements in a CPU's pack. No power of two, or all packs would share cache sets.
+# The most elements in a CPU's pack. If it were a power of two, all packs would share cache sets.
 CPU_PACK_SIZE = 1040
 
 
@@ -27,7 +27,7 @@ class Variant:
         return ";".join(f"{name}={value}" for name, value in self.macros.items())
 
 
-# Each is precompiled for the host, the GPUs' for the simulator, so plans may ask for no others.
+# A plan may use only these, since the build compiles them for the cpu backend and the simulator.
 VARIANTS = {
     "cpu": [Variant(real, CPU_PACK_SIZE, Layout.SOLO) for real in ("float", "double")],
     "gpu": [

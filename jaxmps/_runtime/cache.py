@@ -1,4 +1,4 @@
-"""The directory in which processes share what they have compiled or measured."""
+"""The on-disk cache, in which processes share compiled kernels and timings."""
 
 import atexit
 import functools
@@ -32,7 +32,7 @@ def _temporary_directory(name: str, reason: str) -> Path:
 
 
 def _problem_with(directory: Path) -> str | None:
-    """Makes it if it is missing."""
+    """Creates the directory if it is missing, and returns the reason if it cannot be used."""
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = directory.stat()
@@ -46,16 +46,16 @@ def _problem_with(directory: Path) -> str | None:
 
 
 def cache_directory(name: str) -> Path:
-    """Kernels from the cache get executed, so nobody else may be able to write to it.
+    """Returns a folder of the cache, or a temporary one if the cache is unusable or unsafe.
 
-    Whoever can write to the root could swap the folder inside it, so both are checked.
+    Cached kernels are executed, so no other user may be able to write to the folder or its parent.
     """
     directory = _root() / name
     problem = _problem_with(directory.parent) or _problem_with(directory)
     return _temporary_directory(name, problem) if problem else directory
 
 
-def _write_whole(path: Path, data: bytes) -> Path:
+def _write_atomically(path: Path, data: bytes) -> Path:
     with tempfile.TemporaryDirectory(dir=path.parent, prefix="writing-") as workspace:
         unfinished = Path(workspace, path.name)
         unfinished.write_bytes(data)
@@ -63,9 +63,9 @@ def _write_whole(path: Path, data: bytes) -> Path:
 
 
 def store(path: Path, data: bytes) -> Path:
-    """Writes an entry, and gives its place: elsewhere if the cache is full or read-only."""
+    """Writes an entry and returns its path, which is temporary if the cache cannot be written."""
     try:
-        return _write_whole(path, data)
+        return _write_atomically(path, data)
     except OSError as error:
         reason = f"{path.parent} cannot be written ({error.strerror})"
-        return _write_whole(_temporary_directory(path.parent.name, reason) / path.name, data)
+        return _write_atomically(_temporary_directory(path.parent.name, reason) / path.name, data)

@@ -1,7 +1,7 @@
 """Compiles C++ with the system's compiler, into a cache that processes share.
 
-An entry is named by the hash of what went in and the hash of what came out. It appears by an atomic
-rename, so no lock is needed, and one whose content does not match its name is passed over.
+An entry's name holds a hash of the compiler's input and a hash of its output. Entries are renamed
+into place atomically, so no lock is needed. One whose content does not match its name is ignored.
 """
 
 import errno
@@ -28,7 +28,7 @@ _FLAGS = [
 
 
 class CompilerRefusal(Exception):
-    """Holds the compiler's messages."""
+    """The compiler rejected the text. The message is its output."""
 
 
 def _digest(data: bytes) -> str:
@@ -58,9 +58,9 @@ def _intact_entry(directory: Path, key: str) -> Path | None:
 
 
 def compile_library(text: str, purpose: str) -> Path:
-    """The shared library for a self-contained text. A cached one needs no compiler.
+    """Compiles a self-contained text to a shared library, unless that is already in the cache.
 
-    `purpose` starts the error that says there is none.
+    `purpose` is the subject of any error message, as in "<purpose> needs a C++ compiler".
     """
     flags = _FLAGS + (["-mavx2", "-mfma"] if instruction_set().startswith("avx") else [])
     system = [sys.platform, platform.machine(), *platform.libc_ver()]
@@ -74,7 +74,7 @@ def compile_library(text: str, purpose: str) -> Path:
             [*_compiler(purpose), *flags, "-x", "c++", "-", "-o", str(built)],
             input=text.encode(),
             capture_output=True,
-            # Compilers quote lines from any file that happens to be called "source".
+            # In another directory, errors could quote an unrelated file that is called "source".
             cwd=workspace,
             env={**os.environ, "LC_ALL": "C"},
         )

@@ -3,8 +3,8 @@
 import json
 
 from .._backends.backend import CompileError
-from .._msl.languages import Language
 from .._msl.source import Parameter
+from .._msl.translate import Language
 from .dialect import user_text_to_cxx
 from .library import library_text
 from .source import FAST_MATH, PARAMS, VARIANT, UserSource

@@ -1,4 +1,7 @@
 // Metal's types and functions on NVIDIA GPUs. NVRTC supplies uint3 and the maths functions.
+//
+// `compat` has the primitives that Metal lacks. Each comes with a JAXMPS_ macro, which a kernel
+// tests so that it can fall back to plain MSL.
 #pragma once
 
 #if __CUDA_ARCH__ >= 700
@@ -7,14 +10,14 @@
 #define JAXMPS_PARAMS const
 #endif
 
-// The promise that buffers do not overlap lets loads go through the read-only cache.
+// Promising that buffers do not overlap lets loads go through the read-only cache.
 #ifdef BUFFERS_OVERLAP
 #define JAXMPS_RESTRICT
 #else
 #define JAXMPS_RESTRICT __restrict__
 #endif
 
-// A kernel gets the registers that a block of this many threads could have.
+// The launch bound. A kernel may use as many registers as a block of this many threads could.
 #ifndef RESIDENT_THREADS
 #define RESIDENT_THREADS THREADS_BOUND
 #endif
@@ -68,7 +71,7 @@ inline uint bfloat_pair(float low, float high) {
 }
 #endif
 
-// The parameter struct, as constants if the launch has them compiled in.
+// Returns the parameter struct, as compile-time constants if the launch defines FIXED_PARAMS.
 #ifdef FIXED_PARAMS
 template <typename T>
 inline T parameters(const T&) {
@@ -84,13 +87,13 @@ inline const T& parameters(const T& given) {
 }
 #endif
 
-// Into the L2 cache. Unlike an early load, this holds no register.
+// Prefetches into the L2 cache. Unlike an early load, this does not occupy a register.
 #define JAXMPS_PREFETCHES
 inline void prefetch(const void* data) { asm volatile("prefetch.global.L2 [%0];" : : "l"(data)); }
 
-// A store of 16 bytes whose line the L2 cache gives up before any other.
-#define JAXMPS_RETIRING_STORES
-inline void store_and_retire(void* to, const void* from) {
+// Stores 16 bytes, and marks their line as the first for the L2 cache to evict.
+#define JAXMPS_EVICT_FIRST_STORES
+inline void store_evict_first(void* to, const void* from) {
   uint words[4];
   memcpy(words, from, sizeof(words));
   asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};"
@@ -100,9 +103,10 @@ inline void store_and_retire(void* to, const void* from) {
 }
 
 #if __CUDA_ARCH__ >= 800
-// From device to threadgroup memory, through no register: 8 bytes, or a multiple of 16. The rest of
-// the line comes to the L2 cache too, where the threadgroup that needs it soon finds it.
-#define JAXMPS_BACKGROUND_COPIES
+// Starts an asynchronous copy from device memory to threadgroup memory, which uses no registers.
+// The size is 8 bytes or a multiple of 16. The rest of the cache line is fetched into L2 as well,
+// for the neighbouring threadgroup that will soon need it.
+#define JAXMPS_ASYNC_COPIES
 inline void start_copy(void* to, const void* from, uint bytes) {
   const uint place = uint(__cvta_generic_to_shared(to));
   if (bytes == 8)
@@ -119,7 +123,8 @@ inline void await_copies() { asm volatile("cp.async.wait_all;" : : : "memory"); 
 #endif
 
 #if __CUDA_ARCH__ >= 700
-// Accesses that other threadgroups of the launch see. Each eight bytes move as one.
+// Loads and stores that are visible to the other threadgroups of the launch. Each 8-byte word is
+// atomic.
 #define JAXMPS_COHERENT_ACCESS
 template <typename T>
 inline T load_coherently(const T* from) {
@@ -153,8 +158,8 @@ inline void store_coherently(T* to, T value) {
 #endif
 
 // An atomic maximum in threadgroup memory.
-#define JAXMPS_RAISES
-inline void raise_to(uint* word, uint value) { atomicMax(word, value); }
+#define JAXMPS_THREADGROUP_ATOMIC_MAX
+inline void threadgroup_atomic_max(uint* word, uint value) { atomicMax(word, value); }
 
 }  // namespace compat
 

@@ -1,7 +1,9 @@
-// Converts between float and the bits of a half, with no branch. The includer supplies as_type.
+// Branch-free conversions between a float and the bits of a half. The including file must define
+// as_type.
 #pragma once
 
-// Rounds to nearest even. Adding 0.5 lets the processor's rounding place a subnormal's bits.
+// Rounds to nearest even. For a subnormal result, adding 0.5 makes the processor do the shift and
+// the rounding.
 JAXMPS_INLINE ushort half_bits(float value) {
   const uint sign = as_type<uint>(value) >> 16 & 0x8000;
   const int magnitude = as_type<int>(value) & 0x7fffffff;

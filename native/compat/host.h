@@ -1,5 +1,5 @@
-// Metal's types and functions on CPUs. The float functions have no branch and call nothing, so
-// that a loop over a pack vectorises.
+// Metal's types and functions on CPUs. The float functions have no branches and no library calls,
+// so that a loop over a pack vectorises.
 #pragma once
 
 #include "host_abi.h"
@@ -37,8 +37,8 @@ inline void threadgroup_barrier(mem_flags, int line = __builtin_LINE()) {
   wait_for_threadgroup(line);
 }
 
-// Without the instruction a true fma would be a slow library call. Every use rounds the same way
-// within one build, which is what the kernels rely on.
+// Without an FMA instruction, a true fma would be a slow library call, so it is left unfused. The
+// kernels only need every use in one build to round the same way.
 #if defined(__FMA__) || defined(__aarch64__)
 JAXMPS_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 JAXMPS_INLINE double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
@@ -55,8 +55,8 @@ JAXMPS_INLINE bool isfinite(float x) { return fabs(x) < __builtin_inff(); }
 JAXMPS_INLINE bool isfinite(double x) { return fabs(x) < __builtin_inf(); }
 JAXMPS_INLINE double exp(double x) { return __builtin_exp(x); }
 
-// Unlike Metal's, these give `a` when either is NaN, which is one instruction. Kernels put the
-// running maximum, which is never NaN, first.
+// Unlike Metal's fmax, these return `a` if either argument is NaN, which takes one instruction.
+// Kernels pass the running maximum first, and it is never NaN.
 JAXMPS_INLINE float fmax(float a, float b) { return b > a ? b : a; }
 JAXMPS_INLINE double fmax(double a, double b) { return b > a ? b : a; }
 
@@ -96,7 +96,8 @@ JAXMPS_INLINE float log(float x) {
   return x > 0.0f ? positive : not_positive;
 }
 
-// The same way. AVX2 cannot convert a 64-bit integer, so the exponent is put into a double's bits.
+// The same method in double. AVX2 cannot convert a 64-bit integer to a double, so the exponent is
+// written into a double's bits instead.
 JAXMPS_INLINE double log(double x) {
   const ulong one = as_type<ulong>(1.0), bits = as_type<ulong>(x);
   const ulong biased = (bits + one - as_type<ulong>(0.70710678118654752)) >> 52;
@@ -124,9 +125,12 @@ using metal::uint3;
 
 namespace compat {
 
-// An atomic maximum in threadgroup memory. A threadgroup's threads take turns on one core.
-#define JAXMPS_RAISES
-JAXMPS_INLINE void raise_to(uint* word, uint value) { *word = *word < value ? value : *word; }
+// An atomic maximum in threadgroup memory. A threadgroup's threads take turns on one core, so a
+// plain update is enough.
+#define JAXMPS_THREADGROUP_ATOMIC_MAX
+JAXMPS_INLINE void threadgroup_atomic_max(uint* word, uint value) {
+  *word = *word < value ? value : *word;
+}
 
 }  // namespace compat
 

@@ -1,4 +1,5 @@
-// The contract between the runtime and a library of kernels compiled for the host.
+// The interface between the runtime and a library of kernels compiled for the host. Exported
+// programs hold kernels that rely on it, so it may only be added to.
 #pragma once
 
 #include <stddef.h>
@@ -8,26 +9,27 @@ namespace jaxmps {
 
 constexpr uint32_t kSimdWidth = 32;
 
-// What the lanes of a SIMD group brought to one call.
+// The values that the lanes of a SIMD group passed to one call.
 struct SimdValues {
   uint32_t active;  // a bit per lane
-  uint32_t lane;    // of the thread that has just returned from the call
+  uint32_t lane;    // the lane of the thread that has just returned from the call
   alignas(32) unsigned char lanes[kSimdWidth][32];
 };
 
-// What a user's kernel may ask of the threadgroup that it runs in.
+// The runtime's functions that a user's kernel can call.
 struct ThreadgroupServices {
   void (*barrier)(const char* file, int line);
-  // Returns once every lane that takes this path has called it. The result lasts until the
-  // thread's next call to a service.
+  // Exchanges values between lanes. It returns once every lane on this path has called it. The
+  // result is valid until the thread's next call to a service.
   const SimdValues* (*exchange)(const void* value, size_t bytes, const char* file, int line);
-  // Holds this lane until no other lane of its SIMD group is at an earlier position.
+  // Blocks this lane until no other lane of its SIMD group is at an earlier position in the kernel.
   void (*join)(uint32_t position);
-  // The memory of a threadgroup variable. `name` is a literal whose address identifies it.
+  // Returns the memory of a threadgroup variable. `name` is a literal whose address identifies it.
   void* (*variable)(const char* name, size_t bytes);
-  // Says that this thread lies outside a partial group, so that no barrier expects it.
+  // Declares that this thread is outside a partial threadgroup, so that no barrier waits for it.
   void (*leave)();
-  // Ends the launch with an error, in which `what` follows the kernel's name. `file` may be null.
+  // Ends the launch with an error. The message is the kernel's name followed by `what`. `file` may
+  // be null.
   void (*fail)(const char* what, const char* file, int line);
 };
 
@@ -40,7 +42,7 @@ struct HostThread {
   void* threadgroup_memory;
   // Returns once the whole threadgroup has reached the barrier on that source line.
   void (*barrier)(int line);
-  // Null if the kernel is to run its whole group in a plain loop.
+  // Null if the kernel should run all the threads of its threadgroup in a plain loop.
   const ThreadgroupServices* services = nullptr;
 };
 

@@ -1,4 +1,4 @@
-// Primitives over a CPU's wide packs that compilers do not find by themselves.
+// Vector primitives for a CPU's wide packs, which compilers do not generate well from plain loops.
 #pragma once
 
 namespace compat {
@@ -23,7 +23,7 @@ JAXMPS_INLINE T fold_vector(Vector vector, Combine combine) {
   return combine(parts[0][0], parts[0][1]);
 }
 
-// Folds `count` elements in an order that depends on nothing but the count and the instruction set.
+// Reduces `count` elements, in an order that depends only on the count and the instruction set.
 template <typename T, typename Combine>
 JAXMPS_INLINE T fold_elements(const T* elements, uint count, T identity, Combine combine) {
   typedef T Vector __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
@@ -79,7 +79,7 @@ JAXMPS_INLINE T max_elements(const T* elements, uint count, T at_least) {
   return fold_elements(elements, count, at_least, [](auto a, auto b) { return b > a ? b : a; });
 }
 
-// The next three take rows that lie end to end, and touch up to a vector beyond the last.
+// The next functions take rows that lie end to end. They access up to one vector past the last row.
 template <typename T, typename Combine>
 JAXMPS_INLINE void fold_rows(T* totals, const T* elements, uint rows, uint length, T identity,
                              Combine combine) {
@@ -116,22 +116,23 @@ JAXMPS_INLINE void fill_rows(T* elements, const T* values, uint rows, uint lengt
   }
 }
 
-// exp(x) for x <= 0, with NaN kept. It takes a third fewer instructions than exp(), since it needs
-// no test for underflow: x is clamped where the power of two comes out as 0.
+// exp(x), for x that is NaN or at most 0. It takes a third fewer instructions than exp(), because
+// it needs no test for underflow: x is clamped to where the power of two comes out as 0.
 JAXMPS_INLINE float exp_nonpositive(float x) {
   using metal::fma;
   x = x < -88.0f ? -88.0f : x;
   const float rounder = 0x1.8p23f + 127;
   const float shifted = fma(x, 1.44269504f, rounder);
   const float r = fma(shifted - rounder, -0.693147181f, x);
-  // Estrin's scheme: a loop over this waits on the chain of operations, not on their number.
+  // Estrin's scheme: a loop over this function is limited by the latency of the dependency chain,
+  // not by the number of operations.
   const float square = r * r, power = metal::as_type<float>(metal::as_type<uint>(shifted) << 23);
   const float tail =
       fma(fma(r, 8.33383482e-3f, 4.18990403e-2f), square, fma(r, 1.66668877e-1f, 4.99991387e-1f));
   return fma(fma(tail, square, r), power, power);
 }
 
-// The same way, with Taylor's series, whose next term is below 2e-16.
+// The same method in double, with a Taylor series whose next term is below 2e-16.
 JAXMPS_INLINE double exp_nonpositive(double x) {
   using metal::fma;
   x = x < -709.0 ? -709.0 : x;
@@ -144,7 +145,8 @@ JAXMPS_INLINE double exp_nonpositive(double x) {
   return series * metal::as_type<double>(metal::as_type<ulong>(shifted) << 52);
 }
 
-// These convert as many elements as the processor has an instruction for, and give their number.
+// These convert as many elements as the processor's instructions can, and return that number. The
+// caller converts the rest.
 template <typename T>
 JAXMPS_INLINE uint widen_halves(T*, const uchar*, uint) {
   return 0;
@@ -178,7 +180,8 @@ constexpr uint kLineBytes = 64;
 typedef uint Word __attribute__((aligned(1)));
 typedef float Bytes __attribute__((vector_size(kVectorBytes), aligned(1)));
 
-// Harmless beyond the end of a buffer; hence the sum in integers.
+// Prefetching past the end of a buffer is harmless. The address is computed as an integer because
+// such a pointer would be undefined.
 JAXMPS_INLINE void prefetch(const void* data, ulong ahead, uint bytes) {
   for (uint i = 0; i < bytes; i += kLineBytes) __builtin_prefetch((void*)(ulong(data) + ahead + i));
 }
@@ -187,7 +190,7 @@ JAXMPS_INLINE void copy_line(uchar* to, const uchar* from) {
   for (uint i = 0; i < kLineBytes; i += kVectorBytes) *(Bytes*)(to + i) = *(const Bytes*)(from + i);
 }
 
-// Less than a line, in whole elements of at least two bytes.
+// Copies less than a cache line. `bytes` is even.
 JAXMPS_INLINE void copy_rest(uchar* to, const uchar* from, uint bytes) {
   if (bytes == 0) return;
 #pragma GCC unroll 5
@@ -199,7 +202,7 @@ JAXMPS_INLINE void copy_rest(uchar* to, const uchar* from, uint bytes) {
   }
 }
 
-// One prefetch per line copied: a burst of them would wait for each other.
+// Issues one prefetch for each line that it copies, because a burst of prefetches would stall.
 template <typename T>
 JAXMPS_INLINE void copy_and_prefetch(T* elements, const T* data, uint count, ulong ahead) {
   uchar* to = (uchar*)elements;
@@ -213,7 +216,8 @@ JAXMPS_INLINE void copy_and_prefetch(T* elements, const T* data, uint count, ulo
   copy_rest(to, from, uint(bytes));
 }
 
-// Past the cache, so that the line need not be read first. The runtime fences afterwards.
+// Writes a line with non-temporal stores, so that it need not be read first. The runtime issues the
+// fence afterwards.
 JAXMPS_INLINE void stream_line(uchar* to, const uchar* from) {
 #if defined(__x86_64__)
   typedef float Aligned __attribute__((vector_size(kVectorBytes)));
@@ -230,8 +234,8 @@ JAXMPS_INLINE void stream_line(uchar* to, const uchar* from) {
 #endif
 }
 
-// Part of a line. The processor joins it to the part that the next pack writes, which an ordinary
-// store would prevent.
+// Writes part of a line with non-temporal stores. The processor combines it with the part that the
+// next pack writes, which an ordinary store would prevent.
 JAXMPS_INLINE void stream_rest(uchar* to, const uchar* from, uint bytes) {
 #if defined(__x86_64__)
   for (; bytes >= 4; bytes -= 4, to += 4, from += 4) {

@@ -35,7 +35,8 @@ nb::dict handlers() {
   return by_backend;
 }
 
-// A Python function for any thread to call. The module owns it, so that Python can free it at exit.
+// Wraps a Python function so that any thread can call it. The module owns the function, so that
+// Python can free it at exit.
 auto from_any_thread(nb::handle module, const char* name, nb::callable function) {
   nb::setattr(module, name, function);
   return [borrowed = nb::handle(function)](const auto&... arguments) {
@@ -65,7 +66,7 @@ nb::bytes compile_cubin_to_bytes(const std::string& text, int architecture) {
   return nb::bytes(cubin.data(), cubin.size());
 }
 
-// Its name, and the most bytes in one of its buffers.
+// Returns the GPU's name and its maximum buffer size in bytes.
 std::pair<std::string, uint64_t> open_metal_gpu() {
   const auto gpu = mtl::open_gpu();
   return {gpu->name, gpu->max_buffer_bytes};
@@ -73,7 +74,8 @@ std::pair<std::string, uint64_t> open_metal_gpu() {
 
 void prepare_metal(const std::string& plan) { mtl::prepare(parse_plan(plan)); }
 
-// For the test double of Metal: runs the kernel of one of a plan's launches as it was dispatched.
+// For the tests' mock of Metal: simulates one launch of a plan, with the buffers and sizes that
+// were actually dispatched.
 void simulate_dispatch(const std::string& plan, size_t index, const std::vector<uintptr_t>& slots,
                        uint32_t groups, uint32_t items, uint32_t threads, uint32_t memory) {
   Launch launch = parse_plan(plan).launches.at(index);

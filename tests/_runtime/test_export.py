@@ -14,7 +14,7 @@ from subjects import BATCH, SUBJECTS
 
 import jaxmps
 from jaxmps._msl.installed import SOURCES
-from jaxmps._runtime import exports
+from jaxmps._runtime import encoding
 
 CHECKS = [export.DisabledSafetyCheck.custom_call(f"jaxmps_{name}") for name in jaxmps.backends()]
 
@@ -91,12 +91,12 @@ def test_an_export_runs_after_the_kernels_have_changed(kernel_backend, rng, monk
         for source in SOURCES:
             earlier_release.setattr(source, "id", f"{source.name}-earlier")
         jax.clear_caches()
-        exports._compressed.cache_clear()
+        encoding._compressed.cache_clear()
         saved = export.export(function, platforms=platforms, disabled_checks=CHECKS)(
             arrays, cotangent
         ).serialize()
     jax.clear_caches()
-    exports._compressed.cache_clear()
+    encoding._compressed.cache_clear()
     loaded = export.deserialize(saved)
     assert " launch elementwise-earlier " in loaded.mlir_module()
     subject.check(run(loaded.call, arrays, cotangent, backend=kernel_backend), arrays, cotangent)

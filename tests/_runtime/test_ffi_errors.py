@@ -1,4 +1,4 @@
-"""A call that does not match its plan is an error, not a crash. The plans are real, then spoilt."""
+"""A call that does not match its plan is an error, not a crash. The tests corrupt real plans."""
 
 import re
 
@@ -19,11 +19,11 @@ def call(kernel_backend):
     (plan,) = plans_in(text)
 
     def call(pattern="^", replacement="", operands=(X, X), results=(X,)):
-        spoilt, found = re.subn(pattern, replacement, plan, count=1)
+        corrupted, found = re.subn(pattern, replacement, plan, count=1)
         assert found, plan
         types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
         function = jax.ffi.ffi_call(f"jaxmps_{kernel_backend}", types)
-        return np.asarray(jax.jit(lambda *xs: function(*xs, plan=spoilt))(*operands)[0])
+        return np.asarray(jax.jit(lambda *xs: function(*xs, plan=corrupted))(*operands)[0])
 
     yield call
     np.testing.assert_array_equal(call(), X * X, "the runtime must still work after an error")
@@ -43,7 +43,7 @@ def call(kernel_backend):
         (" launch", " aliases 9 launch", "malformed plan: unexpected 'aliases'"),
     ],
 )
-def test_spoilt_plans(call, pattern, replacement, message):
+def test_corrupted_plans(call, pattern, replacement, message):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         call(pattern, replacement)
 

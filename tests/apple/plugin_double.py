@@ -20,7 +20,7 @@ import numpy as np
 import jaxmps
 from jaxmps._backends import mps, mps_choice
 from jaxmps._msl.installed import COMPAT, SOURCE_OF_KERNEL
-from jaxmps._msl.languages import Language, translate
+from jaxmps._msl.translate import Language, translate
 from jaxmps._runtime.native import extension
 
 KERNEL_CALL = "mps.metal_kernel_jit"

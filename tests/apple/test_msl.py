@@ -11,7 +11,7 @@ from apple.msl_check import SHIM, VERSIONS, check_msl, library_names
 from apple.tools import installed
 from jaxmps._msl.installed import DIRECTORY, SOURCE_OF_KERNEL, SOURCES
 from jaxmps._msl.variants import VARIANTS
-from jaxmps._runtime.exports import FIRST_RELEASE
+from jaxmps._runtime.encoding import FIRST_RELEASE
 
 SHIM_TEXT = (SHIM / "metal_stdlib").read_text()
 GPU_VARIANTS = [variant for variant in VARIANTS["gpu"] if variant.real == "float"]

@@ -11,7 +11,7 @@ import pytest
 from jax import export
 from processes import run_python
 
-from jaxmps._runtime.exports import FIRST_RELEASE
+from jaxmps._runtime.encoding import FIRST_RELEASE
 from jaxmps._runtime.native import extension
 from released.programs import results
 from released.releases import RELEASES, each_release

@@ -1,4 +1,4 @@
-// Metal's atomics, whose only order is relaxed.
+// Metal's atomics. Their only memory order is relaxed.
 #pragma once
 
 namespace metal {
@@ -41,7 +41,8 @@ bool atomic_compare_exchange_weak_explicit(volatile atomic<T>* object, T* expect
   return held == guess;
 }
 
-// `on_gpu` returns the result where one instruction gives it; `update` is the new value.
+// `update` is the new value. `on_gpu` is a statement that returns early where a GPU has one
+// instruction for the operation.
 #define JAXMPS_ATOMIC(name, update, on_gpu)                                                      \
   template <typename T>                                                                          \
   T name(volatile atomic<T>* object, typename atomic<T>::value_type value, memory_order order) { \

@@ -1,4 +1,4 @@
-// What the rest of the library needs from an NVIDIA GPU.
+// The primitives that the rest of this library is built on, for NVIDIA GPUs.
 #pragma once
 
 #define JAXMPS_LIBM(name) ::name
@@ -26,9 +26,10 @@ inline void fail(const char* what, const char*, int) {
   __assertfail(what, "jaxmps.metal_kernel", 0, "the kernel", sizeof(char));
 }
 
-// A warp may run its lanes apart, so __activemask() does not say which of them share a path.
-// Instead every live lane attends each SIMD call's opening vote: those that skipped the call wait
-// here and vote no. When all wait, those at the earliest position go on.
+// The lanes of a warp may run independently, so __activemask() does not say which of them took the
+// same path. Instead, every SIMD call starts with a vote among all live lanes. Lanes that skipped
+// the call wait here and vote no. When all lanes are waiting, those at the earliest position
+// continue.
 inline void join(uint position) {
 #if __CUDA_ARCH__ >= 700
   while (true) {
@@ -60,7 +61,7 @@ T shuffle(uint active, T value, uint source) {
   return value;
 }
 
-// The value that each lane of the SIMD group brought to a call. All of them must call `at`
+// The value that each lane of the SIMD group passed to a call. All of those lanes must call `at`
 // together.
 template <typename T>
 struct Lanes {
@@ -83,7 +84,7 @@ inline int count_ones(ulong bits) { return __popcll(bits); }
 inline int leading_zeros(ulong bits) { return __clzll(bits); }
 inline ulong high_product(ulong a, ulong b) { return __umul64hi(a, b); }
 
-// Returns what the word held.
+// Returns the word's previous value.
 inline uint compare_and_swap(uint* word, uint expected, uint desired) {
   return atomicCAS(word, expected, desired);
 }

@@ -1,4 +1,4 @@
-// What the rest of the library needs from a CPU.
+// The primitives that the rest of this library is built on, for CPUs.
 #pragma once
 
 #define JAXMPS_LIBM(name) __builtin_##name
@@ -15,7 +15,7 @@
 namespace compat {
 
 static thread_local const jaxmps::ThreadgroupServices* services;
-// Fibers share this, so each puts its own back after it has waited.
+// All fibers of a thread share this variable, so each restores its own lane after it has waited.
 static thread_local uint running_lane;
 
 inline uint own_lane() { return running_lane; }
@@ -36,7 +36,7 @@ inline void order_memory(uint) {}
 
 inline void fail(const char* what, const char* file, int line) { services->fail(what, file, line); }
 
-// The value that each lane of the SIMD group brought to a call.
+// The value that each lane of the SIMD group passed to a call.
 template <typename T>
 struct Lanes {
   static_assert(sizeof(T) <= 32, "SIMD functions take scalars and vectors");
@@ -63,7 +63,7 @@ inline int count_ones(ulong bits) { return __builtin_popcountl(bits); }
 inline int leading_zeros(ulong bits) { return bits == 0 ? 64 : __builtin_clzl(bits); }
 inline ulong high_product(ulong a, ulong b) { return (unsigned __int128)a * b >> 64; }
 
-// Returns what the word held.
+// Returns the word's previous value.
 template <typename Word>
 Word compare_and_swap(Word* word, Word expected, Word desired) {
   __atomic_compare_exchange_n(word, &expected, desired, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);

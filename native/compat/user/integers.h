@@ -51,7 +51,7 @@ JAXMPS_INTEGER(rhadd, (T x, T y), (x >> 1) + (y >> 1) + ((x | y) & 1))
 
 namespace metal {
 
-// A signed type extends the field's sign.
+// For a signed type, the field is sign-extended.
 template <typename T, compat::If<is_integral_v<T>> = 0>
 T extract_bits(T x, uint offset, uint bits) {
   if (bits == 0) return 0;

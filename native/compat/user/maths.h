@@ -3,16 +3,17 @@
 
 namespace compat {
 
-// The type in which a function's arguments meet: a vector's, or else the promoted scalar.
+// The common type of a function's arguments: the vector type if there is one, and otherwise the
+// promoted scalar type.
 template <typename First, typename... Rest>
-struct Meeting : Identity<OfWidth<Element<First>, kWidth<First>>> {};
+struct CommonType : Identity<OfWidth<Element<First>, kWidth<First>>> {};
 template <typename A, typename B, typename... Rest>
-struct Meeting<A, B, Rest...>
-    : Meeting<conditional_t<(kWidth<A> > 1), A,
-                            conditional_t<(kWidth<B> > 1), B, Promoted<Element<A>, Element<B>>>>,
-              Rest...> {};
+struct CommonType<A, B, Rest...>
+    : CommonType<conditional_t<(kWidth<A> > 1), A,
+                               conditional_t<(kWidth<B> > 1), B, Promoted<Element<A>, Element<B>>>>,
+                 Rest...> {};
 template <typename... A>
-using Common = typename Meeting<A...>::type;
+using Common = typename CommonType<A...>::type;
 
 template <typename... A>
 using IfNumbers = If<(is_arithmetic_v<Element<A>> && ...)>;
@@ -28,7 +29,8 @@ constexpr auto lanewise(F f, A... a) {
   return generate<Out, kLanes>([&](int i) { return f(widened(In(lane_of(a, i)))...); });
 }
 
-// Defines a function from its formula on single values of type T. Narrow floats compute as float.
+// Defines a function from its formula on single values of type T. half and bfloat are computed in
+// float.
 #define JAXMPS_LANEWISE(name, parameters, Out, In, ...)                                        \
   namespace compat::formula {                                                                  \
   template <typename T>                                                                        \
@@ -45,7 +47,8 @@ constexpr auto lanewise(F f, A... a) {
   }                                                                                            \
   }
 
-// These two namespaces have only float overloads in Metal, and here give the same results.
+// In Metal, the fast and precise namespaces have only float overloads. Here both give the same
+// results.
 #define JAXMPS_IN_FLOAT(space, name)                                                    \
   namespace metal::space {                                                              \
   template <typename... A, compat::IfNumbers<A...> = 0>                                 \
@@ -88,7 +91,7 @@ JAXMPS_TEST(isinf, fabs_(x) == numeric_limits<T>::infinity())
 JAXMPS_TEST(isfinite, fabs_(x) < numeric_limits<T>::infinity())
 JAXMPS_TEST(signbit, copysign_(T(1), x) < 0)
 
-// A NaN loses to a number.
+// If only one argument is NaN, these return the other.
 JAXMPS_NUMERIC(max, (T x, T y), x != x || y > x ? y : x)
 JAXMPS_NUMERIC(min, (T x, T y), x != x || y < x ? y : x)
 JAXMPS_NUMERIC(max3, (T x, T y, T z), max_(max_(x, y), z))
@@ -109,7 +112,7 @@ JAXMPS_MATH(mix, (T x, T y, T a), x + (y - x) * a)
 JAXMPS_MATH(sign, (T x), x > 0 ? T(1) : x < 0 ? T(-1) : x == 0 ? x : T(0))
 JAXMPS_MATH(step, (T edge, T x), x < edge ? T(0) : T(1))
 
-// Whole turns come off exactly, before the product with pi is rounded.
+// The argument is reduced exactly before it is multiplied by pi, which rounds.
 JAXMPS_MATH(sinpi, (T x),
             sin_(T(3.14159265358979324) * (x - rint_(x))) * (fmod_(rint_(x), T(2)) == 0 ? 1 : -1))
 JAXMPS_MATH(cospi, (T x), sinpi_(T(0.5) - fabs_(fmod_(x, T(2)))))

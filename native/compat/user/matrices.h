@@ -16,7 +16,7 @@ struct matrix {
   using Column = vec<T, Rows>;
   using Row = vec<T, Cols>;
 
-  // The matrix whose column `c` is `f(c)`.
+  // Returns the matrix whose column `c` is `f(c)`.
   template <typename F>
   static constexpr matrix of_columns(F f) {
     return matrix(IndicesBelow<Cols>(), f);
@@ -37,7 +37,8 @@ struct matrix {
               [&](int r) { return lane_of_parts<T>(c * Rows + r, elements...); });
         })) {}
 
-  // A parameter pack could not take columns in braces.
+  // There is one constructor for each size, because a parameter pack could not take columns in
+  // braces.
   template <int N = Cols, If<N == 2> = 0>
   constexpr matrix(Column a, Column b) : columns{a, b} {}
   template <int N = Cols, If<N == 3> = 0>
@@ -115,7 +116,7 @@ constexpr matrix<T, Rows, Cols> transpose(const matrix<T, Cols, Rows>& m) {
 template <typename T, int N>
 T determinant(const matrix<T, N, N>& narrow) {
   const matrix<Widened<T>, N, N> m(narrow);
-  // Of columns `c` and `c + 1`, and two rows.
+  // The 2 by 2 minor of columns `c` and `c + 1`, and rows `r` and `s`.
   const auto part = [&](int c, int r, int s) {
     return m[c][r] * m[c + 1][s] - m[c][s] * m[c + 1][r];
   };

@@ -1,11 +1,11 @@
-// Where a thread is in a grid that is counted in threads. The launch itself is one-dimensional, and
-// each method has the name of the attribute whose value it gives.
+// A thread's position in a grid that is counted in threads. The launch itself is one-dimensional.
+// Each method is named after the Metal attribute whose value it returns.
 #pragma once
 
 namespace compat {
 
 struct Place {
-  // The first thread of group `number`.
+  // Starts at the first thread of threadgroup `number`.
   template <typename Params, typename Extent>
   Place(const Params& p, Extent full, uint number)
       : grid(p.grid[0], p.grid[1], p.grid[2]),
@@ -16,10 +16,10 @@ struct Place {
         local(0),
         index(0) {}
 
-  // Returns false if a partial group has no such thread.
+  // Returns false if the threadgroup is partial and has no such thread.
   bool move_to(uint thread) {
     index = thread;
-    // A whole group's size is a constant on a GPU, which makes its divisions cheap.
+    // On a GPU the size of a full threadgroup is a constant, which makes dividing by it cheap.
     local = count(size) == count(full) ? unravel(thread, full) : unravel(thread, size);
     return thread < count(size);
   }
@@ -27,7 +27,8 @@ struct Place {
 #ifdef __CUDACC_RTC__
   bool enter() { return move_to(threadIdx.x); }
 #else
-  // Visits this thread alone, or all from the first. One loop for both compiles the body once.
+  // Runs the body for this thread alone, or for all threads of the threadgroup. One loop serves
+  // both cases, so that the body is compiled only once.
   template <typename Body>
   void visit(bool alone, Body body) {
     const uint3 begin = local;

@@ -50,7 +50,7 @@ struct NarrowFloat {
   constexpr operator T() const {
     return Format::decode(bits_);
   }
-  // Were this implicit, `x > 0 ? x : 0` could convert either way and would not compile.
+  // If this were implicit, `x > 0 ? x : 0` could convert either way and would not compile.
   template <typename T, If<is_integral_v<T>> = 0>
   explicit constexpr operator T() const {
     return T(Format::decode(bits_));
@@ -62,7 +62,7 @@ struct NarrowFloat {
   ushort bits_;
 };
 
-// A narrow float as a float; anything else as it is.
+// Converts half and bfloat to float, and leaves other types unchanged.
 template <typename T>
 using Widened = conditional_t<kIsNarrow<T>, float, T>;
 template <typename T>
@@ -81,7 +81,7 @@ constexpr auto promoted() {
   }
 }
 
-// The type in which two scalars meet.
+// The type that two scalars are promoted to.
 template <typename A, typename B>
 using Promoted = decltype(promoted<A, B>());
 
@@ -111,7 +111,7 @@ JAXMPS_NARROW_OPERATOR(<=, bool)
 JAXMPS_NARROW_OPERATOR(>, bool)
 JAXMPS_NARROW_OPERATOR(>=, bool)
 
-// From the layout of an IEEE number with `Digits` significant bits.
+// Derives the limits from the layout of an IEEE number with `Digits` significant bits.
 template <typename T, typename Bits, int Digits>
 struct FloatLimits {
   static constexpr int digits = Digits;

@@ -1,16 +1,16 @@
-// Barriers, and the functions of SIMD groups and quad groups. They act on the lanes that are
-// active: those that exist, have not returned, and took the same path.
+// Barriers, and the functions of SIMD groups and quad groups. They act on the active lanes: those
+// that exist, have not returned, and took the same path.
 #pragma once
 
 namespace compat {
 
-// Joins the lanes that leave a function, by whichever return.
+// Reconverges the lanes that leave a function, whichever return statement each takes.
 struct JoinOnExit {
   ~JoinOnExit() { join(position); }
   uint position;
 };
 
-// Combines the active lanes of this lane's group of `Width` that lie below `end`, in order.
+// Combines, in order, the active lanes below `end` in this lane's group of `Width` lanes.
 template <uint Width, typename T, typename Combine>
 T fold(const Lanes<T>& lanes, uint end, T if_none, Combine combine) {
   bool started = false;
@@ -84,7 +84,7 @@ inline void simdgroup_barrier(mem_flags, JAXMPS_SITE) {
     return compat::scan<width, inclusive>(compat::Lanes<T>(value, file, line), T(identity), \
                                           [](T a, T b) { return a op b; });                 \
   }
-// The last argument gives the source from this `lane` and the caller's `n`.
+// The last argument computes the source lane from this `lane` and the caller's `n`.
 #define JAXMPS_SHUFFLE(name, width, ...)                            \
   template <typename T, compat::If<__is_trivially_copyable(T)> = 0> \
   T name(T value, ushort n, JAXMPS_SITE) {                          \

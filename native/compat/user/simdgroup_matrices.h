@@ -3,15 +3,15 @@
 
 namespace msl::compat {
 
-// Apple does not specify this layout, but kernels that use thread_elements() rely on it. A lane has
-// its column and the next.
+// Apple does not specify this layout, but kernels that use thread_elements() rely on it. Each lane
+// holds two adjacent columns of one row.
 constexpr uint row_of_lane(uint lane) { return (lane >> 2 & 4) | (lane >> 1 & 3); }
 constexpr uint column_of_lane(uint lane) { return (lane >> 1 & 4) | (lane & 1) << 1; }
 constexpr uint lane_holding(uint row, uint column) {
   return (row & 4) << 2 | (column & 4) << 1 | (row & 3) << 1 | (column >> 1 & 1);
 }
 
-// Apple's type for these has room for 64, so a stray index is harmless there.
+// Apple's type has room for 64 elements, so an index beyond a lane's two is harmless there.
 template <typename T>
 struct ThreadElements : vec<T, 2> {
   constexpr explicit ThreadElements(vec<T, 2> values) : vec<T, 2>(values) {}
@@ -54,8 +54,9 @@ struct Tile {
 };
 
 // `transfer` calls `move(tile, lane, elements)` for each lane. The lanes of an Apple GPU run in
-// step, so it falls after all that they did before the call, and before all that they do next.
-// `Factors` gives a lane the elements that others brought to a product.
+// lockstep, so the transfer must come after everything that any lane did before the call, and
+// before everything that any does next. `Factors` gives a lane the other lanes' elements for a
+// matmul.
 #ifdef __CUDACC_RTC__
 
 template <typename T, typename Elements, typename Move>
@@ -81,7 +82,7 @@ struct Factors {
 
 #else
 
-// The first lane to go on does it for all, which saves a second wait.
+// The first lane to continue does the transfer for all of them, which saves a second wait.
 template <typename T, typename Elements, typename Move>
 void transfer(Tile<T> tile, Elements& own, const char* file, int line, Move move) {
   struct Request {
@@ -163,7 +164,8 @@ void simdgroup_store(const simdgroup_matrix<T, 8>& from, T* to, ulong elements_p
            });
 }
 
-// Sums in float, in one order on every backend, and then rounds. `d` may be any of the operands.
+// Accumulates in float, in the same order on every backend, and then rounds. `d` may alias any
+// operand.
 template <typename D, typename A, typename B, typename C>
 void simdgroup_multiply_accumulate(simdgroup_matrix<D, 8>& d, const simdgroup_matrix<A, 8>& a,
                                    const simdgroup_matrix<B, 8>& b, const simdgroup_matrix<C, 8>& c,
@@ -189,7 +191,8 @@ void simdgroup_multiply(simdgroup_matrix<D, 8>& d, const simdgroup_matrix<A, 8>&
   compat::simdgroup_multiply_accumulate(d, a, b, simdgroup_matrix<float, 8>(), file, line);
 }
 
-// The translator cannot see this call, so it waits by itself for lanes that are at any other join.
+// The translator cannot see this call and adds no join for it, so it waits by itself for lanes that
+// are at any other join.
 template <typename T>
 simdgroup_matrix<T, 8> operator*(simdgroup_matrix<T, 8> a, const simdgroup_matrix<T, 8>& b) {
   join(~0u);

@@ -28,13 +28,13 @@ struct Shape<packed_vec<T, N>> : Shape<vec<T, N>> {};
 
 template <typename T>
 using Element = typename Shape<T>::Element;
-// 1 for a scalar, and 0 for what is no number.
+// The number of lanes: 1 for a scalar, and 0 for a type that is not numeric.
 template <typename T>
 constexpr int kWidth = Shape<T>::kWidth;
 template <typename T, int N>
 using OfWidth = conditional_t<N == 1, T, vec<T, N>>;
 
-// A scalar stands for every lane.
+// A scalar is broadcast to every lane.
 template <typename T>
 constexpr Element<T> lane_of(const T& value, int i) {
   if constexpr (kWidth<T> == 1) {
@@ -48,7 +48,7 @@ constexpr Element<T> lane_of(const T& value, int i) {
   }
 }
 
-// Lane `i` of the parts laid end to end.
+// Returns lane `i` of the concatenation of the parts.
 template <typename T, typename First, typename... Rest>
 constexpr T lane_of_parts(int i, const First& first, const Rest&... rest) {
   if constexpr (sizeof...(Rest) != 0) {
@@ -57,7 +57,7 @@ constexpr T lane_of_parts(int i, const First& first, const Rest&... rest) {
   return T(lane_of(first, i));
 }
 
-// The scalar or vector whose lane `i` is `f(i)`.
+// Returns the scalar or vector whose lane `i` is `f(i)`.
 template <typename T, int N, typename F>
 constexpr OfWidth<T, N> generate(F f) {
   if constexpr (N == 1) {
@@ -102,7 +102,7 @@ struct Storage<T, 4> {
 
 #define JAXMPS_EACH_ARITHMETIC_OPERATOR(F) F(+) F(-) F(*) F(/) F(%) F(&) F(|) F(^) F(<<) F(>>)
 
-// Some lanes of a vector, on the left of an assignment.
+// A swizzle on the left of an assignment.
 template <typename T, int... I>
 struct SwizzleTarget {
   using Value = vec<T, sizeof...(I)>;
@@ -119,17 +119,18 @@ struct SwizzleTarget {
   T* lanes;
 };
 
-// What plain and packed vectors have in common.
+// The base class of plain and packed vectors.
 template <typename T, int N>
 struct Vector : Storage<T, N> {
   Vector() = default;
 
-  // Metal does not let a float scalar meet an integer vector unasked.
+  // Metal does not implicitly broadcast a float scalar to an integer vector.
   template <typename S>
-  static constexpr bool kSpreads =
+  static constexpr bool kBroadcasts =
       kWidth<S> == 1 && (is_floating_point_v<T> || !is_floating_point_v<S>);
   template <typename S>
-  static constexpr bool kIsImplicit = kSpreads<S> || (kWidth<S> == N && is_same_v<Element<S>, T>);
+  static constexpr bool kIsImplicit =
+      kBroadcasts<S> || (kWidth<S> == N && is_same_v<Element<S>, T>);
 
   template <typename S, If<kIsImplicit<S>> = 0>
   constexpr Vector(S value) : Storage<T, N>([&](int i) { return T(lane_of(value, i)); }) {}

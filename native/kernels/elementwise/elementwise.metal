@@ -1,15 +1,18 @@
-// A formula of two broadcast operands, weighted, forward or backward. Each of a launch's two
-// outputs is stored per element or summed over the axes that its walk reduces.
+// Binary arithmetic and the elementwise losses, forward and backward.
+//
+// The kernel applies a formula from formulas.h to two broadcast operands, with optional weights. A
+// launch has two outputs, `left` and `right`. Each is either stored element by element or summed
+// over the axes that the walk reduces, in which case `sum_partials` finishes the sums.
 #include "../lib/broadcast.h"
 #include "../lib/walk.h"
 #include "formulas.h"
 
-// With w the weight and g the cotangent, both 1 when absent.
+// What an output holds. w is the weight and g is the cotangent; each is 1 if it is absent.
 enum Quantity : uint {
   kNothing,
   kValue,      // g * w * formula
-  kWrtFirst,   // g * w * its derivative by the first operand
-  kWrtSecond,  // g * w * its derivative by the second
+  kWrtFirst,   // g * w * the derivative with respect to the first operand
+  kWrtSecond,  // the same for the second operand
   kWrtWeight,  // g * formula
   kHasWeight,  // 1 where w is not 0
 };
@@ -21,7 +24,7 @@ struct OperandOptions {
 
 struct OutputOptions {
   uint quantity;
-  uint dtype;  // kAbsent for partial sums
+  uint dtype;  // kAbsent if the output holds partial sums
 };
 
 struct ElementwiseOptions {
@@ -60,8 +63,8 @@ struct Operands {
   Pack cotangent;
 };
 
-// With `once` this loads only an operand that is the same at every step, and without it only one
-// that is not.
+// An absent or scalar operand is the same at every step. With `once` this function loads only such
+// an operand, and without `once` it loads only the other kinds.
 INLINE void load_operand(thread Pack& pack, device const uchar* data, OperandOptions o,
                          constant Broadcast& shape, uint item, Span span, bool once) {
   if (once != (o.dtype == kAbsent || o.broadcast_kind == kScalar)) return;
@@ -72,6 +75,7 @@ INLINE void load_operand(thread Pack& pack, device const uchar* data, OperandOpt
   }
 }
 
+// Computes one output's values for a pack.
 INLINE void evaluate(thread Pack& out, uint quantity, thread const Operands& in,
                      ElementwiseOptions o, Constants c, Span span) {
   if (quantity == kHasWeight) {
@@ -92,11 +96,13 @@ INLINE void evaluate(thread Pack& out, uint quantity, thread const Operands& in,
     }                                    \
     break;
   switch (o.formula) { FORMULAS(EVALUATE) }
-  const bool weighs = o.weights.dtype != kAbsent && quantity != kWrtWeight;
+
+  // Multiply by the weight and the cotangent. A zero in either gives 0, even beside NaN.
+  const bool is_weighted = o.weights.dtype != kAbsent && quantity != kWrtWeight;
   if (o.cotangent.dtype == kAbsent) {
-    if (weighs)
+    if (is_weighted)
       EACH_ELEMENT (i, span) out.element[i] = times(in.weights.element[i], out.element[i]);
-  } else if (weighs) {
+  } else if (is_weighted) {
     EACH_ELEMENT (i, span) {
       const real factor = product_or_zero(in.cotangent.element[i], in.weights.element[i]);
       out.element[i] = product_or_zero(factor, out.element[i]);
@@ -135,6 +141,7 @@ kernel void elementwise(constant ElementwiseParams& p [[buffer(0)]],
   LOAD_OPERAND(in, weights, span, once); \
   LOAD_OPERAND(in, cotangent, span, once)
 
+  // Load the operands that are the same at every step.
   Operands in[depth];
   Pack sums[2];
   UNROLL
@@ -143,6 +150,7 @@ kernel void elementwise(constant ElementwiseParams& p [[buffer(0)]],
   }
   EACH_ELEMENT (i, at.span) sums[0].element[i] = sums[1].element[i] = 0;
 
+  // At each step, load the other operands, and store or accumulate both outputs.
   LOAD_AHEAD (turn, 0, at.steps, 1, depth) {
     const Span span = span_at(p.walk, at, turn.index);
     if (turn.loads) {
@@ -164,6 +172,8 @@ kernel void elementwise(constant ElementwiseParams& p [[buffer(0)]],
       }
     }
   }
+
+  // Reduce the sums over the threadgroup.
   if (is_summed(o.left)) store_partial_sums((device real*)left, sums[0], p.walk, at, memory);
   if (is_summed(o.right)) store_partial_sums((device real*)right, sums[1], p.walk, at, memory);
 }

@@ -23,28 +23,30 @@ struct Constants {
   real primary_scale;
   real secondary_scale;
   real bias;
-  real minimum;  // NaN for no limit, since every comparison with it is false
+  real minimum;  // NaN means no limit, since every comparison with NaN is false
   real maximum;
   real smoothing;
   real epsilon;
   real delta;
 };
 
-// A value and its derivatives. The compiler drops whichever a loop does not use.
+// A formula's value and its two partial derivatives. The compiler drops any that a loop does not
+// use.
 struct Term {
   real value;
   real wrt_first;
   real wrt_second;
 };
 
-// Takes the operation on the scaled operands, and adds the scales, the bias and the clamp.
+// Completes an arithmetic operation, given its result on the scaled operands: adds the bias,
+// clamps, and multiplies the derivatives by the scales.
 INLINE Term arithmetic(Term scaled, Constants c) {
   const real z = scaled.value + c.bias;
   const real clamped = z < c.minimum ? c.minimum : (z > c.maximum ? c.maximum : z);
-  const bool flat = (z <= c.minimum) | (z >= c.maximum);
+  const bool is_clamped = (z <= c.minimum) | (z >= c.maximum);
   const real wrt_first = scaled.wrt_first * c.primary_scale;
   const real wrt_second = scaled.wrt_second * c.secondary_scale;
-  return Term{clamped, flat ? real(0) : wrt_first, flat ? real(0) : wrt_second};
+  return Term{clamped, is_clamped ? real(0) : wrt_first, is_clamped ? real(0) : wrt_second};
 }
 
 INLINE Term add(real a, real b, Constants c) {
@@ -61,7 +63,7 @@ INLINE Term multiply(real a, real b, Constants c) {
   return arithmetic(Term{a * b, b, a}, c);
 }
 
-// Dividing twice, since b * b can overflow where the derivative does not.
+// The derivative divides by b twice, because b * b can overflow where the derivative does not.
 INLINE Term division(real a, real b, Constants c) {
   b *= c.secondary_scale;
   const real ratio = c.primary_scale * a / b;
@@ -69,20 +71,22 @@ INLINE Term division(real a, real b, Constants c) {
 }
 
 INLINE Term mean_absolute_error(real y, real t, Constants) {
-  const real gap = y - t;
-  const real derivative = gap > 0 ? real(1) : (gap < 0 ? real(-1) : gap);
-  return Term{fabs(gap), derivative, -derivative};
+  const real difference = y - t;
+  const real derivative = difference > 0 ? real(1) : (difference < 0 ? real(-1) : difference);
+  return Term{fabs(difference), derivative, -derivative};
 }
 
 INLINE Term mean_squared_error(real y, real t, Constants) {
-  const real gap = y - t;
-  return Term{gap * gap, 2 * gap, -2 * gap};
+  const real difference = y - t;
+  return Term{difference * difference, 2 * difference, -2 * difference};
 }
 
-// log_near_one to a few ulp. A GPU takes longer over a precise logarithm than over its loads.
+// A faster `log_near_one`, accurate to a few ulp. On a GPU, a precise logarithm would take longer
+// than the kernel's loads.
 INLINE real quick_log(real sum, real excess) {
   if (LAYOUT == SOLO || sizeof(real) == 8) return log_near_one(sum, excess);
-  // fast::log loses digits between 1/2 and 2. There, use a least-squares fit to 2 atanh(s).
+  // fast::log is inaccurate between 1/2 and 2, so that range uses a least-squares fit to 2
+  // atanh(s).
   const real s = fast::divide(excess, 2 + excess), q = s * s;
   real series = fma(q, real(0.279764444), real(0.280098835));
   series = fma(fma(series, q, real(0.400209569)), q, real(0.666664284));
@@ -92,16 +96,17 @@ INLINE real quick_log(real sum, real excess) {
 
 INLINE Term sigmoid_cross_entropy(real y, real t, Constants c) {
   const real small = exp_nonpositive(-fabs(y));
-  const real lesser = fast::divide(small, 1 + small);  // sigmoid(-|y|)
-  const real wrong = fma(y >= 0 ? 1 - t : t, 1 - c.smoothing, c.smoothing / 2);
-  const real linear = y >= 0 ? wrong : -wrong;
-  return Term{times(linear, y) + quick_log(1 + small, small), linear + (y >= 0 ? -lesser : lesser),
+  const real smaller_probability = fast::divide(small, 1 + small);  // sigmoid(-|y|)
+  const real wrong_label = fma(y >= 0 ? 1 - t : t, 1 - c.smoothing, c.smoothing / 2);
+  const real linear = y >= 0 ? wrong_label : -wrong_label;
+  return Term{times(linear, y) + quick_log(1 + small, small),
+              linear + (y >= 0 ? -smaller_probability : smaller_probability),
               (c.smoothing - 1) * y};
 }
 
 INLINE Term categorical_cross_entropy(real y, real t, Constants) {
-  const real surprise = -log(y);
-  return Term{times(t, surprise), times(t, -1 / y), surprise};
+  const real negative_log = -log(y);
+  return Term{times(t, negative_log), times(t, -1 / y), negative_log};
 }
 
 INLINE Term hinge(real y, real t, Constants) {
@@ -112,25 +117,27 @@ INLINE Term hinge(real y, real t, Constants) {
 }
 
 INLINE Term huber(real y, real t, Constants c) {
-  const real gap = y - t;
-  const real derivative = gap < -c.delta ? -c.delta : (gap > c.delta ? c.delta : gap);
-  return Term{derivative * (gap - derivative / 2), derivative, -derivative};
+  const real difference = y - t;
+  const real derivative =
+      difference < -c.delta ? -c.delta : (difference > c.delta ? c.delta : difference);
+  return Term{derivative * (difference - derivative / 2), derivative, -derivative};
 }
 
 INLINE Term log_loss(real y, real t, Constants c) {
-  const real yes = y + c.epsilon;
-  const real no = (1 - y) + c.epsilon;
-  const real log_yes = quick_log(yes, (y - 1) + c.epsilon);
-  const real log_no = quick_log(no, c.epsilon - y);
-  return Term{-times(t, log_yes) - times(1 - t, log_no), times(1 - t, 1 / no) - times(t, 1 / yes),
-              log_no - log_yes};
+  const real p_true = y + c.epsilon;
+  const real p_false = (1 - y) + c.epsilon;
+  const real log_true = quick_log(p_true, (y - 1) + c.epsilon);
+  const real log_false = quick_log(p_false, c.epsilon - y);
+  return Term{-times(t, log_true) - times(1 - t, log_false),
+              times(1 - t, 1 / p_false) - times(t, 1 / p_true), log_false - log_true};
 }
 
 INLINE Term kl_divergence(real y, real t, Constants) {
-  const real gap = log(t) - y;
-  return Term{times(t, gap), -t, gap + 1};
+  const real difference = log(t) - y;
+  return Term{times(t, difference), -t, difference + 1};
 }
 
+// Pairs each Formula with its function.
 #define FORMULAS(USE)                                      \
   USE(kAdd, add)                                           \
   USE(kSubtract, subtract)                                 \

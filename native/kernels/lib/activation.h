@@ -1,4 +1,4 @@
-// The activations fused into the norms. Each equals the jax.nn function of its name.
+// The activations that the norms fuse. Each equals the jax.nn function of the same name.
 #pragma once
 
 #include "normal.h"
@@ -40,9 +40,10 @@ INLINE real hard_swish_derivative(real z) {
 
 INLINE real gelu_exact_derivative(real z) {
   const Normal normal = standard_normal(z);
-  return normal.below + times(normal.density, z);
+  return normal.cdf + times(normal.density, z);
 }
 
+// Applies the activation in place.
 INLINE void activate(thread Pack& pack, Span span, uint activation, real negative_slope) {
 #define ACTIVATE(expression)        \
   EACH_ELEMENT (i, span) {          \
@@ -56,21 +57,22 @@ INLINE void activate(thread Pack& pack, Span span, uint activation, real negativ
     case kLeakyRelu: ACTIVATE(z * (z >= 0 ? real(1) : negative_slope));
     case kSilu: ACTIVATE(z * sigmoid(z).value);
     case kGelu: ACTIVATE(z * sigmoid(z * fma(z * z, GELU_B, GELU_A)).value);
-    case kGeluExact: ACTIVATE(z * standard_normal(z).below);
+    case kGeluExact: ACTIVATE(z * standard_normal(z).cdf);
     case kHardSwish: ACTIVATE(z * (relu6(z + 3) * (real(1) / 6)));
     default: break;
   }
 }
 
-// For the piecewise linear activations: whether the derivative at z is 1.
-INLINE bool passes(real z, uint activation) {
+// Returns whether a piecewise linear activation has the derivative 1 at z.
+INLINE bool is_active(real z, uint activation) {
   if (activation == kLeakyRelu) return z >= 0;
   return activation == kRelu6 ? (z > 0) & (z < 6) : z > 0;
 }
 
-INLINE real masked_gradient(real gradient, bool open, uint activation, real negative_slope) {
-  const real closed = activation == kLeakyRelu ? times(negative_slope, gradient) : real(0);
-  return open ? gradient : closed;
+INLINE real masked_gradient(real gradient, bool active, uint activation, real negative_slope) {
+  const real inactive_gradient =
+      activation == kLeakyRelu ? times(negative_slope, gradient) : real(0);
+  return active ? gradient : inactive_gradient;
 }
 
 INLINE real silu_derivative(real z) {
@@ -86,10 +88,10 @@ INLINE real gelu_derivative(real z) {
 // Multiplies the gradient by the activation's derivative at z.
 INLINE void through_activation(thread Pack& gradient, thread const Pack& z, Span span,
                                uint activation, real negative_slope) {
-#define PIECEWISE(kind)                                                                         \
-  EACH_ELEMENT (i, span)                                                                        \
-    gradient.element[i] =                                                                       \
-        masked_gradient(gradient.element[i], passes(z.element[i], kind), kind, negative_slope); \
+#define PIECEWISE(kind)                                                                            \
+  EACH_ELEMENT (i, span)                                                                           \
+    gradient.element[i] =                                                                          \
+        masked_gradient(gradient.element[i], is_active(z.element[i], kind), kind, negative_slope); \
   break
 #define SMOOTH(derivative)                                                                \
   EACH_ELEMENT (i, span)                                                                  \
@@ -107,43 +109,45 @@ INLINE void through_activation(thread Pack& gradient, thread const Pack& z, Span
   }
 }
 
-// ReLU mask are a bit mask: passes() for each element, saved so that the backward pass need not
-// read the residual again. Their spans are contiguous, and start and end on multiples of 8.
+// The ReLU mask has one bit for each element, the result of `is_active`. The forward pass saves it
+// so that the backward pass need not read the residual again. The span must be contiguous, and must
+// start and end on a multiple of 8.
 INLINE void store_relu_mask(device uchar* relu_mask, thread const Pack& z, Span span,
                             uint activation) {
 #if LAYOUT == SOLO
-  Wide<uchar, PACK_SIZE> open;
+  Wide<uchar, PACK_SIZE> active;
   if (activation == kRelu) {
-    EACH_ELEMENT (i, span) open.part[i] = passes(z.element[i], kRelu);
+    EACH_ELEMENT (i, span) active.part[i] = is_active(z.element[i], kRelu);
   } else if (activation == kRelu6) {
-    EACH_ELEMENT (i, span) open.part[i] = passes(z.element[i], kRelu6);
+    EACH_ELEMENT (i, span) active.part[i] = is_active(z.element[i], kRelu6);
   } else {
-    EACH_ELEMENT (i, span) open.part[i] = passes(z.element[i], kLeakyRelu);
+    EACH_ELEMENT (i, span) active.part[i] = is_active(z.element[i], kLeakyRelu);
   }
-  // The product gathers the low bit of eight bytes in its top byte.
+  // The multiplication gathers the low bits of eight bytes into its top byte.
   for (uint b = 0; b < span.count / 8; ++b) {
     relu_mask[span.offset / 8 + b] =
-        uchar((((thread ulong*)open.part)[b] * 0x0102040810204080) >> 56);
+        uchar((((thread ulong*)active.part)[b] * 0x0102040810204080) >> 56);
   }
 #else
   uint bits = 0;
-  EACH_ELEMENT (i, span) bits |= uint(passes(z.element[i], activation)) << i;
+  EACH_ELEMENT (i, span) bits |= uint(is_active(z.element[i], activation)) << i;
   relu_mask[span.offset / 8] = uchar(bits);
 #endif
 }
 
+// Like `through_activation`, but reads the saved ReLU mask instead of z.
 INLINE void through_relu_mask(thread Pack& gradient, device const uchar* relu_mask, Span span,
                               uint activation, real negative_slope) {
 #if LAYOUT == SOLO
-  // The product copies a byte eight times, and the mask keeps another bit of each copy.
-  Wide<uchar, PACK_SIZE> open;
+  // The multiplication copies a byte eight times, and the & keeps a different bit of each copy.
+  Wide<uchar, PACK_SIZE> active;
   for (uint b = 0; b < span.count / 8; ++b) {
-    ((thread ulong*)open.part)[b] =
+    ((thread ulong*)active.part)[b] =
         (relu_mask[span.offset / 8 + b] * ulong(0x0101010101010101)) & 0x8040201008040201;
   }
   EACH_ELEMENT (i, span)
     gradient.element[i] =
-        masked_gradient(gradient.element[i], open.part[i] != 0, activation, negative_slope);
+        masked_gradient(gradient.element[i], active.part[i] != 0, activation, negative_slope);
 #else
   const uint bits = relu_mask[span.offset / 8];
   EACH_ELEMENT (i, span) {

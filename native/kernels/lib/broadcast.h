@@ -3,7 +3,8 @@
 
 #include "storage.h"
 
-// How an operand lies against the full shape, from the cheapest to read to the dearest.
+// How an operand broadcasts to the full shape, ordered from the cheapest to read to the most
+// costly.
 enum BroadcastKind : uint {
   kFull,       // it has the full shape
   kScalar,     // it has one element
@@ -11,19 +12,22 @@ enum BroadcastKind : uint {
   kScattered,  // each element of a pack may come from anywhere
 };
 
-// The full shape as alternate blocks of axes that the operand has and lacks, innermost first.
+// The full shape, with adjacent axes merged into blocks, innermost first. The blocks alternate
+// between axes that the operand has and axes along which it is broadcast.
 struct Broadcast {
-  ulong size;      // of the operand
+  ulong size;      // the number of elements in the operand
   ulong block[8];  // the number of elements in each block
   uint blocks;
-  uint has_first;  // whether it has the innermost block, which is called a run
+  uint has_first;  // whether the operand has the innermost block, which is called a run
 };
 
+// Converts an index in the full shape to an index in the operand.
 INLINE ulong operand_index(constant Broadcast& shape, ulong index) {
-  ulong found = 0;
+  ulong result = 0;
   ulong stride = 1;
-  // This is inlined for each element of each pack. Unrolled too, it would take seconds to compile,
-  // unless the sizes are constants, which they stay only if every index of `block` is one.
+  // This function is inlined for every element of every pack, so unrolling the loop would add
+  // seconds of compile time. The exception is when the sizes are compiled in: they fold to
+  // constants only if `block` is indexed with constants, which needs unrolling.
 #ifdef FIXED_PARAMS
   UNROLL
 #else
@@ -33,17 +37,17 @@ INLINE ulong operand_index(constant Broadcast& shape, ulong index) {
     if (b == shape.blocks) break;
     const ulong above = b + 1 < shape.blocks ? quotient(index, shape.block[b]) : 0;
     if (b % 2 != shape.has_first) {
-      found += (index - above * shape.block[b]) * stride;
+      result += (index - above * shape.block[b]) * stride;
       stride *= shape.block[b];
     }
     index = above;
   }
-  return found;
+  return result;
 }
 
 #if LAYOUT == SOLO
-// Copies or fills a whole run at a time. The index is worked out afresh, with its divisions, only
-// at the end of the second block.
+// Copies or fills a whole run at a time. The operand's index needs divisions, so it is recomputed
+// only at the end of the second block.
 inline void load_runs(thread Pack& pack, Source from, constant Broadcast& shape, Span span) {
   const ulong run = shape.block[0];
   for (uint done = 0; done < span.count;) {
@@ -67,7 +71,7 @@ inline void load_runs(thread Pack& pack, Source from, constant Broadcast& shape,
 }
 #endif
 
-// `span` is in the full shape.
+// Loads the operand's values for `span`, which refers to the full shape.
 INLINE void load(thread Pack& pack, Source from, uint broadcast_kind, constant Broadcast& shape,
                  Span span) {
   if (broadcast_kind == kFull) {

@@ -1,19 +1,23 @@
-// Threadgroups of one launch exchange partial results on a exchange buffer in device memory, which
-// the launch before has made blank. Each word says by itself whether it has come, so no fence is
+// A reduction across the threadgroups of one launch. The threadgroups that take part are a cluster.
+//
+// Each threadgroup writes its partial results to an exchange buffer in device memory, and then
+// spins until it can read those of the whole cluster. The previous launch sets every bit of the
+// buffer to 1. A word therefore shows by itself whether it has been written, and no fence is
 // needed.
 //
-// Nothing here can hang, however few threadgroups run at once: waiting is limited. A threadgroup
-// whose spin limit ends works out the missing results itself, to the same bits, and posts them.
+// The reduction cannot deadlock, however few threadgroups run at once. A threadgroup that reaches
+// the spin limit computes the missing results itself, bit for bit the same, and writes them.
 #pragma once
 
 #include "storage.h"
 #include "team.h"
 #include "tiling.h"
 
-// How often a thread looks again. That is about 0.1 ms, and a partner is due within a tenth of it.
+// How many times a thread rereads an unwritten entry. That takes about 0.1 ms, and the other
+// threadgroups normally write within a tenth of that time.
 #define SPIN_LIMIT 256
 
-// Has a real's size, and with all bits set it is blank.
+// A Word is an integer of the size of `real`. One with every bit set has not been written yet.
 template <uint Bytes>
 struct WordOfSize {
   typedef uint Type;
@@ -26,12 +30,12 @@ struct WordOfSize<8> {
 
 typedef WordOfSize<sizeof(real)>::Type Word;
 
-// A struct of `real`s, as it stands on a exchange buffer.
+// A struct of `real`s, as the exchange buffer stores it.
 template <typename T>
 using Entry = Wide<Word, sizeof(T) / sizeof(real)>;
 
-// For a cluster of one, the exchange buffer is in threadgroup memory, and a barrier follows the
-// posting.
+// A cluster's exchange buffer. If the cluster is a single threadgroup, the buffer is `own`, in
+// threadgroup memory, and the caller must put a barrier between writing and reading.
 template <typename T>
 struct Exchange {
   device Entry<T>* shared;
@@ -40,11 +44,12 @@ struct Exchange {
 };
 
 template <typename T>
-INLINE void post(Exchange<T> exchange, uint index, T value) {
+INLINE void write_entry(Exchange<T> exchange, uint index, T value) {
   Entry<T> entry;
   UNROLL
   for (uint i = 0; i < sizeof(T) / sizeof(real); ++i) {
-    // Some NaN could look blank.
+    // A NaN could have every bit set and look unwritten, so all NaNs are stored as the standard
+    // one.
     const real number = ((thread const real*)&value)[i];
     entry.part[i] = as_type<Word>(number == number ? number : real(NAN));
   }
@@ -61,7 +66,7 @@ INLINE void post(Exchange<T> exchange, uint index, T value) {
 }
 
 template <typename T>
-INLINE Entry<T> look(Exchange<T> exchange, uint index) {
+INLINE Entry<T> read_entry(Exchange<T> exchange, uint index) {
   if (!exchange.is_shared) return exchange.own[index];
 #ifdef JAXMPS_COHERENT_ACCESS
   return compat::load_coherently(exchange.shared + index);
@@ -74,7 +79,7 @@ INLINE Entry<T> look(Exchange<T> exchange, uint index) {
 }
 
 template <typename T>
-INLINE bool is_blank(Entry<T> entry) {
+INLINE bool is_unwritten(Entry<T> entry) {
   Word largest = 0;
   UNROLL
   for (uint i = 0; i < sizeof(T) / sizeof(real); ++i) largest = max(largest, entry.part[i]);
@@ -90,26 +95,29 @@ INLINE T value_in(Entry<T> entry) {
   return value;
 }
 
-// Threads beyond the last team are members beyond its size: they only keep up with the barriers.
+// A thread beyond the last team gets a member number of `size` or more. It takes part in the
+// barriers and does nothing else.
 INLINE Team team_of(constant ReductionShape& reduction, uint thread_index) {
   return Team{thread_index, thread_index / reduction.teams, reduction.team_size, reduction.teams};
 }
 
-// Every thread makes every round of this loop, so its `output` may lie beyond the last.
+// Loops over the outputs of this thread's team. Every thread runs every iteration so that it
+// reaches the barriers, so `output` may be out of range.
 #define EACH_TURN_OF_TEAM(output, outputs, reduction, team)                          \
   KEEP_ROLLED                                                                        \
   for (uint done_ = 0, output = (team).thread_index - (team).member * (team).stride; \
        done_ < (outputs); done_ += (reduction).teams, output += (reduction).teams)
 
-struct Waiting {
-  uint spin_limit;
-  uint missing;  // 1 more than an entry that did not come, or else 0
+struct SpinState {
+  uint spin_limit;  // how many rereads are left
+  uint missing;     // 1 + the index of an entry that was still unwritten at the limit, or else 0
 };
 
-// An output's entries, merged in a fixed order. It has the barriers of `reduce`.
+// Waits for one output's entries, and merges them in a fixed order. Every thread must call this,
+// because it contains the barriers of `reduce`.
 template <typename T>
 INLINE T collect(Exchange<T> exchange, constant ReductionShape& reduction, uint output,
-                 uint outputs, Team team, thread Waiting& waiting, threadgroup real* memory) {
+                 uint outputs, Team team, thread SpinState& spin, threadgroup real* memory) {
   const uint depth = 16 * 4 / sizeof(T);
   const uint count =
       output < outputs && team.member < team.size ? reduction.rows * reduction.run : 0;
@@ -123,21 +131,23 @@ INLINE T collect(Exchange<T> exchange, constant ReductionShape& reduction, uint 
       const uint k = min(first + d * team.size, count - 1);
       const uint row = reduction.run == 1 ? k : k / reduction.run;
       indices[d] = row * reduction.columns + (output - row) * reduction.run + k;
-      entries[d] = look(exchange, indices[d]);
+      entries[d] = read_entry(exchange, indices[d]);
     }
+    // Spin until all of these entries are written, or the limit is reached.
     while (exchange.is_shared) {
       uint missing = 0;
       UNROLL
-      for (uint d = 0; d < depth; ++d) missing = is_blank<T>(entries[d]) ? indices[d] + 1 : missing;
+      for (uint d = 0; d < depth; ++d)
+        missing = is_unwritten<T>(entries[d]) ? indices[d] + 1 : missing;
       if (missing == 0) break;
-      if (waiting.spin_limit == 0) {
-        waiting.missing = missing;
+      if (spin.spin_limit == 0) {
+        spin.missing = missing;
         break;
       }
-      --waiting.spin_limit;
+      --spin.spin_limit;
       UNROLL
       for (uint d = 0; d < depth; ++d) {
-        if (is_blank<T>(entries[d])) entries[d] = look(exchange, indices[d]);
+        if (is_unwritten<T>(entries[d])) entries[d] = read_entry(exchange, indices[d]);
       }
     }
     UNROLL
@@ -148,10 +158,10 @@ INLINE T collect(Exchange<T> exchange, constant ReductionShape& reduction, uint 
   return reduce(total, team, memory);
 }
 
-// An atomic maximum, by which any thread can tell the others something before a barrier.
-INLINE void raise_to(threadgroup uint* word, uint value) {
-#ifdef JAXMPS_RAISES
-  compat::raise_to(word, value);
+// An atomic maximum. Any thread can use it to pass a flag to the others before a barrier.
+INLINE void threadgroup_atomic_max(threadgroup uint* word, uint value) {
+#ifdef JAXMPS_THREADGROUP_ATOMIC_MAX
+  compat::threadgroup_atomic_max(word, value);
 #else
   metal::atomic_fetch_max_explicit((threadgroup metal::atomic_uint*)word, value,
                                    metal::memory_order_relaxed);

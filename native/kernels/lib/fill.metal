@@ -1,11 +1,11 @@
-// Gives every element of a buffer one value, whatever its dtype.
+// Sets every element of a buffer to one value, whatever its dtype.
 #include "library.h"
 
 struct FillParams {
   ulong bytes;
   ulong pattern;  // the value's bits, repeated to eight bytes
-  uint threads;   // in a threadgroup
-  uint words;     // of eight bytes, for each thread
+  uint threads;   // in each threadgroup
+  uint words;     // how many 8-byte words each thread writes
 };
 
 // Each item must be aligned to eight bytes.
@@ -18,6 +18,7 @@ kernel void fill(constant FillParams& p [[buffer(0)]], device uchar* buffer [[bu
   for (ulong word = start + thread_index; word < limit; word += p.threads) {
     ((device ulong*)buffer)[word] = p.pattern;
   }
+  // One thread writes the bytes after the last whole word.
   if (threadgroup_position.x != 0 || thread_index != 0) return;
   for (ulong byte = p.bytes / 8 * 8; byte < p.bytes; ++byte) {
     buffer[byte] = uchar(p.pattern >> (byte % 8 * 8));

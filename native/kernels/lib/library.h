@@ -1,7 +1,7 @@
-// All that the kernels take from Metal's library.
+// Everything that the kernels use from Metal's standard library.
 //
-// Each translator puts the kernels in a namespace of their own, and nothing else of `metal` is
-// visible there. So no name that Apple has, or adds, can clash with one of ours.
+// Every translation puts the kernels in a namespace of their own, where only these names from
+// `metal` are visible. So no other name of Apple's, present or future, can clash with one of ours.
 #pragma once
 
 #include <metal_stdlib>

@@ -1,47 +1,48 @@
-// Count, mean and centred sum of squares, merged so that nothing large is ever subtracted.
+// The count, mean and centred sum of squares of some elements. Two sets of moments merge without
+// ever subtracting two large numbers (Chan's parallel variance algorithm).
 #pragma once
 
 #include "team.h"
 
-// The mean is pivot + offset, where the pivot is one of the elements: a large mean in one number
-// would round away what merging adds to it.
+// The mean is pivot + offset, where the pivot is close to the elements. If a large mean were kept
+// in one number, the small corrections from merging would be rounded away.
 struct Moments {
   real count;
   real pivot;
   real offset;
-  real squares;
+  real squares;  // sum((x - mean)^2)
 };
 
 INLINE Moments combine(Moments a, Moments b) {
   const real count = a.count + b.count;
   const real weight = fast::divide(b.count, max(count, real(1)));
-  const real gap = (b.pivot - a.pivot) + (b.offset - a.offset);
-  const Moments both = {count, a.pivot, fma(gap, weight, a.offset),
-                        a.squares + b.squares + gap * (gap * (a.count * weight))};
+  const real delta = (b.pivot - a.pivot) + (b.offset - a.offset);
+  const Moments both = {count, a.pivot, fma(delta, weight, a.offset),
+                        a.squares + b.squares + delta * (delta * (a.count * weight))};
   return a.count == 0 ? b : both;
 }
 
-// Moments that take in one part after another, with compensated sums.
-struct MomentsChain {
+// Accumulates any number of partial moments, one after another, with compensated sums.
+struct MomentsAccumulator {
   uint count;
   real pivot;
-  Total offset;
-  Total squares;
+  CompensatedSum offset;
+  CompensatedSum squares;
 };
 
-INLINE void add(thread MomentsChain& chain, Moments next) {
+INLINE void add(thread MomentsAccumulator& accumulator, Moments next) {
   if (next.count == 0) return;
-  if (chain.count == 0) chain.pivot = next.pivot;
-  const real before = real(chain.count);
-  chain.count += uint(next.count);
-  const real weight = fast::divide(next.count, real(chain.count));
-  const real gap =
-      (next.pivot - chain.pivot) + (next.offset - chain.offset.sum) - chain.offset.error;
-  add(chain.offset, gap * weight);
-  add(chain.squares, next.squares + gap * (gap * (before * weight)));
+  if (accumulator.count == 0) accumulator.pivot = next.pivot;
+  const real before = real(accumulator.count);
+  accumulator.count += uint(next.count);
+  const real weight = fast::divide(next.count, real(accumulator.count));
+  const real delta = (next.pivot - accumulator.pivot) + (next.offset - accumulator.offset.sum) -
+                     accumulator.offset.error;
+  add(accumulator.offset, delta * weight);
+  add(accumulator.squares, next.squares + delta * (delta * (before * weight)));
 }
 
-// A float holds only 24 bits of a count, so the exact one travels beside it.
+// A float holds only 24 bits of a count, so the exact count is kept as an integer too.
 struct CountedMoments {
   Moments moments;
   uint count;
@@ -51,35 +52,36 @@ INLINE CountedMoments combine(CountedMoments a, CountedMoments b) {
   return CountedMoments{combine(a.moments, b.moments), a.count + b.count};
 }
 
-INLINE CountedMoments value_of(MomentsChain chain) {
-  const Moments moments = {real(chain.count), chain.pivot, value_of(chain.offset),
-                           value_of(chain.squares)};
-  return CountedMoments{moments, chain.count};
+INLINE CountedMoments value_of(MomentsAccumulator accumulator) {
+  const Moments moments = {real(accumulator.count), accumulator.pivot, value_of(accumulator.offset),
+                           value_of(accumulator.squares)};
+  return CountedMoments{moments, accumulator.count};
 }
 
-// Whether an infinite element makes a statistic infinite or NaN would depend on the order, and an
-// infinite variance would silently normalise everything to 0.
+// Turns an infinite statistic into NaN. Otherwise the order of merging would decide which of the
+// two an infinite element gives, and an infinite variance would silently normalise everything to 0.
 INLINE real finite_or_nan(real value) { return isfinite(value) ? value : real(NAN); }
 
-// A sum of squares that overflows is taken again, of the elements times this.
+// If a sum of squares overflows, it is computed again from the elements multiplied by this factor.
 #define SHRINK real(0x1p-80)
 
 // A variance that overflows is stored as minus the standard deviation, which always fits. Such a
-// number is below this one. jaxmps/_ops/norm/statistics.py follows the same convention.
+// stored value is below OVERFLOW_MARK. The Python code in jaxmps/_ops/norm follows the same
+// convention.
 #define OVERFLOW_MARK real(-0x1p63)
 
-// The variance to store, given that of the elements times SHRINK.
+// Returns the variance to store, given the variance of the elements times SHRINK.
 INLINE real unshrunk_variance(real shrunk) {
   const real variance = shrunk * (1 / SHRINK) * (1 / SHRINK);
   return isfinite(variance) ? variance : finite_or_nan(-(shrunk * rsqrt(shrunk)) * (1 / SHRINK));
 }
 
-// The variance of the elements times `unit`, given the stored one.
+// Returns the variance of the elements times `unit`, given their stored variance.
 INLINE real scaled_variance(real stored, real unit) {
   return stored * unit * (stored < OVERFLOW_MARK ? stored * unit : unit);
 }
 
-// One over the standard deviation, given the stored variance.
+// Returns rstd = 1 / sqrt(variance + epsilon), given the stored variance.
 INLINE real rstd_of(real stored, real epsilon, real overflow_mark) {
   const bool is_deviation = stored < overflow_mark;
   const real root = rsqrt(is_deviation ? -stored : stored + epsilon);

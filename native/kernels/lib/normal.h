@@ -1,10 +1,10 @@
-// The standard normal distribution. Metal has no error function.
+// The standard normal distribution, for the exact GELU. Metal has no erf.
 #pragma once
 
 #include "pack.h"
 
 struct Normal {
-  real below;  // the probability
+  real cdf;
   real density;
 };
 
@@ -48,7 +48,7 @@ INLINE Normal standard_normal(real z) {
     p = fma(p, u, real(0.15197416049296986));
     p = fma(p, u, real(0.18882128260393766));
   }
-  const real bell = exp_nonpositive(real(-0.5) * z * z);
-  const real tail = bell * (t * p);
-  return Normal{z < 0 ? tail : 1 - tail, bell * real(0.3989422804014327)};
+  const real gaussian = exp_nonpositive(real(-0.5) * z * z);
+  const real tail = gaussian * (t * p);
+  return Normal{z < 0 ? tail : 1 - tail, gaussian * real(0.3989422804014327)};
 }

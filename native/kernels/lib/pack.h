@@ -1,5 +1,6 @@
-// A pack is the elements that one thread holds at a time; a span says where they are in memory.
-// docs/writing-kernels.md has pictures and a glossary.
+// Packs and spans, which all the kernels are written in. A pack is the elements that one thread
+// holds at a time, and a span says where they are in memory. docs/writing-kernels.md has pictures
+// and a glossary.
 //
 // A launch defines REAL (the type of all arithmetic), PACK_SIZE (the most elements in a pack) and
 // LAYOUT (which elements a thread takes):
@@ -16,15 +17,16 @@
 
 typedef REAL real;
 
-// Options are uniform over a launch. GPUs compile them in, so the branches on them vanish; the
-// precompiled host kernels read them from the parameters.
+// Options are the same for a whole launch. GPU kernels are compiled with them as constants, which
+// removes the branches on them. The precompiled host kernels read them from the parameters.
 #ifdef FIXED_OPTIONS
 #define OPTIONS(p) {FIXED_OPTIONS}
 #else
 #define OPTIONS(p) (p).options
 #endif
 
-// Packs stay in registers only if everything that takes one is inlined and unrolled.
+// A pack stays in registers only if every function that takes it is inlined, and every loop over it
+// is unrolled.
 #define INLINE inline __attribute__((always_inline))
 
 #if defined(__GNUC__) && !defined(__clang__) && !defined(__CUDACC_RTC__)
@@ -37,7 +39,7 @@ typedef REAL real;
 #define KEEP_ROLLED _Pragma("unroll 1")
 #endif
 
-// A loop over the elements of a pack that a span fills.
+// Loops over the elements of a pack that the span covers.
 #if LAYOUT == SOLO
 #define EACH_ELEMENT(i, span) for (uint i = 0, count_ = (span).count; i < count_; ++i)
 #elif LAYOUT == ALIGNED
@@ -51,19 +53,21 @@ typedef REAL real;
     for (bool on_ = i < (span).count; on_; on_ = false)
 #endif
 
-// A GPU's memory stays busy only if a thread has several loads under way. A CPU prefetches instead.
+// How many steps LOAD_AHEAD loads at once. A GPU reaches its memory bandwidth only if each thread
+// has several loads in flight. A CPU prefetches instead.
 #define DEPTH(on_gpu) (LAYOUT == SOLO ? 1 : (on_gpu))
 
+// One run of the body of LOAD_AHEAD.
 struct Turn {
-  uint index;    // the loop's counter, which in the last round can pass its end
-  uint slot;     // below `depth`: where to keep what is loaded for this index
+  uint index;    // the loop counter; in the last round it can pass the end
+  uint slot;     // where to keep what is loaded for this index; less than `depth`
   bool loads;    // true on the first visit to the index, and false on the second
-  bool pending;  // lets a `for` declare the turn and run once
+  bool pending;  // lets a `for` statement declare the turn and run exactly once
 };
 
-// A loop from `begin` to `end` that loads ahead. It runs its body for `depth` indices with
-// `turn.loads` set, and then again for the same ones without. Once unrolled, that is `depth` loads
-// followed by `depth` uses, with no branch left on `turn.loads`.
+// A software-pipelined loop from `begin` to `end`. It runs its body for `depth` indices with
+// `turn.loads` set, and then again for the same indices without it. After unrolling, that is
+// `depth` loads followed by `depth` uses, and the branch on `turn.loads` is gone.
 // clang-format off
 #define LOAD_AHEAD(turn, begin, end, stride, depth)                                          \
   for (uint first_ = (begin); first_ < (end); first_ += (depth) * (stride))                  \
@@ -77,25 +81,25 @@ struct alignas(LAYOUT == SOLO ? 64 : sizeof(real)) Pack {
   real element[PACK_SIZE];
 };
 
-// An empty span has offset 0, so an ALIGNED thread may load it and need not branch.
+// An empty span has offset 0, so an ALIGNED thread can safely load it without a branch.
 struct Span {
   ulong offset;
   uint count;
   uint stride;
-  // Hints to a CPU: how many elements further on to prefetch, and to write past the cache.
+  // Hints for a CPU: how many elements ahead to prefetch, and whether stores bypass the cache.
   ulong ahead = 0;
   bool streams = false;
 };
 
-// Of the elements from `start` up to `limit`, those that thread `x` takes, when `across` threads
-// stand side by side and each takes at most `most`.
+// Returns thread `x`'s share of the elements from `start` to `limit`. There are `across` threads
+// side by side, and each takes at most `most` elements.
 INLINE Span span_of_thread(ulong start, ulong limit, uint x, uint across, uint most) {
   const uint stride = LAYOUT == STRIDED ? across : 1;
   const ulong offset = start + (LAYOUT == ALIGNED ? x * PACK_SIZE : x);
   if (offset >= limit) return Span{0, 0, stride};
   if (LAYOUT == ALIGNED) return Span{offset, PACK_SIZE, 1};
-  const uint room = uint(min(limit - offset, ulong(most * stride)));
-  return Span{offset, (room + stride - 1) / stride, stride};
+  const uint remaining = uint(min(limit - offset, ulong(most * stride)));
+  return Span{offset, (remaining + stride - 1) / stride, stride};
 }
 
 INLINE void fill(thread Pack& pack, Span span, real value) {
@@ -122,7 +126,7 @@ INLINE real sum_products(thread const Pack& left, thread const Pack& right, Span
 #endif
 }
 
-// NaN is passed over.
+// Ignores NaN.
 INLINE real max_elements(thread const Pack& pack, Span span, real at_least) {
 #if LAYOUT == SOLO
   return compat::max_elements(pack.element, span.count, at_least);
@@ -132,7 +136,7 @@ INLINE real max_elements(thread const Pack& pack, Span span, real at_least) {
 #endif
 }
 
-// exp(x) for x <= 0, or NaN.
+// exp(x), for x that is NaN or at most 0.
 INLINE real exp_nonpositive(real x) {
 #if LAYOUT == SOLO
   return compat::exp_nonpositive(x);
@@ -147,13 +151,14 @@ INLINE real times(real coefficient, real value) {
   return coefficient == 0 ? real(0) : product;
 }
 
-// The same for either factor, as in a product of derivatives.
+// A product that is 0 whenever either factor is. The chain rule uses it.
 INLINE real product_or_zero(real a, real b) {
   const real product = a * b;
   return (a == 0) | (b == 0) ? real(0) : product;
 }
 
-// log(sum), where `excess` is sum - 1 with the digits that rounding took from a sum near 1.
+// log(sum), accurate even for a sum near 1. `excess` is sum - 1, computed before the sum was
+// rounded.
 INLINE real log_near_one(real sum, real excess) {
   const real lost = excess - (sum - 1);
   return log(sum) + (fabs(excess) < real(0.5) ? lost : real(0));
@@ -161,7 +166,7 @@ INLINE real log_near_one(real sum, real excess) {
 
 INLINE real log_one_plus(real x) { return log_near_one(1 + x, x); }
 
-// GPUs divide 64-bit numbers slowly, and most indices are smaller.
+// a / b. GPUs divide 64-bit numbers slowly, and most indices fit in 32 bits.
 INLINE ulong quotient(ulong a, ulong b) {
   return ((a | b) >> 32) == 0 ? ulong(uint(a) / uint(b)) : a / b;
 }

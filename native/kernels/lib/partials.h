@@ -1,28 +1,28 @@
-// The second launch of a reduction. The first left partial results, one set for each slice of its
-// walk; here a team of threads merges those that belong to one output.
+// Helpers for the second launch of a reduction. The first launch wrote partial results, one set for
+// each slice of its walk. In the second, one team of threads merges those of each output.
 #pragma once
 
 #include "team.h"
 
-// Each block's partial results form a matrix in which an output owns `columns` adjacent columns.
+// Each block's partial results form a matrix, in which each output has `columns` adjacent columns.
 struct Partials {
   ulong size;  // per item
   uint blocks;
   uint outputs;  // per block
   uint rows;
   uint columns;
-  uint teams;  // in a threadgroup; adjacent threads are in different teams, and read adjacent data
+  uint teams;  // per threadgroup; adjacent threads are in different teams and read adjacent data
   uint team_size;
   uint team_outputs;  // adjacent outputs that a team takes: several on a CPU, one on a GPU
 };
 
-// What one team merges.
+// The partial results that one team merges.
 struct Gather {
   Team team;
-  ulong output;  // the first, counted through the blocks of one item
-  uint outputs;
-  ulong first;  // partial result
-  uint count;   // of partial results; 0 for a team with no output
+  ulong output;  // the index of its first output, counted through all blocks of one item
+  uint outputs;  // how many outputs it has
+  ulong first;   // the index of its first partial result
+  uint count;    // partial results per output; 0 for a team with no output
 };
 
 #define EACH_OUTPUT(i, gather) \
@@ -47,7 +47,8 @@ INLINE Gather gather_of(constant Partials& partials, uint3 threadgroup_position,
   return gather;
 }
 
-// Beyond the end this gives the last one, so that loads need not wait for a branch.
+// Returns the index of the k-th partial result. It clamps k, so that a load need not wait for a
+// bounds check.
 INLINE ulong partial_index(constant Partials& partials, thread const Gather& gather, uint k) {
   k = min(k, gather.count - 1);
   const uint row = partials.columns == 1 ? k : k / partials.columns;
@@ -61,13 +62,14 @@ struct OutputSums {
 };
 
 INLINE void add_to_element(thread Pack& sums, thread Pack& errors, uint i, real value) {
-  Total total = {sums.element[i], errors.element[i]};
+  CompensatedSum total = {sums.element[i], errors.element[i]};
   add(total, value);
   sums.element[i] = total.sum;
   errors.element[i] = total.error;
 }
 
-// The sums of each output's partial results in two arrays, for every member of its team.
+// Sums each output's partial results, in two arrays at once. Every member of the team gets the
+// sums.
 INLINE void sum_both(thread OutputSums& sums, device const real* first, device const real* second,
                      constant Partials& partials, thread const Gather& gather,
                      threadgroup real* memory) {
@@ -77,6 +79,8 @@ INLINE void sum_both(thread OutputSums& sums, device const real* first, device c
     sums.first.element[i] = sums.second.element[i] = errors.first.element[i] =
         errors.second.element[i] = 0;
   }
+
+  // Each thread sums its share of the partial results, with compensation.
   OutputSums slots[depth];
   LOAD_AHEAD (turn, gather.team.member, gather.count, gather.team.size, depth) {
     thread OutputSums& loaded = slots[turn.slot];
@@ -93,9 +97,11 @@ INLINE void sum_both(thread OutputSums& sums, device const real* first, device c
       }
     }
   }
+
+  // Reduce over the team.
   EACH_OUTPUT (i, gather) {
-    const Sums own = {value_of(Total{sums.first.element[i], errors.first.element[i]}),
-                      value_of(Total{sums.second.element[i], errors.second.element[i]})};
+    const Sums own = {value_of(CompensatedSum{sums.first.element[i], errors.first.element[i]}),
+                      value_of(CompensatedSum{sums.second.element[i], errors.second.element[i]})};
     const Sums total = reduce(own, gather.team, memory);
     sums.first.element[i] = total.first;
     sums.second.element[i] = total.second;

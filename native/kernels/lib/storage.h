@@ -1,9 +1,9 @@
-// Moves packs between memory, where they have any dtype, and a thread, where they are `real`.
+// Loads and stores of packs. Elements have any dtype in memory, and are `real` in a thread.
 #pragma once
 
 #include "pack.h"
 
-// kReal is how a float64 launch names float64, which Metal does not have.
+// kReal is the launch's `real`. It is the only name for float64, which Metal does not have.
 enum Dtype : uint { kAbsent, kFloat, kHalf, kBfloat, kReal, kBool };
 
 INLINE uint bytes_of(uint dtype) {
@@ -17,19 +17,19 @@ INLINE uint bytes_of(uint dtype) {
   }
 }
 
-// A parameter struct's `shared` has a flag for each input of which one copy may serve all items.
-// CUDA compiles the flags in, a bit for each, since separate offsets would cost registers. Metal
-// cannot: it compiles a kernel before the flags are known.
+// The `shared` field of a parameter struct has a flag for each input, set if all items read the
+// same copy of it. CUDA compiles the flags in as bits, because a separate offset for each input
+// would cost registers. Metal cannot, because it compiles a kernel before the flags are known.
 #ifdef FIXED_SHARED
 #define IS_SHARED(p, input) (FIXED_SHARED >> (&(p).shared.input - (constant uint*)&(p).shared) & 1)
 #else
 #define IS_SHARED(p, input) (p).shared.input
 #endif
 
-// The item whose data to read from an input.
+// The item to read from an input: 0 if the input is shared.
 #define ITEM_IN(p, input, item) (IS_SHARED(p, input) != 0 ? 0u : (item))
 
-// An array to read, and one to write.
+// A Source is an array to read, and a Sink is an array to write.
 struct Source {
   device const uchar* data;
   uint dtype;
@@ -38,7 +38,8 @@ struct Source {
 struct Sink {
   device uchar* data;
   uint dtype;
-  bool retires = false;  // a hint to a GPU: its cache holds something more useful than this
+  bool evict_first =
+      false;  // a hint for a GPU: evict these stores before anything else in the cache
 };
 
 INLINE Source source(device const uchar* data, uint dtype, ulong first) {
@@ -53,7 +54,7 @@ INLINE Sink sink(device uchar* data, uint dtype, ulong first) {
 
 INLINE Sink sink(device real* data) { return Sink{(device uchar*)data, kReal}; }
 
-// bfloat is kept as its bits, since not every Metal device has the type.
+// bfloat is handled as raw bits, because not every Metal device has the type.
 INLINE real from_bfloat(uint bits) { return as_type<float>(bits << 16); }
 INLINE real from_half(uint bits) { return float(as_type<half>(ushort(bits))); }
 INLINE uint to_half(real value) { return as_type<ushort>(half(float(value))); }
@@ -68,6 +69,7 @@ INLINE uint to_bfloat(real value) {
 #endif
 }
 
+// Packs two values into one word, as half or bfloat.
 INLINE uint to_pair(real low, real high, uint dtype) {
   if (dtype == kHalf) return to_half(low) | (to_half(high) << 16);
 #ifdef JAXMPS_BFLOAT_PAIRS
@@ -77,7 +79,7 @@ INLINE uint to_pair(real low, real high, uint dtype) {
 #endif
 }
 
-// Gives the elements the values that storing them in that dtype would.
+// Rounds the elements as storing them in that dtype would.
 INLINE void round_to(thread Pack& pack, uint dtype, Span span) {
   if (dtype == kHalf) {
     EACH_ELEMENT (i, span) pack.element[i] = from_half(to_half(pack.element[i]));
@@ -88,8 +90,8 @@ INLINE void round_to(thread Pack& pack, uint dtype, Span span) {
   }
 }
 
-// Reads and writes of one element. Only Metal can overload on the address space, so a macro makes
-// a pair of functions for each.
+// Defines functions that read and write one element. Only Metal can overload on the address space,
+// so each address space gets its own names.
 #define ELEMENT_ACCESS(space, read_element, write_element)                            \
   INLINE real read_element(space const uchar* data, uint dtype, ulong index) {        \
     switch (dtype) {                                                                  \
@@ -117,14 +119,15 @@ INLINE void write(Sink to, ulong index, real value) {
   write_element(to.data, to.dtype, index, value);
 }
 
-// A block that one or two instructions move.
+// A block of memory that one or two instructions can load or store.
 template <typename T, uint N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Wide {
   T part[N];
 };
 
-// Every wide read of an input comes here. MLX passes a slice as an offset into its parent, so there
-// an input is aligned only to its elements, and they are read one by one, as MLX's kernels do.
+// Every wide read of an input must use this function. MLX passes a slice as an offset into its
+// parent array, so on jax-mps an input is aligned only to its element size. There the elements are
+// read one by one, as in MLX's own kernels.
 template <typename T, uint N>
 INLINE Wide<T, N> read_wide(device const uchar* first, uint element_bytes) {
 #ifdef JAXMPS_UNALIGNED_INPUTS
@@ -160,8 +163,8 @@ INLINE Wide<T, N> load_wide(Source from, Span span) {
 template <typename T, uint N>
 INLINE void store_wide(Sink to, Span span, Wide<T, N> block) {
   device uchar* first = to.data + span.offset * bytes_of(to.dtype);
-#ifdef JAXMPS_RETIRING_STORES
-  if (to.retires && sizeof(block) == 16) return compat::store_and_retire(first, &block);
+#ifdef JAXMPS_EVICT_FIRST_STORES
+  if (to.evict_first && sizeof(block) == 16) return compat::store_evict_first(first, &block);
 #endif
   *(device Wide<T, N>*)first = block;
 }
@@ -207,8 +210,8 @@ INLINE void store(Sink to, Span span, thread const Pack& pack) {
 
 #elif LAYOUT == STRIDED
 
-// Beyond the span this reads its first element again. A branch around each load would make it wait
-// for the one before.
+// Past the end of the span, this reads the first element again. A branch around each load would
+// make it wait for the previous one.
 INLINE void load(thread Pack& pack, Source from, Span span) {
   device const uchar* first = from.data + span.offset * bytes_of(from.dtype);
   UNROLL

@@ -1,12 +1,14 @@
-// Loads and stores for a CPU's wide packs. Part of storage.h.
+// The loads and stores of the SOLO layout, for a CPU's wide packs. Only storage.h includes this
+// file.
 #pragma once
 
-// float32 elements in a cache line.
+// The number of float32 elements in a cache line.
 #define LINE_ELEMENTS 16
 
 INLINE bool is_real(uint dtype) { return dtype == kReal || (dtype == kFloat && sizeof(real) == 4); }
 
-// Runs a loop over a span with the dtype, and a stride of 1, known to the compiler.
+// Loops over a span. There is a copy of the loop for each dtype and for a stride of 1, so that the
+// compiler can vectorise it.
 #define EACH_STORED_ELEMENT(dtype, span, statement)                     \
   switch (dtype) {                                                      \
     case kFloat: EACH_STRIDED_ELEMENT(kFloat, span, statement) break;   \
@@ -22,7 +24,7 @@ INLINE bool is_real(uint dtype) { return dtype == kReal || (dtype == kFloat && s
     EACH_ELEMENT (i, span) statement(dtype, (span).offset + ulong(i) * (span).stride); \
   }
 
-// These hold a loop for every dtype, so the kernels share one copy.
+// The next two functions contain a loop for every dtype, so all kernels share one copy of them.
 #define OUT_OF_LINE inline __attribute__((noinline))
 
 OUT_OF_LINE void load_elements(thread real* __restrict elements, Source from, ulong offset,
@@ -59,11 +61,12 @@ INLINE void load(thread Pack& pack, Source from, Span span) {
   load_elements(pack.element, from, span.offset, span.count, span.stride);
 }
 
-// The elements where they are, if those already are whole cache lines of `real`.
+// Returns the elements in place, without a copy, if they are whole cache lines of `real`. Otherwise
+// loads them into `spare`.
 INLINE thread const Pack& borrow(thread Pack& spare, Source from, Span span) {
   device const uchar* first = from.data + span.offset * sizeof(real);
-  const bool is_lined = (ulong(first) % alignof(Pack) | span.count % LINE_ELEMENTS) == 0;
-  if (is_real(from.dtype) && span.stride == 1 && is_lined) return *(thread const Pack*)first;
+  const bool is_whole_lines = (ulong(first) % alignof(Pack) | span.count % LINE_ELEMENTS) == 0;
+  if (is_real(from.dtype) && span.stride == 1 && is_whole_lines) return *(thread const Pack*)first;
   load(spare, from, span);
   return spare;
 }

@@ -1,4 +1,5 @@
-// Finishes sums from their partial results.
+// The second launch of a sum. It adds up the partial results that another kernel wrote, for one or
+// two arrays, and stores the totals in their final dtypes.
 #include "partials.h"
 #include "storage.h"
 

@@ -1,15 +1,16 @@
-// Sums over a team with two barriers, whatever its size, for kernels that reduce at every step.
+// Sums over a team that take only two barriers, whatever the team's size. They are for kernels that
+// reduce at every step.
 #pragma once
 
 #include "storage.h"
 
 #define MOST_SUMS 3
 
-// `size` adjacent threads: one, or a multiple of four.
+// A team of `size` adjacent threads. `size` is 1 or a multiple of 4.
 struct SummingTeam {
   uint thread_index;  // in the threadgroup
-  uint threads;       // likewise
-  uint number;        // of the team in its threadgroup
+  uint threads;       // in the threadgroup
+  uint number;        // the team's index in its threadgroup
   uint member;
   uint size;
 };
@@ -18,12 +19,12 @@ struct TeamSums {
   real of[MOST_SUMS];
 };
 
-// The sum of blocks `first`, `first + stride` and so on below `end`, each of four numbers.
+// Sums the blocks `first`, `first + stride` and so on, up to `end`. Each block is four numbers.
 INLINE real sum_quads(threadgroup const real* values, uint first, uint stride, uint end) {
   Wide<real, 4> total = ((threadgroup const Wide<real, 4>*)values)[first];
-  for (uint gap = stride; gap < end; gap += stride) {
-    if (end % stride != 0 && first + gap >= end) continue;
-    const Wide<real, 4> next = ((threadgroup const Wide<real, 4>*)values)[first + gap];
+  for (uint distance = stride; distance < end; distance += stride) {
+    if (end % stride != 0 && first + distance >= end) continue;
+    const Wide<real, 4> next = ((threadgroup const Wide<real, 4>*)values)[first + distance];
     UNROLL
     for (uint i = 0; i < 4; ++i) total.part[i] += next.part[i];
   }
@@ -31,11 +32,12 @@ INLINE real sum_quads(threadgroup const real* values, uint first, uint stride, u
 }
 
 // Replaces the first `used` numbers with their sums over the team. Every thread of the threadgroup
-// must call this. `memory` holds four numbers for each, and the next call may follow at once.
+// must call this. `memory` must have room for four numbers per thread. No barrier is needed before
+// the next call.
 INLINE void sum_over_team(thread TeamSums& sums, uint used, SummingTeam team,
                           threadgroup real* memory) {
   if (LAYOUT == SOLO || team.size == 1) return;
-  // A few members sum a part each, and then every member sums the parts.
+  // A few members each sum one part of the values, and then every member sums those parts.
   const uint parts = team.size >= 256 ? 8 : team.size >= 32 ? 4 : 1;
   threadgroup real* part_sums = memory + MOST_SUMS * (team.threads + team.number * parts);
   UNROLL

@@ -1,14 +1,16 @@
-// A GPU's threadgroup can hold its whole slice of a walk, and go over it several times.
+// Held tiles: on a GPU, a threadgroup copies its whole slice of a walk into threadgroup memory, and
+// can then read it several times without going back to device memory.
 //
-// The layout is ALIGNED: narrow loads would be too few at a time to keep the memory busy.
-// A cell is what such a tile has one sum for: a column in a column walk, and a plane in a planar
-// one.
+// The layout is always ALIGNED, because narrow loads would have too few bytes in flight to reach
+// the memory bandwidth. A tile has one sum for each cell. A cell is a column in a column walk, and
+// a plane in a planar walk.
 #pragma once
 
 #include "cluster_reduce.h"
 #include "walk.h"
 
-// One array's elements, as they were stored. A thread touches only its own, so it needs no barrier.
+// A tile's copy of one array, in the array's own dtype. Each thread reads only the elements that it
+// copied, so no barrier is needed.
 struct Held {
   threadgroup uchar* data;
   uint dtype;
@@ -21,13 +23,13 @@ INLINE Wide<T, N> load_wide(Held from, Span span) {
   return ((threadgroup const Wide<T, N>*)from.data)[uint(span.offset)];
 }
 
-// The copy is complete after `await_held`.
+// Starts copying this thread's steps into threadgroup memory. `await_held` waits for the copy.
 INLINE void hold(Held to, Source from, constant Walk& walk, thread const Place& at) {
   const uint bytes = PACK_SIZE * bytes_of(to.dtype);
   device const uchar* first = from.data + at.first * bytes_of(to.dtype);
   threadgroup uchar* place = to.data + to.thread_index * bytes;
   for (uint k = 0; k < at.steps; ++k) {
-#ifdef JAXMPS_BACKGROUND_COPIES
+#ifdef JAXMPS_ASYNC_COPIES
     compat::start_copy(place, first, bytes);
 #else
     typedef Wide<uint, 2> Block;
@@ -45,12 +47,12 @@ INLINE void load_step(thread Pack& pack, Held from, Span span, uint k) {
 }
 
 INLINE void await_held() {
-#ifdef JAXMPS_BACKGROUND_COPIES
+#ifdef JAXMPS_ASYNC_COPIES
   compat::await_copies();
 #endif
 }
 
-// Fetches a thread's steps into the cache. Each element has that many bits.
+// Prefetches this thread's steps into the cache. `bits` is the size of an element.
 INLINE void prefetch_steps(device const uchar* data, uint bits, constant Walk& walk,
                            thread const Place& at) {
 #ifdef JAXMPS_PREFETCHES
@@ -61,7 +63,8 @@ INLINE void prefetch_steps(device const uchar* data, uint bits, constant Walk& w
 #endif
 }
 
-// Which threadgroup this is. The last come first, since what wrote the array left its end in cache.
+// A threadgroup, as a member of its cluster. Members are numbered from the end of the array,
+// because the kernel that wrote the array left its end in the cache.
 struct Member {
   uint item;
   uint cluster;
@@ -76,12 +79,12 @@ INLINE Member member_of(constant Tiling& tiling, constant Walk& walk, uint3 thre
   return Member{threadgroups.y - 1 - threadgroup_position.y, cluster, rank - cluster * members};
 }
 
-// What one member holds, and one thread's place in it.
+// The tile that one member holds, and this thread's place in it.
 struct Tile {
   Place at;
   uint first_cell;
   uint cells;
-  uint first_entry;  // on its cluster's exchange buffer
+  uint first_entry;  // in the cluster's exchange buffer
 };
 
 INLINE Tile tile_of(constant Tiling& tiling, constant Walk& walk, bool planar, Member member,
@@ -95,31 +98,32 @@ INLINE Tile tile_of(constant Tiling& tiling, constant Walk& walk, bool planar, M
               slice * tiling.cluster_cells + in_cluster * tiling.tile_cells};
 }
 
-// The number of the member that writes an entry.
-INLINE uint author_of(constant Tiling& tiling, uint entry) {
+// Returns the number of the member that writes an entry of the exchange buffer.
+INLINE uint writer_of(constant Tiling& tiling, uint entry) {
   return entry / tiling.cluster_cells * tiling.cluster_tiles +
          entry % tiling.cluster_cells / tiling.tile_cells;
 }
 
-// A thread has the same cells in every such loop, so it needs no barrier to read what it wrote.
+// Loops over this thread's cells. It has the same cells in every such loop, so it needs no barrier
+// to read what it wrote in an earlier one.
 #define EACH_CELL(c, tile, walk)                                             \
   KEEP_ROLLED                                                                \
   for (uint c = (tile).at.y * (walk).across + (tile).at.x; c < (tile).cells; \
        c += (walk).across * (walk).down)
 
-// How many elements a tile has in a cell.
+// Returns how many of the tile's elements are in cell `c`.
 INLINE uint count_in_cell(constant Walk& walk, thread const Tile& tile, uint c) {
   const uint along = small_quotient(tile.at.slice, walk.lines);
   const ulong start = along * walk.slice_pitch;
   if (tile.at.planar && walk.along_runs != 0)
     return uint(min(walk.slice_pitch, walk.inner - start));
-  const ulong room = min(walk.slice_pitch, walk.size - start), column = tile.first_cell + c;
-  if (!tile.at.planar) return uint(quotient(room + walk.row - 1 - column, walk.row));
+  const ulong remaining = min(walk.slice_pitch, walk.size - start), column = tile.first_cell + c;
+  if (!tile.at.planar) return uint(quotient(remaining + walk.row - 1 - column, walk.row));
   const ulong width = walk.across * walk.pack_elements, line = tile.at.slice - along * walk.lines;
-  return uint(quotient(room, walk.row) * min(width, walk.inner - line * width));
+  return uint(quotient(remaining, walk.row) * min(width, walk.inner - line * width));
 }
 
-// From an array with a number for each cell.
+// Loads a pack from an array that has one number for each cell.
 INLINE void load_cells(thread Pack& pack, threadgroup const real* cells, thread const Place& at) {
   if (at.planar) {
     fill(pack, at.span, cells[at.y]);
@@ -129,20 +133,22 @@ INLINE void load_cells(thread Pack& pack, threadgroup const real* cells, thread 
   }
 }
 
-// Adds up the threads' packs for each cell. Every thread must call it, and the next call may follow
-// at once. The numbers form a matrix, whose rows are first cut down to `lanes` numbers each.
+// Sums all threads' packs into one total for each cell. Every thread must call this, and no barrier
+// is needed before the next call.
 INLINE void sum_cells(threadgroup real* totals, thread const Pack& sums, constant Tiling& tiling,
                       constant Walk& walk, thread const Tile& tile, threadgroup real* work) {
   const bool planar = tile.at.planar;
   const uint threads = walk.across * walk.down, own = tile.at.y * walk.across + tile.at.x;
   const uint rows = planar ? walk.down : PACK_SIZE, width = planar ? walk.across : threads;
   threadgroup real* parts = work + rows * width;
+  // Write the threads' values into a matrix.
   if (planar) {
     work[own] = sum_elements(sums, tile.at.span);
   } else {
     EACH_ELEMENT (i, tile.at.span) work[i * threads + own] = sums.element[i];
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
+  // Reduce each row of the matrix to `lanes` numbers.
   KEEP_ROLLED
   for (uint n = own; n < rows * tiling.lanes; n += threads) {
     const uint row = n / tiling.lanes;
@@ -152,6 +158,7 @@ INLINE void sum_cells(threadgroup real* totals, thread const Pack& sums, constan
     parts[n] = total;
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
+  // Sum those that belong to each cell.
   EACH_CELL (c, tile, walk) {
     const uint row = planar ? c : c % PACK_SIZE;
     const uint first = planar ? 0 : c / PACK_SIZE;

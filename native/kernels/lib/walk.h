@@ -1,5 +1,5 @@
 // A walk says which elements each thread visits. docs/writing-kernels.md has pictures, and
-// jaxmps/_plan/geometry/ chooses the numbers.
+// jaxmps/_plan/geometry chooses the numbers.
 //
 // The array has the shape (blocks, outer, planes, inner). A plane is the elements that one result
 // of a reduction covers: all of `outer` and `inner`. It is a channel in a norm, and a row of
@@ -9,8 +9,8 @@
 // In a column walk a block is a matrix of `outer` rows. A thread keeps the same columns, and steps
 // down the rows.
 //
-// Either way a thread's steps are evenly spaced in memory. They are cut into slices, each with its
-// own threadgroups and partial results.
+// In both kinds, a thread's steps are evenly spaced in memory. They are cut into slices, and each
+// slice has its own threadgroups and its own partial results.
 #pragma once
 
 #include "storage.h"
@@ -22,7 +22,7 @@ struct Walk {
   ulong inner;
   ulong slice_pitch;  // elements from a slice's first step to the next slice's
   ulong step_pitch;   // elements from one step of a thread to its next
-  ulong ahead;        // how far beyond a span a CPU prefetches
+  ulong ahead;        // how many elements beyond a span a CPU prefetches
   uint blocks;
   uint planes;
   uint across;         // threads side by side in memory
@@ -31,10 +31,10 @@ struct Walk {
   uint tiles;          // threadgroups that together cover the planes, or one row
   uint lines;          // if planar: how many runs, or pieces of a run, are walked separately
   uint along_runs;     // if planar: steps go along a run, and not from run to run
-  uint slices;         // in all lines together
+  uint slices;         // the total over all lines
   uint slice_steps;
-  uint reversed;  // start at the end, which the pass before left in cache
-  uint streams;   // a CPU writes past the cache
+  uint reversed;  // start at the end of the array, which the previous launch left in the cache
+  uint streams;   // a CPU's stores bypass the cache
 };
 
 // Where one thread is in a walk.
@@ -43,10 +43,10 @@ struct Place {
   uint block;
   uint slice;
   uint tile;
-  uint x;       // below `across`
-  uint y;       // below `down`
+  uint x;       // less than `across`
+  uint y;       // less than `down`
   uint plane;   // if planar
-  Span span;    // of one step, counted from the start of a run or a row
+  Span span;    // one step's elements, counted from the start of a run or a row
   ulong first;  // the first step's first element, counted from the start of the item
   uint steps;
   uint last_count;  // elements in the last step, which can be short
@@ -55,7 +55,7 @@ struct Place {
   bool backwards;  // take the steps from last to first
 };
 
-// Most walks have one tile or one line, and a division costs a GPU twenty instructions.
+// a / b. Most walks have one tile or one line, and a division costs a GPU twenty instructions.
 INLINE uint small_quotient(uint a, uint b) { return b == 1 ? a : a / b; }
 
 INLINE Place place_in(constant Walk& walk, bool planar, uint item, uint block, uint slice,
@@ -72,6 +72,7 @@ INLINE Place place_in(constant Walk& walk, bool planar, uint item, uint block, u
   at.x = LAYOUT == SOLO ? 0 : thread_index - at.y * walk.across;
   at.plane = at.tile * walk.down + at.y;
 
+  // Find the elements of the first step.
   const ulong tile_size = walk.across * walk.pack_elements;
   ulong base = at.block * walk.size;
   ulong limit = base + walk.size;
@@ -92,20 +93,23 @@ INLINE Place place_in(constant Walk& walk, bool planar, uint item, uint block, u
   at.steps = at.last_count = 0;
   if (at.span.count == 0 || at.first >= limit) return at;
 
-  ulong later = walk.slice_steps - 1;
-  const ulong room = limit - at.first;
-  if (later * walk.step_pitch >= room) later = quotient(room - 1, walk.step_pitch);
-  at.steps = uint(later) + 1;
+  // Count the steps, and the elements of the last one.
+  ulong later_steps = walk.slice_steps - 1;
+  const ulong remaining = limit - at.first;
+  if (later_steps * walk.step_pitch >= remaining)
+    later_steps = quotient(remaining - 1, walk.step_pitch);
+  at.steps = uint(later_steps) + 1;
   at.last_count =
-      span_of_thread(later * walk.step_pitch, room, 0, walk.across, at.span.count).count;
+      span_of_thread(later_steps * walk.step_pitch, remaining, 0, walk.across, at.span.count).count;
   return at;
 }
 
+// Returns this thread's place, given its position in the grid.
 INLINE Place place_of(constant Walk& walk, bool planar, uint3 threadgroup_position,
                       uint3 threadgroups, uint thread_index) {
   uint number = threadgroup_position.x, item = threadgroup_position.y;
   if (walk.reversed != 0) {
-    // The pass before swept all items at once, so take the end of every item first.
+    // The previous launch went through all items at once, so start with the end of every item.
     const ulong rank = ulong(threadgroups.x) * threadgroups.y - 1 -
                        (ulong(threadgroup_position.y) * threadgroups.x + threadgroup_position.x);
     number = uint(threadgroups.y == 1 ? rank : quotient(rank, threadgroups.y));
@@ -117,7 +121,7 @@ INLINE Place place_of(constant Walk& walk, bool planar, uint3 threadgroup_positi
                   thread_index);
 }
 
-// The elements of this thread's k-th step; empty beyond its last.
+// Returns the elements of this thread's k-th step. The span is empty after the last step.
 INLINE Span span_at(constant Walk& walk, thread const Place& at, uint k) {
   const uint step = at.backwards ? at.steps - 1 - k : k;
   const uint count = LAYOUT != ALIGNED && step + 1 == at.steps ? at.last_count : at.span.count;
@@ -128,11 +132,12 @@ INLINE Span span_at(constant Walk& walk, thread const Place& at, uint k) {
   return span;
 }
 
-// `span` is that of step `k`. tile.h has the same for an array that the threadgroup holds.
+// Loads step `k`, whose span is `span`. tile.h overloads this for an array in threadgroup memory.
 INLINE void load_step(thread Pack& pack, Source from, Span span, uint) { load(pack, from, span); }
 
-// For a second pass over the same elements. A GPU starts where the first ended, which is likeliest
-// to be in cache. A CPU has them all there, and meanwhile fetches the next plane.
+// Prepares to read the same elements a second time. A GPU goes backwards, because what it read last
+// is most likely to be in the cache. A CPU has them all in the cache, so it prefetches the next
+// plane.
 INLINE void start_second_pass(constant Walk& walk, thread Place& at) {
   at.backwards = LAYOUT != SOLO;
   at.ahead = walk.inner;
@@ -142,7 +147,7 @@ INLINE Team team_of(constant Walk& walk, thread const Place& at) {
   return Team{at.y * walk.across + at.x, at.x, walk.across, 1};
 }
 
-// Whether this thread writes its plane's result, if planar.
+// In a planar walk, returns whether this thread writes its plane's result.
 INLINE bool is_team_leader(constant Walk& walk, thread const Place& at) {
   return at.x == 0 && at.plane < walk.planes;
 }
@@ -154,7 +159,7 @@ INLINE ulong first_partial(constant Walk& walk, thread const Place& at) {
   return (block * walk.slices + at.slice) * (at.planar ? walk.planes : walk.row);
 }
 
-// Lays a pack out in `memory` as row `y` of a matrix with this tile's columns.
+// Writes a pack to `memory` as part of row `y` of a matrix that has this tile's columns.
 INLINE void write_columns(threadgroup real* memory, thread const Pack& pack, constant Walk& walk,
                           thread const Place& at) {
   const uint first =
@@ -167,7 +172,8 @@ INLINE uint tile_columns(constant Walk& walk, thread const Place& at) {
   return uint(min(tile_size, walk.row - at.tile * tile_size));
 }
 
-// Adds up the threads' packs into this threadgroup's partial results. Every thread must call it.
+// Sums all threads' packs, and writes this threadgroup's partial results. Every thread must call
+// this.
 INLINE void store_partial_sums(device real* partials, thread const Pack& sums, constant Walk& walk,
                                thread const Place& at, threadgroup real* memory) {
   partials += first_partial(walk, at);

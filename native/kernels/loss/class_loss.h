@@ -1,20 +1,26 @@
-// The losses with one term per position, of predictions y shaped (outer, classes, inner).
+// Parameters and helpers for the losses over classes: softmax cross entropy and cosine distance.
+// The predictions y have the shape (outer, classes, inner). Each (outer, inner) pair is a position,
+// and gives one term of the loss.
 //
-// Softmax cross entropy, with a the smoothed label times the class weight, M = max(y) and
-// R = sum(exp(y - M)) - 1, which is the sum over the classes other than the largest:
+// For softmax cross entropy, let
+//   a = the smoothed label times the class weight; sum(a) is called `mass`
+//   M = max(y)
+//   R = sum(exp(y - M)) - 1, the sum over all classes but the largest, called `other_exps`
+// Then
 //   term = sum(a * (M - y)) + sum(a) * log(1 + R)
 //   dy = ((exp(y - M) * sum(a) - a) - a * R) / (1 + R)
-// M, R and sum(a) are saved apart. Their log-sum-exp would lose its logarithm beside a large M, and
-// 1 + R would lose a confident prediction's whole term and gradient.
+// The forward pass saves M, R and sum(a) separately. Saving the log-sum-exp instead would round
+// away log(1 + R) when M is large. Saving 1 + R would round away the whole term and gradient of a
+// confident prediction.
 //
-// A z-loss adds z * L^2 to the term, where L = M + log(1 + R). It and L's own cotangent each add a
-// multiple of the softmax to dy.
+// A z-loss adds z * L^2 to the term, where L = M + log(1 + R) is the log-sum-exp. The z-loss and
+// L's own cotangent each add a multiple of the softmax to dy.
 //
-// Cosine distance: term = 1 - sum(y * label).
+// For cosine distance, term = 1 - sum(y * label).
 #pragma once
 
 #include "../lib/broadcast.h"
-#include "../lib/upcoming.h"
+#include "../lib/prefetch.h"
 #include "../lib/walk.h"
 #include "soft_cap.h"
 
@@ -22,28 +28,28 @@
 #include "../lib/short_rows.h"
 #endif
 
-// A few long rows are each cut into slices, whose results a second launch merges.
+// If there are only a few long rows, one launch measures slices of them, and a second merges those.
 enum Phase : uint { kWholeRows, kMeasureSlices, kMergeSlices };
 
-// A position is one term: a row of classes. In the row kernels a team takes one position, and a
-// pack holds some of its classes. In the position kernels a pack holds one class of several
-// positions, and the thread steps through the classes.
+// There are two families of kernels. In the row kernels, for many adjacent classes, a team takes
+// one position and a pack holds some of its classes. In the position kernels, for all other shapes,
+// a pack holds one class of several positions, and the thread steps through the classes.
 struct LossOptions {
   uint cosine;
-  // Class indices, with neither smoothing nor class weights. The position kernels also need the
-  // gradient to be `is_plain`.
+  // The labels are class indices, with neither smoothing nor class weights. The position kernels
+  // also require `is_plain` to hold.
   uint one_hot;
   uint staged;      // position kernels on a GPU: rows pass through threadgroup memory
-  uint padded;      // staged rows have gaps between them, to avoid bank conflicts
+  uint padded;      // staged rows have padding between them, to avoid bank conflicts
   uint end_to_end;  // position kernels on a CPU: a pack holds whole rows
-  uint chained;     // forward: a thread sums its many steps along a row in parts
-  uint capped;
+  uint chained;     // forward: a thread has so many steps that it needs a RunningChain
+  uint capped;      // the logits have a soft cap
   uint has_z_loss;
-  uint sliced;       // these are only some of the classes, so an index may lie beyond them
-  uint has_padding;  // row kernels: the last classes only align the rows
+  uint sliced;       // y is a shard of the classes, so a label's index may lie outside it
+  uint has_padding;  // row kernels: the last classes are padding that aligns the rows
   uint ragged;       // row kernels: see `row_place`
   uint overhangs;    // if ragged: the last pack reaches beyond the array
-  uint phase;        // loss_rows
+  uint phase;        // for loss_rows: a Phase
   uint y_dtype;
   uint label_dtype;  // kAbsent for class indices
   uint class_weight_dtype;
@@ -52,7 +58,7 @@ struct LossOptions {
   uint weight_broadcast;
   uint cotangent_broadcast;
   uint has_logsumexp_cotangent;
-  uint summed;         // forward: write partial sums and counts in place of the terms
+  uint summed;         // forward: write partial sums and counts instead of the terms
   uint count_weights;  // forward: count only the positions that have a non-zero weight
   uint saves;          // forward: write M, R and, unless it is 1, sum(a)
   uint y_gradient;     // backward: which gradients to write
@@ -75,20 +81,20 @@ struct LossShared {
 struct LossParams {
   LossOptions options;
   Walk walk;
-  Broadcast class_weights;  // against the predictions
-  Broadcast weights;        // against the positions
+  Broadcast class_weights;  // how they broadcast to the predictions
+  Broadcast weights;        // how they broadcast to the positions
   ulong positions;
   ulong inner;
   uint classes;
-  uint unpadded_classes;  // without the padding
-  uint slices;            // of each row, unless the phase is kWholeRows
-  uint ignores;
+  uint unpadded_classes;
+  uint slices;   // slices in each row, unless the phase is kWholeRows
+  uint ignores;  // whether `ignore_index` applies
   int ignore_index;
   real smoothing;
-  real smoothed_floor;  // what smoothing gives each class
+  real smoothed_floor;  // what smoothing adds to each class's label
   real z_loss;
   SoftCap cap;
-  real out_of_range;  // added to the results of a position whose index is no class: NaN, or 0
+  real out_of_range;  // NaN or 0, added to the results of a position whose label is no class
   real largest_real;
   LossShared shared;
 };
@@ -156,9 +162,10 @@ INLINE void load_weights(thread Pack& weights, constant LossParams& p, LossOptio
   }
 }
 
-// Rows of any length can have wide loads. If they are ragged, a row's packs start at the boundary
-// before it, and so its first and last hold elements of its neighbours, which are then hidden. The
-// walk is over rows that are long enough for that.
+// Returns this thread's place in a row kernel. Rows are `ragged` if their length is not a multiple
+// of the pack size. They still get wide loads: a row's packs start at the aligned offset before it,
+// so its first and last packs include elements of the neighbouring rows, which are masked out. The
+// walk treats the rows as long enough to cover those packs.
 INLINE Place row_place(constant LossParams& p, LossOptions o, uint3 threadgroup_position,
                        uint3 threadgroups, uint thread_index) {
   Place at = place_of(p.walk, true, threadgroup_position, threadgroups, thread_index);
@@ -169,12 +176,14 @@ INLINE Place row_place(constant LossParams& p, LossOptions o, uint3 threadgroup_
   return at;
 }
 
+// Returns whether a wide load of the span would read past the end of the array.
 INLINE bool overhangs(Span span, constant LossParams& p, LossOptions o) {
   return LAYOUT == ALIGNED && o.overhangs != 0 && span.offset + PACK_SIZE > p.positions * p.classes;
 }
 
-// A load that stays within the array, and `finish_load` for the one pack that it gets wrong. In one
-// step, the branch would make each load wait for the one before.
+// `start_load` is a wide load that never leaves the array, and `finish_load` corrects the one pack
+// that overhangs its end. If they were one function, the branch would make each load wait for the
+// previous one.
 INLINE void start_load(thread Pack& pack, Source from, Span span, constant LossParams& p,
                        LossOptions o) {
   if (overhangs(span, p, o)) span.offset = 0;
@@ -191,10 +200,11 @@ INLINE void finish_load(thread Pack& pack, Source from, Span span, constant Loss
 struct Targets {
   Pack label;  // smoothed
   Pack class_weight;
-  Pack product;
+  Pack product;  // label * class_weight, which the formulas call a
 };
 
-// For class indices, the caller has put the one-hot values in `targets.label`.
+// Loads and smooths the labels, and applies the class weights. For class indices, the caller must
+// first put the one-hot values in `targets.label`.
 INLINE void load_targets(thread Targets& targets, constant LossParams& p, LossOptions o,
                          LossInputs in, Span span) {
   if (o.label_dtype != kAbsent) {
@@ -202,10 +212,10 @@ INLINE void load_targets(thread Targets& targets, constant LossParams& p, LossOp
     finish_load(targets.label, in.labels, span, p, o);
   }
   if (o.cosine != 0) return;
-  const real kept = 1 - p.smoothing;
+  const real label_scale = 1 - p.smoothing;
   EACH_ELEMENT (i, span) {
     targets.product.element[i] = targets.label.element[i] =
-        fma(targets.label.element[i], kept, p.smoothed_floor);
+        fma(targets.label.element[i], label_scale, p.smoothed_floor);
   }
   if (o.class_weight_dtype == kAbsent) return;
   load(targets.class_weight, in.class_weights, o.class_weight_broadcast, p.class_weights, span);
@@ -214,36 +224,38 @@ INLINE void load_targets(thread Targets& targets, constant LossParams& p, LossOp
   }
 }
 
-// Row kernels: the class of a span's first element. Before a ragged row's start, it wraps around.
+// For the row kernels: returns the class of a span's first element. Before the start of a ragged
+// row, the unsigned result wraps around, so it fails any test against the number of classes.
 INLINE uint first_class(constant LossParams& p, thread const Place& at, Span span) {
   return uint(span.offset - ulong(at.plane) * p.classes);
 }
 
-// The one-hot value of a span's element `i`.
+// Returns the one-hot label of a span's element `i`.
 INLINE real is_class(uint first, uint i, Span span, int index) {
   return first + (LAYOUT == STRIDED ? i * span.stride : i) == uint(index) ? 1 : 0;
 }
 
-// Row kernels: whether a span has padding, or another row's elements.
-INLINE bool has_strays(Span span, uint first, constant LossParams& p, LossOptions o) {
+// For the row kernels: returns whether a span includes padding or another row's elements.
+INLINE bool has_out_of_row(Span span, uint first, constant LossParams& p, LossOptions o) {
   const bool is_within =
       first < p.unpadded_classes && first + span.count * span.stride <= p.unpadded_classes;
   return (o.has_padding | o.ragged) != 0 && !is_within;
 }
 
-INLINE void hide_strays(thread Pack& pack, real value, Span span, uint first,
-                        constant LossParams& p, LossOptions o) {
-  if (!has_strays(span, first, p, o)) return;
+// Replaces those elements with `value`.
+INLINE void mask_out_of_row(thread Pack& pack, real value, Span span, uint first,
+                            constant LossParams& p, LossOptions o) {
+  if (!has_out_of_row(span, first, p, o)) return;
   EACH_ELEMENT (i, span) {
     const uint c = first + (LAYOUT == STRIDED ? i * span.stride : i);
     pack.element[i] = c < p.unpadded_classes ? pack.element[i] : value;
   }
 }
 
-// Leaves other rows' elements alone.
+// Stores a pack without overwriting the elements of other rows.
 INLINE void store_in_row(Sink to, Span span, uint first, thread const Pack& pack,
                          constant LossParams& p, LossOptions o) {
-  if (LAYOUT != ALIGNED || o.ragged == 0 || !has_strays(span, first, p, o))
+  if (LAYOUT != ALIGNED || o.ragged == 0 || !has_out_of_row(span, first, p, o))
     return store(to, span, pack);
   to.data += span.offset * bytes_of(to.dtype);
   EACH_ELEMENT (i, span) {
@@ -251,8 +263,8 @@ INLINE void store_in_row(Sink to, Span span, uint first, thread const Pack& pack
   }
 }
 
-// Position kernels walk the positions, as (outer, inner) or, if inner is 1, as a single run.
-// This gives the elements of class 0 at a span of positions.
+// The position kernels walk the positions as (outer, inner), or as a single run if inner is 1. This
+// returns the elements of class 0 at a span of positions.
 INLINE Span first_elements(constant LossParams& p, thread const Place& at, Span positions) {
   Span elements = positions;
   if (p.inner == 1) {
@@ -265,12 +277,12 @@ INLINE Span first_elements(constant LossParams& p, thread const Place& at, Span 
 }
 
 #if LAYOUT == SOLO
-// Where in the pack a row's label is; within the row even for an index out of range.
+// Returns the index in the pack of a row's labelled class. A label that is out of range is clamped.
 INLINE uint label_in(Rows rows, uint row, thread const Indices& indices) {
   return row * rows.length + min(uint(indices.element[rows.first + row]), rows.length - 1);
 }
 
-// For class indices, puts in `label` the one-hot values of rows that lie end to end.
+// For class indices: fills `label` with the one-hot values of rows that lie end to end.
 INLINE void mark_classes(thread Pack& label, thread const Indices& indices, Rows rows) {
   fill(label, rows.span, 0);
   for (uint row = 0; row < rows.count; ++row) {
@@ -280,14 +292,14 @@ INLINE void mark_classes(thread Pack& label, thread const Indices& indices, Rows
 }
 #endif
 
-// Short rows that a threadgroup holds in its memory, so that device memory sees only wide,
-// adjacent accesses. Each thread has one row.
+// Short rows that a GPU's threadgroup stages in its own memory, so that all accesses to device
+// memory are wide and coalesced. Each thread then works on one row.
 struct Stage {
   threadgroup uchar* memory;
-  ulong first;  // byte, counted from the start of the buffer
+  ulong first;  // the byte offset in the device buffer
   uint bytes;
   uint row_bytes;
-  uint padding;  // after each row
+  uint padding;  // bytes after each row
 };
 
 INLINE Stage stage_of(constant LossParams& p, LossOptions o, thread const Place& at, uint item,
@@ -303,14 +315,15 @@ INLINE threadgroup uchar* staged_byte(Stage stage, uint byte) {
   return stage.memory + byte + (stage.padding != 0 ? byte / stage.row_bytes * stage.padding : 0);
 }
 
-// How much of the stage can move in blocks of 16 bytes.
+// Returns how many of the stage's bytes can be copied in blocks of 16.
 INLINE uint wide_bytes(Stage stage) { return stage.first % 16 == 0 ? stage.bytes / 16 * 16 : 0; }
 
+// Copies the rows into threadgroup memory. Every thread must call this.
 INLINE void stage_in(Stage stage, Source all_items, uint thread_index, uint threads) {
   typedef Wide<uint, 4> Block;
   const uint wide = wide_bytes(stage), element_bytes = bytes_of(all_items.dtype);
   device const uchar* from = all_items.data + stage.first;
-  // The step before may still be reading its rows.
+  // The previous step may still be reading its rows.
   threadgroup_barrier(mem_flags::mem_threadgroup);
   const uint depth = DEPTH(3);
   Block blocks[depth];
@@ -327,6 +340,7 @@ INLINE void stage_in(Stage stage, Source all_items, uint thread_index, uint thre
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
+// Copies the rows back to device memory. Every thread must call this.
 INLINE void stage_out(Stage stage, device uchar* to, uint thread_index, uint threads) {
   typedef Wide<uint, 4> Block;
   const uint wide = wide_bytes(stage);
@@ -348,19 +362,19 @@ INLINE real staged_class(Stage stage, LossOptions o, uint row, uint c) {
   return read_staged(staged_row(stage, row), o.y_dtype, c);
 }
 
-// Position kernels: class `c` of this thread's positions.
+// For the position kernels: returns the span of class `c` at this thread's positions.
 INLINE Span class_span(constant LossParams& p, Span elements, uint c) {
   elements.offset += c * p.inner;
 #if LAYOUT == SOLO
-  // Two classes on, which may be at the next positions. Planes tend to share cache sets, so more
-  // of them in flight would push each other out.
+  // Prefetch two classes ahead, which may be at the next positions. The classes' planes tend to
+  // share cache sets, so more of them in flight would evict each other.
   const uint later = c + 2 < p.classes ? c + 2 : (c + 2) % p.classes;
   elements.ahead = (ulong(later) - c) * p.inner + (c + 2 < p.classes ? 0 : elements.count);
 #endif
   return elements;
 }
 
-// While a CPU takes short rows a class at a time, it fetches the rows that come next.
+// While a CPU reads short rows one class at a time, this prefetches the rows that come next.
 INLINE void prefetch_rows(Source array, constant LossParams& p, Span elements, uint c) {
 #if LAYOUT == SOLO
   if (p.inner != 1) return;

@@ -1,5 +1,8 @@
-// The backward pass of softmax cross entropy and cosine distance. It is elementwise, given the
-// numbers that the forward pass saved for each position.
+// The backward pass of softmax cross entropy and cosine distance. Given the numbers that the
+// forward pass saved for each position, it is elementwise. class_loss.h has the formulas.
+//
+//   loss_rows_backward        is for long rows of adjacent classes
+//   loss_positions_backward   is for short rows, and for classes that are not the last axis
 #include "gradients.h"
 
 struct SavedArrays {
@@ -22,7 +25,7 @@ INLINE SavedArrays saved_arrays(constant LossParams& p, LossOptions o, uint item
                      masses + ITEM_IN(p, masses, item) * p.positions};
 }
 
-// For a row kernel.
+// Reads one position's saved numbers, for the row kernel.
 INLINE SavedRow saved_row(ulong position, real weight, SavedArrays arrays, LossOptions o) {
   SavedRow row = {
       arrays.cotangent[o.cotangent_broadcast == kFull ? position : 0], 0, weight, 0, 0, 1};
@@ -35,7 +38,7 @@ INLINE SavedRow saved_row(ulong position, real weight, SavedArrays arrays, LossO
   return row;
 }
 
-// For a position kernel.
+// Loads the saved numbers of a span of positions, for the position kernel.
 INLINE void load_saved(thread Saved& saved, Span positions, SavedArrays arrays, LossOptions o) {
   if (o.cotangent_broadcast == kFull) {
     load(saved.factor, source(arrays.cotangent), positions);
@@ -53,7 +56,8 @@ INLINE void load_saved(thread Saved& saved, Span positions, SavedArrays arrays, 
   }
 }
 
-// The rest of Saved. It is a step of its own so that staging need not wait for those loads.
+// Derives the other fields of Saved. This is separate from `load_saved` so that staging can start
+// while those loads are in flight.
 INLINE void complete_saved(thread Saved& saved, thread const Pack& weights, Span positions,
                            thread const Indices& indices, constant LossParams& p, LossOptions o) {
   EACH_ELEMENT (i, positions) {
@@ -76,7 +80,7 @@ INLINE void complete_saved(thread Saved& saved, thread const Pack& weights, Span
       added.element[i] = scale_of(added.element[i], other_exps.element[i]);
   if (saves_masses(o)) {
     EACH_ELEMENT (i, positions)
-      other_exps.element[i] = others_if_labelled(other_exps.element[i], saved.mass.element[i]);
+      other_exps.element[i] = other_exps_if_labelled(other_exps.element[i], saved.mass.element[i]);
   } else if (o.one_hot == 0) {
     fill(saved.mass, positions, 1);
   }
@@ -84,6 +88,7 @@ INLINE void complete_saved(thread Saved& saved, thread const Pack& weights, Span
     saved.scale.element[i] = scale_of(saved.factor.element[i], other_exps.element[i]);
 }
 
+// Each team takes one row, or one slice of a row.
 kernel void loss_rows_backward(
     constant LossParams& p [[buffer(0)]], device const uchar* y [[buffer(1)]],
     device const uchar* labels [[buffer(2)]], device const uchar* class_weights [[buffer(3)]],
@@ -129,8 +134,8 @@ INLINE void differentiate_positions(Span elements, thread const Saved& saved,
     if (c >= p.classes) continue;
     const Span span = class_span(p, elements, c);
     if (o.one_hot != 0) {
-      Upcoming next = upcoming_step(in.y, span);
-      // GCC would not vectorise these as one loop.
+      Prefetcher next = prefetcher_for_step(in.y, span);
+      // GCC would not vectorise these two loops if they were one.
       EACH_ELEMENT_FETCHING (i, span, next)
         y.element[i] = exp_nonpositive(y.element[i] - saved.maximum.element[i]);
       EACH_ELEMENT (i, span) {
@@ -158,7 +163,8 @@ INLINE void differentiate_positions(Span elements, thread const Saved& saved,
   }
 }
 
-// The same for a row in threadgroup memory with one label, which is put right afterwards.
+// A faster path for a staged row with a one-hot label. It treats every class as unlabelled, and
+// then corrects the labelled one.
 INLINE void differentiate_staged_row(thread const Saved& saved, int index, Stage stage, uint row,
                                      constant LossParams& p, LossOptions o) {
   threadgroup uchar* memory = staged_row(stage, row);
@@ -178,7 +184,7 @@ INLINE void differentiate_staged_row(thread const Saved& saved, int index, Stage
 }
 
 #if LAYOUT == SOLO
-// The same, with the rows end to end in packs.
+// The path for short rows on a CPU, where one pack holds several whole rows.
 INLINE void differentiate_rows_end_to_end(Span positions, thread const Saved& saved,
                                           thread const Indices& indices, Sink dy,
                                           TargetGradients out, constant LossParams& p,
@@ -193,9 +199,9 @@ INLINE void differentiate_rows_end_to_end(Span positions, thread const Saved& sa
     if (o.cosine == 0) fill_rows(repeated.scale, saved.scale, rows);
     if (o.cosine == 0) fill_rows(repeated.maximum, saved.maximum, rows);
     if (o.one_hot != 0) {
-      // Only one element of each row needs R.
+      // Only the labelled element of each row needs R, so the others are done first.
       thread Pack& gradient = repeated.scale;
-      Upcoming next = upcoming_step(in.y, rows.span);
+      Prefetcher next = prefetcher_for_step(in.y, rows.span);
       EACH_ELEMENT_FETCHING (i, rows.span, next) {
         y.element[i] = exp_nonpositive(y.element[i] - repeated.maximum.element[i]);
         gradient.element[i] = times(repeated.scale.element[i], y.element[i]);
@@ -224,6 +230,7 @@ INLINE void differentiate_rows_end_to_end(Span positions, thread const Saved& sa
 }
 #endif
 
+// Each thread takes a pack of positions at each step, and goes through all their classes.
 kernel void loss_positions_backward(
     constant LossParams& p [[buffer(0)]], device const uchar* y [[buffer(1)]],
     device const uchar* labels [[buffer(2)]], device const uchar* class_weights [[buffer(3)]],
@@ -244,10 +251,12 @@ kernel void loss_positions_backward(
   const ulong before = at.item * p.positions * p.classes;
   const TargetGradients out = {sink(dlabels, o.label_dtype, before),
                                sink(dclass_weights, kReal, before)};
-  // Every thread takes every step, since staging has barriers.
+  // Every thread takes every step, even an empty one, because staging has barriers.
   for (uint k = 0; k < p.walk.slice_steps; ++k) {
     const Span positions = span_at(p.walk, at, k);
     const Stage stage = stage_of(p, o, at, ITEM_IN(p, y, at.item), k, memory);
+
+    // Load the positions' labels, weights and saved numbers, and stage their rows.
     Saved saved;
     Indices indices;
     Pack row_weights;
@@ -256,6 +265,8 @@ kernel void loss_positions_backward(
     load_saved(saved, positions, arrays, o);
     if (o.staged != 0) stage_in(stage, Source{y, o.y_dtype}, thread_index, p.walk.across);
     complete_saved(saved, row_weights, positions, indices, p, o);
+
+    // Write the gradients, in the way that suits the layout.
     const Sink to = sink(dy, o.y_dtype, before);
 #if LAYOUT == SOLO
     if (o.end_to_end != 0) {

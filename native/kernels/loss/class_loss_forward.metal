@@ -1,4 +1,11 @@
-// The forward pass of softmax cross entropy and cosine distance, in one read of the predictions.
+// The forward pass of softmax cross entropy and cosine distance. It reads the predictions once.
+// class_loss.h has the formulas.
+//
+//   loss_rows        is for long rows of adjacent classes, such as a language model's logits
+//   loss_positions   is for short rows, and for classes that are not the last axis
+//
+// Both write either each position's term or each threadgroup's sum of them. They can also save the
+// numbers that the backward pass needs.
 #include "terms.h"
 
 struct LossOutputs {
@@ -14,7 +21,7 @@ INLINE LossOutputs outputs_of(constant LossParams& p, uint item, device real* te
   return LossOutputs{terms + first, maxima + first, other_exps + first, masses + first};
 }
 
-// Each threadgroup leaves one partial sum and one partial count.
+// Writes the threadgroup's partial sum and partial count. Every thread must call this.
 INLINE void store_sums(Sums own, device real* sums, device real* counts, constant Walk& walk,
                        uint3 threadgroup_position, uint3 threadgroups, uint thread_index,
                        threadgroup real* memory) {
@@ -25,6 +32,7 @@ INLINE void store_sums(Sums own, device real* sums, device real* counts, constan
   counts[ulong(threadgroup_position.y) * threadgroups.x + threadgroup_position.x] = total.second;
 }
 
+// Each team takes one row, or one slice of a row.
 kernel void loss_rows(constant LossParams& p [[buffer(0)]], device const uchar* y [[buffer(1)]],
                       device const uchar* labels [[buffer(2)]],
                       device const uchar* class_weights [[buffer(3)]],
@@ -42,23 +50,27 @@ kernel void loss_rows(constant LossParams& p [[buffer(0)]], device const uchar* 
   const uint row = at.plane;
   const int label = at.steps != 0 ? index_at(in, o, row) : 0;
   slices += at.item * p.positions * p.slices;
+
+  // Reduce the row. If this is only a slice, a second launch merges the slices and goes on from
+  // here.
   const Running r = measure_row(at, label, p, o, in, slices, memory);
   if (o.phase == kMeasureSlices) {
     if (is_team_leader(p.walk, at)) slices[ulong(row) * p.slices + at.slice] = r;
     return;
   }
 
+  // One thread of each team computes the term, and saves what the backward pass needs.
   Sums own = {0, 0};
   if (is_team_leader(p.walk, at)) {
-    const Outcome outcome = conclude_row(r, label, weight_at(p, o, in, row), p, o);
+    const PositionResult result = finish_row(r, label, weight_at(p, o, in, row), p, o);
     const LossOutputs out = outputs_of(p, at.item, terms, maxima, other_exps, masses);
-    if (o.summed == 0) out.terms[row] = outcome.term;
+    if (o.summed == 0) out.terms[row] = result.term;
     if (o.saves != 0) {
       out.maxima[row] = r.maximum;
-      out.other_exps[row] = outcome.other_exps;
-      if (saves_masses(o)) out.masses[row] = outcome.mass;
+      out.other_exps[row] = result.other_exps;
+      if (saves_masses(o)) out.masses[row] = result.mass;
     }
-    own = Sums{outcome.term, outcome.divisor};
+    own = Sums{result.term, result.divisor};
   }
   if (o.summed != 0)
     store_sums(own, terms, counts, p.walk, threadgroup_position, threadgroups, thread_index,
@@ -71,8 +83,10 @@ struct Labels {
   Pack picked;  // if one_hot: the y of each label's class
 };
 
-INLINE void observe_class(thread RunningPacks& r, thread Labels& labels, thread const Pack& y,
-                          uint c, Span span, constant LossParams& p, LossOptions o, LossInputs in) {
+// Adds class `c` to the running sums of each of this thread's positions.
+INLINE void accumulate_class(thread RunningPacks& r, thread Labels& labels, thread const Pack& y,
+                             uint c, Span span, constant LossParams& p, LossOptions o,
+                             LossInputs in) {
   if (o.one_hot != 0) {
     EACH_ELEMENT (i, span) {
       const real value = y.element[i], before = labels.picked.element[i];
@@ -102,20 +116,21 @@ INLINE void observe_class(thread RunningPacks& r, thread Labels& labels, thread 
         r.weighted.element[i] += targets.class_weight.element[i] != 0 ? real(1) : real(0);
       }
   }
-  // One exponential serves both cases: a new maximum shrinks the sum, and any other y adds to it.
-  Upcoming next = upcoming_step(in.y, span);
+  // One exponential serves both cases: it rescales the sum if y is a new maximum, and is otherwise
+  // added to the sum.
+  Prefetcher next = prefetcher_for_step(in.y, span);
   EACH_ELEMENT_FETCHING (i, span, next) {
-    const real gap = y.element[i] - r.maximum.element[i];
-    const real small = exp_nonpositive(-fabs(gap));
-    r.other_exps.element[i] = fma(r.other_exps.element[i], gap > 0 ? small : real(1), small);
+    const real delta = y.element[i] - r.maximum.element[i];
+    const real small = exp_nonpositive(-fabs(delta));
+    r.other_exps.element[i] = fma(r.other_exps.element[i], delta > 0 ? small : real(1), small);
     r.maximum.element[i] = fmax(r.maximum.element[i], y.element[i]);
   }
 }
 
-// Takes the classes one after another, at all of this thread's positions.
-INLINE void observe_classes(thread RunningPacks& r, thread Labels& labels, Span positions,
-                            Stage stage, thread const Place& at, constant LossParams& p,
-                            LossOptions o, LossInputs in) {
+// Accumulates the classes one after another, for all of this thread's positions.
+INLINE void accumulate_classes(thread RunningPacks& r, thread Labels& labels, Span positions,
+                               Stage stage, thread const Place& at, constant LossParams& p,
+                               LossOptions o, LossInputs in) {
   const uint depth = DEPTH(4);
   const Span elements = first_elements(p, at, positions);
   const Running nothing = no_classes(p.largest_real);
@@ -131,7 +146,7 @@ INLINE void observe_classes(thread RunningPacks& r, thread Labels& labels, Span 
         load_class(ys[turn.slot], p, o, in, stage, at.x, min(c, end - 1), elements);
       } else if (c < end) {
         if (o.capped != 0) apply_cap(ys[turn.slot], positions, p.cap);
-        observe_class(r, labels, ys[turn.slot], c, class_span(p, elements, c), p, o, in);
+        accumulate_class(r, labels, ys[turn.slot], c, class_span(p, elements, c), p, o, in);
       }
     }
     if (o.chained == 0) return;
@@ -144,12 +159,14 @@ INLINE void observe_classes(thread RunningPacks& r, thread Labels& labels, Span 
     EACH_ELEMENT (i, positions) set_element(r, i, value_of(element_of(earlier, i)));
 }
 
-// With its row in threadgroup memory and one label, a thread does less work in two passes. The 1
-// comes off the label's exponential, since only where that is the largest can the term be small.
-INLINE void observe_staged_row(thread RunningPacks& r, thread Labels& labels, Stage stage, uint row,
-                               constant LossParams& p, LossOptions o) {
+// A faster path for a staged row with a one-hot label: find the maximum, and then sum. The 1 in R
+// is subtracted from the label's exponential. That is accurate, because the term can only be small
+// when the label has the largest logit.
+INLINE void accumulate_staged_row(thread RunningPacks& r, thread Labels& labels, Stage stage,
+                                  uint row, constant LossParams& p, LossOptions o) {
   const uint label = min(uint(labels.index.element[0]), p.classes - 1), last = p.classes - 1;
   const real picked = staged_class(stage, o, row, label);
+  // Overwrite the label's class with the last class, so that the loops cover all the others.
   write_staged(staged_row(stage, row), o.y_dtype, label, staged_class(stage, o, row, last));
   real maximum = fmax(-p.largest_real, picked);
   for (uint c = 0; c < last; ++c) maximum = fmax(maximum, staged_class(stage, o, row, c));
@@ -162,8 +179,9 @@ INLINE void observe_staged_row(thread RunningPacks& r, thread Labels& labels, St
 }
 
 #if LAYOUT == SOLO
-INLINE void observe_rows_end_to_end(thread RunningPacks& r, thread Labels& labels, Rows rows,
-                                    constant LossParams& p, LossOptions o, LossInputs in) {
+// Accumulates short rows on a CPU, where one pack holds several whole rows.
+INLINE void accumulate_rows_end_to_end(thread RunningPacks& r, thread Labels& labels, Rows rows,
+                                       constant LossParams& p, LossOptions o, LossInputs in) {
   const Span span = rows.span;
   Pack y, maximum;
   load(y, in.y, o.one_hot != 0 ? without_prefetch(span) : span);
@@ -175,10 +193,10 @@ INLINE void observe_rows_end_to_end(thread RunningPacks& r, thread Labels& label
   if (o.one_hot != 0) {
     for (uint row = 0; row < rows.count; ++row)
       labels.picked.element[rows.first + row] = y.element[label_in(rows, row, labels.index)];
-    Upcoming next = upcoming_step(in.y, span);
+    Prefetcher next = prefetcher_for_step(in.y, span);
     EACH_ELEMENT_FETCHING (i, span, next)
       y.element[i] = exp_nonpositive(y.element[i] - maximum.element[i]);
-    // As in observe_staged_row.
+    // Subtract the 1 at the label, as `accumulate_staged_row` does.
     for (uint row = 0; row < rows.count; ++row) y.element[label_in(rows, row, labels.index)] -= 1;
     return sum_rows(r.other_exps, y, rows);
   }
@@ -197,6 +215,7 @@ INLINE void observe_rows_end_to_end(thread RunningPacks& r, thread Labels& label
     EACH_ELEMENT (i, span) a.element[i] = targets.class_weight.element[i] != 0 ? real(1) : real(0);
     sum_rows(r.weighted, a, rows);
   }
+  // Leave the maxima out of the sum, and then add back all but one of any that are tied.
   Pack largest, counts;
   EACH_ELEMENT (i, span) {
     largest.element[i] = y.element[i] == maximum.element[i] ? real(1) : real(0);
@@ -209,25 +228,27 @@ INLINE void observe_rows_end_to_end(thread RunningPacks& r, thread Labels& label
 }
 #endif
 
-// The sums of the terms at this thread's positions, and of what they add to the divisor.
+// Computes the terms at this thread's positions and stores what the options ask for. Returns the
+// sum of the terms, and the positions' contribution to the divisor of a mean.
 INLINE Sums measure_positions(thread Labels& labels, Span positions, Stage stage,
                               thread const Place& at, constant LossParams& p, LossOptions o,
                               LossInputs in, LossOutputs out) {
+  // Accumulate the classes, in the way that suits the layout.
   RunningPacks r;
   fill(r, positions, no_classes(p.largest_real));
   fill(labels.picked, positions, 0);
   if (LAYOUT != SOLO && o.staged != 0 && o.one_hot != 0) {
-    observe_staged_row(r, labels, stage, at.x, p, o);
+    accumulate_staged_row(r, labels, stage, at.x, p, o);
 #if LAYOUT == SOLO
   } else if (o.end_to_end != 0) {
     for (uint done = 0; done < positions.count;) {
       const Rows rows = rows_from(done, positions, p.classes);
-      observe_rows_end_to_end(r, labels, rows, p, o, in);
+      accumulate_rows_end_to_end(r, labels, rows, p, o, in);
       done += rows.count;
     }
 #endif
   } else {
-    observe_classes(r, labels, positions, stage, at, p, o, in);
+    accumulate_classes(r, labels, positions, stage, at, p, o, in);
   }
   if (o.one_hot != 0) {
     EACH_ELEMENT (i, positions) {
@@ -235,6 +256,8 @@ INLINE Sums measure_positions(thread Labels& labels, Span positions, Stage stage
       r.distance.element[i] = r.maximum.element[i] - labels.picked.element[i];
     }
   }
+
+  // Compute each position's term.
   Pack logarithm, weights, terms, divisors;
   load_weights(weights, p, o, in, positions);
   EACH_ELEMENT (i, positions) logarithm.element[i] = log_one_plus(r.other_exps.element[i]);
@@ -243,12 +266,12 @@ INLINE Sums measure_positions(thread Labels& labels, Span positions, Stage stage
       r.distance.element[i] += z_term(r.maximum.element[i], logarithm.element[i], p);
   }
   EACH_ELEMENT (i, positions) {
-    const Outcome outcome = conclude(element_of(r, i), logarithm.element[i],
-                                     labels.index.element[i], weights.element[i], p, o);
-    terms.element[i] = outcome.term;
-    r.other_exps.element[i] = outcome.other_exps;
-    r.mass.element[i] = outcome.mass;
-    divisors.element[i] = outcome.divisor;
+    const PositionResult result = finish_position(
+        element_of(r, i), logarithm.element[i], labels.index.element[i], weights.element[i], p, o);
+    terms.element[i] = result.term;
+    r.other_exps.element[i] = result.other_exps;
+    r.mass.element[i] = result.mass;
+    divisors.element[i] = result.divisor;
   }
   if (o.summed == 0) store(sink(out.terms), positions, terms);
   if (o.saves != 0) {
@@ -259,6 +282,7 @@ INLINE Sums measure_positions(thread Labels& labels, Span positions, Stage stage
   return Sums{sum_elements(terms, positions), sum_elements(divisors, positions)};
 }
 
+// Each thread takes a pack of positions at each step, and goes through all their classes.
 kernel void loss_positions(constant LossParams& p [[buffer(0)]],
                            device const uchar* y [[buffer(1)]],
                            device const uchar* labels [[buffer(2)]],
@@ -276,7 +300,7 @@ kernel void loss_positions(constant LossParams& p [[buffer(0)]],
   const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
   const LossOutputs out = outputs_of(p, at.item, terms, maxima, other_exps, masses);
   Sums own = {0, 0};
-  // Every thread takes every step, since staging has barriers.
+  // Every thread takes every step, even an empty one, because staging has barriers.
   for (uint k = 0; k < p.walk.slice_steps; ++k) {
     const Span positions = span_at(p.walk, at, k);
     const Stage stage = stage_of(p, o, at, ITEM_IN(p, y, at.item), k, memory);

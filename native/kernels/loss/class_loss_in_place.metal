@@ -1,5 +1,6 @@
-// Both passes of softmax cross entropy with class indices, for logits that are needed no further. A
-// team reads its row, and reads it again, from cache, to write the gradient over it.
+// The forward and backward passes of softmax cross entropy in one launch, for class indices and for
+// logits that nothing else needs, as in the fused output layer. A team reads its row to compute the
+// loss. It then reads the row again from the cache, and overwrites it with the gradient.
 #include "gradients.h"
 #include "terms.h"
 
@@ -14,32 +15,35 @@ kernel void loss_rows_in_place(
     uint3 threadgroups [[threadgroups_per_grid]],
     uint thread_index [[thread_index_in_threadgroup]]) {
   LossOptions o = OPTIONS(p);
-  // Said here, these leave their code out of a CPU's kernel too.
+  // These options are always off. Saying so here removes their code from the CPU's kernel too.
   o.cosine = o.label_gradient = o.class_weight_gradient = 0;
   o.label_dtype = kAbsent;
   Place at = place_of(p.walk, true, threadgroup_position, threadgroups, thread_index);
   const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
   const uint row = at.plane;
   const int label = at.steps != 0 ? index_at(in, o, row) : 0;
+
+  // First read: reduce the row, and write its term.
   const Running r = measure_row(at, label, p, o, in, nullptr, memory);
   if (at.steps == 0) return;
 
   const real weight = weight_at(p, o, in, row);
-  const Outcome outcome = conclude_row(r, label, weight, p, o);
+  const PositionResult result = finish_row(r, label, weight, p, o);
   if (at.x == 0) {
     const ulong position = at.item * p.positions + row;
-    terms[position] = outcome.term;
+    terms[position] = result.term;
     maxima[position] = r.maximum;
-    other_exps[position] = outcome.other_exps;
+    other_exps[position] = result.other_exps;
   }
   if (o.y_gradient == 0) return;
 
+  // Second read: write the gradient.
   SavedRow known = {cotangent[ITEM_IN(p, cotangent, at.item) * p.positions + row],
                     0,
                     weight,
                     r.maximum,
-                    outcome.other_exps,
-                    saves_masses(o) ? outcome.mass : real(1)};
+                    result.other_exps,
+                    saves_masses(o) ? result.mass : real(1)};
   if (o.has_logsumexp_cotangent != 0) {
     known.logsumexp_cotangent =
         logsumexp_cotangent[ITEM_IN(p, logsumexp_cotangent, at.item) * p.positions + row];
@@ -48,6 +52,6 @@ kernel void loss_rows_in_place(
   fill_saved(saved, at.span, known, label, p, o);
   start_second_pass(p.walk, at);
   Sink to = sink(dy, o.y_dtype, at.item * p.positions * p.classes);
-  to.retires = true;
+  to.evict_first = true;
   differentiate_row(at, label, saved, to, TargetGradients{to, to}, p, o, in);
 }

@@ -1,4 +1,5 @@
-// What is known of one position after some of its classes, and how two such parts merge.
+// The running sums of an online softmax: what is known about one position after some of its
+// classes, and how two such states merge. class_loss.h defines the symbols.
 #pragma once
 
 #include "../lib/team.h"
@@ -8,27 +9,27 @@ struct Running {
   real other_exps;  // sum(exp(y - maximum)) - 1
   real mass;        // sum(a)
   real distance;    // sum(a * (maximum - y)); for cosine distance, sum(a * y)
-  real weighted;    // how many classes have a weight
+  real weighted;    // how many classes have a non-zero weight
 };
 
-// The maximum starts at the lowest finite number, so that y = -inf gives exp(-inf) and not NaN.
+// The maximum starts at the lowest finite number, so that y = -inf gives exp(-inf) = 0 and not NaN.
 INLINE Running no_classes(real largest_real) { return Running{-largest_real, -1, 0, 0, 0}; }
 
 INLINE Running combine(Running a, Running b) {
-  const real gap = b.maximum - a.maximum;
-  const Running lower = gap > 0 ? a : b, upper = gap > 0 ? b : a;
+  const real delta = b.maximum - a.maximum;
+  const Running lower = delta > 0 ? a : b, upper = delta > 0 ? b : a;
   return Running{upper.maximum,
-                 fma(lower.other_exps + 1, exp_nonpositive(-fabs(gap)), upper.other_exps),
-                 a.mass + b.mass, a.distance + b.distance + times(lower.mass, fabs(gap)),
+                 fma(lower.other_exps + 1, exp_nonpositive(-fabs(delta)), upper.other_exps),
+                 a.mass + b.mass, a.distance + b.distance + times(lower.mass, fabs(delta)),
                  a.weighted + b.weighted};
 }
 
-// A thread with many steps starts afresh this often, and adds each part to a chain.
+// A thread with many steps restarts its sums after this many, and adds each part to a RunningChain.
 #define PART_STEPS 64
 
-// Takes any number of parts without losing digits. The sums are compensated. `other_exps` is
-// relative to `base`, which rises in steps of at least 1: rescaling it for every slightly larger
-// maximum would pile up roundings.
+// Accumulates any number of parts accurately, with compensated sums. Here `other_exps` is relative
+// to `base` instead of the maximum. The base rises in steps of at least 1, because rescaling the
+// sum for every slightly larger maximum would accumulate rounding errors.
 struct RunningChain {
   Running sums;
   real base;
@@ -39,14 +40,15 @@ struct RunningChain {
 
 INLINE RunningChain chain_of(Running first) { return RunningChain{first, first.maximum, 0, 0, 0}; }
 
+// Returns the chain with one more part added.
 INLINE RunningChain extended(RunningChain chain, Running part) {
   const Running before = chain.sums;
   const real maximum = fmax(before.maximum, part.maximum);
   const real base = maximum > chain.base ? maximum + 1 : chain.base;
   const real shrink = exp_nonpositive(chain.base - base);
-  Total other_exps = {before.other_exps * shrink, chain.other_exps_error * shrink};
-  Total mass = {before.mass, chain.mass_error};
-  Total distance = {before.distance, chain.distance_error};
+  CompensatedSum other_exps = {before.other_exps * shrink, chain.other_exps_error * shrink};
+  CompensatedSum mass = {before.mass, chain.mass_error};
+  CompensatedSum distance = {before.distance, chain.distance_error};
   add(other_exps, fma(part.other_exps, exp_nonpositive(part.maximum - base),
                       exp_nonpositive(min(before.maximum, part.maximum) - base)));
   add(distance, part.distance + times(value_of(mass), maximum - before.maximum) +
@@ -59,13 +61,13 @@ INLINE RunningChain extended(RunningChain chain, Running part) {
 
 INLINE Running value_of(RunningChain chain) {
   const Running sums = chain.sums;
-  const real other_exps = value_of(Total{sums.other_exps, chain.other_exps_error});
+  const real other_exps = value_of(CompensatedSum{sums.other_exps, chain.other_exps_error});
   return Running{sums.maximum, other_exps / exp_nonpositive(sums.maximum - chain.base),
-                 value_of(Total{sums.mass, chain.mass_error}),
-                 value_of(Total{sums.distance, chain.distance_error}), sums.weighted};
+                 value_of(CompensatedSum{sums.mass, chain.mass_error}),
+                 value_of(CompensatedSum{sums.distance, chain.distance_error}), sums.weighted};
 }
 
-// The same two, with an element for each of several positions.
+// Running and RunningChain again, with an element for each of several positions.
 struct RunningPacks {
   Pack maximum;
   Pack other_exps;
@@ -95,7 +97,7 @@ INLINE void set_element(thread RunningPacks& r, uint i, Running value) {
   r.weighted.element[i] = value.weighted;
 }
 
-// A pack at a time, which a CPU's compiler can vectorise.
+// Fills one pack at a time, which a CPU's compiler can vectorise.
 INLINE void fill(thread RunningPacks& r, Span span, Running value) {
   fill(r.maximum, span, value.maximum);
   fill(r.other_exps, span, value.other_exps);

@@ -1,11 +1,12 @@
-// The soft cap of logits, limit * tanh(y / limit).
+// The soft cap on logits, limit * tanh(y / limit), and its derivative.
 #pragma once
 
 #include "../lib/pack.h"
 
 struct SoftCap {
   real limit;
-  real of_minus_infinity;  // -inf if that rules a class out, and otherwise -limit
+  // The capped value of -inf: -inf if it masks a class, and otherwise -limit.
+  real of_minus_infinity;
 };
 
 struct Capped {
@@ -13,21 +14,22 @@ struct Capped {
   real slope;
 };
 
-// Near 0, where (1 - e) / (1 + e) would lose digits, tanh is its Pade approximant of degree 5.
+// With e = exp(-2u), tanh(u) = (1 - e) / (1 + e). That is inaccurate near 0, so small u uses the
+// Pade approximant of degree 5.
 INLINE Capped capped(real y, real limit, real of_minus_infinity) {
   const real u = fabs(y) * fast::divide(real(1), limit), q = u * u, e = exp_nonpositive(-2 * u);
   const bool is_small = u < (sizeof(real) == 4 ? real(0.5) : real(0.125));
-  const real above = u * fma(q + 105, q, real(945));
-  const real below = fma(fma(q, real(15), real(420)), q, real(945));
-  const real inverse = fast::divide(real(1), is_small ? below : 1 + e);
-  const real tanh = (is_small ? above : 1 - e) * inverse;
+  const real numerator = u * fma(q + 105, q, real(945));
+  const real denominator = fma(fma(q, real(15), real(420)), q, real(945));
+  const real inverse = fast::divide(real(1), is_small ? denominator : 1 + e);
+  const real tanh = (is_small ? numerator : 1 - e) * inverse;
   const real value = tanh * (y < 0 ? -limit : limit);
   const real far_slope = 4 * e * inverse * inverse;
   return Capped{y == real(-INFINITY) ? of_minus_infinity : value,
                 is_small ? fma(-tanh, tanh, real(1)) : far_slope};
 }
 
-// A CPU's kernels share one copy of each.
+// On a CPU these functions are not inlined, so that all kernels share one copy.
 #if LAYOUT == SOLO
 #define CAPPING inline __attribute__((noinline))
 #else

@@ -1,69 +1,75 @@
-// How a position's term is found, and how a team reads a row of classes for it.
+// Forward-pass helpers: how a team reduces a row of classes, and how a position's term follows from
+// the result. class_loss.h has the formulas.
 #pragma once
 
 #include "class_loss.h"
 #include "running.h"
 
-struct Outcome {
+struct PositionResult {
   real term;
   real other_exps;
   real mass;
   real divisor;  // what this position adds to the divisor of a mean
 };
 
-// A position's results. Flags enter as factors of 0 or 1: with no branch, a CPU can vectorise this.
-INLINE Outcome conclude(Running r, real logarithm, int index, real weight, constant LossParams& p,
-                        LossOptions o) {
+// Computes a position's results from its sums. `logarithm` is log(1 + R). The flags enter as
+// factors of 0 or 1 instead of branches, so that a CPU can vectorise this.
+INLINE PositionResult finish_position(Running r, real logarithm, int index, real weight,
+                                      constant LossParams& p, LossOptions o) {
   const real has_weight = weight != 0 ? real(1) : real(0);
   const real weighted_classes = r.weighted + real(o.class_weight_dtype == kAbsent);
   const real weights = weighted_classes != 0 ? has_weight : real(0);
   const real used = is_ignored(p, index) ? real(0) : real(1);
-  const real poison = times(used * weights * real(o.sliced == 0),
-                            uint(index) >= p.unpadded_classes ? p.out_of_range : real(0));
-  // An infinite maximum or mass gives NaN, whichever class came first.
-  const real undefined = fma(real(0), r.maximum, poison);
-  const real mass = r.mass + fma(real(0), r.mass, poison);
+  const real bad_label = times(used * weights * real(o.sliced == 0),
+                               uint(index) >= p.unpadded_classes ? p.out_of_range : real(0));
+  // Multiplying by 0 makes an infinite maximum or mass give NaN, whatever the order of the classes.
+  const real undefined = fma(real(0), r.maximum, bad_label);
+  const real mass = r.mass + fma(real(0), r.mass, bad_label);
   const real sign = o.cosine != 0 ? real(-1) : real(1);
   const real term = fma(sign, r.distance, real(o.cosine)) + times(mass, logarithm + undefined);
   const real counted = fma(weights, real(o.count_weights), real(1 - o.count_weights));
-  return Outcome{times(times(used, weight), term), r.other_exps + undefined, mass, used * counted};
+  return PositionResult{times(times(used, weight), term), r.other_exps + undefined, mass,
+                        used * counted};
 }
 
 INLINE real z_term(real maximum, real logarithm, constant LossParams& p) {
   return p.z_loss * (maximum + logarithm) * (maximum + logarithm);
 }
 
-// Adds a pack to `r.other_exps`, whose maximum was `before` until this pack came.
+// Adds a pack's exponentials to `r.other_exps`. `r.maximum` already includes the pack, and `before`
+// is the maximum without it.
 INLINE void add_exponentials(thread Running& r, thread Pack& y, Span span, real before,
                              Source from) {
   if (LAYOUT != SOLO) {
-    // Each element challenges the maximum so far, and the loser is summed.
+    // Compare each element with the maximum so far, and add the smaller of the two. That leaves
+    // exactly one largest element out of the sum.
     r.other_exps *= exp_nonpositive(before - r.maximum);
     EACH_ELEMENT (i, span) {
-      const real loser = y.element[i] > before ? before : y.element[i];
+      const real smaller = y.element[i] > before ? before : y.element[i];
       before = fmax(before, y.element[i]);
-      y.element[i] = exp_nonpositive(loser - r.maximum);
+      y.element[i] = exp_nonpositive(smaller - r.maximum);
     }
   } else if (r.maximum == before) {
-    Upcoming next = upcoming_after(from, span);
+    Prefetcher next = prefetcher_after_load(from, span);
     EACH_ELEMENT_FETCHING (i, span, next) y.element[i] = exp_nonpositive(y.element[i] - r.maximum);
   } else {
     uint largest = 0;
     EACH_ELEMENT (i, span) {
-      const real gap = y.element[i] - r.maximum;
-      largest += uint(gap == 0);
-      y.element[i] = exp_nonpositive(gap) - (gap == 0 ? real(1) : real(0));
+      const real delta = y.element[i] - r.maximum;
+      largest += uint(delta == 0);
+      y.element[i] = exp_nonpositive(delta) - (delta == 0 ? real(1) : real(0));
     }
     r.other_exps = fma(r.other_exps + 1, exp_nonpositive(before - r.maximum), real(largest) - 1);
   }
   r.other_exps += sum_elements(y, span);
 }
 
-INLINE void observe_row(thread Running& r, thread Pack& y, Span span, uint first, int index,
-                        constant LossParams& p, LossOptions o, LossInputs in) {
+// Adds one pack of a row to the running sums. `first` is the class of its first element.
+INLINE void accumulate_pack(thread Running& r, thread Pack& y, Span span, uint first, int index,
+                            constant LossParams& p, LossOptions o, LossInputs in) {
   finish_load(y, in.y, span, p, o);
   if (o.capped != 0) apply_cap(y, span, p.cap);
-  hide_strays(y, -INFINITY, span, first, p, o);
+  mask_out_of_row(y, -INFINITY, span, first, p, o);
   const real before = r.maximum;
   if (o.cosine == 0) r.maximum = max_elements(y, span, before);
   if (o.one_hot == 0) {
@@ -78,7 +84,7 @@ INLINE void observe_row(thread Running& r, thread Pack& y, Span span, uint first
       r.distance += sum_elements(a, span);
       return;
     }
-    hide_strays(a, 0, span, first, p, o);
+    mask_out_of_row(a, 0, span, first, p, o);
     r.distance += times(r.mass, r.maximum - before);
     r.mass += sum_elements(a, span);
     EACH_ELEMENT (i, span) a.element[i] = times(a.element[i], r.maximum - y.element[i]);
@@ -86,15 +92,16 @@ INLINE void observe_row(thread Running& r, thread Pack& y, Span span, uint first
     if (o.class_weight_dtype != kAbsent) {
       EACH_ELEMENT (i, span)
         a.element[i] = targets.class_weight.element[i] != 0 ? real(1) : real(0);
-      hide_strays(a, 0, span, first, p, o);
+      mask_out_of_row(a, 0, span, first, p, o);
       r.weighted += sum_elements(a, span);
     }
   }
   add_exponentials(r, y, span, before, in.y);
 }
 
-INLINE Running observe_steps(thread const Place& at, int label, constant LossParams& p,
-                             LossOptions o, LossInputs in) {
+// Returns the running sums over all of this thread's steps.
+INLINE Running accumulate_steps(thread const Place& at, int label, constant LossParams& p,
+                                LossOptions o, LossInputs in) {
   const uint depth = DEPTH(4);
   Running r = no_classes(p.largest_real);
   RunningChain earlier = chain_of(r);
@@ -110,13 +117,13 @@ INLINE Running observe_steps(thread const Place& at, int label, constant LossPar
       earlier = extended(earlier, r);
       r = no_classes(p.largest_real);
     }
-    observe_row(r, ys[turn.slot], span, first_class(p, at, span), label, p, o, in);
+    accumulate_pack(r, ys[turn.slot], span, first_class(p, at, span), label, p, o, in);
   }
   if (o.chained == 0) return r;
   return value_of(extended(earlier, r));
 }
 
-// The walk is over an item's slices.
+// Merges this thread's share of a row's slices. In this phase the walk covers the array of slices.
 INLINE Running merge_slices(thread const Place& at, device const Running* slices,
                             constant LossParams& p) {
   Running r = no_classes(p.largest_real);
@@ -127,14 +134,15 @@ INLINE Running merge_slices(thread const Place& at, device const Running* slices
   return r;
 }
 
-// Every thread must call this, and gets its team's row. Only the leader's `distance` is right.
+// Returns the sums over this team's row. Every thread must call this. With one-hot labels, only the
+// team leader's `distance` is valid.
 INLINE Running measure_row(thread const Place& at, int label, constant LossParams& p, LossOptions o,
                            LossInputs in, device const Running* slices, threadgroup real* memory) {
   const bool is_last = o.one_hot != 0 && o.phase != kMeasureSlices;
   const bool picks = is_last && is_team_leader(p.walk, at) && uint(label) < p.classes;
   const real picked = picks ? read(in.y, ulong(at.plane) * p.classes + label) : real(0);
   const Running own =
-      o.phase == kMergeSlices ? merge_slices(at, slices, p) : observe_steps(at, label, p, o, in);
+      o.phase == kMergeSlices ? merge_slices(at, slices, p) : accumulate_steps(at, label, p, o, in);
   const Running r = reduce(own, team_of(p.walk, at), memory);
   if (!is_last) return r;
   const real at_label =
@@ -142,9 +150,9 @@ INLINE Running measure_row(thread const Place& at, int label, constant LossParam
   return Running{r.maximum, r.other_exps, 1, r.maximum - at_label, 0};
 }
 
-INLINE Outcome conclude_row(Running r, int label, real weight, constant LossParams& p,
-                            LossOptions o) {
+INLINE PositionResult finish_row(Running r, int label, real weight, constant LossParams& p,
+                                 LossOptions o) {
   const real logarithm = log_one_plus(r.other_exps);
   if (o.has_z_loss != 0) r.distance += z_term(r.maximum, logarithm, p);
-  return conclude(r, logarithm, label, weight, p, o);
+  return finish_position(r, logarithm, label, weight, p, o);
 }

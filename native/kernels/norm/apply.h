@@ -1,9 +1,9 @@
-// Writes a norm's result at a thread's steps.
+// The last phase of a norm's forward pass: normalise, add the residual, activate and store.
 #pragma once
 
 #include "norm.h"
 
-// `x` is `in.x`, or a threadgroup's copy of it.
+// Writes y at this thread's steps. `x` is either `in.x` or the threadgroup's copy of it.
 template <uint depth, typename From>
 INLINE void apply(constant NormParams& p, NormOptions o, From x, NormInputs in,
                   thread const Affine& affine, device uchar* y, device uchar* relu_mask,
@@ -20,7 +20,7 @@ INLINE void apply(constant NormParams& p, NormOptions o, From x, NormInputs in,
     }
     Pack z;
     preactivate(z, borrow_step(xs[turn.slot], in.x, span), affine, residuals[turn.slot],
-                has_residual, span, upcoming_step(in.x, span));
+                has_residual, span, prefetcher_for_step(in.x, span));
     if (span.count == 0) continue;
     if (o.uses_relu_mask != 0)
       store_relu_mask(relu_mask + at.item * p.walk.size / 8, z, span, o.activation);

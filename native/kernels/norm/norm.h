@@ -1,33 +1,33 @@
-// What the forward and backward passes of every norm share.
+// Parameters and helpers for the forward and backward passes of batch, instance and group norm.
 //
-// y = activation((x - mean) * scale + beta + residual), with scale = gamma / deviation and
-// deviation = sqrt(variance + epsilon). All statistics are stored per channel; the channels of one
-// group hold the same values.
+// y = activation((x - mean) * scale + beta + residual), where scale = gamma * rstd and rstd = 1 /
+// sqrt(variance + epsilon). Statistics are always stored per channel, so the channels of one group
+// hold the same values.
 #pragma once
 
 #include "../lib/activation.h"
 #include "../lib/broadcast.h"
 #include "../lib/moments.h"
 #include "../lib/partials.h"
+#include "../lib/prefetch.h"
 #include "../lib/tiling.h"
-#include "../lib/upcoming.h"
 #include "../lib/walk.h"
 
 struct NormOptions {
   uint planar;
   uint direct;  // in a column walk: each column is a channel, so a pack's parameters are adjacent
   uint x_dtype;
-  uint y_dtype;  // and its cotangent's
+  uint y_dtype;  // also the dtype of dy
   uint residual_dtype;
   uint mask_dtype;
   uint mask_broadcast;
   uint activation;
-  uint uses_relu_mask;      // ReLU mask are saved, or read in place of the residual
-  uint sums;                // backward: sum for the gradients of gamma, beta and the statistics
-  uint x_gradient;          // backward: write it
-  uint residual_gradient;   // backward: write it
+  uint uses_relu_mask;      // the forward pass saves it, and the backward pass reads it
+  uint sums;                // backward: sum the gradients of gamma, beta and the statistics
+  uint x_gradient;          // backward: write dx
+  uint residual_gradient;   // backward: write dresidual
   uint through_statistics;  // backward: the statistics depend on x
-  uint reduces_across_threadgroups;  // tiles: a statistic has parts in several threadgroups
+  uint reduces_across_threadgroups;  // held tiles: several threadgroups share a statistic
   uint shifted;                      // norm_tiles: see shift.h
 };
 
@@ -49,7 +49,7 @@ struct NormShared {
 
 struct VarianceOptions {
   real epsilon;
-  real overflow_mark;  // -inf for a caller's own variance, which is never a standard deviation
+  real overflow_mark;  // -inf for a variance that the user gave, which is never a deviation
 };
 
 INLINE real rstd_of(real stored, constant VarianceOptions& options) {
@@ -72,17 +72,17 @@ struct FinishShared {
   uint count;
 };
 
-// For the launches that finish the gradients of parameters and statistics.
+// The parameters of the launches that finish the gradients of gamma, beta and the statistics.
 struct FinishParams {
   Partials partials;
   uint channels;
   uint group_size;
-  uint feeds_back;  // write a Feedback in place of the statistics' gradients
+  uint feeds_back;  // write a Feedback instead of the statistics' gradients
   VarianceOptions variance;
   FinishShared shared;
 };
 
-// One item's x, and what has its shape.
+// One item's x, and the inputs that have x's shape.
 struct NormInputs {
   Source x;
   Source residual;
@@ -96,7 +96,7 @@ INLINE NormInputs inputs_of(constant NormParams& p, NormOptions o, uint item, de
                     source(mask, o.mask_dtype, ITEM_IN(p, mask, item) * p.mask.size)};
 }
 
-// One item's part of an array that has a number for each channel.
+// Returns one item's part of an array that has a number for each channel.
 template <typename T>
 INLINE device const T* item_channels(device const T* values, uint item, uint channels) {
   return values + ulong(item) * channels;
@@ -119,8 +119,9 @@ INLINE ChannelArrays channel_arrays(constant NormParams& p, uint item, device co
                        item_channels(beta, ITEM_IN(p, beta, item), p.walk.planes)};
 }
 
-// The channel of each element of a thread's packs. It is `first` in a planar walk, counts up from
-// `first` if the walk is direct, and is otherwise in `of_element`.
+// The channel of each element in a thread's packs. In a planar walk every element is in channel
+// `first`. In a `direct` walk the channels count up from `first`. Otherwise `of_element` lists
+// them.
 struct Channels {
   uint first;
   uint of_element[PACK_SIZE];
@@ -141,6 +142,7 @@ INLINE void find_channels(thread Channels& channels, constant Walk& walk, NormOp
   }
 }
 
+// Gives each element of a pack its channel's value.
 template <typename T>
 INLINE void load_channels(thread Pack& pack, device const T* values,
                           thread const Channels& channels, NormOptions o, thread const Place& at) {
@@ -159,9 +161,10 @@ INLINE void load_channels(thread Pack& pack, device const T* values,
   }
 }
 
+// The statistics and parameters for each element of a thread's packs.
 struct Affine {
   Pack mean;
-  Pack rstd;  // of the deviation
+  Pack rstd;
   Pack scale;
   Pack beta;
 };
@@ -190,10 +193,11 @@ INLINE void load_affine(thread Affine& affine, ChannelArrays from,
   load_channels(affine.beta, from.beta, channels, o, at);
 }
 
-// The activation's argument. Both passes call this, so that they round alike and agree on which
-// side of a ReLU's kink each element lies.
+// Computes z, the activation's argument. The forward and backward passes both call this, so they
+// round alike and agree on the sign of z for a ReLU.
 INLINE void preactivate(thread Pack& z, thread const Pack& x, thread const Affine& affine,
-                        thread const Pack& residual, bool has_residual, Span span, Upcoming next) {
+                        thread const Pack& residual, bool has_residual, Span span,
+                        Prefetcher next) {
   EACH_ELEMENT_FETCHING (i, span, next) {
     z.element[i] =
         fma(x.element[i] - affine.mean.element[i], affine.scale.element[i], affine.beta.element[i]);

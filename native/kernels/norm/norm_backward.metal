@@ -1,6 +1,16 @@
-// The backward pass of batch, instance and group norm: sum, finish, write.
+// The backward pass of batch, instance and group norm. propagate.h has the equations.
+//
+// In general it takes three or four launches:
+//   norm_backward          writes partial sums for dgamma and dbeta
+//   norm_backward_finish   merges them, and derives the gradients of the statistics
+//   norm_backward_pool     for group norm, sums those gradients over each group
+//   norm_backward          runs again, and writes dx
+// If one team can cover a whole plane, norm_plane_backward does all of this in one launch.
+// norm_tiles.metal has another single-launch version, for GPUs with large threadgroup memory.
 #include "propagate.h"
 
+// Reads x and dy once, in any walk. The options say whether it sums, writes gradients, or does
+// both.
 kernel void norm_backward(
     constant NormParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],
     device const uchar* residual [[buffer(2)]], device const uchar* mask [[buffer(3)]],
@@ -20,6 +30,7 @@ kernel void norm_backward(
   const NormInputs in = inputs_of(p, o, at.item, x, residual, mask);
   const BackwardArrays arrays = arrays_of(p, o, at.item, in, dy, relu_mask, dx, dresidual);
 
+  // Load the statistics and parameters of this thread's channels.
   Channels channels;
   Affine affine;
   FeedbackPacks feedback;
@@ -38,13 +49,16 @@ kernel void norm_backward(
     load_channels(feedback.root, slope_roots, channels, o, at);
   }
 
+  // Take the steps, and then reduce the sums over the threadgroup.
   PackSums sums;
   propagate(sums, p, o, in.x, arrays.dy, arrays, affine, feedback, at);
   if (o.sums == 0) return;
-  store_partial_sums(dbeta_partials, sums.plain, p.walk, at, memory);
-  store_partial_sums(dgamma_partials, sums.standard, p.walk, at, memory);
+  store_partial_sums(dbeta_partials, sums.dbeta, p.walk, at, memory);
+  store_partial_sums(dgamma_partials, sums.dgamma, p.walk, at, memory);
 }
 
+// Merges the partial sums into dgamma and dbeta, and derives each channel's dmean and ddeviation.
+// With `feeds_back`, the last two buffers get the channel's Feedback instead.
 kernel void norm_backward_finish(
     constant FinishParams& p [[buffer(0)]], device const real* dbeta_partials [[buffer(1)]],
     device const real* dgamma_partials [[buffer(2)]], device const real* variance [[buffer(3)]],
@@ -80,7 +94,8 @@ kernel void norm_backward_finish(
   store(sink(ddeviation), channels, ddeviations);
 }
 
-// Gives every channel the Feedback from its whole group.
+// For group norm: sums dmean and ddeviation over each group, and gives every channel of the group
+// the resulting Feedback.
 kernel void norm_backward_pool(
     constant FinishParams& p [[buffer(0)]], device const real* channel_dmean [[buffer(1)]],
     device const real* channel_ddeviation [[buffer(2)]], device const real* variance [[buffer(3)]],
@@ -107,8 +122,8 @@ kernel void norm_backward_pool(
   }
 }
 
-// Sums and writes in one launch, for a plane small enough for one team. The second reads of x and
-// dy then come from cache.
+// The whole backward pass in one launch, for planes that are small enough for one team. It reads x
+// and dy twice, and the second read comes from the cache.
 kernel void norm_plane_backward(
     constant NormParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],
     device const uchar* residual [[buffer(2)]], device const uchar* mask [[buffer(3)]],
@@ -133,12 +148,13 @@ kernel void norm_plane_backward(
   const ChannelArrays given = channel_arrays(p, at.item, mean, variance, gamma, beta);
   load_affine(affine, given, p.variance, channels, o, at);
 
-  NormOptions pass = o;
-  pass.sums = 1;
-  pass.x_gradient = pass.residual_gradient = 0;
-  propagate(pack_sums, p, pass, in.x, arrays.dy, arrays, affine, feedback, at);
-  const Sums own = {sum_elements(pack_sums.plain, at.span),
-                    sum_elements(pack_sums.standard, at.span)};
+  // First read: sum dgamma and dbeta over the plane.
+  NormOptions read_options = o;
+  read_options.sums = 1;
+  read_options.x_gradient = read_options.residual_gradient = 0;
+  propagate(pack_sums, p, read_options, in.x, arrays.dy, arrays, affine, feedback, at);
+  const Sums own = {sum_elements(pack_sums.dbeta, at.span),
+                    sum_elements(pack_sums.dgamma, at.span)};
   const Sums sums = reduce(own, team_of(p.walk, at), memory);
   const uint channel = channels.first;
   if (is_team_leader(p.walk, at)) {
@@ -148,15 +164,16 @@ kernel void norm_plane_backward(
   }
   if (o.x_gradient == 0 && o.residual_gradient == 0) return;
 
+  // Second read: write dx and dresidual.
   const real rstd = rstd_of(given.variance[channel], p.variance),
              scale = given.gamma[channel] * rstd;
   count = item_channels(count, ITEM_IN(p, count, at.item), p.walk.planes);
-  const Feedback found =
+  const Feedback plane_feedback =
       feedback_of(-(scale * sums.first), -(scale * sums.second), rstd, count[channel]);
-  fill(feedback.offset, at.span, found.offset);
-  fill(feedback.root, at.span, found.root);
-  pass = o;
-  pass.sums = 0;
+  fill(feedback.offset, at.span, plane_feedback.offset);
+  fill(feedback.root, at.span, plane_feedback.root);
+  read_options = o;
+  read_options.sums = 0;
   start_second_pass(p.walk, at);
-  propagate(pack_sums, p, pass, in.x, arrays.dy, arrays, affine, feedback, at);
+  propagate(pack_sums, p, read_options, in.x, arrays.dy, arrays, affine, feedback, at);
 }

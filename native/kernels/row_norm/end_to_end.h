@@ -1,6 +1,7 @@
-// Short rows on a CPU, which would spend most of each waiting for its statistics. A team takes a
-// band of rows at each step, end to end in one pack, and a step covers whole periods. If a period
-// is too long for that, several teams each take a band of it. There is no mask.
+// Helpers for short rows on a CPU. Taken one at a time, such rows would spend most of their time
+// waiting for their reductions. So at each step a thread takes a band: several rows, end to end in
+// one pack. A step covers whole periods of gamma and beta. If a period does not fit in a pack,
+// several threads each take one band of it. Masks are not supported.
 #pragma once
 
 #include "../lib/short_rows.h"
@@ -9,7 +10,7 @@
 struct Band {
   uint item;
   uint slice;
-  uint first;  // among the rows of a step
+  uint first;  // the band's first row, among the rows of one step
   uint count;
 };
 
@@ -20,19 +21,20 @@ INLINE Band band_of(constant RowWalk& walk, uint3 threadgroup_position) {
               min(most, rows - first)};
 }
 
-// The band's rows at one step, as a span that counts rows. It is empty past the last.
+// Returns the band's rows at one step, as a span that counts rows. It is empty after the last row.
 INLINE Span rows_at(constant RowWalk& walk, Band band, uint step) {
   const ulong first = band.slice * walk.team_pitch + step * walk.step_pitch + band.first;
   if (first >= walk.rows) return Span{0, 0, 1};
   return Span{first, uint(min(ulong(band.count), walk.rows - first)), 1};
 }
 
-// Where the band's parameters are, in the n-th of several arrays like gamma.
+// Returns where the band's parameters are, in the n-th of several arrays that have gamma's shape.
 INLINE Span parameter_span(constant RowWalk& walk, Band band, ulong n) {
   return Span{(n * walk.period + band.first) * walk.length,
               min(band.count, walk.period) * walk.length, 1};
 }
 
+// Loads gamma or beta and repeats it to fill the band. If it is not `given`, uses `otherwise`.
 INLINE void load_band_parameter(thread Pack& pack, bool given, real otherwise,
                                 device const real* values, uint item, constant RowWalk& walk,
                                 Band band) {
@@ -46,7 +48,7 @@ INLINE void load_band_parameter(thread Pack& pack, bool given, real otherwise,
     pack.element[i] = pack.element[i - once.count];
 }
 
-// Adds the band's periods together, in pairs, and writes that partial result.
+// Sums the band's periods pairwise, and writes the partial result.
 INLINE void store_band_partials(device real* partials, thread Pack& sums, constant RowWalk& walk,
                                 Band band) {
   const ulong slices = (walk.rows + walk.team_pitch - 1) / walk.team_pitch;

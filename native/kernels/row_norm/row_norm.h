@@ -1,33 +1,37 @@
-// What the two passes of layer norm and RMS norm share.
+// Parameters and helpers for the forward and backward passes of layer norm and RMS norm.
 //
-// y = activation(standard * gamma + beta), with standard = (x - mean) * reciprocal and
-// reciprocal = 1 / sqrt(variance + epsilon). RMS norm takes the mean to be 0.
+// y = activation(x_hat * gamma + beta), where x_hat = (x - mean) * rstd and rstd = 1 /
+// sqrt(variance + epsilon). RMS norm takes the mean to be 0.
 //
-// A team holds a row in its registers, a few packs to a thread. It keeps the same columns from row
-// to row, and with them its part of gamma and of the parameters' gradients. A row too long for that
-// is cut into tiles, and each pass becomes a launch that measures and a launch that applies.
+// A team holds a row in its registers, with a few packs in each thread. A thread keeps the same
+// columns from row to row, so it also keeps its part of gamma and of the parameters' gradients.
 #pragma once
 
 #include "../lib/activation.h"
 #include "../lib/broadcast.h"
+#include "../lib/prefetch.h"
 #include "../lib/team_sums.h"
-#include "../lib/upcoming.h"
 
-// A GPU's registers limit this, and a CPU's stack.
+// The most packs that a thread holds. The limit is a GPU's registers, or a CPU's stack.
 #define MOST_PACKS (LAYOUT == SOLO && sizeof(real) == 4 ? 8 : 4)
 
+// What a launch does:
+//   kWhole      the whole pass, for rows that fit in a team's registers
+//   kMeasure    for longer rows, which are cut into tiles: write each tile's partial sums
+//   kApply      for the same rows, in a later launch: write the results
+//   kEndToEnd   the whole pass, for short rows on a CPU (end_to_end.h)
 enum Stage : uint { kWhole, kMeasure, kApply, kEndToEnd };
 
 struct RowOptions {
   uint stage;
-  uint packs;  // that a thread holds
+  uint packs;  // how many packs a thread holds
   uint team_size;
-  uint exact;  // every pack of every thread lies within the row
-  uint centred;
+  uint exact;    // every pack of every thread lies within the row
+  uint centred;  // 1 for layer norm, and 0 for RMS norm
   uint x_dtype;
   uint branch_dtype;
-  uint total_dtype;  // and its cotangent's; kAbsent if there is none
-  uint y_dtype;      // and its cotangent's
+  uint total_dtype;  // of x + branch and of its cotangent; kAbsent if there is none
+  uint y_dtype;      // also the dtype of dy
   uint mask_dtype;
   uint mask_broadcast;
   uint has_gamma;
@@ -40,13 +44,14 @@ struct RowOptions {
   uint pooled;  // backward: a threadgroup's teams add their partial results together
 };
 
-// The teams of one tile are numbered through the grid. Team t takes the rows
-// t / period * team_pitch + t % period + step * step_pitch, which all have the same parameters.
+// The teams that work on one tile are numbered across the whole grid. Team t takes the rows
+//   t / period * team_pitch + t % period + step * step_pitch
+// which all use the same row of gamma and beta.
 struct RowWalk {
   ulong rows;
   ulong team_pitch;
   ulong step_pitch;
-  ulong ahead;  // how many elements further on to prefetch; 0 for none
+  ulong ahead;  // how many elements ahead to prefetch; 0 for none
   uint length;
   uint period;  // gamma and beta have this many rows, which repeat
   uint teams;
@@ -54,8 +59,8 @@ struct RowWalk {
   uint tiles;
   uint steps;
   uint pack_elements;
-  uint reversed;  // start at the end, which the launch before left in cache
-  uint streams;   // a CPU writes past the cache
+  uint reversed;  // start at the end of the array, which the previous launch left in the cache
+  uint streams;   // a CPU's stores bypass the cache
 };
 
 struct RowShared {
@@ -85,13 +90,13 @@ struct RowPlace {
   uint item;
   uint tile;
   uint slice;   // which of the tile's threadgroups this is
-  uint number;  // of the team, among those of its tile
+  uint number;  // the team's index among all the teams of its tile
   ulong first_row;
 };
 
-// The row that a team has at one step. Past the last it still takes part in the barriers.
+// The row that a team has at one step. After the last row, a team still takes part in the barriers.
 struct Row {
-  ulong index;  // 0 unless it exists
+  ulong index;  // 0 if the row does not exist
   bool exists;
 };
 
@@ -131,13 +136,13 @@ INLINE uint pack_elements(constant RowWalk& walk) {
   return LAYOUT == SOLO ? walk.pack_elements : PACK_SIZE;
 }
 
-// The first column of the team's k-th packs.
+// Returns the first column of the team's k-th packs.
 INLINE uint first_column(constant RowWalk& walk, RowOptions o, thread const RowPlace& at, uint k) {
   return (at.tile * o.packs + k) * at.team.size * pack_elements(walk);
 }
 
-// This thread's k-th pack, in any array of rows. Its offset is within the array even if it is
-// empty.
+// Returns the span of this thread's k-th pack of a row. Its offset is within the array even if the
+// span is empty.
 INLINE Span span_at(constant RowWalk& walk, RowOptions o, thread const RowPlace& at, Row row,
                     uint k) {
   const uint stride = LAYOUT == STRIDED ? at.team.size : 1;
@@ -152,7 +157,7 @@ INLINE Span span_at(constant RowWalk& walk, RowOptions o, thread const RowPlace&
               walk.streams != 0};
 }
 
-// A GPU's barriers leave gaps between its loads, in which it fetches a later row into its cache.
+// A GPU would leave the memory idle while it waits at barriers, so it prefetches a later row.
 INLINE void prefetch_row(Source from, constant RowWalk& walk, RowOptions o,
                          thread const RowPlace& at, Row row) {
 #ifdef JAXMPS_PREFETCHES
@@ -168,19 +173,20 @@ INLINE void prefetch_row(Source from, constant RowWalk& walk, RowOptions o,
 #endif
 }
 
-// The same on a CPU, whose loops then do the fetching.
-INLINE void aim(thread Upcoming& next, uint dtype, constant RowWalk& walk, RowOptions o,
-                thread const RowPlace& at, Row row) {
+// Points a CPU's prefetcher at a later row. The loops over the current row do the prefetching.
+INLINE void aim_prefetcher(thread Prefetcher& next, uint dtype, constant RowWalk& walk,
+                           RowOptions o, thread const RowPlace& at, Row row) {
   const ulong first = row.index * walk.length + first_column(walk, o, at, 0);
   next.fetched = (first + walk.ahead) * bytes_of(dtype);
 }
 
+// One thread's packs of a row.
 struct Held {
   Pack pack[MOST_PACKS];
 };
 
-// A GPU loads a whole row before it works on any of it. A CPU takes each pack as it needs it, and
-// where possible makes no copy.
+// A GPU loads the whole row here, before it computes on any of it. A CPU does nothing here: it gets
+// each pack from `preloaded` when it needs it, without a copy where possible.
 INLINE void preload_row(thread Held& held, Source from, constant RowWalk& walk, RowOptions o,
                         thread const RowPlace& at, Row row) {
   if (LAYOUT == SOLO) return;
@@ -197,7 +203,7 @@ INLINE thread const Pack& preloaded(thread Pack& held, Source from, Span span) {
 #endif
 }
 
-// This thread's k-th pack of gamma or beta, or else `otherwise`.
+// Loads this thread's k-th pack of gamma or beta. If it is not `given`, uses `otherwise`.
 INLINE void load_parameter(thread Pack& pack, bool given, real otherwise, device const real* values,
                            uint item, constant RowWalk& walk, RowOptions o,
                            thread const RowPlace& at, uint k) {
@@ -216,10 +222,8 @@ struct RowStatistics {
   real rstd;
 };
 
-// Both passes standardise, and then apply gamma and beta, with these two functions. So they round
-// alike, and agree on which side of a ReLU's kink each element lies.
+// The forward and backward passes both use these two functions, so they round alike and agree on
+// the sign of a ReLU's argument.
 INLINE real standardised(real x, RowStatistics s) { return (x - s.mean) * s.rstd; }
 
-INLINE real preactivation(real standard, real gamma, real beta) {
-  return fma(standard, gamma, beta);
-}
+INLINE real preactivation(real x_hat, real gamma, real beta) { return fma(x_hat, gamma, beta); }

@@ -1,7 +1,12 @@
-// The backward pass of layer norm and RMS norm. With g the cotangent of the activation's argument,
-// h = g * gamma, and n the elements that the statistics cover:
-//   dx = reciprocal * (h - standard * sum(h * standard) / n - sum(h) / n) + dtotal
-// RMS norm lacks the last sum, and an element that is masked out lacks both.
+// The backward pass of layer norm and RMS norm. Let g be the cotangent of the activation's
+// argument, h = g * gamma, and n the number of elements that the statistics cover:
+//   dx = rstd * (h - x_hat * sum(h * x_hat) / n - sum(h) / n) + dtotal
+//   dgamma = the sum over rows of g * x_hat
+//   dbeta = the sum over rows of g
+// RMS norm has no sum(h) term, and a masked element has neither of the two sums.
+//
+// Usually one launch writes dx and partial results for dgamma and dbeta, which sum_partials
+// finishes. Rows that are too long for a team's registers first need a launch for their two sums.
 #include "row_norm.h"
 
 #if LAYOUT == SOLO
@@ -14,35 +19,36 @@ struct ParameterSums {
   Held beta;
 };
 
-// Makes h, which may take g's place, and adds the pack to the sums. A GPU's compiler drops those
-// that are not wanted.
-INLINE void observe(thread Pack& h, thread const Pack& g, thread const Pack& standard,
-                    thread const Pack& gamma, thread Pack& dgamma, thread Pack& dbeta,
-                    thread TeamSums& sums, Span span, thread Upcoming& next, RowOptions o) {
+// Computes h, which may overwrite g, and adds the pack to the row's two sums and to dgamma and
+// dbeta. A GPU's compiler removes any sums that the options do not need.
+INLINE void accumulate(thread Pack& h, thread const Pack& g, thread const Pack& x_hat,
+                       thread const Pack& gamma, thread Pack& dgamma, thread Pack& dbeta,
+                       thread TeamSums& sums, Span span, thread Prefetcher& next, RowOptions o) {
   EACH_ELEMENT_FETCHING (i, span, next) dbeta.element[i] += g.element[i];
   if (o.mask_dtype == kAbsent) {
     EACH_ELEMENT_FETCHING (i, span, next) {
       const real cotangent = g.element[i];
-      dgamma.element[i] = fma(cotangent, standard.element[i], dgamma.element[i]);
+      dgamma.element[i] = fma(cotangent, x_hat.element[i], dgamma.element[i]);
       h.element[i] = cotangent * gamma.element[i];
     }
-    sums.of[0] += sum_products(h, standard, span);
+    sums.of[0] += sum_products(h, x_hat, span);
   } else {
-    // Padding may hold NaN, so a cotangent of 0 wins over anything.
+    // Padding may hold NaN, so a cotangent of 0 must give 0 whatever x is.
     Pack products;
     EACH_ELEMENT (i, span) {
-      dgamma.element[i] += times(g.element[i], standard.element[i]);
+      dgamma.element[i] += times(g.element[i], x_hat.element[i]);
       h.element[i] = g.element[i] * gamma.element[i];
-      products.element[i] = times(h.element[i], standard.element[i]);
+      products.element[i] = times(h.element[i], x_hat.element[i]);
     }
     sums.of[0] += sum_elements(products, span);
   }
   if (o.centred != 0) sums.of[1] += sum_elements(h, span);
 }
 
-// dx less dtotal, where there is no mask. `slope` and `shift` are the row's two sums over n.
-INLINE real input_gradient(real h, real standard, real slope, real shift, real rstd) {
-  return (h - fma(standard, slope, shift)) * rstd;
+// Returns dx without dtotal, for an unmasked row. `slope` and `shift` are the row's two sums
+// divided by n.
+INLINE real input_gradient(real h, real x_hat, real slope, real shift, real rstd) {
+  return (h - fma(x_hat, slope, shift)) * rstd;
 }
 
 // Writes this threadgroup's partial results for one parameter. Every thread must call it.
@@ -75,7 +81,7 @@ INLINE void store_partials(device real* partials, thread const Held& sums, const
 }
 
 #if LAYOUT == SOLO
-// One item's arrays, apart from those that are like gamma.
+// One item's arrays, except for gamma, beta and their gradients.
 struct BandArrays {
   Source x;
   Source dy;
@@ -85,12 +91,12 @@ struct BandArrays {
   Sink dx;
 };
 
-// Turns h into dx, less dtotal.
-INLINE void propagate_band(thread Pack& h, thread const Pack& standard, thread const Pack& rstds,
+// Replaces h with dx, without dtotal.
+INLINE void propagate_band(thread Pack& h, thread const Pack& x_hat, thread const Pack& rstds,
                            Rows rows, bool centred) {
-  const real share = 1 / real(rows.length);
+  const real inverse_count = 1 / real(rows.length);
   Pack terms, sums, slope, shift;
-  EACH_ELEMENT (i, rows.span) terms.element[i] = h.element[i] * standard.element[i];
+  EACH_ELEMENT (i, rows.span) terms.element[i] = h.element[i] * x_hat.element[i];
   sum_rows(sums, terms, rows);
   fill_rows(slope, sums, rows);
   if (centred) {
@@ -101,16 +107,17 @@ INLINE void propagate_band(thread Pack& h, thread const Pack& standard, thread c
   }
   fill_rows(terms, rstds, rows);
   EACH_ELEMENT (i, rows.span) {
-    h.element[i] = input_gradient(h.element[i], standard.element[i], slope.element[i] * share,
-                                  shift.element[i] * share, terms.element[i]);
+    h.element[i] = input_gradient(h.element[i], x_hat.element[i], slope.element[i] * inverse_count,
+                                  shift.element[i] * inverse_count, terms.element[i]);
   }
 }
 
+// The whole backward pass for short rows on a CPU.
 OUT_OF_LINE void propagate_bands(constant RowParams& p, Band band, BandArrays arrays,
                                  device const real* gamma, device const real* beta,
                                  device real* dgamma, device real* dbeta) {
   const RowOptions o = OPTIONS(p);
-  Pack gammas, betas, standard, g, spare;
+  Pack gammas, betas, x_hat, g, spare;
   Pack means = {}, rstds, gamma_sums = {}, beta_sums = {};
   load_band_parameter(gammas, o.has_gamma != 0, 1, gamma, ITEM_IN(p, gamma, band.item), p.walk,
                       band);
@@ -122,21 +129,21 @@ OUT_OF_LINE void propagate_bands(constant RowParams& p, Band band, BandArrays ar
     const Span span = rows.span;
     if (o.centred != 0) load(means, arrays.means, each);
     load(rstds, arrays.rstds, each);
-    load(standard, arrays.x, span);
+    load(x_hat, arrays.x, span);
     load(g, arrays.dy, span);
-    standardise(standard, means, rstds, rows);
+    standardise(x_hat, means, rstds, rows);
     if (o.activation != kIdentity) {
       EACH_ELEMENT (i, span)
-        spare.element[i] = preactivation(standard.element[i], gammas.element[i], betas.element[i]);
+        spare.element[i] = preactivation(x_hat.element[i], gammas.element[i], betas.element[i]);
       through_activation(g, spare, span, o.activation, p.negative_slope);
     }
     EACH_ELEMENT (i, span) {
       beta_sums.element[i] += g.element[i];
-      gamma_sums.element[i] = fma(g.element[i], standard.element[i], gamma_sums.element[i]);
+      gamma_sums.element[i] = fma(g.element[i], x_hat.element[i], gamma_sums.element[i]);
       g.element[i] *= gammas.element[i];
     }
     if (o.x_gradient == 0) continue;
-    propagate_band(g, standard, rstds, rows, o.centred != 0);
+    propagate_band(g, x_hat, rstds, rows, o.centred != 0);
     if (o.total_dtype != kAbsent) {
       load(spare, arrays.dtotal, span);
       EACH_ELEMENT (i, span) g.element[i] += spare.element[i];
@@ -148,8 +155,9 @@ OUT_OF_LINE void propagate_bands(constant RowParams& p, Band band, BandArrays ar
 }
 #endif
 
-// `slopes` and `shifts` are each row's two sums. A launch that measures writes them for each tile,
-// in the shape (items, tiles, rows), and one that applies reads their totals.
+// Each team takes one row, or one tile of a row, at each step. `slopes` and `shifts` hold the two
+// sums of long rows. The kMeasure stage writes them for each tile, in the shape (items, tiles,
+// rows), and the kApply stage reads their totals.
 kernel void row_norm_backward(
     constant RowParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],
     device const uchar* mask [[buffer(2)]], device const real* gamma [[buffer(3)]],
@@ -165,14 +173,14 @@ kernel void row_norm_backward(
   const RowOptions o = OPTIONS(p);
   const RowPlace at = place_of(p.walk, o, threadgroup_position, thread_index);
   const ulong rows = p.walk.rows, size = rows * p.walk.length;
-  const Source passed = source(dtotal, o.total_dtype, ITEM_IN(p, dtotal, at.item) * size);
+  const Source dtotal_rows = source(dtotal, o.total_dtype, ITEM_IN(p, dtotal, at.item) * size);
   const Source x_rows = source(x, o.x_dtype, ITEM_IN(p, x, at.item) * size);
   const Source dy_rows = source(dy, o.y_dtype, ITEM_IN(p, dy, at.item) * size);
 #if LAYOUT == SOLO
   if (o.stage == kEndToEnd) {
     const BandArrays arrays = {x_rows,
                                dy_rows,
-                               passed,
+                               dtotal_rows,
                                source(means + ITEM_IN(p, means, at.item) * rows),
                                source(rstds + ITEM_IN(p, rstds, at.item) * rows),
                                sink(dx, o.x_dtype, at.item * size)};
@@ -180,7 +188,9 @@ kernel void row_norm_backward(
                            dbeta);
   }
 #endif
-  Upcoming next_x = upcoming(x_rows, 2), next_dy = upcoming(dy_rows, 2);
+
+  // Load this thread's columns of gamma, and clear its sums for dgamma and dbeta.
+  Prefetcher next_x = prefetcher_for(x_rows, 2), next_dy = prefetcher_for(dy_rows, 2);
   Held gammas;
   ParameterSums over_rows;
   EACH_PACK (k, o) {
@@ -193,43 +203,45 @@ kernel void row_norm_backward(
 
   KEEP_ROLLED
   for (uint step = 0; step < p.walk.steps; ++step) {
+    // Load the row and its statistics.
     const Row row = row_at(p.walk, at, step);
     const RowStatistics s = {
         o.centred != 0 ? means[ITEM_IN(p, means, at.item) * rows + row.index] : real(0),
         rstds[ITEM_IN(p, rstds, at.item) * rows + row.index]};
-    aim(next_x, o.x_dtype, p.walk, o, at, row);
-    aim(next_dy, o.y_dtype, p.walk, o, at, row);
+    aim_prefetcher(next_x, o.x_dtype, p.walk, o, at, row);
+    aim_prefetcher(next_dy, o.y_dtype, p.walk, o, at, row);
     Held xs, gs, dtotals;
     Pack spare;
     preload_row(xs, x_rows, p.walk, o, at, row);
     preload_row(gs, dy_rows, p.walk, o, at, row);
-    if (o.total_dtype != kAbsent) preload_row(dtotals, passed, p.walk, o, at, row);
+    if (o.total_dtype != kAbsent) preload_row(dtotals, dtotal_rows, p.walk, o, at, row);
 
+    // Recompute x_hat, go back through the activation, and accumulate the sums.
     TeamSums sums = {{0, 0, 0}};
     EACH_PACK (k, o) {
       const Span span = span_at(p.walk, o, at, row, k);
       if (span.count == 0) continue;
-      thread Pack& standard = xs.pack[k];
+      thread Pack& x_hat = xs.pack[k];
       thread const Pack& given = preloaded(xs.pack[k], x_rows, span);
       thread const Pack* g = &preloaded(gs.pack[k], dy_rows, span);
-      EACH_ELEMENT_FETCHING (i, span, next_x)
-        standard.element[i] = standardised(given.element[i], s);
+      EACH_ELEMENT_FETCHING (i, span, next_x) x_hat.element[i] = standardised(given.element[i], s);
       if (o.activation != kIdentity) {
         load_parameter(spare, o.has_beta != 0, 0, beta, ITEM_IN(p, beta, at.item), p.walk, o, at,
                        k);
         EACH_ELEMENT (i, span) {
           spare.element[i] =
-              preactivation(standard.element[i], gammas.pack[k].element[i], spare.element[i]);
+              preactivation(x_hat.element[i], gammas.pack[k].element[i], spare.element[i]);
           gs.pack[k].element[i] = g->element[i];
         }
         g = &gs.pack[k];
         through_activation(gs.pack[k], spare, span, o.activation, p.negative_slope);
       }
-      observe(gs.pack[k], *g, standard, gammas.pack[k], over_rows.gamma.pack[k],
-              over_rows.beta.pack[k], sums, span, next_dy, o);
+      accumulate(gs.pack[k], *g, x_hat, gammas.pack[k], over_rows.gamma.pack[k],
+                 over_rows.beta.pack[k], sums, span, next_dy, o);
     }
     if (o.x_gradient == 0) continue;
 
+    // Reduce the row's two sums over the team, or read the totals of an earlier launch.
     if (o.stage == kApply) {
       sums.of[0] = slopes[at.item * rows + row.index];
       sums.of[1] = shifts[at.item * rows + row.index];
@@ -243,38 +255,41 @@ kernel void row_norm_backward(
       continue;
     }
 
+    // Write dx.
     const real count = o.mask_dtype == kAbsent
                            ? real(p.walk.length)
                            : counts[ITEM_IN(p, counts, at.item) * rows + row.index];
-    const real share = fast::divide(real(1), max(count, real(1)));
-    const real slope = sums.of[0] * share, shift = o.centred != 0 ? sums.of[1] * share : real(0);
+    const real inverse_count = fast::divide(real(1), max(count, real(1)));
+    const real slope = sums.of[0] * inverse_count,
+               shift = o.centred != 0 ? sums.of[1] * inverse_count : real(0);
     EACH_PACK (k, o) {
       const Span span = span_at(p.walk, o, at, row, k);
       if (span.count == 0) continue;
       thread const Pack& h = gs.pack[k];
       Pack result;
-      thread const Pack& standard = xs.pack[k];
+      thread const Pack& x_hat = xs.pack[k];
       if (o.mask_dtype == kAbsent) {
         EACH_ELEMENT_FETCHING (i, span, next_x)
-          result.element[i] =
-              input_gradient(h.element[i], standard.element[i], slope, shift, s.rstd);
+          result.element[i] = input_gradient(h.element[i], x_hat.element[i], slope, shift, s.rstd);
       } else {
         load(spare, source(mask, kBool, ITEM_IN(p, mask, at.item) * p.mask.size), o.mask_broadcast,
              p.mask, span);
         EACH_ELEMENT (i, span) {
-          const real through = times(spare.element[i], times(slope, standard.element[i]) + shift);
-          result.element[i] = times(h.element[i] - through, s.rstd);
+          const real through_statistics =
+              times(spare.element[i], times(slope, x_hat.element[i]) + shift);
+          result.element[i] = times(h.element[i] - through_statistics, s.rstd);
         }
       }
       if (o.total_dtype != kAbsent) {
         thread const Pack& added =
-            preloaded(LAYOUT == SOLO ? spare : dtotals.pack[k], passed, span);
+            preloaded(LAYOUT == SOLO ? spare : dtotals.pack[k], dtotal_rows, span);
         EACH_ELEMENT (i, span) result.element[i] += added.element[i];
       }
       store(sink(dx, o.x_dtype, at.item * size), span, result);
     }
   }
 
+  // Write the partial results for dgamma and dbeta.
   const uint slices = threadgroups.x / p.walk.tiles;
   if (o.gamma_gradient != 0) store_partials(dgamma, over_rows.gamma, p.walk, o, at, slices, memory);
   if (o.beta_gradient != 0) store_partials(dbeta, over_rows.beta, p.walk, o, at, slices, memory);

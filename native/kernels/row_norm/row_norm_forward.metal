@@ -1,4 +1,9 @@
-// The forward pass of layer norm and RMS norm, with the sum that may come before them.
+// The forward pass of layer norm and RMS norm, with an optional residual addition before it.
+// row_norm.h has the formula.
+//
+// Usually one launch of row_norm does everything. Rows that are too long for a team's registers
+// take three launches: row_norm measures each tile, row_norm_finish merges the tiles, and row_norm
+// writes y.
 #include "../lib/moments.h"
 #include "../lib/partials.h"
 #include "row_norm.h"
@@ -9,15 +14,15 @@
 
 struct RowMoments {
   Moments moments;
-  real shrunk_squares;
+  real shrunk_squares;  // `moments.squares` of the elements times SHRINK, in case it overflows
 };
 
-// Where a row's packs are.
+// Pointers to a row's packs, which a CPU may use in place in the input.
 struct RowView {
   thread const Pack* pack[MOST_PACKS];
 };
 
-// One item's statistics. Counts are kept only under a mask.
+// One item's saved statistics. Counts are saved only if there is a mask.
 struct SavedRows {
   device real* means;
   device real* rstds;
@@ -25,9 +30,9 @@ struct SavedRows {
 };
 
 INLINE RowStatistics statistics_of(RowMoments m, real epsilon) {
-  const real share = fast::divide(real(1), max(m.moments.count, real(1)));
-  real variance = m.moments.squares * share;
-  if (!isfinite(variance)) variance = unshrunk_variance(m.shrunk_squares * share);
+  const real inverse_count = fast::divide(real(1), max(m.moments.count, real(1)));
+  real variance = m.moments.squares * inverse_count;
+  if (!isfinite(variance)) variance = unshrunk_variance(m.shrunk_squares * inverse_count);
   return RowStatistics{mean_of(m.moments), rstd_of(variance, epsilon, OVERFLOW_MARK)};
 }
 
@@ -37,22 +42,23 @@ INLINE void save(SavedRows to, ulong row, RowStatistics s, real count, RowOption
   if (o.mask_dtype != kAbsent) to.counts[row] = count;
 }
 
-INLINE void add_squares(thread TeamSums& sums, thread const Pack& gaps, Span span) {
-  const real squares = sum_products(gaps, gaps, span);
+// Adds the pack's sum of squares to `sums.of[0]`, and the same times SHRINK^2 to `sums.of[1]`.
+INLINE void add_squares(thread TeamSums& sums, thread const Pack& deltas, Span span) {
+  const real squares = sum_products(deltas, deltas, span);
   sums.of[0] += squares;
   if (isfinite(squares)) {
     sums.of[1] += squares * SHRINK * SHRINK;
     return;
   }
   Pack shrunk;
-  EACH_ELEMENT (i, span) shrunk.element[i] = gaps.element[i] * SHRINK;
+  EACH_ELEMENT (i, span) shrunk.element[i] = deltas.element[i] * SHRINK;
   sums.of[1] += sum_products(shrunk, shrunk, span);
 }
 
-// Rounding can take a little too much from a constant row. NaN passes through.
+// Rounding can make a constant row's variance slightly negative. NaN passes through.
 INLINE real not_negative(real value) { return value < 0 ? real(0) : value; }
 
-// From sums over the gaps between the elements and the pivot.
+// Returns the moments, given the sum and the sum of squares of x - pivot.
 INLINE RowMoments moments_about(real pivot, real count, real sum, real squares,
                                 real shrunk_squares) {
   const real offset = sum * fast::divide(real(1), max(count, real(1)));
@@ -60,16 +66,18 @@ INLINE RowMoments moments_about(real pivot, real count, real sum, real squares,
                     not_negative(shrunk_squares - (offset * SHRINK) * (sum * SHRINK))};
 }
 
-// The moments of the team's tile. A rough mean comes first, and is the pivot for the rest.
-INLINE RowMoments measure(thread const RowView& x, thread Upcoming& next, Source mask,
+// Returns the moments of the team's row, or of its tile of a long row. Every thread must call this.
+INLINE RowMoments measure(thread const RowView& x, thread Prefetcher& next, Source mask,
                           constant RowParams& p, RowOptions o, thread const RowPlace& at, Row row,
                           threadgroup real* memory) {
   const bool is_masked = o.mask_dtype != kAbsent;
   const uint start = first_column(p.walk, o, at, 0);
   real count = real(min(p.walk.length, first_column(p.walk, o, at, o.packs)) - start);
   real pivot = 0;
-  Held kept;
-  Pack gaps;
+  Held valid;
+  Pack deltas;
+
+  // First reduction: find a rough mean to use as the pivot, and count the unmasked elements.
   if (o.centred != 0 || is_masked) {
     TeamSums sums = {{0, 0, 0}};
     EACH_PACK (k, o) {
@@ -79,37 +87,39 @@ INLINE RowMoments measure(thread const RowView& x, thread Upcoming& next, Source
         sums.of[0] += sum_elements(*x.pack[k], span);
         continue;
       }
-      load(kept.pack[k], mask, o.mask_broadcast, p.mask, span);
+      load(valid.pack[k], mask, o.mask_broadcast, p.mask, span);
       EACH_ELEMENT (i, span)
-        gaps.element[i] = times(kept.pack[k].element[i], x.pack[k]->element[i]);
-      sums.of[0] += sum_elements(gaps, span);
-      sums.of[1] += sum_elements(kept.pack[k], span);
+        deltas.element[i] = times(valid.pack[k].element[i], x.pack[k]->element[i]);
+      sums.of[0] += sum_elements(deltas, span);
+      sums.of[1] += sum_elements(valid.pack[k], span);
     }
     sum_over_team(sums, is_masked ? 2 : 1, at.team, memory);
     if (is_masked) count = sums.of[1];
     if (o.centred != 0) pivot = sums.of[0] * fast::divide(real(1), max(count, real(1)));
   }
 
+  // Second reduction: sum the differences from the pivot, and their squares.
   TeamSums sums = {{0, 0, 0}};
   EACH_PACK (k, o) {
     const Span span = span_at(p.walk, o, at, row, k);
     if (span.count == 0) continue;
-    EACH_ELEMENT_FETCHING (i, span, next) gaps.element[i] = x.pack[k]->element[i] - pivot;
+    EACH_ELEMENT_FETCHING (i, span, next) deltas.element[i] = x.pack[k]->element[i] - pivot;
     if (is_masked)
-      EACH_ELEMENT (i, span) gaps.element[i] = times(kept.pack[k].element[i], gaps.element[i]);
-    add_squares(sums, gaps, span);
-    if (o.centred != 0) sums.of[2] += sum_elements(gaps, span);
+      EACH_ELEMENT (i, span) deltas.element[i] = times(valid.pack[k].element[i], deltas.element[i]);
+    add_squares(sums, deltas, span);
+    if (o.centred != 0) sums.of[2] += sum_elements(deltas, span);
   }
   sum_over_team(sums, o.centred != 0 ? 3 : 2, at.team, memory);
   if (o.centred == 0) return RowMoments{{count, 0, 0, sums.of[0]}, sums.of[1]};
   return moments_about(pivot, count, sums.of[2], sums.of[0], sums.of[1]);
 }
 
-// The norm sees the sum as it is stored.
+// Stores total = x + branch, and points `x` at it. The sum is first rounded to its dtype, so the
+// norm sees exactly what is stored.
 INLINE void add_branch(thread RowView& x, thread Held& held, Source branch, Sink total,
                        constant RowWalk& walk, RowOptions o, thread const RowPlace& at, Row row) {
-  Upcoming next = upcoming(branch, 1);
-  aim(next, branch.dtype, walk, o, at, row);
+  Prefetcher next = prefetcher_for(branch, 1);
+  aim_prefetcher(next, branch.dtype, walk, o, at, row);
   Held added;
   preload_row(added, branch, walk, o, at, row);
   EACH_PACK (k, o) {
@@ -125,28 +135,29 @@ INLINE void add_branch(thread RowView& x, thread Held& held, Source branch, Sink
 }
 
 #if LAYOUT == SOLO
-// What `measure` and `statistics_of` do, for all the rows of a band. `each` counts those.
+// Does the work of `measure` and `statistics_of` for all the rows of a band. `each` is a span with
+// one element per row.
 INLINE void measure_band(thread Pack& means, thread Pack& rstds, thread const Pack& x, Rows rows,
                          Span each, bool centred, real epsilon) {
-  const real count = real(rows.length), share = 1 / count;
-  Pack pivots, gaps, sums, terms, squares, shrunk;
+  const real count = real(rows.length), inverse_count = 1 / count;
+  Pack pivots, deltas, sums, terms, squares, shrunk;
   if (centred) {
     sum_rows(pivots, x, rows);
-    EACH_ELEMENT (r, each) pivots.element[r] *= share;
-    fill_rows(gaps, pivots, rows);
-    EACH_ELEMENT (i, rows.span) gaps.element[i] = x.element[i] - gaps.element[i];
-    sum_rows(sums, gaps, rows);
+    EACH_ELEMENT (r, each) pivots.element[r] *= inverse_count;
+    fill_rows(deltas, pivots, rows);
+    EACH_ELEMENT (i, rows.span) deltas.element[i] = x.element[i] - deltas.element[i];
+    sum_rows(sums, deltas, rows);
   } else {
     fill(pivots, each, 0);
     fill(sums, each, 0);
-    EACH_ELEMENT (i, rows.span) gaps.element[i] = x.element[i];
+    EACH_ELEMENT (i, rows.span) deltas.element[i] = x.element[i];
   }
-  EACH_ELEMENT (i, rows.span) terms.element[i] = gaps.element[i] * gaps.element[i];
+  EACH_ELEMENT (i, rows.span) terms.element[i] = deltas.element[i] * deltas.element[i];
   sum_rows(squares, terms, rows);
   fill(shrunk, each, 0);
   if (!isfinite(sum_elements(squares, each))) {
     EACH_ELEMENT (i, rows.span)
-      terms.element[i] = (gaps.element[i] * SHRINK) * (gaps.element[i] * SHRINK);
+      terms.element[i] = (deltas.element[i] * SHRINK) * (deltas.element[i] * SHRINK);
     sum_rows(shrunk, terms, rows);
   }
   EACH_ELEMENT (r, each) {
@@ -158,6 +169,7 @@ INLINE void measure_band(thread Pack& means, thread Pack& rstds, thread const Pa
   }
 }
 
+// The whole forward pass for short rows on a CPU.
 OUT_OF_LINE void normalize_bands(constant RowParams& p, Band band, Source xs, Source branches,
                                  device const real* gamma, device const real* beta, Sink y,
                                  Sink total, SavedRows saved) {
@@ -190,7 +202,8 @@ OUT_OF_LINE void normalize_bands(constant RowParams& p, Band band, Source xs, So
 }
 #endif
 
-// `partials` has the shape (items, tiles, rows).
+// Each team takes one row, or one tile of a row, at each step. The kMeasure stage writes
+// `partials`, which has the shape (items, tiles, rows).
 kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x [[buffer(1)]],
                      device const uchar* branch [[buffer(2)]],
                      device const uchar* mask [[buffer(3)]], device const real* gamma [[buffer(4)]],
@@ -214,7 +227,9 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
                            sink(total, o.total_dtype, at.item * size), saved);
   }
 #endif
-  Upcoming next = upcoming(xs, o.stage == kWhole ? 2 : 1);
+
+  // Load this thread's columns of gamma and beta, which are the same at every step.
+  Prefetcher next = prefetcher_for(xs, o.stage == kWhole ? 2 : 1);
   Held gammas, betas;
   if (o.stage != kMeasure) {
     EACH_PACK (k, o) {
@@ -227,12 +242,13 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
 
   KEEP_ROLLED
   for (uint step = 0; step < p.walk.steps; ++step) {
+    // Load the row, and add the branch.
     const Row row = row_at(p.walk, at, step);
-    const bool leads = row.exists && at.team.member == 0;
-    aim(next, o.x_dtype, p.walk, o, at, row);
+    const bool is_leader = row.exists && at.team.member == 0;
+    aim_prefetcher(next, o.x_dtype, p.walk, o, at, row);
     Held held;
     preload_row(held, xs, p.walk, o, at, row);
-    // Past the last row, measuring the first again takes fewer instructions than skipping it.
+    // After the last row, measuring row 0 again takes fewer instructions than skipping it.
     const Row measured = {row.index, true};
     RowView view;
     EACH_PACK (k, o)
@@ -242,20 +258,22 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
                  row);
     }
 
+    // Measure the row, or read the statistics that an earlier launch found.
     RowStatistics s;
     if (o.stage == kApply) {
       s = RowStatistics{o.centred != 0 ? saved.means[row.index] : real(0), saved.rstds[row.index]};
     } else {
-      const Source kept = source(mask, o.mask_dtype, ITEM_IN(p, mask, at.item) * p.mask.size);
-      const RowMoments m = measure(view, next, kept, p, o, at, measured, memory);
+      const Source valid = source(mask, o.mask_dtype, ITEM_IN(p, mask, at.item) * p.mask.size);
+      const RowMoments m = measure(view, next, valid, p, o, at, measured, memory);
       if (o.stage == kMeasure) {
-        if (leads) partials[rows_before * p.walk.tiles + at.tile * p.walk.rows + row.index] = m;
+        if (is_leader) partials[rows_before * p.walk.tiles + at.tile * p.walk.rows + row.index] = m;
         continue;
       }
       s = statistics_of(m, p.epsilon);
-      if (leads && o.saves != 0) save(saved, row.index, s, m.moments.count, o);
+      if (is_leader && o.saves != 0) save(saved, row.index, s, m.moments.count, o);
     }
 
+    // Normalise, activate and store.
     EACH_PACK (k, o) {
       const Span span = span_at(p.walk, o, at, row, k);
       if (span.count == 0) continue;
@@ -276,7 +294,7 @@ struct RowFinishParams {
   real epsilon;
 };
 
-// Merges the tiles of long rows.
+// For long rows: merges the moments of each row's tiles, and writes the row's statistics.
 kernel void row_norm_finish(constant RowFinishParams& p [[buffer(0)]],
                             device const RowMoments* partials [[buffer(1)]],
                             device real* means [[buffer(2)]], device real* rstds [[buffer(3)]],
@@ -287,14 +305,14 @@ kernel void row_norm_finish(constant RowFinishParams& p [[buffer(0)]],
   const RowOptions o = OPTIONS(p);
   const Gather gather = gather_of(p.partials, threadgroup_position, thread_index);
   EACH_OUTPUT (i, gather) {
-    MomentsChain plain = {0, 0, {0, 0}, {0, 0}}, shrunk = plain;
+    MomentsAccumulator unscaled = {0, 0, {0, 0}, {0, 0}}, shrunk = unscaled;
     for (uint tile = gather.team.member; tile < gather.count; tile += gather.team.size) {
       const RowMoments part = partials[partial_index(p.partials, gather, tile) + i];
       const Moments m = part.moments;
-      add(plain, m);
+      add(unscaled, m);
       add(shrunk, Moments{m.count, m.pivot * SHRINK, m.offset * SHRINK, part.shrunk_squares});
     }
-    const Moments all = reduce(value_of(plain), gather.team, memory).moments;
+    const Moments all = reduce(value_of(unscaled), gather.team, memory).moments;
     const RowMoments both = {all, reduce(value_of(shrunk), gather.team, memory).moments.squares};
     if (gather.count == 0 || gather.team.member != 0) continue;
     const ulong row = ulong(threadgroup_position.y) * p.partials.outputs + gather.output + i;

@@ -1,4 +1,4 @@
-// A plan joined to the buffers that XLA passed, after they have been checked against it.
+// A call is a plan together with the buffers that XLA passed, which have been checked against it.
 #pragma once
 
 #include <array>
@@ -21,7 +21,7 @@ struct Call {
   std::vector<Buffer> buffers;  // in the order of plan.buffers
   uint64_t items;
 
-  // The pointers for a launch whose grid starts at `first_item`.
+  // Returns the kernel's arguments for a launch whose grid starts at `first_item`.
   Arguments arguments(const Launch& launch, uint64_t first_item) const {
     static char never_accessed;
     Arguments pointers{};

@@ -62,7 +62,7 @@ Call bind_call(std::string_view plan, ffi::RemainingArgs operands, ffi::Remainin
       mismatch(spec, std::string(dtype));
     }
     if (!items && spec.elements != 0 && !spec.shared) items = elements / spec.elements;
-    // A shared buffer may hold further copies, which were made for other devices.
+    // A shared buffer may hold extra copies, which were made for other devices.
     const uint64_t copies = spec.elements == 0 ? 0 : elements / spec.elements;
     const bool is_enough = spec.elements == 0 || (spec.shared ? copies != 0 : copies == *items);
     if (copies * spec.elements != elements || !is_enough) {

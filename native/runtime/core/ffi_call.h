@@ -1,4 +1,4 @@
-// What every FFI handler does first and last: check XLA's buffers, and report failures.
+// The first and last steps of every FFI handler: checking XLA's buffers, and reporting failures.
 #pragma once
 
 #include "core/call.h"
@@ -11,7 +11,7 @@ namespace ffi = xla::ffi;
 // Throws unless every operand and result has the type and size that the plan states.
 Call bind_call(std::string_view plan, ffi::RemainingArgs operands, ffi::RemainingRets results);
 
-// No exception may cross into XLA.
+// Converts an exception into an FFI error, because no exception may propagate into XLA.
 template <typename Body>
 ffi::Error report_failures(Body body) {
   try {

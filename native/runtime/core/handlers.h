@@ -1,4 +1,4 @@
-// The FFI handlers, and what Python asks of each backend.
+// The FFI handlers, and the backends' functions that Python calls.
 #pragma once
 
 #include <string>
@@ -19,10 +19,10 @@ XLA_FFI_Error* jaxmps_cuda_execute(XLA_FFI_CallFrame*);
 
 namespace jaxmps {
 
-// The instruction sets that this processor runs, best first.
+// Returns the instruction sets that this processor supports, best first.
 std::vector<std::string> instruction_sets();
 
-// Compiles a plan's kernels ahead of its first run, which reports any failure.
+// Compiles a plan's kernels ahead of time. Any failure is reported later, by the plan's first run.
 void precompile_cuda(const std::string& plan, int architecture);
 
 }  // namespace jaxmps

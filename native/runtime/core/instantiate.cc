@@ -1,5 +1,6 @@
-// Finds a call's kernels while XLA builds its executable. That may need Python, which can already
-// be shutting down when the call itself runs on one of XLA's threads.
+// Looks up a call's kernels while XLA builds its executable. The lookup may need Python, so it
+// cannot wait for the call itself, which may run on one of XLA's threads while Python is shutting
+// down.
 #include "core/ffi_call.h"
 #include "core/handlers.h"
 #include "core/registry.h"

@@ -1,4 +1,4 @@
-// Kernels that a saved program launches and this process does not have yet.
+// Loads kernels that a saved program launches but that this process does not have yet.
 #pragma once
 
 #include <functional>
@@ -7,7 +7,8 @@
 
 namespace jaxmps {
 
-// Python supplies these. Each adds kernels to the registry, if it can, or throws a Failure.
+// Python supplies these callbacks. Each adds the kernel to the registry if it has it, and throws a
+// Failure if loading it fails.
 using SourceLoader = std::function<void(const std::string& backend, std::string_view source,
                                         std::string_view variant, std::string_view text)>;
 using DefinitionLoader =
@@ -16,8 +17,8 @@ using DefinitionLoader =
 void set_source_loader(SourceLoader loader);
 void set_definition_loader(DefinitionLoader loader);
 
-// Loads a user's kernel from its definition, or another release's from its text. It is no error if
-// there is neither.
+// Loads a user's kernel from its definition, or another release's kernel from its text. It does
+// nothing if there is neither.
 void load_missing_kernel(const std::string& backend, const Launch& launch);
 
 }  // namespace jaxmps

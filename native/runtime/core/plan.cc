@@ -79,7 +79,7 @@ Launch read_launch(Reader& reader, size_t buffers) {
   return launch;
 }
 
-// Reads a record that adds to the launch before it, if `word` starts one.
+// If `word` starts an optional record of the previous launch, reads it and returns true.
 bool read_launch_addition(std::string_view word, Reader& reader, Launch& launch) {
   if (word == "grid") {
     ThreadGrid& grid = launch.grid.emplace();
@@ -99,7 +99,7 @@ bool read_launch_addition(std::string_view word, Reader& reader, Launch& launch)
   return true;
 }
 
-// Reads a record that adds to the last buffer, if `word` starts one.
+// If `word` starts an optional record of the previous buffer, reads it and returns true.
 bool read_buffer_addition(std::string_view word, Reader& reader, std::vector<BufferSpec>& buffers) {
   if (buffers.empty()) return false;
   BufferSpec& buffer = buffers.back();

@@ -11,21 +11,22 @@
 
 namespace jaxmps {
 
-// Anything that stops a call. The handlers turn it into an FFI error.
+// Any error that stops a call. The handlers turn it into an FFI error.
 struct Failure : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
 enum class Role { kInput, kOutput, kScratch };
 
-// Sizes are for one item of the leading batch axes: XLA may hand each device only some items.
+// The size is that of one item of the leading batch axes, because XLA may give each device only
+// some of the items.
 struct BufferSpec {
   Role role;
   std::string_view name;
   std::string_view dtype;
   uint64_t elements;
   bool shared = false;  // an input with one copy for all items
-  // For a result: the input whose memory XLA may give it.
+  // For a result: the input whose memory XLA may reuse for it.
   std::optional<size_t> aliases = std::nullopt;
 };
 
@@ -33,8 +34,9 @@ constexpr int kUnusedSlot = -1;
 constexpr int kParamsSlot = -2;
 constexpr size_t kMaxSlots = 31;
 
-// A grid counted in threads, whose edge groups may be partial. Metal dispatches it as it stands.
-// Other backends launch `groups` x `threads`, and the entry point works out each thread's place.
+// A grid counted in threads, whose last threadgroups may be partial. Metal dispatches it directly.
+// Other backends launch `threadgroups` x `threads`, and the entry point works out each thread's
+// position.
 struct ThreadGrid {
   std::array<uint32_t, 3> threads;
   std::array<uint32_t, 3> threadgroup;
@@ -44,7 +46,7 @@ struct Launch {
   std::string_view source;   // a .metal file's name and the hash of its text
   std::string_view kernel;   // a kernel in that file
   std::string_view variant;  // macro definitions, as "A=1;B=2"
-  std::string_view options;  // the options again, for backends that compile them in
+  std::string_view options;  // a copy of the options as text, for backends that compile them in
   uint32_t threadgroups;     // threadgroups per item; the grid's y axis counts items
   uint32_t threads;          // per threadgroup
   uint32_t threadgroup_bytes;
@@ -52,22 +54,23 @@ struct Launch {
   std::vector<uint64_t> params;  // in words, so that the struct is aligned
   size_t params_bytes;
   std::vector<int> slots;  // for each [[buffer(n)]], an index into the buffers or a k...Slot
-  // The source itself, encoded. Only an exported plan has it, for releases whose sources differ.
+  // The encoded source text. Only an exported plan has it, so that releases with other kernels can
+  // run it.
   std::string_view text;
 
-  // Only users' kernels have the rest.
-  std::optional<ThreadGrid> grid;  // a call with one has a single item
+  // The remaining fields are only for users' kernels.
+  std::optional<ThreadGrid> grid;  // a call with such a launch has a single item
   std::string_view definition;     // encoded; Python rebuilds the source from it in any process
   bool fast_math = false;
-  bool order_dependent = false;  // by design, through atomics
+  bool order_dependent = false;  // results depend on thread order by design, through atomics
 
-  // Names the kernel apart from its options.
+  // Identifies the source, kernel and variant, but not the options.
   std::string key() const;
-  // The most threads that CUDA compiles it for. A needlessly high bound costs registers.
+  // The launch bound for CUDA. A needlessly high bound would leave each thread fewer registers.
   uint32_t threads_bound() const { return threads <= 256 ? 256 : 1024; }
 };
 
-// Views into the text it was parsed from.
+// A plan's string views point into the text that it was parsed from.
 struct Plan {
   std::vector<BufferSpec> buffers;
   std::vector<Launch> launches;

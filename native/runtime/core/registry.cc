@@ -30,7 +30,7 @@ Registry& registry() {
                 "saved it");
 }
 
-// A program from a file or from the compilation cache can bring kernels that are new here.
+// A program from a file or from the compilation cache can launch kernels that this process lacks.
 template <typename Table>
 void load_if_missing(const Table& table, const std::string& key, const std::string& backend,
                      const Launch& launch) {
@@ -74,7 +74,7 @@ void register_source(const std::string& backend, const std::string& source, std:
 }
 
 std::string program_text(const std::string& backend, const Launch& launch) {
-  // Apple's library comes first, out of the reach of our macros.
+  // Apple's library comes first, so that our macros cannot affect it.
   std::string text = backend == "metal" ? "#include <metal_stdlib>\n" : "";
   text.append("#define KERNEL_").append(launch.kernel).append("\n");
   text.append("#define FIXED_OPTIONS ").append(launch.options).append("\n");

@@ -1,4 +1,5 @@
-// A library opened at run time, so that none of NVIDIA's is needed to build or import.
+// A library that is opened at run time, so that building or importing jaxmps needs none of NVIDIA's
+// or Apple's.
 #pragma once
 
 #include <dlfcn.h>
@@ -7,7 +8,7 @@
 
 namespace jaxmps {
 
-// Never closed: what it compiled or loaded lives as long as the process.
+// It is never closed, because what it has compiled or loaded lives as long as the process.
 class SharedLibrary {
  public:
   explicit SharedLibrary(const std::string& path)

@@ -21,15 +21,15 @@ using Function = struct OpaqueFunction*;
 
 constexpr int kComputeCapabilityMajor = 75;
 constexpr int kComputeCapabilityMinor = 76;
-// A kernel gets more threadgroup memory than this only if it asks beforehand.
+// A kernel must opt in to use more threadgroup memory than this.
 constexpr uint32_t kUsualThreadgroupBytes = 48 << 10;
 constexpr int kDeviceMaxThreadgroupBytes = 97;
 constexpr int kFunctionMaxThreadgroupBytes = 8;
 constexpr uint64_t kMaxGridY = 65535;
 constexpr uintptr_t kWideLoadBytes = 16;
 
-// Lets a kernel start before the one ahead of it has finished; see compat/cuda_launch.h. Older
-// drivers cannot capture such a launch in a graph.
+// These let a kernel start before the previous one has finished; see compat/cuda_launch.h. Older
+// drivers cannot capture such a launch in a CUDA graph.
 constexpr int kProgrammaticStreamSerialization = 6;
 constexpr int kEarlyStartArchitecture = 90;
 constexpr int kEarlyStartDriver = 12030;
@@ -103,7 +103,8 @@ int current_architecture() {
   return 10 * device_attribute(kComputeCapabilityMajor) + device_attribute(kComputeCapabilityMinor);
 }
 
-// All that the device has, since other launches of the function may need more than this one.
+// Opts in to the device's maximum, because other launches of the function may need more than this
+// one.
 void allow_threadgroup_memory(Function function, const Launch& launch) {
   if (launch.threadgroup_bytes <= kUsualThreadgroupBytes) return;
   check(driver().FuncSetAttribute(function, kFunctionMaxThreadgroupBytes,
@@ -122,9 +123,10 @@ struct LoadedPlan {
   bool early_start;
 };
 
-// A map for several threads, whose lock is never held while a value is made. A call into the driver
-// can wait for a GPU that is in a collective, and that collective can be waiting for another GPU
-// whose thread needs this map. Two threads may therefore make the same value; the first is kept.
+// A thread-safe map that never holds its lock while it makes a value. Holding it could deadlock: a
+// call into the driver can wait for a GPU that is in a collective, and that collective can be
+// waiting for another GPU whose thread needs this map. Two threads may therefore make the same
+// value, and the first one is kept.
 template <typename Scope, typename Value>
 class SharedCache {
  public:
@@ -142,7 +144,7 @@ class SharedCache {
 
  private:
   std::mutex mutex_;
-  std::deque<std::string> keys_;  // owns the text that the maps' keys view
+  std::deque<std::string> keys_;  // owns the strings that the maps' keys point into
   std::unordered_map<Scope, std::unordered_map<std::string_view, Value>> values_;
 };
 
@@ -165,7 +167,7 @@ class KernelCache {
     });
   }
 
-  // Compiles the plan's kernels side by side.
+  // Compiles the plan's kernels in parallel.
   void precompile(const Plan& plan, int architecture) {
     std::vector<std::future<void>> pending;
     for (const Launch& launch : plan.launches) {
@@ -184,7 +186,8 @@ class KernelCache {
         .append(std::to_string(launch.threads_bound()));
   }
 
-  // It is compiled by the first thread that waits for it, so a spare one costs nothing.
+  // The future is deferred: the first thread that waits for it compiles the kernel. A duplicate
+  // that the cache discards therefore costs nothing.
   std::shared_future<std::string> cubin(const Launch& launch, int architecture) {
     return cubins_.find_or_make(architecture, key(launch), [&] {
       return std::async(std::launch::deferred, compile_cubin, program_text("cuda", launch),
@@ -220,7 +223,7 @@ void enqueue(const Call& call, const LoadedPlan& loaded, size_t index, uint64_t 
   for (size_t i = 0; i < launch.slots.size(); ++i) {
     addresses[i] = launch.slots[i] == kParamsSlot ? pointers[i] : &pointers[i];
   }
-  // A user's kernel does not wait for its inputs by itself.
+  // A user's kernel does not call `await_inputs`, so it must not start early.
   const bool starts_early = loaded.early_start && !launch.grid;
   const LaunchAttribute early_start{kProgrammaticStreamSerialization, {1}};
   const LaunchConfig config{{launch.threadgroups, items, 1},
@@ -241,7 +244,8 @@ void run(const Call& call, std::string_view plan, Stream stream) {
   }
   const CurrentContext current(stream);
   const LoadedPlan& loaded = kernel_cache().find_or_load(plan, current.context);
-  // A whole number of wide loads keeps the alignment of each grid's first item.
+  // CUDA limits a grid's y axis, so many items take several grids. The limit is a multiple of 16,
+  // which keeps each grid's first item aligned for wide loads.
   const uint64_t limit = kMaxGridY / kWideLoadBytes * kWideLoadBytes;
   for (uint64_t first = 0; first < call.items; first += limit) {
     const auto items = static_cast<unsigned>(std::min(limit, call.items - first));

@@ -35,8 +35,8 @@ struct Nvrtc : SharedLibrary {
 
 std::vector<std::string> candidates;
 
-// NVRTC opens this library by its name alone, and some of NVIDIA's wheels, such as 13.0, do not
-// tell the loader where it is. One that is already loaded is found.
+// NVRTC opens its builtins library by name alone, and some of NVIDIA's wheels, such as 13.0, do not
+// tell the loader where that is. If the library is already loaded, NVRTC finds it.
 void load_builtins_beside(const std::string& nvrtc_path) {
   const std::filesystem::path folder = std::filesystem::path(nvrtc_path).parent_path();
   std::error_code no_such_folder;

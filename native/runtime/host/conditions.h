@@ -1,4 +1,5 @@
-// What a GPU leaves undefined. A correct kernel gives the same bits under all conditions.
+// The conditions that a GPU leaves undefined: the order of threads, and the contents of unwritten
+// memory. A correct kernel gives the same bits under all conditions.
 #pragma once
 
 #include <algorithm>
@@ -12,11 +13,12 @@ namespace jaxmps {
 
 struct Conditions {
   unsigned char threadgroup_poison;
-  bool reversed;  // take groups and threads in the opposite of the shuffled order
+  bool reversed;  // run threadgroups and threads in the reverse of the shuffled order
 };
 
-// Repeated, these make a NaN and a finite number in every float type: a maximum ignores the one,
-// and a product with zero hides the other.
+// The bytes that fill unwritten memory. In every float type, the first gives NaN and the second a
+// finite number. Both are needed, because a maximum ignores NaN and a product with zero hides a
+// finite number.
 constexpr unsigned char kPoison = 0xff;
 constexpr unsigned char kOtherPoison = 0x5a;
 
@@ -29,8 +31,9 @@ std::vector<Index> shuffled(Index count, bool reversed) {
   return order;
 }
 
-// One SIMD group after another. A group passes a SIMD call only when its last lane arrives, so with
-// mingled lanes two groups could do that in the same order in both trials.
+// Shuffles the threads, but keeps each SIMD group's lanes together. A group passes a SIMD call only
+// when its last lane arrives. If lanes were interleaved, two groups could therefore pass it in the
+// same order in both trials.
 inline std::vector<uint32_t> thread_order(uint32_t threads, bool reversed) {
   std::vector<uint32_t> order;
   for (const uint32_t group : shuffled((threads + kSimdWidth - 1) / kSimdWidth, reversed)) {

@@ -1,4 +1,4 @@
-// The cpu backend: threadgroups, spread over XLA's thread pool.
+// The cpu backend. It runs threadgroups on XLA's thread pool.
 #include <algorithm>
 #include <atomic>
 #include <functional>
@@ -21,7 +21,8 @@ constexpr uint64_t kCostPerThread = 1 << 16;
 
 using RangeBody = std::function<void(uint64_t begin, uint64_t end)>;
 
-// Hands out shrinking ranges: long ones keep memory access sequential, short ones even the finish.
+// Hands out ever shorter ranges. The long ones keep memory access sequential, and the short ones
+// make the threads finish together.
 struct RangeQueue {
   RangeQueue(uint64_t count, uint64_t threads, const RangeBody& body)
       : count(count), threads(threads), body(body) {}
@@ -81,7 +82,7 @@ struct BoundLaunch {
   const HostKernel& kernel;
   Arguments arguments;
 
-  // Runs groups [begin, end), counted through all items.
+  // Runs the threadgroups [begin, end), which are numbered across all items.
   void run(uint64_t begin, uint64_t end, uint32_t items) const {
     if (!launch.grid) return run_in_loop(begin, end, items);
     explain_stray_access([&] { run_users_kernel(begin, end, items); });
@@ -98,7 +99,8 @@ struct BoundLaunch {
     for (uint64_t group = begin; group < end; ++group) runner.run(handlers, group);
   }
 
-  // A built-in kernel's groups have one thread; a user's kernel loops over its own.
+  // A built-in kernel's threadgroup has one thread, and a user's kernel loops over its threads
+  // itself.
   void run_in_loop(uint64_t begin, uint64_t end, uint32_t items) const {
     std::vector<uint64_t> memory((launch.threadgroup_bytes + 7) / 8);
     HostThread thread{{},        {launch.threadgroups, items, 1}, {}, {1, 1, 1}, memory.data(),
@@ -128,7 +130,8 @@ void run(const Call& call, ffi::ThreadPool& pool) {
     return wanted < 2 ? 1 : std::clamp<uint64_t>(pool.num_threads(), 1, wanted);
   };
 
-  // A thread that takes an item through all its launches finds it in cache from the second on.
+  // With enough items, each thread runs all the launches of one item, which then stays in its
+  // cache.
   const uint64_t threads = threads_for(cost);
   if (items > 1 && (items % threads == 0 || items >= 8 * threads)) {
     parallel_for(pool, threads, items, [&](uint64_t begin, uint64_t end) {
@@ -142,7 +145,7 @@ void run(const Call& call, ffi::ThreadPool& pool) {
     return;
   }
   for (const BoundLaunch& bound : launches) {
-    // A call with a user's kernel has one item, so it always comes this way.
+    // A call with a user's kernel has one item, so it always takes this path.
     if (bound.launch.grid) {
       explain_stray_access([&] { check_for_races(call, bound.launch, bound.kernel); });
     }

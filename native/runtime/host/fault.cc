@@ -1,4 +1,4 @@
-// The checked longjmp refuses to jump from one stack to another.
+// The fortified longjmp refuses to jump from one stack to another.
 #undef _FORTIFY_SOURCE
 
 #include "host/fault.h"
@@ -40,7 +40,7 @@ void on_signal(int signal, siginfo_t* info, void* context) {
   raise(signal);
 }
 
-// Lets the handler run when the fault is a full stack.
+// An alternate stack, so that the handler can run after a stack overflow.
 class SignalStack {
  public:
   SignalStack() {

@@ -15,8 +15,8 @@ struct Fault : Failure {
   const void* address;  // null if it is not known
 };
 
-// Holds the process's handlers for those signals while any instance lives. A fault outside
-// `trap_faults` goes on to the handler that was there before.
+// Installs handlers for those signals for as long as any instance exists. A fault outside
+// `trap_faults` is passed on to the previous handler.
 class FaultHandlers {
  public:
   FaultHandlers();
@@ -24,7 +24,8 @@ class FaultHandlers {
   FaultHandlers(const FaultHandlers&) = delete;
 };
 
-// Throws a Fault if `body` faults. Its frames are then dropped, so they must own nothing.
+// Throws a Fault if `body` faults. No destructors run for its stack frames, so they must own
+// nothing.
 void trap_faults(const FaultHandlers&, std::string_view kernel, const std::function<void()>& body);
 
 }  // namespace jaxmps

@@ -1,4 +1,4 @@
-// The checked longjmp refuses to jump from one stack to another.
+// The fortified longjmp refuses to jump from one stack to another.
 #undef _FORTIFY_SOURCE
 
 #if defined(__APPLE__)
@@ -32,12 +32,13 @@
 
 namespace jaxmps {
 
-// setcontext makes a system call, so it only enters the stack; _longjmp does every later switch.
+// setcontext makes a system call, so it is used only to enter the stack for the first time.
+// _longjmp does every later switch.
 struct Fiber::State {
   static constexpr size_t kStackBytes = 256 << 10;
   static constexpr size_t kGuardBytes = 256 << 10;
-  // Apple's makecontext zeroes all the stack that it is told of, which would make 256 MiB resident
-  // for one large threadgroup. It is told only of the top, and the stack grows on below that.
+  // Apple's makecontext zeroes the whole stack that it is given, which would make 256 MiB resident
+  // for one large threadgroup. So it is given only the top part, and the stack grows on below that.
   static constexpr size_t kDeclaredBytes = 16 << 10;
   static inline thread_local State* running;
 

@@ -1,4 +1,4 @@
-// A stack of its own on which a function runs, and can pause.
+// A fiber runs a function on a stack of its own, so that the function can pause and resume.
 #pragma once
 
 #include <memory>
@@ -12,7 +12,7 @@ class Fiber {
 
   // Runs the function until it pauses or returns. After a return, the next call starts it again.
   void resume();
-  // Called by the function: makes `resume` return.
+  // The running function calls this to make `resume` return.
   void pause();
   // Call this after a jump that may have left a running fiber. That fiber cannot be resumed.
   static void note_escape();

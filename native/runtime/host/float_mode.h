@@ -1,5 +1,5 @@
-// Flushes subnormals on this thread for a scope, as XLA's CPU code and Apple's GPUs do, so that a
-// result does not depend on which thread computed it.
+// Flushes subnormals to zero on this thread within a scope, as XLA's CPU code and Apple's GPUs do.
+// A result then does not depend on which thread computed it.
 #pragma once
 
 #include <cstdint>

@@ -9,7 +9,8 @@
 namespace jaxmps {
 namespace {
 
-// Beyond the reach of a 32-bit index into 4-byte elements. It costs only address space.
+// A 32-bit index into 4-byte elements cannot reach past a fence this wide. It costs only address
+// space.
 constexpr size_t kWidestFence = size_t{32} << 30;
 constexpr size_t kAlignment = 16;
 
@@ -37,7 +38,8 @@ GuardedMemory::GuardedMemory(std::string name, size_t bytes, size_t element_byte
 GuardedMemory::~GuardedMemory() { munmap(begin_ - fence_bytes_, end_ - begin_ + 2 * fence_bytes_); }
 
 void GuardedMemory::fill(unsigned char poison) {
-  // Adding to a NaN or to a huge number changes no bit, so the second poison's gaps hold zeros.
+  // Adding to a NaN or to a huge number changes no bits, so a stray += would go unnoticed. The gaps
+  // therefore hold zeros in the second trial.
   gap_poison_ = static_cast<char>(poison == 0xff ? poison : 0);
   std::memset(begin_, gap_poison_, data_ - begin_);
   std::memset(data_, poison, bytes_);

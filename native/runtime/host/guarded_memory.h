@@ -1,4 +1,4 @@
-// Memory in which an access out of bounds is noticed and harms nothing else.
+// Memory in which an out-of-bounds access is detected and cannot corrupt anything else.
 #pragma once
 
 #include <string>
@@ -7,11 +7,11 @@
 
 namespace jaxmps {
 
-// The data ends at most 15 bytes before a wide range of addresses that fault, and starts at most a
-// page after another. The gaps are poisoned.
+// The data lies between two fences, which are wide ranges of addresses that fault. The gap after
+// the data is at most 15 bytes, and the gap before it is at most a page. Both are poisoned.
 class GuardedMemory {
  public:
-  // `name` is how errors speak of it.
+  // `name` appears in error messages.
   GuardedMemory(std::string name, size_t bytes, size_t element_bytes = 1);
   ~GuardedMemory();
   GuardedMemory(const GuardedMemory&) = delete;
@@ -22,7 +22,7 @@ class GuardedMemory {
   void fill(unsigned char poison);
   // Throws if a gap has been written since `fill`.
   void check_gaps(std::string_view kernel) const;
-  // Throws if the address of a fault belongs to this memory's surroundings.
+  // Throws a specific error if a faulting address is in this memory's fences.
   void claim_fault(std::string_view kernel, const void* address) const;
 
  private:

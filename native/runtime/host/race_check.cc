@@ -10,7 +10,7 @@
 namespace jaxmps {
 namespace {
 
-// For each buffer of the call. That of an input is empty.
+// A copy of each buffer of the call. The copies of inputs are empty.
 using Results = std::vector<std::vector<char>>;
 
 // Runs the first, the middle and the last threadgroup, which may be partial, on copies of the
@@ -49,7 +49,7 @@ void check_for_races(const Call& call, const Launch& launch, const HostKernel& k
   const std::string key = launch.key().append(" ").append(launch.options);
   if (const std::lock_guard lock(passed->mutex); passed->keys.count(key) != 0) return;
 
-  // The poison finds a race even in inputs that are all alike, as a first launch's often are.
+  // The poison exposes a race even if all inputs are equal, as they often are in a first launch.
   const Results first = run_sample(call, launch, kernel, {kPoison, false});
   const Results second = run_sample(call, launch, kernel, {kOtherPoison, !launch.order_dependent});
   for (size_t i = 0; i < first.size(); ++i) {

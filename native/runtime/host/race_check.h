@@ -1,5 +1,6 @@
-// The cpu backend runs a group's threads in one fixed order, in which a missing barrier gives wrong
-// numbers without any sign. This samples a user's kernel for such races before its first launch.
+// The cpu backend runs a threadgroup's threads in one fixed order, so a missing barrier would
+// silently give wrong numbers. This check runs a sample of a user's kernel in two orders before its
+// first launch.
 #pragma once
 
 #include "core/call.h"

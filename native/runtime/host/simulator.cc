@@ -1,5 +1,5 @@
-// The simulator backend. It runs a plan twice, with different poison in unwritten memory and
-// opposite thread orders, and reports any difference as the kernel's fault.
+// The simulator backend. It runs a plan twice, with different poison in unwritten memory and with
+// opposite thread orders. Any difference between the results is a bug in a kernel, and is reported.
 #include "host/simulator.h"
 
 #include <algorithm>
@@ -17,7 +17,7 @@
 namespace jaxmps {
 namespace {
 
-// For each buffer. A result that aliases an input has that input's.
+// The memory of each buffer. A result that aliases an input shares that input's memory.
 using Memory = std::vector<std::shared_ptr<GuardedMemory>>;
 
 // Runs the plan on private copies of its buffers.

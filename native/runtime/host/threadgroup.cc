@@ -11,7 +11,7 @@ namespace {
 constexpr uint32_t kMaxThreads = 1024;
 constexpr uint32_t kMaxThreadgroupBytes = 32 << 10;
 
-thread_local std::deque<Fiber> fibers;  // kept, so that stacks are allocated once
+thread_local std::deque<Fiber> fibers;  // kept between launches, so that stacks are allocated once
 thread_local ThreadgroupRunner* runner;
 
 }  // namespace
@@ -81,7 +81,7 @@ void ThreadgroupRunner::run(const FaultHandlers& handlers, uint64_t index) {
   }
   while (fibers.size() < threads_.size()) fibers.emplace_back(thread_main);
   runner = this;
-  // After a failure the fibers stand in the middle of the kernel.
+  // After a failure the fibers are stopped in the middle of the kernel, so they are discarded.
   try {
     trap_faults(handlers, launch_.kernel, [&] { schedule(); });
   } catch (const Fault& fault) {
@@ -111,7 +111,8 @@ void ThreadgroupRunner::wait(const Thread& how) {
   fibers[runner->running_].pause();
 }
 
-// A SIMD group goes on as soon as all its lanes wait, so that no SIMD call stands in for a barrier.
+// A SIMD group continues as soon as all its lanes are waiting, without waiting for other groups.
+// Otherwise a SIMD call would act as a barrier, and hide a missing one.
 void ThreadgroupRunner::schedule() {
   do {
     std::array<uint32_t, kMaxThreads / kSimdWidth> visited{};
@@ -134,7 +135,8 @@ void ThreadgroupRunner::resume(uint32_t thread) {
   if (!failure_.empty()) throw Failure(failure_);
 }
 
-// Lanes at an exchange go first, then those at the earliest join. compat/user/cuda.h does the same.
+// Lanes at an exchange are released first, and then those at the earliest join. compat/user/cuda.h
+// uses the same rule.
 bool ThreadgroupRunner::release_lanes(uint32_t begin, uint32_t end) {
   SimdValues& values = exchanged_[begin / kSimdWidth];
   std::optional<uint32_t> leader, earliest;
@@ -188,7 +190,8 @@ void* ThreadgroupRunner::variable(const char* name, size_t bytes) {
     if (variable.id == name) return variable.memory.data();
   }
   variable_bytes_ += bytes;
-  // A built-in kernel's memory has no name, and its plan has kept to the device's limit.
+  // A built-in kernel's memory has no name, and its plan has already been checked against the
+  // device's limit.
   if (name && variable_bytes_ > kMaxThreadgroupBytes) {
     throw Failure(std::string(launch_.kernel) + " asks for " + std::to_string(variable_bytes_) +
                   " bytes of threadgroup memory, and the limit is 32 KiB");

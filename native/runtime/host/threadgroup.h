@@ -12,17 +12,18 @@
 
 namespace jaxmps {
 
-// Runs the groups of one launch, one after another, on the thread that made it.
+// Runs the threadgroups of one launch, one after another, on the thread that constructed it.
 class ThreadgroupRunner {
  public:
-  // Each thread in `order` runs alone until it must wait for others. Threadgroup memory starts
-  // with any `poison`. If `is_strict`, inactive lanes hold it too, and it is an error to finish
-  // while others wait at a barrier; GPUs let that pass.
+  // Each thread in `order` runs alone until it must wait for others. If there is a `poison`,
+  // threadgroup memory starts filled with it. If `is_strict`, inactive lanes hold the poison too,
+  // and it is an error for a thread to finish while others wait at a barrier, which GPUs tolerate.
   ThreadgroupRunner(const HostKernel& kernel, const Launch& launch, void* const* arguments,
                     uint32_t items, std::vector<uint32_t> order,
                     std::optional<unsigned char> poison = {}, bool is_strict = false);
 
-  // `index` counts groups through all items. Throws if the kernel misbehaves.
+  // `index` numbers the threadgroups across all items. Throws if the kernel faults or misuses a
+  // barrier.
   void run(const FaultHandlers& handlers, uint64_t index);
 
  private:
@@ -33,7 +34,7 @@ class ThreadgroupRunner {
     uint32_t position;  // of its join
     const char* file;   // of its barrier or exchange
     int line;
-    const void* value;  // that it brings to its exchange
+    const void* value;  // what it passes to its exchange
     size_t value_bytes;
 
     bool is_with(const Thread& other) const { return file == other.file && line == other.line; }
@@ -69,7 +70,7 @@ class ThreadgroupRunner {
   std::deque<Variable> variables_;
   size_t variable_bytes_ = 0;
   uint32_t running_ = 0;
-  std::string failure_;  // met on a fiber, whose stack no exception can leave
+  std::string failure_;  // an error from a fiber, since no exception can leave its stack
 };
 
 }  // namespace jaxmps

@@ -92,7 +92,7 @@ JAXMPS_METAL_CONSTANTS(JAXMPS_CONSTANT)
 #undef JAXMPS_CONSTANT
 
 struct Api {
-  // A library named by `substitute` stands in for all of Apple's.
+  // For tests, the library named by `substitute` replaces all of Apple's.
   explicit Api(const std::string& substitute)
       : runtime(substitute.empty() ? "/usr/lib/libobjc.A.dylib" : substitute),
         foundation(substitute.empty() ? framework("Foundation") : substitute),

@@ -17,8 +17,8 @@ constexpr bool kHasMetal = true;
 constexpr bool kHasMetal = false;
 #endif
 
-// The first macOS with each version of the language. To a Python that was linked with an older SDK,
-// macOS 26 calls itself 16.
+// The first macOS that has each version of the language. macOS 26 reports itself as 16 to a Python
+// that was linked with an older SDK.
 constexpr std::pair<long, UInt> kLanguages[] = {
     {27, kLanguage4_1}, {16, kLanguage4_0}, {15, kLanguage3_2}, {14, kLanguage3_1}};
 
@@ -31,7 +31,8 @@ UInt find_newest_language(const Api& api) {
   throw Failure("the kernels need macOS 14 or later");
 }
 
-// Either route can come up empty where the other works, as over SSH or in a virtual machine.
+// There are two ways to get a device. Either can fail where the other works, for example over SSH
+// or in a virtual machine.
 Owned find_device(const Api& api) {
   const Owned all = api.runtime.own(api.copy_all_devices());
   if (all && api.count(all.get()) != 0) return api.retain(api.object_at(all.get(), 0));
@@ -70,7 +71,7 @@ Gpu::Gpu(const Api& api)
       name(api.from_string(api.name(device.get()))),
       max_buffer_bytes(api.max_buffer_length(device.get())),
       max_threadgroup_bytes(api.max_threadgroup_memory(device.get())),
-      // Tracking would make calls on different threads wait for each other.
+      // Hazard tracking would make calls on different threads wait for each other.
       placeholder(new_buffer(kPlaceholderBytes, kUntracked, "unused arguments")) {}
 
 Owned Gpu::new_buffer(UInt bytes, UInt options, const std::string& purpose) const {
@@ -97,8 +98,9 @@ Pipeline Gpu::compile(const Launch& launch) const {
   const Id allocated = api.alloc(api.runtime.find_class("MTLCompileOptions"));
   const Owned options = allocated ? api.init(allocated) : api.runtime.own(nullptr);
   if (!options) throw Failure("Metal cannot make compile options");
-  // The default version follows the SDK that Python was linked with, and fast math is the default.
-  // Our kernels keep to one version, and users' get the newest, as in MLX.
+  // Both settings must be explicit: the default version depends on the SDK that Python was linked
+  // with, and fast math is on by default. The built-in kernels use one fixed version, and users'
+  // kernels get the newest, as in MLX.
   api.set_language(options.get(), launch.definition.empty() ? kLanguage3_1 : newest_language);
   api.set_fast_math(options.get(), launch.fast_math);
 
@@ -121,7 +123,7 @@ Pipeline Gpu::compile(const Launch& launch) const {
 
 std::shared_ptr<Gpu> open_gpu() {
   Process& shared = process();
-  // Before the lock, which a fork may have copied while it was held.
+  // Check this before taking the lock, which a fork may have copied while it was held.
   if (const pid_t opener = shared.opened_by; opener != 0 && opener != getpid()) {
     throw Failure("Metal does not work in a forked process; use the 'spawn' start method");
   }

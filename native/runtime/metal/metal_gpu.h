@@ -12,18 +12,18 @@ struct Pipeline {
   Owned state;
   UInt max_threads;  // Metal skips a larger threadgroup without an error
   UInt static_memory;
-  bool takes_memory;  // as a [[threadgroup(0)]] argument
+  bool takes_memory;  // whether the kernel has a [[threadgroup(0)]] argument
 };
 
-// Safe from any thread. Its methods need an autorelease pool.
+// This class is thread-safe. Its methods need an autorelease pool.
 class Gpu {
  public:
   explicit Gpu(const Api& api);
 
-  // Compiles on first use. A failure is not remembered.
+  // Compiles the kernel on first use. Failures are not cached.
   const Pipeline& pipeline(const Launch& launch);
 
-  // Shared with the CPU. `purpose` is for the error.
+  // Allocates a buffer that the CPU shares. `purpose` appears in the error message.
   Owned new_buffer(UInt bytes, UInt options, const std::string& purpose) const;
 
   const Api& api;
@@ -47,7 +47,8 @@ class Gpu {
   std::unordered_map<std::string, Entry> pipelines_;
 };
 
-// Opens the GPU on first use, never at import: Metal does not survive a fork.
+// Opens the GPU on first use. That must not happen at import, because Metal does not survive a
+// fork.
 std::shared_ptr<Gpu> open_gpu();
 
 // For tests: closes the GPU, and from now on loads this library in place of Apple's.

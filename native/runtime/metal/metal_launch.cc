@@ -17,7 +17,7 @@ UInt dynamic_memory(const Launch& launch, const Pipeline& pipeline) {
   return (bytes + kMemoryGranule - 1) / kMemoryGranule * kMemoryGranule;
 }
 
-// Metal answers a broken limit by aborting or by skipping the launch, so each is checked first.
+// If a launch exceeds a limit, Metal aborts or silently skips it, so each limit is checked first.
 void check_limits(const Gpu& gpu, const Launch& launch, const Pipeline& pipeline) {
   const auto at_most = [&](UInt wanted, UInt limit, const char* what) {
     if (wanted <= limit) return;

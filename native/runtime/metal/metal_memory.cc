@@ -25,7 +25,8 @@ CallMemory::CallMemory(const Gpu& gpu, const Call& call)
   }
 }
 
-// Metal wraps only whole pages, and does not promise that two wraps of one page stay coherent.
+// Metal wraps only whole pages, and does not promise that two wrappers of one page stay coherent.
+// So buffers that share a page are wrapped together.
 std::vector<CallMemory::Pages> CallMemory::merged_pages() const {
   const uintptr_t page = gpu_.api.page_size();
   std::vector<Pages> each;
@@ -55,7 +56,7 @@ bool CallMemory::wrap(const Pages& pages) {
   const UInt length = pages.end - pages.begin;
   if (length > gpu_.max_buffer_bytes) return false;
   if (!std::all_of(pages.buffers.begin(), pages.buffers.end(), aligned)) return false;
-  // With no deallocator the memory stays XLA's.
+  // There is no deallocator, so XLA still owns the memory.
   Owned buffer = gpu_.api.wrap(gpu_.device.get(), reinterpret_cast<void*>(pages.begin), length,
                                kShared, nullptr);
   if (!buffer) return false;

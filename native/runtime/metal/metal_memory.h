@@ -1,4 +1,5 @@
-// Makes the buffers of one call visible to an Apple GPU, in place where Metal allows it.
+// Makes the buffers of one call visible to an Apple GPU. They are wrapped in place where Metal
+// allows it, and copied otherwise.
 #pragma once
 
 #include "core/call.h"
@@ -19,7 +20,7 @@ class CallMemory {
   // `slot` is an index into the call's buffers, or kUnusedSlot.
   Binding binding(int slot) const;
 
-  // Once the GPU has finished: copies back the results that could not be wrapped.
+  // Copies back the results that could not be wrapped. Call this after the GPU has finished.
   void read_back() const;
 
  private:

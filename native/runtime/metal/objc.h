@@ -8,10 +8,10 @@
 
 namespace jaxmps::objc {
 
-// An object that is not ours to release: it lives until the autorelease pool drains.
+// An object that we do not own. It lives until the autorelease pool drains.
 using Id = struct Object*;
 
-// The result of a method named new..., copy... or init...
+// An object that we own: the result of a method whose name starts with new, copy or init.
 using Owned = std::unique_ptr<Object, void (*)(Id)>;
 
 using Selector = struct OpaqueSelector*;
@@ -36,7 +36,7 @@ struct Runtime : SharedLibrary {
   }
 };
 
-// XLA's threads have no pool of their own.
+// XLA's threads have no autorelease pool of their own.
 class AutoreleasePool {
  public:
   explicit AutoreleasePool(const Runtime& runtime)

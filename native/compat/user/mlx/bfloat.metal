@@ -1,8 +1,8 @@
 // For Metal only, whose maths and SIMD functions do not take bfloat. MLX adds overloads, so kernels
 // written for it assume them. These compute in float and round once.
 //
-// They are templates so that only those in use are compiled, and so that they give way if Apple
-// adds its own.
+// They are templates so that only those in use are compiled, and so that Apple's own overloads win
+// if it adds any.
 
 #define JAXMPS_BFLOAT(name, parameters, ...) \
   template <typename Wide = float>           \
@@ -10,7 +10,7 @@
     return bfloat(name(__VA_ARGS__));        \
   }
 
-// In metal::, and in its fast:: and precise::.
+// Defines a function in metal, metal::fast and metal::precise.
 #define JAXMPS_MATH(...)     \
   JAXMPS_BFLOAT(__VA_ARGS__) \
   namespace fast {           \
@@ -26,7 +26,7 @@
 
 #define JAXMPS_REDUCTION(name) JAXMPS_BFLOAT(name, (bfloat x), Wide(x))
 #define JAXMPS_SHUFFLE(name) JAXMPS_BFLOAT(name, (bfloat x, ushort lane), Wide(x), lane)
-#define JAXMPS_FILLING_SHUFFLE(name)                                                            \
+#define JAXMPS_SHUFFLE_FILLING(name)                                                            \
   JAXMPS_BFLOAT(name, (bfloat x, bfloat fill, ushort lane), Wide(x), Wide(fill), lane)          \
   JAXMPS_BFLOAT(name, (bfloat x, bfloat fill, ushort lane, ushort modulo), Wide(x), Wide(fill), \
                 lane, modulo)
@@ -56,7 +56,7 @@ JAXMPS_REDUCTION(simd_prefix_inclusive_product) JAXMPS_REDUCTION(simd_prefix_exc
 JAXMPS_SHUFFLE(simd_broadcast) JAXMPS_SHUFFLE(simd_shuffle) JAXMPS_SHUFFLE(simd_shuffle_xor)
 JAXMPS_SHUFFLE(simd_shuffle_up) JAXMPS_SHUFFLE(simd_shuffle_down)
 JAXMPS_SHUFFLE(simd_shuffle_rotate_up) JAXMPS_SHUFFLE(simd_shuffle_rotate_down)
-JAXMPS_FILLING_SHUFFLE(simd_shuffle_and_fill_up) JAXMPS_FILLING_SHUFFLE(simd_shuffle_and_fill_down)
+JAXMPS_SHUFFLE_FILLING(simd_shuffle_and_fill_up) JAXMPS_SHUFFLE_AND_FILL(simd_shuffle_and_fill_down)
 
 template <typename Bits = ushort>
 inline bfloat simd_xor(bfloat x) { return as_type<bfloat>(simd_xor(as_type<Bits>(x))); }

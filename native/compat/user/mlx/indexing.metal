@@ -5,7 +5,7 @@ inline T ceildiv(T count, U size) {
   return (count + size - 1) / size;
 }
 
-// The offset of a row-major element number in an array with these strides.
+// Converts a row-major element number to an offset in an array with these strides.
 template <typename Index = int64_t>
 inline Index elem_to_loc(Index element, constant const int* shape, constant const int64_t* strides,
                          int ndim) {

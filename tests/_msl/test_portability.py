@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxmps._msl import limits
+from jaxmps._msl import generate
 from jaxmps._msl.installed import SOURCES
 from jaxmps._msl.source import Source
 
@@ -33,7 +33,7 @@ def source_with(folder, line):
     ],
 )
 def test_refused(tmp_path, line, complaint):
-    (problem,) = limits.problems(source_with(tmp_path, line))
+    (problem,) = generate.portability_errors(source_with(tmp_path, line))
     assert problem.startswith(f"helper.h:2: {complaint}")
 
 
@@ -46,16 +46,16 @@ def test_refused(tmp_path, line, complaint):
     ],
 )
 def test_accepted(tmp_path, line):
-    assert limits.problems(source_with(tmp_path, line)) == []
+    assert generate.portability_errors(source_with(tmp_path, line)) == []
 
 
 def test_the_built_in_kernels_are_accepted():
-    assert SOURCES and not any(map(limits.problems, SOURCES))
+    assert SOURCES and not any(map(generate.portability_errors, SOURCES))
 
 
 def test_the_build_stops(tmp_path):
     source_with(tmp_path, "threadgroup float a[4];")
     command = [sys.executable, "-B", "-m", "_msl.generate", "cpu", tmp_path, tmp_path / "out"]
-    package = Path(limits.__file__).parents[1]
+    package = Path(generate.__file__).parents[1]
     result = subprocess.run(command, cwd=package, capture_output=True, text=True)
     assert result.returncode == 1 and result.stderr.startswith("helper.h:2: a threadgroup variable")
