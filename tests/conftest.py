@@ -26,22 +26,22 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 # JAX's caches keep millions of objects alive, and every full collection would visit them all.
 gc.set_threshold(100_000, 50, 100)
 
-# Before the double, which in the Mac-like setting this import installs.
+# This comes before importing the mock, because under apple/mac_like it installs the mock itself.
 importlib.import_module("jaxmps")
-from apple import plugin_double  # noqa: E402
-from apple.double import Double, install, installed  # noqa: E402
+from apple import mock_plugin  # noqa: E402
+from apple.mock_metal import MockMetal, install, installed  # noqa: E402
 
-# Run by tests/apple/check.sh, which installs their tools.
+# tests/apple/check.sh runs these, after installing their tools.
 collect_ignore = ["apple"]
 
 # "wrapped" or "copied": gives Linux a metal backend, for the tests that take any backend.
-if path := os.environ.get("JAXMPS_TEST_METAL_DOUBLE"):
-    install(Double(wraps={"wrapped": True, "copied": False}[path]))
+if path := os.environ.get("JAXMPS_TEST_MOCK_METAL"):
+    install(MockMetal(wraps={"wrapped": True, "copied": False}[path]))
 
 # Makes the CPU stand in for jax-mps's device, and so gives Linux an mps backend.
 whole_run = contextlib.ExitStack()
-if os.environ.get("JAXMPS_TEST_PLUGIN_DOUBLE"):
-    whole_run.enter_context(plugin_double.installed())
+if os.environ.get("JAXMPS_TEST_MOCK_PLUGIN"):
+    whole_run.enter_context(mock_plugin.installed())
 
 import harness  # noqa: E402
 
@@ -71,8 +71,8 @@ def pytest_runtest_call(item):
         if harness.NO_FLOAT64 in str(error):
             pytest.skip(harness.NO_FLOAT64)
         raise
-    if double := installed():
-        assert not double.violations
+    if mock_metal := installed():
+        assert not mock_metal.violations
     return result
 
 
@@ -101,7 +101,7 @@ def kernel_backend(request):
 
 @pytest.fixture
 def native_backend(request, monkeypatch):
-    """The one that is then chosen unasked: the GPU's if it has the test's types, or else cpu."""
+    """The backend that is chosen automatically: a GPU's if it supports the dtypes, or else cpu."""
     gpus = ["cuda"] if "x64" in request.fixturenames else ["cuda", "metal"]
     name = next((gpu for gpu in gpus if gpu in harness.BACKENDS), "cpu")
     monkeypatch.setenv("JAXMPS_METAL_MIN_BYTES", "0" if name == "metal" else str(sys.maxsize))

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import oracle
 import pytest
-from apple.double import installed
+from apple.mock_metal import installed
 from harness import assert_close, kernels_in, normal, run, wide
 from jax import export
 from processes import run_python
@@ -79,7 +79,7 @@ def test_loading_in_a_new_process(tmp_path, rng):
 
 def test_an_export_runs_after_the_kernels_have_changed(kernel_backend, rng, monkeypatch):
     if kernel_backend == "metal" and installed():
-        # The double runs the simulator's build of a kernel, which a Metal export does not carry.
+        # The mock runs the simulator's build of a kernel, which a Metal export does not carry.
         test_an_export_runs_after_the_kernels_have_changed("simulator", rng, monkeypatch)
     subject = SUBJECTS["divide"]
     arrays = subject.arrays(rng)

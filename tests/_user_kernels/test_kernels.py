@@ -24,7 +24,7 @@ def test_matches_numpy(case, kernel_backend):
     if kernel_backend == "metal" and np.prod(case.threadgroup) > 384:
         pytest.skip("the limit on a threadgroup's size differs between Apple GPUs")
     if kernel_backend == "metal" and case.beyond_check and sys.platform != "darwin":
-        pytest.skip(f"the double of Metal cannot read it: {case.beyond_check}")
+        pytest.skip(f"the mock of Metal cannot read it: {case.beyond_check}")
     inputs = list(case.inputs.values())
     if kernel_backend == "mps" and (lacking := case.lacking_in_plugin):
         with pytest.raises(ValueError, match=f"jax-mps's call .* {lacking}"):

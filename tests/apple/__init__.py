@@ -1,1 +1,1 @@
-"""What can be checked of the Metal backend without a Mac. `make check-apple` runs it."""
+"""Checks of the Apple backends that need no Mac. `make check-apple` runs them."""

@@ -1,10 +1,10 @@
 #!/bin/bash
-# Checks all of the Metal backend that Linux can; docs/apple.md explains each check.
+# Runs every check of the Apple backends that works on Linux.
 #
 #   tests/apple/check.sh PYTHON [--full]
 #
 # PYTHON needs jaxmps with its `test` extra. --full adds the operations' whole suite, through the
-# test doubles of Metal and of jax-mps, and on the NEON build.
+# mocks of Metal and of jax-mps, and on the NEON build.
 set -euo pipefail
 python=$("${1:?usage: $0 PYTHON [--full]}" -c 'import sys; print(sys.executable)')
 mode=${2:-}
@@ -25,7 +25,7 @@ install_debian_packages() {
   "${as_root[@]}" apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# Into a folder of its own, which has its name only once it is complete.
+# Installs wheels into a folder of their own, which is renamed into place once it is complete.
 install_wheels() {
   local folder=$tools/$1
   shift
@@ -45,7 +45,7 @@ mkdir -p "$tools"
 install_debian_packages &
 debian=$!
 install_wheels linux ziglang==0.17.1 nanobind macholib altgraph
-# Only read, for their descriptions of Apple's interfaces.
+# These wheels are only read, never run: they describe Apple's interfaces.
 install_wheels macos --only-binary=:all: --python-version 3.13 --platform macosx_14_0_arm64 \
   mlx-metal==0.32.5 pyobjc-framework-Metal==13.1 pyobjc-framework-Cocoa==13.1
 install_wheels plugin --only-binary=:all: --python-version 3.13 --platform macosx_14_0_arm64 \
@@ -68,10 +68,10 @@ cat "$tools/arm64.log"
 if [[ $mode == --full ]]; then
   operations=(tests/_ops/test_{norms,row_norms,losses,cross_entropy,head,arithmetic}.py)
   for path in wrapped copied; do
-    JAXMPS_TEST_METAL_DOUBLE=$path JAXMPS_TEST_BACKENDS=metal "${pytest[@]}" "${operations[@]}" ||
+    JAXMPS_TEST_MOCK_METAL=$path JAXMPS_TEST_BACKENDS=metal "${pytest[@]}" "${operations[@]}" ||
       status=$?
   done
-  JAXMPS_TEST_PLUGIN_DOUBLE=1 JAXMPS_TEST_BACKENDS=mps "${pytest[@]}" tests/_ops \
+  JAXMPS_TEST_MOCK_PLUGIN=1 JAXMPS_TEST_BACKENDS=mps "${pytest[@]}" tests/_ops \
     tests/_user_kernels/test_kernels.py -k "mps or test_accuracy" || status=$?
   JAXMPS_TEST_NEON=1 JAXMPS_TEST_BACKENDS=cpu "${pytest[@]}" "${operations[@]}" || status=$?
 fi

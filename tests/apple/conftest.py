@@ -1,17 +1,17 @@
 import jax
 import pytest
 
-from apple.double import Double, install
+from apple.mock_metal import MockMetal, install
 from jaxmps._backends import metal_choice
 from jaxmps._selftest import known_answers
 from jaxmps._selftest.metal_trials import allow_metal
 
 
 @pytest.fixture
-def double():
-    """A fresh Mac. Whatever the test does to it, no rule may be broken and nothing may leak."""
+def mock_metal():
+    """A fresh mock of Metal. The test fails if it breaks a rule of Metal's or leaks an object."""
     jax.clear_caches()
-    mac = install(Double())
+    mac = install(MockMetal())
     yield mac
     leaks = mac.leaks()
     install(None)
@@ -21,13 +21,13 @@ def double():
 
 
 @pytest.fixture
-def mac(double, monkeypatch, tmp_path):
-    """The double, where Metal may be chosen unasked, and is measured on arrays that it can run."""
+def mac(mock_metal, monkeypatch, tmp_path):
+    """The mock, with Metal eligible for automatic selection and timed on small arrays."""
     monkeypatch.setattr(metal_choice, "automatic", None)
     allow_metal()
     monkeypatch.setattr(metal_choice, "MEASURED_SIZES", (4096, 8192, 16384))
     monkeypatch.setenv("JAXMPS_CACHE_DIR", str(tmp_path))
-    return double
+    return mock_metal
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ std::string jaxmps::program_text(const std::string&, const Launch&) { return ker
 
 extern "C" {
 
-void use_double(const char* library) { mtl::substitute_frameworks(library); }
+void use_mock(const char* library) { mtl::substitute_frameworks(library); }
 
 // The plan has one launch and float32 buffers. Returns the failure, or an empty string.
 const char* run_plan(const char* plan, const char* text, char** data, uint64_t items) {

@@ -13,7 +13,7 @@ SIZE = "{MTLSize=QQQ}"
 
 
 class PyObjC:
-    """Its metadata gives the types of protocols' methods, but only some for concrete classes."""
+    """pyobjc's metadata, which has the types of all protocols' methods but only some classes'."""
 
     def __init__(self):
         self.methods, self.functions, self.constants = {}, {}, {}
@@ -33,7 +33,7 @@ class PyObjC:
         self.methods[receiver.decode(), selector.decode()] = codes
 
     def codes(self, receiver, selector):
-        """It files the methods of every protocol under NSObject."""
+        """pyobjc files the methods of every protocol under NSObject."""
         return self.methods.get((receiver, selector)) or self.methods.get(
             ("NSObject", selector), {}
         )

@@ -1,7 +1,7 @@
 """A strict check of Metal Shading Language, for machines without Apple's compiler.
 
 Clang parses the text as C++ for OpenCL, which has the same address spaces, against the declarations
-in msl_shim/. What OpenCL allows and MSL does not is then looked for in the syntax tree.
+in msl_shim/. The syntax tree is then searched for what OpenCL allows and MSL does not.
 """
 
 import dataclasses
@@ -62,7 +62,7 @@ _STATES_A_TYPE = {
     *("CStyleCastExpr", "CXXStaticCastExpr", "CXXReinterpretCastExpr", "CXXConstCastExpr"),
 }
 _VECTOR_CONSTRUCTOR = re.compile(r"\b((?:u?(?:char|short|int|long)|half|b?float)[234])\(")
-# The shim's INFINITY and NAN use the two that pass.
+# The two exceptions are used by the shim's INFINITY and NAN.
 _BUILTIN = re.compile(r"'(__builtin_(?!inff|nanf)\w+|printf)'")
 _NODE = re.compile(r"^([| `]*)-(\w+) (0x\w+) (.*)$", re.MULTILINE)
 
@@ -80,7 +80,7 @@ class _Node:
 
     @property
     def type(self):
-        """With typedefs resolved, and of a function only its result."""
+        """The type with typedefs resolved. For a function, it is the result's type."""
         found = re.search(r"'([^']*)'(?::'([^']*)')?", self.details)
         full = found[2] or found[1] if found else ""
         return full.partition("(")[0] if self.kind in _FUNCTIONS else full
@@ -105,7 +105,7 @@ def library_names(version):
 
 @functools.cache
 def _macros(version):
-    """What the shim leaves to us: the version, and two lists that would be long to write out."""
+    """Defines the macros that the shim needs: the version, and two long generated lists."""
     shim = re.sub(r"//.*", "", (SHIM / "metal_stdlib").read_text())
     declared = set(re.findall(r"(?:struct|enum class|enum|namespace|using|{) (\w+)", shim))
     others = [name for name in library_names(version) if name not in declared]
@@ -118,7 +118,7 @@ def _macros(version):
 
 
 def _as_opencl(text):
-    """Attributes become annotations. One that MSL does not have is left for clang to refuse."""
+    """Turns MSL's attributes into annotations. Unknown ones are left for clang to reject."""
 
     def translate(match):
         words = []
@@ -135,7 +135,7 @@ def _as_opencl(text):
 
 
 def _parse(dump):
-    """The tree of the text's own declarations."""
+    """Returns the syntax tree of the text's own declarations."""
     root = _Node("", "", "")
     path, in_shim = [(-1, root)], False
     for indent, kind, address, details in _NODE.findall(dump):
@@ -160,7 +160,7 @@ def _language_problems(nodes):
         if node.kind not in _STATES_A_TYPE:
             continue
         what = "a cast" if node.kind.endswith("Expr") else f"'{node.name}'"
-        # In a template, OpenCL deduces the space that MSL wants written.
+        # In a template, OpenCL deduces the address space, which MSL requires explicitly.
         if "__generic" in node.type or re.fullmatch(r"(const )?\w+ [*&]", node.type):
             yield f"{what} needs an address space: {node.type.replace('__generic ', '')}"
         if re.search(r"\b(long long|__int128)\b", node.type):
@@ -224,7 +224,7 @@ def _parameter_problems(kernel):
 
 
 def check_msl(text, kernel=None, version=VERSIONS[0]):
-    """The reasons why Apple's compiler would refuse the text, or not find `kernel` in it."""
+    """Lists the reasons why Apple's compiler would refuse the text, or not find `kernel` in it."""
     command = [CLANG, *_FLAGS, *_macros(version), "-"]
     result = subprocess.run(command, input=_as_opencl(text), capture_output=True, text=True)
     if result.returncode != 0:

@@ -51,7 +51,7 @@ class Server:
             return [np.frombuffer(self._process.stdout.read(len(p)), np.uint8) for p in poison]
 
     def run_plan(self, target, plan, operands):
-        """Everything travels as bytes: a callback's thread would narrow float64."""
+        """Passes arrays as bytes, because a callback's thread would convert float64 to float32."""
         results = plan.results
         sizes = [r.nbytes for r in results]
         replies = jax.pure_callback(
@@ -69,7 +69,7 @@ def emulated_cpu_backend():
         return ["jaxmps_cpu"] * text.count('custom_call_target="xla_ffi_python_cpu_callback"')
 
     def run_plan(target, plan, operands, as_usual=call.run_plan):
-        """The backend that only records plans must still see them."""
+        """Redirects only the cpu backend, so that the one that records plans still gets them."""
         return (server.run_plan if target.backend is CPU else as_usual)(target, plan, operands)
 
     command = [*QEMU, *_build()]

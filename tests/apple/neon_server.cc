@@ -1,5 +1,5 @@
 // Runs plans with an arm64 build of the cpu kernels, for neon.py, which starts it under qemu.
-// A request is a plan and then each of its buffers; the reply is each buffer that is no input.
+// A request is a plan and then each of its buffers; the reply is each buffer that is not an input.
 #include <dlfcn.h>
 
 #include <iostream>

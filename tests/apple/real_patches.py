@@ -7,7 +7,7 @@ from apple.tools import installed
 
 
 def apply():
-    """As the plugin does when JAX starts. Its primitives then run by its own rules for the CPU."""
+    """Patches JAX as the plugin does at startup. Its primitives then use its own CPU lowerings."""
     path = installed("plugin/jax_plugins/mps/ops.py")
     spec = importlib.util.spec_from_file_location("real_plugin_ops", path)
     spec.loader.exec_module(ops := importlib.util.module_from_spec(spec))

@@ -1,4 +1,4 @@
-"""A part of the operations' suite, small enough for every run, that still reaches every kernel."""
+"""A small subset of the operations' tests that still launches every kernel."""
 
 from functools import partial
 
@@ -35,7 +35,7 @@ CASES = [
 
 
 def check_remaining_kernels(backend, kernels_run):
-    """A kernel that `CASES` did not launch gets its case from `python -m jaxmps`.
+    """Tests each kernel that `CASES` did not launch, with a case from `python -m jaxmps`.
 
     `kernels_run` is the set to which the backend adds each kernel that it runs.
     """

@@ -1,4 +1,4 @@
-"""Check 3: the tables in metal_api.h, against pyobjc's metadata and metal-cpp."""
+"""Compares the tables in metal_api.h with pyobjc's metadata and metal-cpp."""
 
 import re
 
@@ -7,7 +7,7 @@ import pytest
 from apple.interfaces import MetalCpp, PyObjC
 from apple.tools import HERE, RUNTIME, run
 
-# Its table holds another protocol's `status`, which is signed. metal-cpp has the command buffer's.
+# pyobjc lists another protocol's `status`, which is signed. metal-cpp has the command buffer's.
 MERGED_BY_PYOBJC = {"status"}
 NEWER_THAN_METAL_CPP = {"MTLLanguageVersion4_1"}
 
@@ -39,7 +39,7 @@ def problem_with(row, pyobjc, metal_cpp):
     known = {} if name in MERGED_BY_PYOBJC else pyobjc.codes(receiver, name)
     if any(codes[position] != code for position, code in known.items()):
         return f"pyobjc has {known}"
-    # Cocoa's rule. What alloc returns is consumed by init.
+    # This is Cocoa's ownership rule. alloc is left out because init consumes its result.
     is_ours = re.match(r"(new|copy|mutableCopy|init|retain)(?![a-z])", name)
     return bool(is_ours) != marked[0].endswith("+") and "the name says otherwise of ownership"
 
@@ -63,7 +63,7 @@ def test_no_message_is_sent_past_the_table():
             assert not re.search(r"objc_msgSend|\.send\b|\.selector\(|Method<", path.read_text())
 
 
-# What is replaced, by what, and the row that must be reported.
+# Each entry is the old text, the new text, and the row that must be reported.
 MISTAKES = [
     ('"waitUntilCompleted"', '"waitUntilComplete"', "waitUntilComplete"),
     ('"setBytes:length:atIndex:"', '"setBytes:length:atIndex"', "setBytes:length:atIndex"),

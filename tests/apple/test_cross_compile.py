@@ -1,4 +1,4 @@
-"""Check 4: the extension and its kernel libraries compile and link for arm64 macOS.
+"""The extension and its kernel libraries compile and link for arm64 macOS.
 
 The result is never shipped: it has this machine's Python headers and zig's C++ headers.
 """
@@ -13,7 +13,7 @@ from apple.tools import RUNTIME, TOOLS, cross_build, installed, run
 TARGET = "aarch64-macos.14.0"
 ARM64 = 0x0100000C
 
-# Left for the loader to find in Python and in the system's C++ library.
+# The loader finds these symbols in Python and in the system's C++ library.
 SUPPLIED_AT_LOAD = re.compile(
     r"__?Py|___cxa_|___gxx_|___dynamic_cast|__Unwind_|__Z(T[ISTV])?N?K?(St|10__cxxabi)|__Z[nd][wal]"
     r"|__ZTI\w$"
@@ -35,7 +35,7 @@ def compiler():
 
 
 def link_flags():
-    """As C, since zig would first build a C++ library, and a Mac has its own."""
+    """Links as C, because zig would otherwise build a C++ library, and a Mac has its own."""
     return ["cc", "-target", TARGET, "-shared", "-undefined", "dynamic_lookup"]
 
 

@@ -1,6 +1,6 @@
-"""The measurement behind the automatic choice.
+"""Tests the timing that decides automatically between Metal and the CPU.
 
-Its clock is replaced by one that only the double and the test move, so no test here is timed.
+Its clock is replaced by one that only the mock and the test advance, so nothing is really timed.
 """
 
 import json
@@ -22,7 +22,7 @@ SLOW, FAST = 0.05, 0.001  # seconds for a wait, where any call on the CPU takes 
 
 @pytest.fixture
 def timed(trusted, monkeypatch):
-    """Makes a run take as long as its waits for the double, or 20 ms if it has none."""
+    """Makes a run take as long as its waits for the mock, or 20 ms if it has none."""
     clock = types.SimpleNamespace(now=0.0)
 
     def perf_counter():
@@ -39,7 +39,7 @@ def timed(trusted, monkeypatch):
 
 
 def chosen(array_bytes=16384):
-    """In a new process, as far as the choice can tell."""
+    """Returns what a new process would choose."""
     allow_metal()
     jax.clear_caches()
     x = np.arange(array_bytes // 4, dtype=np.float32)

@@ -1,4 +1,4 @@
-"""The first thing that a Mac's owner runs, with every call that can be on Metal there."""
+"""Runs the digits example, the first thing that a Mac's owner tries, with Metal where possible."""
 
 import re
 import runpy
@@ -11,7 +11,7 @@ from apple.tools import ROOT
 
 
 def train(monkeypatch, capsys):
-    """The backends that ran, each step's loss, and the accuracy."""
+    """Returns the backends that ran, each step's loss, and the accuracy."""
     monkeypatch.setattr(sys, "argv", ["train_digits.py", "--epochs=3", "--steps=1"])
     losses = []
     monkeypatch.setattr("tqdm.tqdm.set_postfix", lambda self, loss: losses.append(float(loss)))
@@ -25,7 +25,7 @@ def test_metal_trains_as_the_cpu_does(mac, monkeypatch, capsys):
     monkeypatch.setenv("JAXMPS_METAL_MIN_BYTES", "0")
     backends, losses, accuracy = train(monkeypatch, capsys)
     assert backends == "metal"
-    # Five norms and a loss, each a call in each pass.
+    # Five norms and a loss each make one forward call and one backward call.
     assert mac.messages["commit"] >= 3 * 12
 
     monkeypatch.setenv("JAXMPS_BACKEND", "cpu")

@@ -1,4 +1,4 @@
-"""Check 2: the real host code, against the test double."""
+"""Runs the real host code against the mock of Metal."""
 
 import concurrent.futures
 import os
@@ -29,108 +29,110 @@ def assert_works(size=8):
     np.testing.assert_array_equal(add(x, x), 2 * x)
 
 
-def test_a_kernel_with_no_case_here_is_run_all_the_same(double):
-    double.kernels_run.update(SOURCE_OF_KERNEL.keys() - {"norm_backward_pool"})
-    check_remaining_kernels("metal", double.kernels_run)
-    assert double.messages["commit"] == 2
+def test_a_kernel_with_no_case_here_is_run_all_the_same(mock_metal):
+    mock_metal.kernels_run.update(SOURCE_OF_KERNEL.keys() - {"norm_backward_pool"})
+    check_remaining_kernels("metal", mock_metal.kernels_run)
+    assert mock_metal.messages["commit"] == 2
 
 
 @pytest.mark.parametrize("path", ["wrapped", "copied"])
-def test_shared_and_aliased_buffers(double, rng, path):
-    double.wraps = path == "wrapped"
+def test_shared_and_aliased_buffers(mock_metal, rng, path):
+    mock_metal.wraps = path == "wrapped"
     test_sharing.test_values_and_gradients("metal", rng, "group norm", "all but the first")
     test_aliasing.test_each_item_gets_its_own_copy_to_overwrite("metal", rng)
 
 
 @pytest.mark.parametrize("path", ["wrapped", "copied"])
-def test_every_kernel_agrees_with_the_oracle(double, path):
-    double.wraps = path == "wrapped"
+def test_every_kernel_agrees_with_the_oracle(mock_metal, path):
+    mock_metal.wraps = path == "wrapped"
     for check in CASES:
         check("metal")
-    check_remaining_kernels("metal", double.kernels_run)
-    copies = double.messages["newBufferWithLength:options:"] - 1
-    assert (bool(double.wrapped), bool(copies)) == (double.wraps, not double.wraps)
+    check_remaining_kernels("metal", mock_metal.kernels_run)
+    copies = mock_metal.messages["newBufferWithLength:options:"] - 1
+    assert (bool(mock_metal.wrapped), bool(copies)) == (mock_metal.wraps, not mock_metal.wraps)
 
 
-def test_the_text_that_reaches_metal_is_msl(double):
-    double.compile_error = lambda text: "\n".join(check_msl(text))
+def test_the_text_that_reaches_metal_is_msl(mock_metal):
+    mock_metal.compile_error = lambda text: "\n".join(check_msl(text))
     check_arithmetic("metal", "multiply", ((5, 8), (8,)))
-    assert double.texts and all("#pragma METAL fp contract(off)\n" in t for t in double.texts)
+    assert mock_metal.texts and all(
+        "#pragma METAL fp contract(off)\n" in t for t in mock_metal.texts
+    )
 
 
-def test_one_command_buffer_a_call_and_one_compile_a_kernel(double, rng):
+def test_one_command_buffer_a_call_and_one_compile_a_kernel(mock_metal, rng):
     for shape in [(2, 64, 8), (2, 64, 8), (3, 64, 8)]:
         jax.block_until_ready(jaxmps.instance_norm(normal(rng, shape), backend="metal"))
-    assert double.messages["commandBuffer"] == double.messages["commit"] == 3
-    assert double.messages["dispatchThreadgroups:threadsPerThreadgroup:"] > 3
-    assert len(double.texts) == len(set(double.texts)) == len(double.kernels_run)
+    assert mock_metal.messages["commandBuffer"] == mock_metal.messages["commit"] == 3
+    assert mock_metal.messages["dispatchThreadgroups:threadsPerThreadgroup:"] > 3
+    assert len(mock_metal.texts) == len(set(mock_metal.texts)) == len(mock_metal.kernels_run)
 
 
-def test_batch_norm_waits_once_in_each_pass(double, rng):
+def test_batch_norm_waits_once_in_each_pass(mock_metal, rng):
     subject = SUBJECTS["batch_norm"]
     arrays = subject.arrays(rng)
     cotangent = subject.cotangent(rng, arrays)
     both = jax.jit(partial(subject.value_and_gradients, backend="metal"))
     subject.check(both(arrays, cotangent), arrays, cotangent)
-    assert double.messages["waitUntilCompleted"] == 2
+    assert mock_metal.messages["waitUntilCompleted"] == 2
 
 
 @pytest.mark.parametrize(
     ("macos", "language"),
     [(14, 0x30001), (15, 0x30002), (16, 0x40000), (26, 0x40000), (27, 0x40001)],
 )
-def test_users_kernels_get_the_newest_language_and_ours_the_oldest(double, macos, language):
-    double.macos = macos
+def test_users_kernels_get_the_newest_language_and_ours_the_oldest(mock_metal, macos, language):
+    mock_metal.macos = macos
     assert_works()
     kernel = jaxmps.metal_kernel("one", [], ["y"], "y[0] = 1;")
     size = dict(output_shapes=[(1,)], grid=(1, 1, 1), threadgroup=(1, 1, 1))
     assert kernel(inputs=[], output_dtypes=["int32"], backend="metal", **size)[0] == 1
-    assert double.languages == [0x30001, language]
+    assert mock_metal.languages == [0x30001, language]
 
 
-def test_an_older_macos_is_named(double):
-    double.macos = 13
+def test_an_older_macos_is_named(mock_metal):
+    mock_metal.macos = 13
     with pytest.raises(ValueError, match="need macOS 14 or later"):
         assert_works()
 
 
 @pytest.mark.parametrize("page", [4096, 16384])
-def test_arrays_are_used_where_they_lie(double, page):
-    double.page_size = page
+def test_arrays_are_used_where_they_lie(mock_metal, page):
+    mock_metal.page_size = page
     x = jax.device_put(np.arange(30001, dtype=np.float32))
     y = jax.jit(add)(x, x).block_until_ready()
     for array in (x, y):
         start = array.unsafe_buffer_pointer()
-        assert any(a <= start and start + array.nbytes <= a + n for a, n in double.wrapped)
+        assert any(a <= start and start + array.nbytes <= a + n for a, n in mock_metal.wrapped)
     np.testing.assert_array_equal(y, 2 * np.asarray(x))
 
 
-def test_a_buffer_that_fits_only_without_its_pages_is_copied(double):
-    double.max_buffer_length = 8192
+def test_a_buffer_that_fits_only_without_its_pages_is_copied(mock_metal):
+    mock_metal.max_buffer_length = 8192
     assert_works(2048)
-    assert not double.wrapped
+    assert not mock_metal.wrapped
 
 
-def test_mapped_calls_are_one_dispatch(double, rng):
+def test_mapped_calls_are_one_dispatch(mock_metal, rng):
     x, y = normal(rng, (5, 7)), normal(rng, (5, 7))
     np.testing.assert_array_equal(jax.vmap(add)(x, y), x + y)
-    assert double.messages["dispatchThreadgroups:threadsPerThreadgroup:"] == 1
+    assert mock_metal.messages["dispatchThreadgroups:threadsPerThreadgroup:"] == 1
 
 
-def test_nothing_to_do_does_not_touch_the_gpu(double):
+def test_nothing_to_do_does_not_touch_the_gpu(mock_metal):
     empty = np.zeros((0, 3), np.float32)
     assert jax.vmap(add)(empty, empty).shape == (0, 3)
     check_norm("metal", "batch", (0, 3))
-    assert double.messages["commandBuffer"] == 0
+    assert mock_metal.messages["commandBuffer"] == 0
 
 
-def test_several_threads(double, rng):
+def test_several_threads(mock_metal, rng):
     x = normal(rng, (4, 40, 8))
     function = jax.jit(lambda x: jaxmps.batch_norm(x, epsilon=0.01, backend="metal")[0])
     programs = [function.lower(jax.device_put(x[0], d)).compile() for d in jax.devices("cpu")]
     # Forgetting the pipelines makes the threads race to open the GPU and to compile.
-    extension.substitute_metal_frameworks(double.library)
-    double.texts.clear()
+    extension.substitute_metal_frameworks(mock_metal.library)
+    mock_metal.texts.clear()
 
     def work(i):
         placed = jax.device_put(x[i], jax.devices("cpu")[i])
@@ -142,48 +144,48 @@ def test_several_threads(double, rng):
         expected = oracle.Norm(np.float64(own), np.ones(8), np.zeros(8), epsilon=0.01).y
         for y in repeats:
             assert_close(y, expected)
-    assert len(double.texts) == len(set(double.texts))
+    assert len(mock_metal.texts) == len(set(mock_metal.texts))
 
 
-def test_a_mac_without_a_device_list_still_has_its_default_device(double):
-    double.lists_device = False
+def test_a_mac_without_a_device_list_still_has_its_default_device(mock_metal):
+    mock_metal.lists_device = False
     assert_works()
 
 
-def test_no_device(double):
-    double.lists_device = double.has_default_device = False
+def test_no_device(mock_metal):
+    mock_metal.lists_device = mock_metal.has_default_device = False
     assert "metal" not in jaxmps.backends()
     with pytest.raises(ValueError, match="backend 'metal' cannot run: Metal finds no GPU"):
         assert_works()
-    double.lists_device = True
+    mock_metal.lists_device = True
     assert "metal" in jaxmps.backends()
     assert_works()
 
 
-def test_float64_is_refused(double, x64):
+def test_float64_is_refused(mock_metal, x64):
     with pytest.raises(ValueError, match="Apple GPUs have no float64"):
         add(np.ones(3), np.ones(3))
 
 
-def test_compile_error(double):
-    double.compile_error = lambda text: "program_source:1:1: error: no such thing"
+def test_compile_error(mock_metal):
+    mock_metal.compile_error = lambda text: "program_source:1:1: error: no such thing"
     with pytest.raises(RuntimeError, match=r"cannot compile elementwise: .* no such thing"):
         assert_works()
-    double.compile_error = None
+    mock_metal.compile_error = None
     assert_works()
 
 
 @pytest.mark.parametrize("path", ["wrapped", "copied"])
-def test_gpu_error(double, path):
-    double.wraps, double.gpu_error = path == "wrapped", "Caused GPU Timeout Error"
+def test_gpu_error(mock_metal, path):
+    mock_metal.wraps, mock_metal.gpu_error = path == "wrapped", "Caused GPU Timeout Error"
     with pytest.raises(RuntimeError, match=r"GPU failed .* elementwise: Caused GPU Timeout Error"):
         assert_works()
-    double.gpu_error = None
+    mock_metal.gpu_error = None
     assert_works()
 
 
-def test_a_buffer_beyond_the_limit(double):
-    double.max_buffer_length = 1 << 15
+def test_a_buffer_beyond_the_limit(mock_metal):
+    mock_metal.max_buffer_length = 1 << 15
     with pytest.raises(RuntimeError, match=r"has 32772 bytes, .* holds at most 32768"):
         assert_works(8193)
     assert_works(8192)
@@ -192,15 +194,15 @@ def test_a_buffer_beyond_the_limit(double):
 @pytest.mark.parametrize(
     ("limit", "value", "complaint"),
     [
-        ("max_threads", 64, "needs 256 threads per threadgroup, but Test Double allows it 64"),
-        ("static_memory", 32768, "bytes of threadgroup memory, but Test Double allows it 32768"),
+        ("max_threads", 64, "needs 256 threads per threadgroup, but Mock GPU allows it 64"),
+        ("static_memory", 32768, "bytes of threadgroup memory, but Mock GPU allows it 32768"),
     ],
 )
-def test_a_launch_beyond_a_limit(double, limit, value, complaint):
-    setattr(double, limit, value)
+def test_a_launch_beyond_a_limit(mock_metal, limit, value, complaint):
+    setattr(mock_metal, limit, value)
     with pytest.raises(RuntimeError, match=complaint):
         assert_works(1 << 16)
-    assert double.messages["commandBuffer"] == 0
+    assert mock_metal.messages["commandBuffer"] == 0
 
 
 @pytest.mark.parametrize(
@@ -218,32 +220,32 @@ def test_a_launch_beyond_a_limit(double, limit, value, complaint):
         ("computeCommandEncoder", "cannot make a command encoder"),
     ],
 )
-def test_nil(double, selector, complaint):
-    double.nil_from.add(selector)
+def test_nil(mock_metal, selector, complaint):
+    mock_metal.nil_from.add(selector)
     with pytest.raises((RuntimeError, ValueError), match=complaint):
         assert_works()
-    double.nil_from.clear()
+    mock_metal.nil_from.clear()
     assert_works()
 
 
-def test_no_memory_for_a_copy(double):
+def test_no_memory_for_a_copy(mock_metal):
     assert_works()
-    double.wraps, double.nil_from = False, {"newBufferWithLength:options:"}
+    mock_metal.wraps, mock_metal.nil_from = False, {"newBufferWithLength:options:"}
     with pytest.raises(
         (RuntimeError, ValueError), match="cannot allocate 32 bytes for a copy of '"
     ):
         assert_works()
-    double.nil_from.clear()
+    mock_metal.nil_from.clear()
     assert_works()
 
 
-def test_a_missing_framework_is_named(double):
+def test_a_missing_framework_is_named(mock_metal):
     extension.substitute_metal_frameworks("/nowhere/Metal")
     with pytest.raises(ValueError, match="cannot run: /nowhere/Metal"):
         assert_works()
 
 
-def test_a_forked_process_is_refused(double):
+def test_a_forked_process_is_refused(mock_metal):
     assert_works()
     with warnings.catch_warnings(action="ignore"):  # JAX warns of any fork
         child = os.fork()
@@ -257,5 +259,5 @@ def test_a_forked_process_is_refused(double):
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_the_double_is_not_installed():
-    assert not [path for path in DIRECTORY.rglob("*") if "double" in path.name]
+def test_the_mock_is_not_installed():
+    assert not [path for path in DIRECTORY.rglob("*") if "mock_metal" in path.name]

@@ -1,4 +1,4 @@
-"""The double notices mistakes seeded in the real host code.
+"""The mock notices mistakes seeded in the real host code.
 
 One build holds them all, each behind SEEDED, which is true for the one that a test selects.
 """
@@ -12,7 +12,7 @@ import pytest
 from harness import plans_in
 
 import jaxmps
-from apple.double import Double, install
+from apple.mock_metal import MockMetal, install
 from apple.tools import HERE, ROOT, RUNTIME, run
 from jaxmps._runtime.native import extension
 
@@ -24,7 +24,7 @@ class Mistake(NamedTuple):
     old: str
     new: str  # {} stands for the old text
     complaint: str
-    mac: tuple = ()  # how the double is set up
+    mac: tuple = ()  # how the mock is set up
     items: int = 1
 
 
@@ -100,7 +100,7 @@ def host(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def plan():
-    install(Double())
+    install(MockMetal())
     x = jax.ShapeDtypeStruct((SIZE,), np.float32)
     lowered = jax.jit(lambda a, b: jaxmps.add(a, b, backend="metal")).lower(x, x)
     plan = plans_in(lowered.as_text())[0]
@@ -109,21 +109,21 @@ def plan():
 
 
 def complaints(host, plan, seeded, mistake):
-    """Adds two arrays that share a 16 KiB page with their sum, and start on none."""
+    """Adds two arrays that share a 16 KiB page with their sum. None starts on a page boundary."""
     memory = np.zeros(1 << 15, np.float32)
     start = (-memory.ctypes.data % 16384 + 4096 + 64) // 4
     a, b, total = arrays = memory[start : start + 3 * SIZE].reshape(3, SIZE)
     arrays[:2] = np.random.default_rng(0).normal(size=(2, SIZE))
     expected = (a + b) * mistake.items
 
-    mac = install(Double())
+    mac = install(MockMetal())
     vars(mac).update(mistake.mac)
     ctypes.c_int.in_dll(host, "seeded").value = seeded
-    host.use_double(mac.library.encode())
+    host.use_mock(mac.library.encode())
     text = extension.program_texts("metal", plan)[0]
     pointers = (ctypes.c_void_p * 3)(*(array.ctypes.data for array in arrays))
     failure = host.run_plan(plan.encode(), text.encode(), pointers, ctypes.c_uint64(mistake.items))
-    host.use_double(mac.library.encode())
+    host.use_mock(mac.library.encode())
     install(None)
     found = [*mac.violations, *(f"leaks {kind}" for kind in mac.live_objects())]
     if not failure and not np.array_equal(total, expected):

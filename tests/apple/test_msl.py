@@ -1,4 +1,4 @@
-"""Check 1: every text that Metal can be given is MSL, and the checker notices when one is not."""
+"""Every text that Metal can be given is valid MSL, and the checker notices when one is not."""
 
 import functools
 import re
@@ -40,7 +40,7 @@ def test_kernel_at_a_later_version(kernel, version):
 
 @pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.name)
 def test_no_name_of_apples_can_clash(source):
-    """Not even if Apple's library came to declare every function and type of ours."""
+    """That holds even if Apple's library comes to declare every function and type of ours."""
     assert not re.search(r"\busing\s+namespace\b", source.text)
     kernel = next(iter(source.kernels))
     include, text = text_for(kernel, GPU_VARIANTS[0]).split("\n", 1)
@@ -67,7 +67,7 @@ def test_no_kernel_escapes_the_list():
 
 
 def test_the_library_functions_that_we_call_are_also_called_by_mlx():
-    """The checker's library is our own declaration, so it needs an outside witness."""
+    """We wrote the checker's declarations ourselves, so MLX serves as an independent check."""
 
     def called_in(text):
         return set(re.findall(r"\b([a-z]\w*)\(", text))
@@ -105,7 +105,7 @@ kernel void sample(constant Params& p [[buffer(0)]], device const float* x [[buf
 BODY = "  threadgroup float best[4];"
 TOP = "constant float kOffset"
 
-# What is replaced, by what, and the complaint.
+# Each entry is the old text, the new text, and the expected complaint.
 MISTAKES = {
     "no address space": ("first(device const", "first(const", "needs an address space"),
     "none on a reference": ("twice(thread const", "twice(const", "needs an address space"),

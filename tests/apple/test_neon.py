@@ -1,4 +1,4 @@
-"""What a Mac's cpu backend runs, built for arm64 and run under qemu."""
+"""Builds the cpu backend for arm64, as on a Mac, and runs it under qemu."""
 
 from cases import SOFTMAX, check_loss, check_norm
 
@@ -24,5 +24,5 @@ def test_faults_and_fibers(tmp_path):
     assert trap == "trap runs into undefined behaviour"
     assert division == "division gives 0"
     assert len(overflows) == 2 and all(line.endswith("overflows its stack") for line in overflows)
-    # It needs far more stack than makecontext was told of.
+    # It needs far more stack than makecontext was given.
     assert (recursion, zeroed) == ("recursion gives 200", "16384 bytes zeroed")

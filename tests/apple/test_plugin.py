@@ -1,4 +1,4 @@
-"""The mps backend, and the choice of it, through the double of jax-mps."""
+"""The mps backend, and the choice of it, through the mock of jax-mps."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from cases import SOFTMAX, check_loss, check_norm
 from harness import assert_close, normal, value_and_vjp, wide
 
 import jaxmps
-from apple import plugin_double, representative
+from apple import mock_plugin, representative
 from jaxmps._selftest import cases, plugin_report, report
 
 LayerNorm = functools.partial(oracle.RowNorm, centred=True)
@@ -27,7 +27,7 @@ OWN_NORMS = {f"mps.{norm}_norm{way}" for norm in ("layer", "rms") for way in (""
 @pytest.fixture
 def install():
     with contextlib.ExitStack() as stack, jax.default_device(jax.devices("cpu")[0]):
-        yield lambda **behaviour: stack.enter_context(plugin_double.installed(**behaviour))
+        yield lambda **behaviour: stack.enter_context(mock_plugin.installed(**behaviour))
 
 
 def test_every_kernel_gives_right_results(install):
@@ -59,7 +59,7 @@ def test_the_calls_own_text_reads_unaligned_inputs(install, case, monkeypatch, t
 
 
 def what_runs(plugin, rng, function=jaxmps.layer_norm, expected=LayerNorm, **shapes):
-    """For a call that names no backend, after its results were checked."""
+    """Makes a call that names no backend, checks its results, and returns what ran."""
     shapes = dict(x=(5, 3, 24), gamma=(24,), beta=(24,)) | shapes
     arrays = {name: normal(rng, shape) for name, shape in shapes.items() if shape}
     dy, right = normal(rng, shapes["x"]), expected(**wide(arrays))
@@ -222,6 +222,6 @@ def test_a_heads_gradients_are_summed_in_float32(install, rng, dtype, has_call):
     on_the_cpu = gradients()
     install(has_call=has_call)
     for actual, expected in zip(gradients(), on_the_cpu, strict=True):
-        # Each was rounded once, and the logits' gradients before that.
+        # Each gradient was rounded once, and so were the logits' gradients before it.
         bound = float(jnp.finfo(dtype).eps) * np.abs(wide(expected)).max()
         np.testing.assert_allclose(wide(actual), wide(expected), rtol=0, atol=bound)

@@ -1,4 +1,4 @@
-"""Programs that are lowered for jax-mps, against its released wheel and MLX's own compiler."""
+"""Checks programs lowered for jax-mps against its released wheel and MLX's own compiler."""
 
 import functools
 import json
@@ -16,8 +16,8 @@ from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import stablehlo
 
 import jaxmps
+from apple.mock_plugin import KERNEL_CALL, python_package
 from apple.msl_check import check_msl
-from apple.plugin_double import KERNEL_CALL, python_package
 from apple.tools import installed
 from benchmarks.mlx_program import MlxProgram, array_type, lowered_for_plugin
 from benchmarks.passes import count, count_workload, pass_row
@@ -58,7 +58,7 @@ def walk(operation):
 
 @functools.cache
 def module_of(name, backend):
-    """Both passes, as the plugin gets them: jaxlib has by then written out CHLO's operations."""
+    """Lowers forward and backward as the plugin gets them, with CHLO's operations expanded."""
     case = CASES[name]
 
     def both(*arrays):
@@ -133,7 +133,7 @@ def text_from_mlx(call):
 
 @functools.cache
 def built_in_texts():
-    """One for each kernel and layout."""
+    """Returns one text for each kernel and layout."""
     calls = (call for name in CASES for call in kernel_calls(module_of(name, "mps")))
     pattern = r"#define KERNEL_(\w+).*?#define LAYOUT (\w+)"
     by_kind = {re.search(pattern, str(c.attributes["backend_config"])).groups(): c for c in calls}
@@ -142,7 +142,7 @@ def built_in_texts():
 
 @functools.cache
 def names_in_utils():
-    """Its macros, and what it declares outside any namespace, with those of its includes."""
+    """Returns the macros and global names of MLX's utils.h and of the files that it includes."""
     root, files, text = installed("macos/mlx/include"), ["mlx/backend/metal/kernels/utils.h"], ""
     for file in files:
         text += (own := (root / file).read_text())
@@ -153,7 +153,7 @@ def names_in_utils():
     return set(re.findall(r"#define (\w+)", text)), names
 
 
-# All of utils.h that a signature needs. The check's library is too small to read the rest.
+# The part of utils.h that a signature needs. The checker's library cannot compile the rest.
 PRELUDE = """#include <metal_stdlib>
 using namespace metal;
 typedef half float16_t;

@@ -18,7 +18,7 @@ PROGRAM = """
 
     import jax, numpy as np
     from accelerated import at_any_size, outcomes, with_gradients
-    from apple import plugin_double
+    from apple import mock_plugin
     from apple.tools import ROOT
     from flax import nnx
     from frameworks import assert_trees_close
@@ -31,7 +31,7 @@ PROGRAM = """
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
     is_on_plugin = route == "plugin"
-    with plugin_double.installed(has_call=False) if is_on_plugin else contextlib.nullcontext():
+    with mock_plugin.installed(has_call=False) if is_on_plugin else contextlib.nullcontext():
         x = np.random.default_rng(0).normal(size=(5, 16)).astype(np.float32)
         layer = nnx.LayerNorm(16, rngs=nnx.Rngs(0))
         assert "mps.gelu" in str(jax.make_jaxpr(block)(x))

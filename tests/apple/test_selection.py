@@ -75,7 +75,7 @@ def test_a_named_backend_ignores_the_size(mac, monkeypatch):
     assert backend_for(SMALL) == "metal"
 
 
-def test_linux_never_chooses_metal(double, monkeypatch):
+def test_linux_never_chooses_metal(mock_metal, monkeypatch):
     monkeypatch.setenv("JAXMPS_METAL_MIN_BYTES", "0")
     assert backend_for(LARGE) == "cpu"
 
@@ -163,7 +163,7 @@ def run_report(monkeypatch, capsys, *backends, count=1):
 def test_the_report_on_a_mac(mac, monkeypatch, capsys):
     status, text = run_report(monkeypatch, capsys, "metal", "cpu")
     assert status == 0
-    assert "- backend metal: Test Double" in text and "| metal ms" in text
+    assert "- backend metal: Mock GPU" in text and "| metal ms" in text
 
 
 def test_the_report_goes_on_after_a_refused_kernel(mac, monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""Where check.sh puts its tools, and how the project is configured for another processor."""
+"""Finds the tools that check.sh installs, and cross-compiles the project."""
 
 import os
 import subprocess
@@ -19,7 +19,7 @@ def installed(path):
 
 
 def run(*command, **options):
-    """Its output, which is also the message if it fails."""
+    """Runs a command and returns its output. If it fails, the error includes the output."""
     result = subprocess.run(command, capture_output=True, text=True, **options)
     if result.returncode != 0:
         raise RuntimeError(f"{command[0]} failed:\n{result.stdout[-4000:]}{result.stderr[-4000:]}")

@@ -18,7 +18,7 @@ from jax import export
 TESTS = Path(__file__).parent.parent
 sys.path[0] = str(TESTS)
 
-from apple.double import Double, install  # noqa: E402
+from apple.mock_metal import MockMetal, install  # noqa: E402
 
 from released import interface, layers, objects  # noqa: E402
 from released.programs import PROGRAMS, draw, results  # noqa: E402
@@ -71,7 +71,7 @@ def main(commit):
     (folder / "objects.pickle").write_bytes(pickle.dumps(samples))
     write_json(folder / "objects.json", objects.attributes(samples))
     np.savez_compressed(folder / "objects.npz", **objects.use(samples))
-    install(Double())
+    install(MockMetal())
     record_exports(folder)
 
 

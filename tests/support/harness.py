@@ -64,7 +64,7 @@ def kernels_in(text):
 
 
 def custom_calls_in(compiled_text):
-    """The double of jax-mps makes calls of its own, which have the plugin's in their metadata."""
+    """The mock of jax-mps makes calls of its own, which have the plugin's in their metadata."""
     calls = re.findall(r'custom_call_target="([\w.]+)"(.*)', compiled_text)
     names = (
         "jaxmps_mps" if "mps.metal_kernel_jit" in name + rest else name for name, rest in calls

@@ -1,7 +1,7 @@
 """Makes every Python process that has this folder on PYTHONPATH see what it would on a Mac.
 
-As soon as jaxmps is imported it has no NVRTC, and has the test double for Metal. The double would
-lose any race, so it is chosen at every size; an empty JAXMPS_METAL_MIN_BYTES has it measured.
+Once jaxmps is imported, NVRTC is missing and the mock replaces Metal. The mock would never win a
+timing, so Metal is chosen at every size. Set JAXMPS_METAL_MIN_BYTES to "" to time it instead.
 """
 
 import atexit
@@ -17,20 +17,20 @@ os.environ.setdefault("JAXMPS_METAL_MIN_BYTES", "0")
 def _become_a_mac():
     sys.path.append(str(Path(__file__).parents[2]))
     import jax
-    from apple.double import Double, install
+    from apple.mock_metal import MockMetal, install
 
     from jaxmps._runtime import native
     from jaxmps._selftest.metal_trials import allow_metal
 
     native.extension.set_nvrtc_candidates([])
-    install(Double())
+    install(MockMetal())
     allow_metal()
-    # Unlike Metal, the double is Python, and cannot finish a call once the interpreter has gone.
+    # Unlike Metal, the mock is written in Python, so its calls must finish before Python exits.
     atexit.register(lambda: jax.block_until_ready(jax.live_arrays("cpu")))
 
 
 class _AfterImport:
-    """Importing jaxmps here would hide from the tests what a plain import does."""
+    """An import hook. Importing jaxmps eagerly would spoil the tests of what its import does."""
 
     def find_spec(self, name, path, target=None):
         if name != "jaxmps":

@@ -1,4 +1,4 @@
-// What MSL has without any include, in terms of C++ for OpenCL, which has its address spaces.
+// MSL's built-in keywords and types, defined in C++ for OpenCL, which has the same address spaces.
 #pragma clang system_header
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 

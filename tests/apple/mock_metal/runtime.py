@@ -1,4 +1,4 @@
-"""The Objective-C half of the double: messages, reference counts and autorelease pools."""
+"""The Objective-C half of the mock: messages, reference counts and autorelease pools."""
 
 import collections
 import ctypes
@@ -13,11 +13,11 @@ from .objects import Size, Violation, require
 
 WORD = ctypes.c_uint64
 _addresses = itertools.count(0x1000, 0x10)  # never reused, so that a stale one is noticed
-_selectors = {}  # outlive a Double, as the host's table does
+_selectors = {}  # these outlive a MockMetal, because the host code caches them
 
 
-class Double:
-    """One Mac. Tests set its public attributes to inject faults."""
+class MockMetal:
+    """The state of one mock Mac. Tests set its public attributes to inject faults."""
 
     def __init__(self, wraps=True):
         self.wraps = wraps
@@ -50,7 +50,7 @@ class Double:
 
     def add(self, instance):
         """Registers an object with one reference, which is the caller's."""
-        instance.double, instance.address, instance.references = self, next(_addresses), 1
+        instance.mock, instance.address, instance.references = self, next(_addresses), 1
         self.live[instance.address] = instance
         return instance
 
@@ -83,13 +83,13 @@ class Double:
         return collections.Counter(instance.kind for instance in list(self.live.values()))
 
     def leaks(self):
-        """Between calls: what is alive beyond one device, queue and buffer, and the pipelines."""
+        """Returns the live objects other than one device, queue and buffer, and the pipelines."""
         kept = collections.Counter(Device=1, Queue=1, Buffer=1, Pipeline=len(self.texts))
         open_pools = collections.Counter(Pool=sum(map(len, list(self._pools.values()))))
         return dict(self.live_objects() + open_pools - kept)
 
     def call(self, symbol, words):
-        """Where Metal would abort or misbehave, this notes a violation and returns nil."""
+        """Where Metal would abort or misbehave, this records a violation and returns nil."""
         try:
             result = getattr(self, symbol.decode())(words)
             return result.address if isinstance(result, objects.Object) else int(result or 0)
@@ -135,7 +135,7 @@ class Double:
         selector = _selectors[words[1]]
         with self._lock:
             self.messages[selector] += 1
-        # Legal, but its zero would pass for an answer.
+        # Messaging nil is legal, but its result of 0 would be mistaken for an answer.
         require(words[0] != 0, f"{selector} sent to nil")
         if words[0] in objects.CLASSES:
             receiver = objects.CLASSES[words[0]][1](self)

@@ -1,6 +1,6 @@
-"""Stands in for jax-mps and its kernel call, with the CPU as its device.
+"""A mock of jax-mps and its kernel call, which uses the CPU as its device.
 
-It sees what the plugin would: the call's name, its JSON, and its operands and results' types.
+It sees only what the plugin would: the call's name, its JSON, and the types of its arrays.
 """
 
 import contextlib
@@ -62,7 +62,7 @@ class Plugin:
         return [x * factor if factor and x.dtype == "float32" else x for x in found]
 
     def _check_limits(self, options, results, operands):
-        """Those of the plugin's pull request 212, and of MLX's `metal_kernel`."""
+        """Enforces the limits of the plugin's pull request 212, and of MLX's `metal_kernel`."""
         assert options.keys() == _KEYS
         inputs, outputs = options["input_names"], options["output_names"]
         assert (len(inputs), len(outputs)) == (len(operands), len(results)) and outputs
@@ -121,7 +121,7 @@ def _compiled(options, results, operands):
 
 
 def _compiled_unaligned(options, results, operands):
-    """Each input but the last, a constant, becomes a slice from its parent's second element."""
+    """Misaligns each input by one element, as a slice would. The last input is a constant."""
     *names, last = options["input_names"]
     slices = "".join(f"const auto {name} = {name}_parent + 1;\n" for name in names)
     parents = [*(f"{name}_parent" for name in names), last]
@@ -136,7 +136,7 @@ def _known_header(kernel):
 
 
 def _in_junk(size):
-    """That many aligned bytes, and the margins around them."""
+    """Returns that many aligned bytes, and the junk-filled margins around them."""
     block = np.full(size + 3 * _MARGIN, _JUNK, np.uint8)
     start = _MARGIN + -block.ctypes.data % _MARGIN
     return block[start : start + size], (block[:start], block[start + size :])
@@ -197,7 +197,7 @@ def _forget_choices():
 
 
 def python_package(has_call=True):
-    """Only the plugin's Python, which is enough to lower a program for it."""
+    """Mocks only the plugin's Python package, which is enough to lower a program for it."""
     names = ["jax_plugins", "jax_plugins.mps", "jax_plugins.mps.ops"]
     modules = {name: types.ModuleType(name) for name in names}
     if has_call:
@@ -225,7 +225,7 @@ def installed(**behaviour):
     def ffi_call(target, results, **how):
         if not target.startswith("mps."):
             return real_call(target, results, **how)
-        # Anything else, such as aliases or a dictionary of options, the plugin would ignore.
+        # The plugin would ignore anything else, such as aliases or a dictionary of options.
         assert how.keys() == {"custom_call_api_version", "legacy_backend_config"}
         config = how["legacy_backend_config"]
 

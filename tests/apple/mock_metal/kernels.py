@@ -1,4 +1,4 @@
-"""Stands in for Apple's compiler and GPU: finds the simulator's build of a text, and runs it."""
+"""Replaces Apple's compiler and GPU: finds the simulator's build of a text, and runs it."""
 
 import math
 import re
@@ -12,7 +12,7 @@ _launch_of_text = {}
 
 
 def learn(plan):
-    """Notes which kernel each of a plan's texts holds."""
+    """Records which kernel is in each of a plan's source texts."""
     for index, text in enumerate(extension.program_texts("metal", plan)):
         _launch_of_text[text] = plan, index
 
@@ -23,7 +23,7 @@ class Signature(NamedTuple):
 
 
 def signature(text, name):
-    """None unless the text defines that kernel."""
+    """Parses a kernel's signature, or returns None if the text does not define it."""
     found = re.search(rf"\bkernel\b[^;{{]*?\bvoid {name}\((.*?)\)\s*{{", text, re.DOTALL)
     left_out = f"#ifdef KERNEL_{name}\n" in text and f"#define KERNEL_{name}\n" not in text
     if not found or left_out:
@@ -33,7 +33,7 @@ def signature(text, name):
 
 
 def fits(text, slots):
-    """Whether the parameters have the size, and start with the options, that were compiled in."""
+    """Whether the parameters match the size and the options that were compiled in."""
     params = next((value for value in slots.values() if isinstance(value, bytes)), None)
     size = re.search(r"#define PARAMS_BYTES (\d+)", text)
     options = re.search(r"#define FIXED_OPTIONS (.*)", text)

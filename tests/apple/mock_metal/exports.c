@@ -3,10 +3,10 @@
 
 typedef uintptr_t Word;
 
-Word (*jaxmps_double)(const char* symbol, const Word* arguments);
+Word (*jaxmps_mock)(const char* symbol, const Word* arguments);
 
 #define FORWARD(symbol) \
-  Word symbol(Word argument) { return jaxmps_double(#symbol, &argument); }
+  Word symbol(Word argument) { return jaxmps_mock(#symbol, &argument); }
 
 FORWARD(sel_registerName)
 FORWARD(objc_getClass)
@@ -17,9 +17,9 @@ FORWARD(NSPageSize)
 FORWARD(MTLCopyAllDevices)
 FORWARD(MTLCreateSystemDefaultDevice)
 
-// All that a method may have been passed: six registers, then where the stack's words start.
+// Every possible argument: six registers, followed by the address of those on the stack.
 Word objc_msgSend(Word self, Word selector, Word a, Word b, Word c, Word d) {
   const Word* stack = (const Word*)__builtin_frame_address(0) + 2;
   const Word arguments[] = {self, selector, a, b, c, d, (Word)stack};
-  return jaxmps_double("objc_msgSend", arguments);
+  return jaxmps_mock("objc_msgSend", arguments);
 }

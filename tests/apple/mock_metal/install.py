@@ -1,4 +1,4 @@
-"""Builds the double's library, and makes the real host code load it."""
+"""Builds the mock's library, and makes the real host code load it."""
 
 import ctypes
 import functools
@@ -25,13 +25,13 @@ def _forward(symbol, words):
 
 @functools.cache
 def library():
-    """The path under which it is loaded; dlopen finds it by that name once the file is gone."""
+    """Loads the library and returns its path, which dlopen still accepts after the file is gone."""
     source = Path(__file__).with_name("exports.c")
     with tempfile.TemporaryDirectory() as directory:
-        path = f"{directory}/metal_double.so"
+        path = f"{directory}/mock_metal.so"
         flags = ["-shared", "-fPIC", "-fno-omit-frame-pointer", "-Wall", "-Werror"]
         subprocess.run(["cc", *flags, source, "-o", path], check=True)
-        slot = ctypes.c_void_p.in_dll(ctypes.CDLL(path), "jaxmps_double")
+        slot = ctypes.c_void_p.in_dll(ctypes.CDLL(path), "jaxmps_mock")
     slot.value = ctypes.cast(_forward, ctypes.c_void_p).value
 
     _watch_plans()
@@ -39,7 +39,7 @@ def library():
 
 
 def _watch_plans():
-    """Shows the double every plan that may reach it: those lowered here, and those loaded."""
+    """Tells the mock about every plan that it may be asked to run, whether lowered or loaded."""
     compile_plan, deserialize = metal.compile_plan, export.deserialize
 
     def learn_and_compile(plan):
@@ -61,10 +61,10 @@ def installed():
     return _current[-1] if _current else None
 
 
-def install(double):
-    """Closes the GPU that is open, and puts `double` in its place. None restores Linux."""
-    extension.substitute_metal_frameworks(library() if double else "")
-    _current[:] = [double]
-    if double:
-        double.library = library()
-    return double
+def install(mock):
+    """Closes the open GPU and replaces it with `mock`. None removes the mock."""
+    extension.substitute_metal_frameworks(library() if mock else "")
+    _current[:] = [mock]
+    if mock:
+        mock.library = library()
+    return mock

@@ -15,7 +15,7 @@ import numpy as np
 from . import kernels
 
 UTF8 = 4
-# By the major version that macOS reports. 26 is 16 to a program that was linked with an older SDK.
+# Keyed by macOS's major version. macOS 26 reports 16 to a program linked with an older SDK.
 NEWEST_LANGUAGE = {14: 0x30001, 15: 0x30002, 16: 0x40000, 26: 0x40000, 27: 0x40001}
 STORAGE_MODE_MASK, SHARED = 0xF0, 0
 UNTRACKED = 1 << 8  # fit only for a buffer that no kernel accesses
@@ -44,7 +44,7 @@ class Object:
         return type(self).__name__
 
     def retain(self):
-        return self.double.retain(self)
+        return self.mock.retain(self)
 
     def dealloc(self):
         pass
@@ -72,7 +72,7 @@ class Array(Object):
 
     def dealloc(self):
         for item in self.items:
-            self.double.release(item)
+            self.mock.release(item)
 
 
 class Error(Object):
@@ -80,7 +80,7 @@ class Error(Object):
         self.text = text
 
     def localizedDescription(self):
-        return self.double.autoreleased(String(self.text))
+        return self.mock.autoreleased(String(self.text))
 
 
 class CompileOptions(Object):
@@ -98,30 +98,30 @@ class CompileOptions(Object):
 
 
 class StringClass(NamedTuple):
-    double: object
+    mock: object
 
     def stringWithCString_encoding_(self, characters: int, encoding: int):
         require(encoding == UTF8, "a string is not passed as UTF-8")
-        return self.double.autoreleased(String(ctypes.string_at(characters).decode()))
+        return self.mock.autoreleased(String(ctypes.string_at(characters).decode()))
 
 
 class CompileOptionsClass(NamedTuple):
-    double: object
+    mock: object
 
     def alloc(self):
-        return self.double.add(CompileOptions())
+        return self.mock.add(CompileOptions())
 
 
 class ProcessInfo(Object):
     def isOperatingSystemAtLeastVersion_(self, version: Size):
-        return tuple(version) <= (self.double.macos, 0, 0)
+        return tuple(version) <= (self.mock.macos, 0, 0)
 
 
 class ProcessInfoClass(NamedTuple):
-    double: object
+    mock: object
 
     def processInfo(self):
-        return self.double.autoreleased(ProcessInfo())
+        return self.mock.autoreleased(ProcessInfo())
 
 
 CLASSES = {
@@ -151,7 +151,7 @@ class Library(Object):
     def newFunctionWithName_(self, name: String):
         if kernels.signature(self.text, name.text) is None:
             return None
-        return self.double.add(Function(self.text, name.text))
+        return self.mock.add(Function(self.text, name.text))
 
 
 class Pipeline(Object):
@@ -160,73 +160,71 @@ class Pipeline(Object):
         self.signature = kernels.signature(self.text, self.name)
 
     def maxTotalThreadsPerThreadgroup(self):
-        return self.double.max_threads
+        return self.mock.max_threads
 
     def staticThreadgroupMemoryLength(self):
-        return self.double.static_memory
+        return self.mock.static_memory
 
 
 class Device(Object):
     def name(self):
-        return self.double.autoreleased(String("Test Double"))
+        return self.mock.autoreleased(String("Mock GPU"))
 
     def maxBufferLength(self):
-        return self.double.max_buffer_length
+        return self.mock.max_buffer_length
 
     def maxThreadgroupMemoryLength(self):
-        return self.double.max_threadgroup_memory
+        return self.mock.max_threadgroup_memory
 
     def newCommandQueue(self):
-        return self.double.add(Queue())
+        return self.mock.add(Queue())
 
     def _check_buffer(self, length, options):
-        require(0 < length <= self.double.max_buffer_length, f"a buffer of {length} bytes")
+        require(0 < length <= self.mock.max_buffer_length, f"a buffer of {length} bytes")
         require(options & STORAGE_MODE_MASK == SHARED, "a buffer is not shared with the CPU")
 
     def newBufferWithLength_options_(self, length: int, options: int):
         self._check_buffer(length, options)
         storage = np.full(length + 256, 0xFF, np.uint8)
-        return self.double.add(
-            Buffer(-(-storage.ctypes.data // 256) * 256, length, options, storage)
-        )
+        return self.mock.add(Buffer(-(-storage.ctypes.data // 256) * 256, length, options, storage))
 
     def newBufferWithBytesNoCopy_length_options_deallocator_(
         self, start: int, length: int, options: int, deallocator: int
     ):
         self._check_buffer(length, options)
-        page = self.double.page_size
+        page = self.mock.page_size
         require(start % page == 0 and length % page == 0, "a wrap is not of whole pages")
         require(deallocator == 0, "a deallocator is set for memory that XLA owns")
-        if not self.double.wraps:
+        if not self.mock.wraps:
             return None
-        self.double.wrapped.append((start, length))
-        return self.double.add(Buffer(start, length, options))
+        self.mock.wrapped.append((start, length))
+        return self.mock.add(Buffer(start, length, options))
 
     def _report(self, error, text):
-        ctypes.c_uint64.from_address(error).value = self.double.autoreleased(Error(text)).address
+        ctypes.c_uint64.from_address(error).value = self.mock.autoreleased(Error(text)).address
 
     def newLibraryWithSource_options_error_(
         self, source: String, options: CompileOptions, error: int
     ):
         require(options.language, "the language version is not pinned")
-        require(options.language <= NEWEST_LANGUAGE[self.double.macos], "the language is too new")
-        self.double.languages.append(options.language)
-        require(not options.fast_math or self.double.allows_fast_math, "fast math is on")
-        self.double.texts.append(source.text)
+        require(options.language <= NEWEST_LANGUAGE[self.mock.macos], "the language is too new")
+        self.mock.languages.append(options.language)
+        require(not options.fast_math or self.mock.allows_fast_math, "fast math is on")
+        self.mock.texts.append(source.text)
         if include := re.search(r'#include (".*")', source.text):
             return self._report(error, f"{include[1]} file not found")
-        if problem := self.double.compile_error and self.double.compile_error(source.text):
+        if problem := self.mock.compile_error and self.mock.compile_error(source.text):
             return self._report(error, problem)
         self._report(error, "Compilation succeeded with: warning: unused function")
-        return self.double.add(Library(source.text))
+        return self.mock.add(Library(source.text))
 
     def newComputePipelineStateWithFunction_error_(self, function: Function, error: int):
-        return self.double.add(Pipeline(function))
+        return self.mock.add(Pipeline(function))
 
 
 class Queue(Object):
     def commandBuffer(self):
-        return self.double.autoreleased(CommandBuffer())
+        return self.mock.autoreleased(CommandBuffer())
 
 
 class Dispatch(NamedTuple):
@@ -238,7 +236,7 @@ class Dispatch(NamedTuple):
 
 
 class CommandBuffer(Object):
-    """The work happens only at the wait, so that reading a result early finds nothing."""
+    """Runs its kernels only when it is waited for, so reading a result too early fails a test."""
 
     def __init__(self):
         self.thread = threading.get_ident()
@@ -249,7 +247,7 @@ class CommandBuffer(Object):
     def computeCommandEncoder(self):
         require(self.state == NOT_ENQUEUED, "encoding after commit")
         require(self.encoder is None, "a second encoder while one is open")
-        self.encoder = self.double.autoreleased(Encoder(self))
+        self.encoder = self.mock.autoreleased(Encoder(self))
         return self.encoder
 
     def commit(self):
@@ -263,12 +261,12 @@ class CommandBuffer(Object):
 
     def waitUntilCompleted(self):
         require(self.state != NOT_ENQUEUED, "waiting for ever, for want of a commit")
-        self.failure = self.double.gpu_error
-        self.double.seconds_waited += self.double.seconds_per_wait
+        self.failure = self.mock.gpu_error
+        self.mock.seconds_waited += self.mock.seconds_per_wait
         try:
-            for dispatch in [] if self.failure or self.double.skips_work else self.dispatches:
+            for dispatch in [] if self.failure or self.mock.skips_work else self.dispatches:
                 kernels.execute(dispatch)
-                self.double.kernels_run.add(dispatch.pipeline.name)
+                self.mock.kernels_run.add(dispatch.pipeline.name)
         except RuntimeError as error:
             self.failure = str(error)
         self.state = ERROR if self.failure else COMPLETED
@@ -277,11 +275,11 @@ class CommandBuffer(Object):
         return self.state
 
     def error(self):
-        return self.failure and self.double.autoreleased(Error(self.failure))
+        return self.failure and self.mock.autoreleased(Error(self.failure))
 
     def dealloc(self):
         for item in self.held:
-            self.double.release(item)
+            self.mock.release(item)
         require(self.state != COMMITTED, "the call returns while the GPU still uses its memory")
 
 
@@ -332,7 +330,7 @@ class Encoder(Object):
         self._check_open()
         require(self.pipeline, "a dispatch without a pipeline")
         require(all(groups) and all(threadgroup), "an empty grid")
-        require(math.prod(threadgroup) <= self.double.max_threads, "too many threads in a group")
+        require(math.prod(threadgroup) <= self.mock.max_threads, "too many threads in a group")
         signature = self.pipeline.signature
         for slot, declaration in signature.buffers.items():
             require(slot in self.slots, f"buffer slot {slot} is not bound")
@@ -341,9 +339,9 @@ class Encoder(Object):
         self._check_aliases(signature)
         memory = self.memory.get(0, 0) if signature.takes_memory else 0
         require(memory or not signature.takes_memory, "threadgroup memory has no length")
-        limit = self.double.max_threadgroup_memory - self.double.static_memory
-        # With both validators on, as in the project's workflow, it counts twice.
-        require(memory * (1 + self.double.validates) <= limit, "too much threadgroup memory")
+        limit = self.mock.max_threadgroup_memory - self.mock.static_memory
+        # With both of Metal's validators on, as in the project's CI, the memory counts twice.
+        require(memory * (1 + self.mock.validates) <= limit, "too much threadgroup memory")
         slots = {slot: self.slots[slot] for slot in signature.buffers}
         require(kernels.fits(self.pipeline.text, slots), "a pipeline for other parameters")
         dispatch = Dispatch(self.pipeline, slots, memory, simulated_groups, threadgroup)
