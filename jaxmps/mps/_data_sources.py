@@ -126,8 +126,8 @@ class TrainableDataSource(ImmutablePytree, Generic[Parameters]):
     def _on_host(self, name: str, states: object) -> tuple[bool, Self]:
         if is_traced((self, states)):
             raise self._check.type_error(
-                f"{name}_on_host needs real arrays, but they are traced. Call it after the jitted "
-                f"step, or use {name} inside it."
+                f"{name}_on_host needs concrete arrays, but they are traced. Call it after the "
+                f"jitted step, or use {name} inside it."
             )
         new, source = getattr(self, name)(states)
         return new is not None, source

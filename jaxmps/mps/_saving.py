@@ -46,7 +46,7 @@ class MissingOptimizer:
     def init(*args: object) -> NoReturn:
         raise _load.value_error(
             "this data source was loaded without its optimiser, which is code and is not saved. To "
-            "go on training, pass load the same optimizer=, or like=."
+            "continue training, pass load the same optimizer=, or like=."
         )
 
     update = init
@@ -85,11 +85,13 @@ def _record(name: str | None, source: Any) -> Record:
         what = "what is saved" if name is None else repr(name)
         raise _save.type_error(f"{what} must be a data source; got {source!r}")
     kind = _kind(source)
-    settings = {} if kind == _CUSTOM else {key: getattr(source, key) for key in _KINDS[kind][1]}
-    has_optimizer = kind != _CUSTOM and source.optimizer is not None
-    if kind != _CUSTOM and source._learning_rate is not None:
-        settings[_RATE] = source._learning_rate.item()
-        source = source._at_rate(None)
+    settings, has_optimizer = {}, False
+    if kind != _CUSTOM:
+        settings = {key: getattr(source, key) for key in _KINDS[kind][1]}
+        has_optimizer = source.optimizer is not None
+        if source._learning_rate is not None:
+            settings[_RATE] = source._learning_rate.item()
+            source = source._at_rate(None)
     arrays = {path: _to_numpy(path, leaf) for path, leaf in _leaves_by_path(source).items()}
     return Record(name, kind, settings, has_optimizer, arrays)
 
@@ -185,6 +187,7 @@ def _restore_source(record: Record, like: Any, optimizer: Optimizer | None) -> o
         return _restore_tree(like, record.arrays)
 
     optimizer = like.optimizer if optimizer is None else optimizer
+    # The parameters are restored first, since the optimiser builds its initial state from them.
     state = {p: array for p, array in record.arrays.items() if p.split("/")[0] == _STATE}
     values = {p: array for p, array in record.arrays.items() if p not in state}
     source = _restore_tree(like.replace(optimizer=None), values)

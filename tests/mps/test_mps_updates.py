@@ -209,7 +209,7 @@ def empty_state():
         (lambda *_: mps.BatchNormalizationDataSource([1], [0], [0]), "both be given"),
         (lambda *_: mps.FunctionDataSource({"n": 3}), r"parameters\['n'\] must hold floats"),
         (lambda source, *_: source.replace(optimizer=mps.adam), "optimizer must be an optax"),
-        (lambda s, _, states: jax.jit(s.update_gamma_and_beta_on_host)(states), "real arrays"),
+        (lambda s, _, states: jax.jit(s.update_gamma_and_beta_on_host)(states), "concrete"),
         (lambda s, norm, _: s.update_gamma_and_beta(norm(np.ones((3, 2, 5, 4)))[1]), "gradient"),
         (lambda s, _, states: batch_source().update_gamma_and_beta(states), "1 feature channels"),
         (lambda *_: batch_source().update_gamma_and_beta(empty_state()), "statistics_gradient"),

@@ -71,8 +71,8 @@ def _evaluate(
 ) -> tuple[list[object], dict[FilterNode, object]]:
     """Traces the nodes. Returns the results, and the states that have parameter gradients."""
     nodes = topological_order([*results, *ends])
-    with_used_state = {n._producer for n in nodes if isinstance(n, StateNode)}
-    with_used_state |= {n.forward_node for n in nodes if isinstance(n, GradientFilterNode)}
+    state_is_used = {n._producer for n in nodes if isinstance(n, StateNode)}
+    state_is_used |= {n.forward_node for n in nodes if isinstance(n, GradientFilterNode)}
 
     values: dict[Node, Any] = {}
     contexts: dict[FilterNode, FilterContext[Kernel | None]] = {}
@@ -102,7 +102,7 @@ def _evaluate(
                 else:
                     sources = [values[parent] for parent in node._parents()]
                     contexts[node] = FilterContext(
-                        kernels.get(node), sources, backend, node in with_used_state
+                        kernels.get(node), sources, backend, node in state_is_used
                     )
                     result, states[node] = node._forward(contexts[node])
         except (TypeError, ValueError) as error:
@@ -111,8 +111,8 @@ def _evaluate(
         store(node.result_image, result)
 
     trained = {}
-    for node, found in gradient_states.items():
-        trained[node] = states[node] = functools.reduce(_add_gradients, found.values())
+    for node, by_gradient in gradient_states.items():
+        trained[node] = states[node] = functools.reduce(_add_gradients, by_gradient.values())
     outputs = [states[n._producer] if isinstance(n, StateNode) else values[n] for n in results]
     return outputs, trained
 
@@ -212,7 +212,7 @@ class Graph(ImmutablePytree):
             if any(other is source and key != name for key, other in self.data_sources.items()):
                 raise self._check.value_error(
                     f"{name!r} shares its data source with another node, but a graph trains each "
-                    "node's parameters separately. Give each node its own, as by source.copy()."
+                    "node's parameters separately. Give each node its own, as with source.copy()."
                 )
 
     def _input_values(
@@ -250,8 +250,8 @@ class Graph(ImmutablePytree):
     def __call__(self, /, *inputs: object, **named_inputs: object) -> Any:
         """Returns the results, and updates nothing. Inputs that they do not need are optional."""
         values = self._input_values(inputs, named_inputs, self._results)
-        bare = self._with(data_sources={}, _ends=())
-        return bare._step(self._check.backend_name(self.backend), values)[0]
+        inference = self._with(data_sources={}, _ends=())
+        return inference._step(self._check.backend_name(self.backend), values)[0]
 
     def train_step(self, /, *inputs: object, **named_inputs: object) -> tuple[Any, Self]:
         """Returns the results, and the graph with updated parameters.
@@ -276,8 +276,8 @@ class Graph(ImmutablePytree):
         for name, node in self._trained_nodes("host"):
             if is_traced(states[name]):
                 raise self._check.type_error(
-                    f"{name!r} has training_style='host', which needs real arrays, but they are "
-                    "traced. Call train_step outside jit (it compiles itself), or use 'device'."
+                    f"{name!r} has training_style='host', but its arrays are traced. "
+                    "Call train_step outside jit (it compiles itself), or use 'device'."
                 )
             self._source_to_train(name, node)
             for what in node._updates(states[name]):
@@ -323,7 +323,7 @@ class Graph(ImmutablePytree):
         """Returns the graph with this rate in each trained data source. Optimiser state is kept."""
         trained, sources = self._trained_nodes(), dict(self.data_sources)
         if not trained:
-            raise self._check.value_error("it trains no node, so it has no learning rate")
+            raise self._check.value_error("this graph trains no node, so it has no learning rate")
         for name, _ in trained:
             if not hasattr(sources[name], "with_learning_rate"):
                 raise self._check.type_error(
@@ -351,11 +351,7 @@ class Graph(ImmutablePytree):
         return graph
 
     def with_results(
-        self,
-        results: Nodes,
-        *,
-        training: Nodes = (),
-        inputs: Nodes | None = None,
+        self, results: Nodes, *, training: Nodes = (), inputs: Nodes | None = None
     ) -> Self:
         """Returns a graph with other results. Shared nodes keep their names and parameters."""
         graph = self._with()

@@ -94,6 +94,7 @@ class TrainableNode(FilterNode):
         return kernel if self._own_label is None else kernel._with(label=self._own_label)
 
     def _updates(self, state: Any) -> tuple[str, ...]:
+        """The names of the updates to run after a step that produced `state`."""
         return (self._UPDATE,)
 
 
