@@ -55,7 +55,7 @@ def others(gpu: bool) -> list[Workload]:
 
 
 def others_named(gpu: bool) -> list[Workload]:
-    """The same with a backend named, which is the only way to run most of their kernels."""
+    """The same with a backend named, so that their kernels run even where XLA is as fast."""
     return [dataclasses.replace(w, backend="cuda" if gpu else "cpu") for w in others(gpu)]
 
 
