@@ -56,7 +56,7 @@ JAXMPS_REDUCTION(simd_prefix_inclusive_product) JAXMPS_REDUCTION(simd_prefix_exc
 JAXMPS_SHUFFLE(simd_broadcast) JAXMPS_SHUFFLE(simd_shuffle) JAXMPS_SHUFFLE(simd_shuffle_xor)
 JAXMPS_SHUFFLE(simd_shuffle_up) JAXMPS_SHUFFLE(simd_shuffle_down)
 JAXMPS_SHUFFLE(simd_shuffle_rotate_up) JAXMPS_SHUFFLE(simd_shuffle_rotate_down)
-JAXMPS_SHUFFLE_FILLING(simd_shuffle_and_fill_up) JAXMPS_SHUFFLE_AND_FILL(simd_shuffle_and_fill_down)
+JAXMPS_SHUFFLE_FILLING(simd_shuffle_and_fill_up) JAXMPS_SHUFFLE_FILLING(simd_shuffle_and_fill_down)
 
 template <typename Bits = ushort>
 inline bfloat simd_xor(bfloat x) { return as_type<bfloat>(simd_xor(as_type<Bits>(x))); }
