@@ -20,8 +20,7 @@ from ._ops.loss.head_api import linear_cross_entropy
 from ._ops.norm.channel_api import batch_norm, batch_norm_inference, group_norm, instance_norm
 from ._ops.norm.moments import Moments
 from ._ops.norm.row_api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
-from ._selftest import plugin_checks as _plugin_checks
-from ._selftest.metal_trials import allow_metal as _allow_metal
+from ._selftest import known_answers as _known_answers
 from ._user_kernels.api import MetalKernel as MetalKernel
 from ._user_kernels.api import metal_kernel
 from ._version import __version__ as __version__
@@ -56,9 +55,9 @@ for _name in __all__:
 MetalKernel.__module__ = __name__
 
 _old_modules.register()
-_plugin_checks.register()
+_known_answers.install_plugin_checks()
 if sys.platform == "darwin":
-    _allow_metal()
+    _known_answers.install_metal_checks()
 
 if typing.TYPE_CHECKING:
     from . import equinox as equinox

@@ -58,11 +58,17 @@ FLOAT_TYPES = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16, jnp.f
 _FLOAT_NAMES = "float32, float16, bfloat16 or float64"
 
 
-def real_type(*arrays: jax.Array | None) -> np.dtype:
-    """The type of the arithmetic: float32 unless an array, not a Python scalar, is float64."""
-    types = [jax.typeof(array) for array in arrays if array is not None]
-    strong = [t for t in types if not t.weak_type and jnp.issubdtype(t.dtype, jnp.floating)]
-    return np.dtype("float64" if any(t.dtype == "float64" for t in strong or types) else "float32")
+def compute_dtype(*given: jax.Array | np.dtype | None) -> np.dtype:
+    """The type of the arithmetic: float32, unless one of the arrays or dtypes is float64.
+
+    A Python scalar counts only if there is no other float.
+    """
+    floats = [
+        x for x in given if x is not None and jnp.issubdtype(getattr(x, "dtype", x), jnp.floating)
+    ]
+    strong = [x for x in floats if not getattr(x, "weak_type", False)]
+    is_double = any(getattr(x, "dtype", x) == "float64" for x in strong or floats)
+    return np.dtype("float64" if is_double else "float32")
 
 
 def with_rank_of(operand: jax.Array, full: Sequence[int]) -> jax.Array:

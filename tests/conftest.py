@@ -27,7 +27,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 gc.set_threshold(100_000, 50, 100)
 
 # This comes before importing the mock, because under apple/mac_like it installs the mock itself.
-importlib.import_module("jaxmps")
+jaxmps = importlib.import_module("jaxmps")
 from apple import mock_plugin  # noqa: E402
 from apple.mock_metal import MockMetal, install, installed  # noqa: E402
 
@@ -107,6 +107,14 @@ def native_backend(request, monkeypatch):
     monkeypatch.setenv("JAXMPS_METAL_MIN_BYTES", "0" if name == "metal" else str(sys.maxsize))
     with harness.on(name):
         yield name
+
+
+@pytest.fixture
+def all_kernels(monkeypatch):
+    """Leaves no operation to XLA for being cheap, so that every call runs its kernel."""
+    for name in "CPU_RULES", "CUDA_RULES", "PLUGIN_RULES":
+        rules = getattr(jaxmps._policy, name)
+        monkeypatch.setattr(jaxmps._policy, name, rules._replace(left_to_xla=frozenset()))
 
 
 @pytest.fixture

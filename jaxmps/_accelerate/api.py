@@ -14,8 +14,8 @@ import jax
 from jax import lax
 
 from .._checks import Checker
+from .._policy import Rules, expected_rules
 from .arguments import CallResults, PackedCall, PureCall, Static, trace
-from .costs import Limits, expected_limits
 from .mutations import CallParts, Function
 from .nnx_state import is_nnx_object, update_context
 from .report import table
@@ -51,10 +51,10 @@ def _is_being_staged() -> bool:
 class _Accelerated:
     def __init__(self, check: Checker, function: Function) -> None:
         def _accelerated(
-            limits: Limits | None, static: Static[PureCall], arrays: Sequence[jax.Array]
+            rules: Rules | None, static: Static[PureCall], arrays: Sequence[jax.Array]
         ) -> tuple[Static[CallResults], Sequence[jax.Array]]:
             program, results = trace(check, function, static, arrays)
-            return results, Search(program, limits).replay().function()(*arrays)
+            return results, Search(program, rules).replay().function()(*arrays)
 
         self._check, self._function = check, function
         self._traced, self._compiled = _accelerated, jax.jit(_accelerated, static_argnums=(0, 1))
@@ -77,7 +77,7 @@ class _Accelerated:
         is_disabled = jax.config.jax_disable_jit  # type: ignore[attr-defined]
         if is_disabled or _is_under_another_interpreter((self._function, args, kwargs)):
             return self._function(*args, **kwargs)
-        limits = expected_limits(self._check.backend(None))
+        rules = expected_rules(self._check.backend(None))
         with update_context():
             call = PackedCall(self._function, args, kwargs)
             # Under an outer `jit`, that `jit` does the compiling and caching.
@@ -85,7 +85,7 @@ class _Accelerated:
             static = call.static if is_staged else self._key_for(call)
             if not isinstance(static, str):
                 run = self._traced if is_staged else self._compiled
-                results, arrays = run(limits, static, call.arrays)
+                results, arrays = run(rules, static, call.arrays)
                 return call.finish(results.with_arrays(arrays))
         if not self._has_warned:
             self._has_warned = True
@@ -128,8 +128,8 @@ def explain(function: Callable[..., object], /, *args: object, **kwargs: object)
     """
     check = Checker("explain")
     _require_function(check, function)
-    limits = expected_limits(check.backend(None))
+    rules = expected_rules(check.backend(None))
     with update_context():
         call = PackedCall(function, args, kwargs)
         program, _ = trace(check, function, call.static, call.arrays)
-        return table(Search(program, limits).findings)
+        return table(Search(program, rules).findings)

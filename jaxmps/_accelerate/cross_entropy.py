@@ -161,7 +161,6 @@ class LossSite(Site):
             soft_cap=soft_cap,
             caps_minus_infinity=True,
             allows_any_index=self._keeps_softmax,
-            title="a cross entropy that jaxmps.accelerate replaced",
         )
         return EntropyCall(spec, reduction, (), requested_backend("accelerate", None))
 

@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterable, Iterator, Set
 import jax
 import numpy as np
 
+from .._checks import compute_dtype
 from .graph import JaxprNode, JaxprValue
 
 
@@ -77,8 +78,7 @@ def _is_placed_specially(value: JaxprValue) -> bool:
 
 def arithmetic_type(nodes: Iterable[JaxprNode]) -> np.dtype:
     """Returns the dtype in which a replacement must compute to be as accurate as the nodes."""
-    is_double = any(value.dtype == "float64" for node in nodes for value in node.outputs)
-    return np.dtype("float64" if is_double else "float32")
+    return compute_dtype(*(value.dtype for node in nodes for value in node.outputs))
 
 
 def auto_devices(root: JaxprNode, values: Iterable[JaxprValue]) -> int:

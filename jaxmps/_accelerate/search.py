@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from .._policy import Rules
 from . import costs
 from .cross_entropy import LossSite, cross_entropy_at
 from .graph import JaxprGraph, JaxprNode, Program, body_in
@@ -22,15 +23,13 @@ def _has_symbolic_size(graph: JaxprGraph) -> bool:
 class Search:
     """The sites of one program.
 
-    `limits` is None on a device without kernels. `veto` is a reason to replace nothing, in which
+    `rules` is None on a device without kernels. `veto` is a reason to replace nothing, in which
     case the sites are only listed.
     """
 
-    def __init__(
-        self, program: Program, limits: costs.Limits | None, veto: str | None = None
-    ) -> None:
-        self._graph, self._limits = JaxprGraph(program), limits
-        self._veto = veto or (None if limits else "no kernels run on this device")
+    def __init__(self, program: Program, rules: Rules | None, veto: str | None = None) -> None:
+        self._graph, self._rules = JaxprGraph(program), rules
+        self._veto = veto or (None if rules else "no kernels run on this device")
         self._steps: list[Step] = []
         self._replaced: set[JaxprNode] = set()
         self._seen: set[JaxprNode] = set()
@@ -56,11 +55,11 @@ class Search:
     def _visit(self, node: JaxprNode) -> None:
         if node.op in ("custom_jvp_call", "custom_vjp_call"):
             veto: str | None = f"it is inside a {node.op.removesuffix('_call')}"
-            self._enter(node, [Search(body_in(node.params), self._limits, veto)])
+            self._enter(node, [Search(body_in(node.params), self._rules, veto)])
         elif bodies := bodies_of(node):
             is_derived = node.params.get("differentiated")
             veto = self._veto or ("it is part of a derivative" if is_derived else None)
-            self._enter(node, [Search(body, self._limits, veto) for body in bodies])
+            self._enter(node, [Search(body, self._rules, veto) for body in bodies])
         elif not node.outputs or not getattr(node.outputs[0].type, "size", 0):
             return
         elif norm := own_norm_at(self._graph, node) or norm_at(node):
@@ -76,11 +75,11 @@ class Search:
             self._replaced.add(node)
 
     def _why_not(self, site: Site) -> str | None:
-        if self._veto or not self._limits:
+        if self._veto or not self._rules:
             return self._veto
         if not self._replaced.isdisjoint(site.nodes):
             return "it overlaps another replacement"
-        return site.obstacle() or site.why_gathered() or costs.why_slower(site, self._limits)
+        return site.obstacle() or site.why_gathered() or costs.why_slower(site, self._rules)
 
     def _decide(self, site: Site, reason: str | None, remark: str = "") -> None:
         """Replaces the site, unless there is a `reason` not to, and records the outcome."""
@@ -89,8 +88,8 @@ class Search:
         if reason:
             self._record(site.origin, site.title, reason)
             return
-        assert self._limits
-        step, needs_gradient = site.step(), costs.needs_gradient(site, self._limits)
+        assert self._rules
+        step, needs_gradient = site.step(), costs.needs_gradient(site, self._rules)
         constants = self._graph.constants
         step = with_original(step, site.nodes, constants, needs_gradient, site.keeps_splits)
         self._steps.append(step)

@@ -1,6 +1,6 @@
-"""Which backend runs a call."""
+"""Which backends can run a call. _policy.py decides whether their kernels pay."""
 
-import functools
+import math
 import os
 import warnings
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import jax
 
-from . import metal_choice, mps_choice
+from . import first_use
 from .backend import REFERENCE, ArrayTypes, Backend, CompileError, Reference
 from .cpu import CPU
 from .cuda import CUDA
@@ -23,6 +23,9 @@ _DEFAULTS: dict[str | None, Backend] = {backend.platform: backend for backend in
 PLATFORMS = {backend.platform for backend in BACKENDS.values() if not backend.is_plugin}
 
 _Result = TypeVar("_Result")
+
+# What has been warned about, so that each subject gets one warning.
+_warned: set[str] = set()
 
 
 def usable_backends() -> list[Backend]:
@@ -66,18 +69,20 @@ def expected_backend(request: Request) -> Backend | None:
     if request is not None:
         return request if isinstance(request, Backend) else None
     if expects_plugin():
-        return None if mps_choice.why_no_kernels() else MPS
+        return None if why_no_plugin_kernels() else MPS
     device = _default_device()
     usable = (b for b in _DEFAULTS.values() if device in b.jax_devices() and not b.problem())
     return next(usable, None)
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+def _warn_once(subject: str, reason: str) -> None:
+    if subject not in _warned:
+        _warned.add(subject)
+        warnings.warn(f"jaxmps: {subject}, because {reason}", RuntimeWarning, stacklevel=2)
 
 
-def _checked(backend: Backend, platform: str | None, arrays: ArrayTypes) -> Backend:
+def check_named(backend: Backend, platform: str | None, arrays: ArrayTypes) -> Backend:
+    """Raises an error unless the backend can run a call with these operands and results."""
     if backend.platform != platform:
         raise ValueError(
             f"jaxmps: backend {backend.name!r} runs on JAX's {backend.platform} platform, but this "
@@ -89,56 +94,73 @@ def _checked(backend: Backend, platform: str | None, arrays: ArrayTypes) -> Back
     return backend
 
 
-def choose_backend(request: Request, platform: str | None, arrays: ArrayTypes) -> Backend | None:
-    """The backend for an operation that is being lowered, or None for its reference.
+def _plugin_failure(check: first_use.FirstUseCheck[None]) -> str | None:
+    return None if check.passes() else f"the check of its calls failed: {check.failure}"
 
-    `platform` is None if it has no kernels. `arrays` are the types of the operands and results.
-    """
-    if isinstance(request, Backend):
-        return _checked(request, platform, arrays)
-    if request is None and platform == MPS.platform:
-        return MPS if arrays and not mps_choice.why_no_kernels(arrays) else None
-    if request is REFERENCE or platform not in _DEFAULTS:
-        return None
-    if platform == METAL.platform and metal_choice.automatic.suits(arrays):
-        return METAL
-    backend = _DEFAULTS[platform]
+
+def why_no_plugin_kernels(arrays: ArrayTypes = ()) -> str | None:
+    return MPS.problem(arrays) or MPS.why_unusable() or _plugin_failure(first_use.PLUGIN_KERNELS)
+
+
+def why_no_plugin_norms() -> str | None:
+    """Every release of the plugin has them, so a program for another machine gets them."""
+    return _plugin_failure(first_use.PLUGIN_NORMS) if MPS.jax_devices() else None
+
+
+def _metal_failure() -> str | None:
+    return first_use.METAL_CROSSOVER.failure or first_use.METAL_ANSWERS.failure
+
+
+def metal_passes(check: first_use.FirstUseCheck[_Result]) -> bool:
+    """Runs one of Metal's checks. If it fails, Metal is never chosen automatically again."""
+    if not check.passes():
+        reason = f"'metal' cannot run: {check.failure}. `python -m jaxmps` prints a report."
+        _warn_once("using the cpu backend from now on", reason)
+    return not _metal_failure()
+
+
+def candidates(platform: str | None, arrays: ArrayTypes) -> list[Backend]:
+    """The backends that a call on this platform may get automatically, the best first."""
+    if platform == METAL.platform and first_use.METAL_ANSWERS.task:
+        return [CPU] if _metal_failure() or METAL.dtype_problem(arrays) else [METAL, CPU]
+    return [backend for backend in (CPU, CUDA, MPS) if backend.platform == platform]
+
+
+def is_ready(backend: Backend, arrays: ArrayTypes) -> bool:
+    """Whether a candidate can run the call. This makes the checks that come before a first use."""
+    if backend is MPS:
+        return not why_no_plugin_kernels(arrays)
+    if backend is METAL:
+        largest = max(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+        return metal_passes(first_use.METAL_ANSWERS) and largest <= METAL.gpu()[1]
     if problem := backend.problem(arrays):
-        _warn_once(
-            f"jaxmps: using the reference backend, because {backend.name!r} cannot run: {problem}"
-        )
-        return None
-    return backend
+        _warn_once("using the reference backend", f"{backend.name!r} cannot run: {problem}")
+    return not problem
 
 
-def candidates(chosen: Backend) -> list[Backend]:
-    """In order, for a backend that was chosen unasked. A shape may suit only a Mac's CPU."""
-    return [chosen, CPU] if chosen is METAL else [chosen]
-
-
-def choose_kernel_backend(
+def user_kernel_backend(
     request: Request, platform: str | None, arrays: ArrayTypes
 ) -> Backend | None:
-    """The same for a call that has no reference. None means that nothing can run it."""
-    if request is None and platform == MPS.platform:
-        if problem := mps_choice.why_no_kernels(arrays):
+    """The backend for a call that has no reference. None means that nothing can run it."""
+    offered = candidates(platform, arrays)
+    if isinstance(request, Reference) or not offered:
+        return None
+    if request is None and MPS in offered:
+        if problem := why_no_plugin_kernels(arrays):
             raise ValueError(
                 f"jaxmps.metal_kernel cannot run on jax-mps's device: {problem}. On arrays that "
                 'are on jax.devices("cpu")[0], it runs with the metal backend.'
             )
         return MPS
-    if isinstance(request, Reference) or platform not in (*_DEFAULTS, MPS.platform):
-        return None
-    # At any size: a Mac need not have a C++ compiler.
-    may_take_metal = request is None and platform == METAL.platform
-    if may_take_metal and not METAL.dtype_problem(arrays) and metal_choice.automatic.is_trusted():
+    # Metal is taken at any size, since a Mac need not have a C++ compiler.
+    if request is None and METAL in offered and metal_passes(first_use.METAL_ANSWERS):
         return METAL
-    return _checked(request or _DEFAULTS[platform], platform, arrays)
+    return check_named(request or offered[-1], platform, arrays)
 
 
-def takes_own_norms(request: Request, platform: str | None) -> bool:
+def uses_plugin_norms(request: Request, platform: str | None) -> bool:
     """Whether a call without kernels may use the plugin's fused layer and RMS norm."""
-    return request is None and platform == MPS.platform and not mps_choice.why_not_own_norms()
+    return request is None and platform == MPS.platform and not why_no_plugin_norms()
 
 
 def lower_on_backend(
@@ -148,15 +170,15 @@ def lower_on_backend(
     lower: Callable[[Backend], _Result],
     lower_plainly: Callable[[], _Result] | None = None,
 ) -> _Result:
-    """`lower(backend)`, or the next best if that was chosen unasked and refuses a kernel."""
+    """`lower(backend)`, or the next best if an automatically chosen backend refuses a kernel."""
     try:
         return lower(backend)
     except CompileError as refusal:
         if request is None and backend is METAL:
             lowered = lower(CPU)
-            metal_choice.automatic.note_refusal(operation, refusal)
+            _warn_once(f"using the cpu backend for {operation}", refusal.reason)
             return lowered
         if request is not None or not lower_plainly:
             raise
-        _warn_once(f"jaxmps: using plain JAX for {operation}, because {refusal.reason}")
+        _warn_once(f"using plain JAX for {operation}", refusal.reason)
         return lower_plainly()

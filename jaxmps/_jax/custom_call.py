@@ -11,6 +11,7 @@ from jax.core import ShapedArray
 from jax.interpreters import mlir
 
 from .._plan.plan import Buffer
+from .arrays import is_static
 from .primitive import Lowered, new_primitive, operand_types, result_type
 from .workarounds import keep_whole, sharding_rule
 
@@ -30,8 +31,8 @@ class PlanSite:
 
     @property
     def is_partitioned(self) -> bool:
-        is_static = all(isinstance(size, int) for size in self.batch)
-        return self.devices > 1 and bool(self.batch) and is_static
+        is_fixed = is_static(self.batch)
+        return self.devices > 1 and bool(self.batch) and is_fixed
 
     @property
     def shared_batch(self) -> tuple[int, ...]:

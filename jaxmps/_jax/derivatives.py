@@ -18,12 +18,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from .._backends.choice import Request
+from .arrays import summed_to
 from .lowering import lower_stage
 from .operation import Inputs, Operation, Outputs, Saved
 from .partition import batch_spec, item_types
-from .primitive import batch_shape, batched_primitive, lower_by_platform, result_type, watched
+from .primitive import batch_shape, batched_primitive, lower_by_platform, result_type
 from .sharding import call_with_auto_axes, sharded_like, spec_of, vary_together
 from .stages import Backward, Forward, Stage, StageCall, Tangent, only_where, overlay, structure_of
+from .workarounds import show_to_checkify
 
 _Tangents = Sequence[jax.Array | ad.Zero]
 
@@ -39,7 +41,7 @@ def apply(
     operation: Operation[Inputs, Outputs, Saved], inputs: Inputs, backend: Request
 ) -> Outputs:
     """The operation's outputs, differentiable to any order."""
-    return watched(_bind(Forward(operation, False), (inputs,), backend)[0])
+    return show_to_checkify(_bind(Forward(operation, False), (inputs,), backend)[0])
 
 
 def apply_and_save(
@@ -47,7 +49,7 @@ def apply_and_save(
 ) -> tuple[Outputs, Saved]:
     """For a JVP rule that spans several operations: the outputs, and what `tangent` needs."""
     outputs, saved = _bind(Forward(operation, True), (inputs,), backend)
-    return watched(outputs), saved
+    return show_to_checkify(outputs), saved
 
 
 def tangent(
@@ -87,7 +89,7 @@ def _forward_jvp(
     (input_tangents,) = call.arguments.unflatten(_without_zeros(tangents))
     if not call.stage.save:
         varied = {name for name, t in input_tangents._asdict().items() if t is not None}
-        operation = operation.anticipating(varied)
+        operation = operation.for_gradients(varied)
     outputs, saved = _bind(Forward(operation, True), (inputs,), call.request, batch_rank)
     inputs, input_tangents = operation.linearized(inputs, outputs, input_tangents)
     arguments = (inputs, saved, input_tangents)
@@ -114,14 +116,6 @@ def _reference_jvp(
     return results, call_with_auto_axes(derivative, operands, results, recompute=True)
 
 
-def _sum_items(cotangent: jax.Array, operand: ShapedArray) -> jax.Array:
-    """An operand that items share gets the sum of their cotangents."""
-    pairs = enumerate(zip(cotangent.shape, operand.shape, strict=True))
-    axes = [axis for axis, (size, own) in pairs if size != own]
-    # Unlike lax's, this sum widens half precision.
-    return sharded_like(cotangent.sum(axes, keepdims=True) if axes else cotangent, operand)
-
-
 def _transpose(
     cotangents: _Tangents,
     *operands: jax.Array | ad.UndefinedPrimal,
@@ -140,9 +134,12 @@ def _transpose(
         per_input = structure_of(inputs).flatten_up_to(is_wanted)
         stage = Backward(call.stage.operation, tuple(map(bool, per_input)))
     found = _bind(stage, (inputs, saved, given), call.request, batch_rank)
-    wanted = iter(jax.tree.leaves(watched(only_where(is_wanted, found))))
+    wanted = iter(jax.tree.leaves(show_to_checkify(only_where(is_wanted, found))))
+    # An operand that items share gets the sum of their cotangents.
     return [
-        _sum_items(next(wanted), x.aval) if isinstance(x, ad.UndefinedPrimal) else None
+        sharded_like(summed_to(next(wanted), x.aval.shape), x.aval)
+        if isinstance(x, ad.UndefinedPrimal)
+        else None
         for x in operands
     ]
 
@@ -158,7 +155,7 @@ def _transpose_forward(
     names = [name for name, flag in unknown._asdict().items() if flag]
     if not call.stage.operation.is_linear_in(set(names)):
         raise ValueError(
-            f"{call.stage.operation.title} cannot be transposed: it is not linear in "
+            f"jaxmps's {call.stage.operation.name} cannot be transposed: it is not linear in "
             f"{' and '.join(names)}. For its derivative, use jax.vjp."
         )
     zeros = [
@@ -176,7 +173,7 @@ def _transpose_forward(
     return jax.vjp(function, zeros)[1](given)[0]
 
 
-def _absorb(
+def _fold_vmap_axis(
     operands: Sequence[jax.Array], is_mapped: Sequence[bool], call: StageCall
 ) -> dict[str, Hashable] | None:
     """Only the forward stage can: under vmap, the backward stage owes each index its gradients."""
@@ -185,7 +182,7 @@ def _absorb(
     (flags,) = call.arguments.unflatten(is_mapped)
     (item,) = call.arguments.unflatten(item_types(operands, 1))
     unmapped = {name for name, flag in flags._asdict().items() if flag is False}
-    if (operation := call.stage.operation.absorbing(item, unmapped)) is None:
+    if (operation := call.stage.operation.fold_vmap_axis(item, unmapped)) is None:
         return None
     return dict(call=call.of(operation))
 
@@ -198,7 +195,7 @@ def _describe(*operands: jax.Array, call: StageCall, batch_rank: int) -> str:
     items = (call.arguments.unflatten([x[i] for x in arrays])[0] for i in np.ndindex(batch))
     causes = next(filter(None, map(operation.causes_of_nan, items)), [])
     stage = "" if isinstance(call.stage, Forward) else "the derivative of "
-    return " ".join([f"{stage}{operation.title}.", *causes])
+    return " ".join([f"{stage}jaxmps's {operation.name}.", *causes])
 
 
 def _result_types(*operands: ShapedArray, call: StageCall, batch_rank: int) -> list[ShapedArray]:
@@ -209,7 +206,7 @@ def _result_types(*operands: ShapedArray, call: StageCall, batch_rank: int) -> l
 
 
 def _define(name: str, jvp: Callable[..., tuple[list[jax.Array], _Tangents]]) -> Primitive:
-    primitive = batched_primitive(name, _describe, _absorb)
+    primitive = batched_primitive(name, _describe, _fold_vmap_axis)
     primitive.def_abstract_eval(_result_types)
     ad.primitive_jvps[primitive] = jvp
     lower_by_platform(primitive, lower_stage)

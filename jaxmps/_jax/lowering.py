@@ -8,9 +8,10 @@ import jax
 from jax.interpreters import mlir
 
 from .._backends.backend import Backend
-from .._backends.choice import candidates, choose_backend, lower_on_backend, takes_own_norms
+from .._backends.choice import check_named, lower_on_backend, uses_plugin_norms
 from .._backends.cpu import CPU
 from .._backends.mps import MPS
+from .._policy import automatic_backend
 from .primitive import Lowered, operand_types
 from .sharding import call_with_auto_axes, mesh_of, sharded_like
 from .stages import Forward, StageCall, Tangent
@@ -67,23 +68,25 @@ def lower_stage(
             return lower_kernels(None)
         # JAX refuses to export the plugin's calls, and they have no batched form.
         variant = None if is_exported or batch_rank else operation.with_plugin_calls()
-        if variant and takes_own_norms(call.request, platform):
+        if variant and uses_plugin_norms(call.request, platform):
             return lower(functools.partial(reference, call.of(variant)))
         return lower(functools.partial(reference, call))
 
-    # A tangent runs as plain JAX, so it is no reason to start a GPU.
+    # A tangent runs as plain JAX, so its types are no obstacle to any backend.
     is_tangent = isinstance(call.stage, Tangent)
     arrays = [] if is_tangent else [*types, *ctx.avals_out]
-    backend = choose_backend(call.request, platform, arrays)
+    named = (
+        check_named(call.request, platform, arrays) if isinstance(call.request, Backend) else None
+    )
     # With an empty array there is nothing to launch, and the results are constants.
     is_empty = any(0 in aval.shape for aval in types)
     if is_tangent or is_empty or (is_explicit and not call.fits_shards(batch_rank, types)):
         return lower(functools.partial(reference, call))
-    if backend and call.request is None:
-        offered = [] if is_exported and backend.is_plugin else candidates(backend)
-        backend = next(
-            (b for b in offered if call.suits_kernels(b.device, batch_rank, types)), None
-        )
+    backend = (
+        named
+        if call.request
+        else automatic_backend(operation.name, platform, arrays, batch_rank, is_exported)
+    )
     if backend is None:
         return lower_plainly()
     if not is_exported:
@@ -92,4 +95,4 @@ def lower_stage(
         forward_flops, backward_flops = operation.FLOPS
         is_forward = isinstance(call.stage, Forward)
         declare_cost(ctx, arrays, forward_flops if is_forward else backward_flops)
-    return lower_on_backend(operation.FAMILY, backend, call.request, lower_kernels, lower_plainly)
+    return lower_on_backend(operation.name, backend, call.request, lower_kernels, lower_plainly)

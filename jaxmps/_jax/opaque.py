@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 from jax.interpreters import ad, mlir
 
 from .._backends.backend import Backend, CompileError
-from .._backends.choice import Request, choose_kernel_backend, lower_on_backend
+from .._backends.choice import Request, lower_on_backend, user_kernel_backend
 from .primitive import (
     Lowered,
     define_batching,
@@ -19,8 +19,8 @@ from .primitive import (
     new_primitive,
     operand_types,
     result_type,
-    watched,
 )
+from .workarounds import show_to_checkify
 
 
 class OpaqueCall(abc.ABC):
@@ -50,7 +50,7 @@ class OpaqueCall(abc.ABC):
 
     def __call__(self, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         # JAX takes a call's device and mesh from its operands, so it needs one.
-        return watched(_opaque_p.bind(*(inputs or [jnp.zeros((), jnp.uint8)]), call=self))
+        return show_to_checkify(_opaque_p.bind(*(inputs or [jnp.zeros((), jnp.uint8)]), call=self))
 
 
 _opaque_p = new_primitive("jaxmps_metal_kernel", lambda *_, call: call.title)
@@ -79,7 +79,7 @@ def _lower(
     def lower(backend: Backend) -> Lowered:
         return mlir.lower_fun(functools.partial(call.run, backend))(ctx, *operands)
 
-    backend = choose_kernel_backend(call.request, platform, [*operand_types(ctx), *ctx.avals_out])
+    backend = user_kernel_backend(call.request, platform, [*operand_types(ctx), *ctx.avals_out])
     if backend is None:
         raise call.no_backend_error()
     try:

@@ -43,6 +43,10 @@ class Partition(NamedTuple):
     # The mesh axes that split what the operation reduces over. It exchanges what it needs over
     # these itself; over any other that a result lacks, the shards' results are summed for it.
     across: Names = ()
+    # If the kernels cannot work on such shards, XLA partitions the reference in their place.
+    kernels_fit: bool = True
+    # It does the same for a backward pass that wants the gradient of one of these inputs.
+    plain_gradients: frozenset[str] = frozenset()
 
 
 class _Complete(NamedTuple):

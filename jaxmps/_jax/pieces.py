@@ -10,8 +10,9 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from . import workarounds
+from .arrays import is_static, summed_to
 from .target import Target, require_static
+from .workarounds import uses_shardy
 
 _Operands = TypeVar("_Operands")
 _Results = TypeVar("_Results")
@@ -38,14 +39,14 @@ class Pieces:
     @classmethod
     def of(cls, target: Target, shape: _Shape, counts: _Shape, arrays: object) -> "Pieces":
         """`counts` are for the first axes, and `arrays` the operands and results or their types."""
-        if math.prod(counts[1:]) == 1 or not all(isinstance(size, int) for size in shape):
+        if math.prod(counts[1:]) == 1 or not is_static(shape):
             return cls.along_axis_0(target, shape)
         shape = shape[: len(counts)]
         # Arrays may differ along axis 0 alone if each of its entries is a piece.
         for start, own in enumerate([counts, (shape[0], *counts[1:])]):
             leads = (x.shape[start : len(shape)] for x in jax.tree.leaves(arrays))
             are_rows = all(lead == shape[start:] or math.prod(lead) == 1 for lead in leads)
-            if are_rows and workarounds.is_in_use():
+            if are_rows and uses_shardy():
                 return cls(target, shape, own, True)
         return cls(target, shape, counts)
 
@@ -105,8 +106,7 @@ class Pieces:
         if shape is None:
             shape = (*self.shape, *stacked.shape[rank + (1 if self.are_rows else rank) :])
         factors = self._factors(shape)
-        if axes := [axis for axis, (n, _) in enumerate(factors) if n != stacked.shape[axis]]:
-            stacked = stacked.sum(axes, dtype=stacked.dtype, keepdims=True)
+        stacked = summed_to(stacked, [count for count, _ in factors])
         split = stacked.reshape(*_chained(zip(*factors, strict=True)), *shape[rank:])
         return jnp.moveaxis(split, range(rank), range(0, 2 * rank, 2)).reshape(shape)
 

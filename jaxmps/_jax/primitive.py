@@ -94,15 +94,6 @@ def new_primitive(name: str, describe: Describe | None = None) -> Primitive:
     return primitive
 
 
-def watched(results: _Result) -> _Result:
-    """Shows results to checkify, which looks for NaN only after JAX's own arithmetic.
-
-    Nothing uses the products, so they are never compiled.
-    """
-    jax.tree.map(lambda y: y * 1 if jnp.issubdtype(y.dtype, jnp.floating) else y, results)
-    return results
-
-
 def lower_by_platform(primitive: Primitive, rule: Callable[..., Lowered]) -> None:
     """The rule also gets `platform`, which is None if it is to serve several without kernels."""
 
@@ -131,15 +122,23 @@ def define_batching(primitive: Primitive, rule: Callable[..., list[jax.Array]]) 
     batching.fancy_primitive_batchers[primitive] = batch
 
 
+def batch_first(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
+    """Moves each operand's mapped axis to the front. An unmapped one gets an axis of size 1."""
+    pairs = zip(operands, axes, strict=True)
+    return [
+        jnp.expand_dims(x, 0) if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs
+    ]
+
+
 def batched_primitive(
     name: str,
     describe: Describe | None = None,
-    absorb: Callable[..., dict[str, Hashable] | None] = lambda *_, **__: None,
+    fold: Callable[..., dict[str, Hashable] | None] = lambda *_, **__: None,
 ) -> Primitive:
     """A primitive whose operands and results all start with `batch_rank` axes of separate items.
 
     vmap adds one such axis, so a mapped call is still one call. An operand that is not mapped has
-    size 1 there, and is not copied. `absorb(operands, is_mapped, **params)` may instead give
+    size 1 there, and is not copied. `fold(operands, is_mapped, **params)` may instead give
     parameters with which the call takes that axis as its own.
     """
     primitive = new_primitive(name, describe)
@@ -150,13 +149,8 @@ def batched_primitive(
         batch_rank: int,
         **params: Hashable,
     ) -> list[jax.Array]:
-        moved = [
-            jnp.expand_dims(operand, 0) if axis is None else jnp.moveaxis(operand, axis, 0)
-            for operand, axis in zip(operands, axes, strict=True)
-        ]
-        if batch_rank == 0 and (
-            own := absorb(moved, [axis is not None for axis in axes], **params)
-        ):
+        moved = batch_first(operands, axes)
+        if batch_rank == 0 and (own := fold(moved, [axis is not None for axis in axes], **params)):
             return primitive.bind(*moved, batch_rank=0, **own)
         return primitive.bind(*moved, batch_rank=batch_rank + 1, **params)
 

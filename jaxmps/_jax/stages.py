@@ -5,17 +5,13 @@ In every pytree here, a zero tangent or cotangent is None.
 
 import dataclasses
 import functools
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from .._backends.choice import Request
-from .._plan.device import Device
-from .._plan.geometry.setting import Setting
 from .operation import Inputs, Operation, Outputs, Saved
 from .partition import batch_spec, item_types, on_shards, split_as
 from .primitive import Shaped, batch_shape, map_items
@@ -158,7 +154,7 @@ class StageCall:
         """On an explicit mesh."""
         mesh, batch = mesh_of(leaves), batch_spec(leaves, batch_rank)
         given = self.arguments.unflatten(item_types(leaves, batch_rank))
-        inputs, outputs, saved, across = self.stage.operation.partition(given[0])
+        inputs, outputs, saved, across, *_ = self.stage.operation.partition(given[0])
         arguments = split_as((inputs, saved, outputs)[: len(given)], given, mesh)
         in_specs, out_specs = (
             [batch + spec_of(x) for x in jax.tree.leaves(types)]
@@ -175,14 +171,8 @@ class StageCall:
     def fits_shards(self, batch_rank: int, operands: Sequence[Shaped]) -> bool:
         assert not isinstance(self.stage, Tangent)
         inputs, *_ = self.arguments.unflatten(item_types(operands, batch_rank))
-        return self.stage.operation.fits_shards(inputs, self.stage.wanted_names(inputs))
-
-    def suits_kernels(self, device: Device, batch_rank: int, operands: Sequence[Shaped]) -> bool:
-        if not all(isinstance(size, int) for operand in operands for size in operand.shape):
-            return True
-        inputs, *_ = self.arguments.unflatten(item_types(operands, batch_rank))
-        setting = Setting(device, np.dtype("float32"), math.prod(batch_shape(operands, batch_rank)))
-        return self.stage.operation.suits_kernels(setting, inputs)
+        partition, wanted = self.stage.operation.partition(inputs), self.stage.wanted_names(inputs)
+        return partition.kernels_fit and wanted.isdisjoint(partition.plain_gradients)
 
     def results(self, batch_rank: int, operands: Sequence[Shaped]) -> object:
         """The shapes, dtypes and shardings of one item's results."""

@@ -10,6 +10,7 @@ from jax import lax
 
 from .._backends.backend import Backend
 from .._plan.geometry.setting import TYPICAL_BATCH
+from .arrays import is_static
 from .sharding import Names
 
 _Tree = TypeVar("_Tree")
@@ -34,16 +35,16 @@ class Target:
     def items_per_device(self) -> int:
         return max(1, self.items // self.devices)
 
-    def mapped(self, count: object) -> "Target":
+    def mapped(self, count: int) -> "Target":
         """The target for one item of a further batch axis."""
         return dataclasses.replace(
             self, items=self.items * (count if isinstance(count, int) else TYPICAL_BATCH)
         )
 
-    def is_one_piece(self, shape: Sequence[object]) -> bool:
+    def is_one_piece(self, shape: Sequence[int]) -> bool:
         """Whether an array of this shape is sure to be whole, in one call on one device."""
-        is_static = all(isinstance(size, int) for size in shape)
-        return self.devices == 1 and not self.across and is_static
+        is_fixed = is_static(shape)
+        return self.devices == 1 and not self.across and is_fixed
 
     def piece_count(self, size: int) -> int:
         """Of an axis, so that however XLA shards it, each device holds whole pieces."""

@@ -1,17 +1,105 @@
-"""Tells XLA's partitioner what JAX has no words for without a mesh, which a call may not know."""
+"""Code that only steers a compiler or a tool, and computes nothing.
+
+tests/_jax/test_workarounds.py shows what goes wrong without each piece. When one of those tests
+finds that nothing does any more, the piece can go.
+"""
 
 import functools
 import math
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
-from jax.interpreters import mlir
+from jax.interpreters import ad, mlir
 
-from .primitive import Lowered, define_batching, new_primitive, operand_types
+from .arrays import broadcast_together
+from .primitive import Lowered, batch_first, define_batching, new_primitive, operand_types
+from .sharding import take
+
+_Results = TypeVar("_Results")
+
+# Barriers: identities that keep a compiler from one kind of optimisation.
+
+_barrier_p = new_primitive("jaxmps_barrier")
+
+
+def simplification_barrier(x: jax.Array, beside: jax.Array | None = None) -> jax.Array:
+    """Hides x from XLA's algebraic simplifier.
+
+    That would gather constants, turning (1 - y) + 1e-8 into 1 - y, and would turn (a / b) / b into
+    a / (b * b). A broadcast x is hidden more cheaply `beside` a full array of its shape, but is
+    then wrong wherever that array is NaN.
+    """
+    return _barrier_p.bind(x, *([] if beside is None else [beside]), against="simplification")[0]
+
+
+def fusion_barrier(tangent: jax.Array) -> jax.Array:
+    """For a tangent that is to be multiplied. Transposed, it separates a product from its sum.
+
+    On a CPU, XLA would fuse the two into one long chain of additions, and lose the fifth digit.
+    """
+    return _barrier_p.bind(tangent, against="fusion")[0]
+
+
+def cse_barrier(x: jax.Array, uses: int = 1) -> jax.Array:
+    """Makes a small x differ from its earlier `uses`, to common subexpression elimination.
+
+    MLX then recomputes what follows from x, where it would store a full-size temporary.
+    """
+    return cse_barrier(_barrier_p.bind(x, against="cse")[0], uses - 1) if uses else x
+
+
+def _lower_barrier(*operands: jax.Array, against: str, is_on_cpu: bool) -> list[jax.Array]:
+    x, compared = operands[0], operands[-1]
+    if against == ("cse" if is_on_cpu else "fusion"):
+        return [x]
+    # Every platform has a select, and can fuse it. But it can slow a CPU's loop threefold, and
+    # there XLA drops its own barriers after simplifying, in time to fuse.
+    if is_on_cpu and against == "simplification":
+        return [lax.optimization_barrier(x)]
+    return [jnp.where(compared == compared, x, -x)]
+
+
+def _barrier_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array | ad.Zero], against: str
+) -> tuple[list[jax.Array], Sequence[jax.Array | ad.Zero]]:
+    """The barrier is linear in x, and ignores the array beside it."""
+    tangent = tangents[:1]
+    if not isinstance(tangents[0], ad.Zero):
+        tangent = _barrier_p.bind(*tangent, against=against)
+    return _barrier_p.bind(*primals, against=against), tangent
+
+
+_barrier_p.def_abstract_eval(lambda x, *_, against: [x])
+ad.deflinear2(_barrier_p, lambda cotangents, _, **kind: _barrier_p.bind(*cotangents, **kind))
+ad.primitive_jvps[_barrier_p] = _barrier_jvp
+define_batching(
+    _barrier_p,
+    lambda x, axes, **kind: _barrier_p.bind(*broadcast_together(*batch_first(x, axes)), **kind),
+)
+for _platform in None, "cpu":
+    _rule = functools.partial(_lower_barrier, is_on_cpu=bool(_platform))
+    mlir.register_lowering(_barrier_p, mlir.lower_fun(_rule), _platform)
+
+# Dead code, for tools that understand only JAX's own primitives. XLA removes it.
+
+
+def show_to_checkify(results: _Results) -> _Results:
+    """checkify looks for NaN only after JAX's own arithmetic, so each result is multiplied by 1."""
+    jax.tree.map(lambda y: y * 1 if jnp.issubdtype(y.dtype, jnp.floating) else y, results)
+    return results
+
+
+def checked_indices(labels: jax.Array, classes: int, ignore_index: int | None) -> jax.Array:
+    """checkify checks only the indices of gathers, so the class indices pass through one."""
+    if classes == 0:
+        return labels
+    used = labels if ignore_index is None else jnp.where(labels == ignore_index, 0, labels)
+    return labels + 0 * take(jnp.zeros(classes, jnp.int32), used)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -23,7 +111,11 @@ def _jaxmps_cost_estimate(elements: int, dtype: np.dtype, flops: int) -> jax.Arr
 
 
 def declare_cost(ctx: mlir.LoweringRuleContext, arrays: Sequence[ShapedArray], flops: int) -> None:
-    """`flops` is for each element of the largest array, which counts as read and written once."""
+    """Gives a kernel's work a place in `Lowered.cost_analysis()`.
+
+    XLA counts -1 for every custom call, so an unused function with about the same work is called
+    beside it. `flops` is for each element of the largest array, which counts as moved twice.
+    """
     if ctx.module_context.lowering_parameters.for_export:
         return
     floats = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
@@ -35,7 +127,11 @@ def declare_cost(ctx: mlir.LoweringRuleContext, arrays: Sequence[ShapedArray], f
     mlir.lower_fun(estimate, multiple_results=False)(alone)
 
 
-def is_in_use() -> bool:
+# Text for Shardy, XLA's partitioner. JAX can say these things only given a mesh, and on an Auto
+# mesh a call does not know its own.
+
+
+def uses_shardy() -> bool:
     return bool(jax.config.jax_use_shardy_partitioner)  # type: ignore[attr-defined]
 
 
@@ -47,7 +143,7 @@ def _factor_name(index: int) -> str:
 def sharding_rule(
     operands: Sequence[ShapedArray], results: Sequence[ShapedArray], batch: tuple[int, ...]
 ) -> mlir.ir.Attribute:
-    """Says that the batch axes may be split and that no other axis may."""
+    """Says that a custom call's batch axes may be split and that no other axis may."""
     sizes = [size for size in batch if size != 1]
     shared = len(sizes)
 
@@ -77,7 +173,7 @@ _keep_whole_p.def_abstract_eval(lambda array, whole: [array])
 def keep_whole(array: jax.Array, axes: Iterable[int]) -> jax.Array:
     """The array, not sharded along those axes. The others are left to XLA."""
     whole = frozenset(axis % array.ndim for axis in axes)
-    return _keep_whole_p.bind(array, whole=whole)[0] if is_in_use() else array
+    return _keep_whole_p.bind(array, whole=whole)[0] if uses_shardy() else array
 
 
 def _batch_keep_whole(

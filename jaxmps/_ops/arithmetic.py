@@ -1,8 +1,8 @@
-"""The public arithmetic."""
+"""Binary arithmetic with scales, a bias and a clamp, as in MPSCNNArithmetic."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Set
 from typing import NamedTuple, Self
 
 import jax
@@ -10,18 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from .. import _policy
 from .._backends.choice import Request
-from .._checks import FLOAT_TYPES, Checker, with_rank_of
-from .._jax.broadcast import fill_short_last_axes
+from .._checks import FLOAT_TYPES, Checker, compute_dtype, with_rank_of
+from .._jax.arrays import present
 from .._jax.derivatives import apply
 from .._jax.operation import Gradients, Operation
 from .._jax.partition import Partition, Split
-from .._jax.pointwise import unfoldable, with_derivatives, with_slopes
+from .._jax.pointwise import with_derivatives, with_slopes
 from .._jax.sharding import names_in, spec_of, without
 from .._jax.target import Target
-from .._plan.geometry import limits
-from .._plan.geometry.setting import Setting
-from .elementwise import Formula, Operands, Result, evaluate, suits_formula
+from .._jax.workarounds import simplification_barrier
+from .elementwise import Formula, Operands, Result, evaluate
 
 
 class ArithmeticInputs(NamedTuple):
@@ -41,7 +41,7 @@ class ArithmeticSpec:
 
     @property
     def real(self) -> np.dtype:
-        return np.dtype("float64" if self.dtype == "float64" else "float32")
+        return compute_dtype(self.dtype)
 
     @property
     def slopes(self) -> tuple[float, ...]:
@@ -57,10 +57,10 @@ _Term = tuple[jax.Array, ArrayLike, ArrayLike]
 
 def _division(a: jax.Array, b: jax.Array, is_broadcast: bool) -> _Term:
     # XLA would multiply by the reciprocal of a broadcast, which can be subnormal.
-    divisor = unfoldable(b, beside=a) if is_broadcast else b
+    divisor = simplification_barrier(b, beside=a) if is_broadcast else b
     # Dividing twice, since b * b can overflow where the derivative does not. Negating first keeps
     # XLA from reading the stored quotient as well as a.
-    return a / divisor, 1 / b, unfoldable(-a / divisor) / divisor
+    return a / divisor, 1 / b, simplification_barrier(-a / divisor) / divisor
 
 
 _OPERATORS: dict[str, Callable[[jax.Array, jax.Array], _Term]] = {
@@ -72,8 +72,8 @@ _OPERATORS: dict[str, Callable[[jax.Array, jax.Array], _Term]] = {
 
 def _scaled(x: jax.Array, scale: float, is_hidden: bool) -> jax.Array:
     if scale != 1:
-        return unfoldable(scale * unfoldable(x))
-    return x if is_hidden else unfoldable(x)
+        return simplification_barrier(scale * simplification_barrier(x))
+    return x if is_hidden else simplification_barrier(x)
 
 
 def _formula(
@@ -85,7 +85,7 @@ def _formula(
         z, by_a, by_b = _division(a, b, is_broadcast=are_hidden[1])
     else:
         z, by_a, by_b = _OPERATORS[spec.name](a, b)
-    z = unfoldable(z) + spec.bias if spec.bias else z
+    z = simplification_barrier(z) + spec.bias if spec.bias else z
     term = z, by_a * spec.primary_scale, by_b * spec.secondary_scale
     for limit, reaches in (spec.minimum, jnp.less_equal), (spec.maximum, jnp.greater_equal):
         if limit is not None:
@@ -98,9 +98,6 @@ def _formula(
 def arithmetic(spec: ArithmeticSpec, inputs: ArithmeticInputs) -> jax.Array:
     a, b = (x.astype(spec.real) for x in inputs)
     full = jnp.broadcast_shapes(a.shape, b.shape)
-    if spec.name == "subtract" and b.shape != full:
-        # b's gradient is then negated after its sum, which a CPU does up to twice as fast.
-        spec, b = dataclasses.replace(spec, name="add"), -b
     # A broadcast hides an operand from XLA's algebra. Comparing one for a select would cost a
     # pass for the mask.
     are_hidden = a.shape != full, b.shape != full
@@ -109,24 +106,17 @@ def arithmetic(spec: ArithmeticSpec, inputs: ArithmeticInputs) -> jax.Array:
     if is_bare and a.size != 1 and b.size != 1:
         are_hidden = True, True
     formula = functools.partial(_formula, spec, are_hidden)
-    a, b = (fill_short_last_axes(x, full) for x in (a, b))
     if spec.slopes and all(spec.slopes):
         return with_slopes(lambda a, b: formula(a, b)[0], spec.slopes, a, b).astype(spec.dtype)
     return with_derivatives(formula, a, b).astype(spec.dtype)
 
 
-_CONSTANTS = ("primary_scale", "secondary_scale", "bias", "minimum", "maximum")
 _QUANTITIES = {"primary": "wrt_first", "secondary": "wrt_second"}
 # The inputs on which the derivative by each input depends, if there is no clamp.
 _DERIVATIVE_READS = {
     "multiply": {"primary": {"secondary"}, "secondary": {"primary"}},
     "divide": {"primary": {"secondary"}, "secondary": {"primary", "secondary"}},
 }
-
-
-def _kernel_formula(spec: ArithmeticSpec) -> Formula:
-    constants = {name: getattr(spec, name) for name in _CONSTANTS}
-    return Formula(spec.name, {k: v for k, v in constants.items() if v is not None})
 
 
 def inputs_read(spec: ArithmeticSpec, by: str) -> set[str]:
@@ -136,56 +126,22 @@ def inputs_read(spec: ArithmeticSpec, by: str) -> set[str]:
     return _DERIVATIVE_READS.get(spec.name, {}).get(by, set())
 
 
-def value(target: Target, spec: ArithmeticSpec, inputs: ArithmeticInputs) -> jax.Array:
-    full = jnp.broadcast_shapes(*(x.shape for x in inputs))
-    results = {"z": Result("value", full, spec.dtype)}
-    operands = Operands(*inputs)
-    return evaluate(
-        target, spec.real, _kernel_formula(spec), full, operands, results, may_copy=False
-    )["z"]
-
-
-def gradients(
-    target: Target,
-    spec: ArithmeticSpec,
-    inputs: ArithmeticInputs,
-    cotangent: jax.Array,
-    wanted: Sequence[str],
-) -> Gradients:
-    arrays = inputs._asdict()
-    read = {name for by in wanted for name in inputs_read(spec, by)}
-    first, second = (x if name in read else None for name, x in arrays.items())
-    operands = Operands(first, second, cotangent=cotangent)
-    results = {by: Result(_QUANTITIES[by], arrays[by].shape, arrays[by].dtype) for by in wanted}
-    full = cotangent.shape
-    return evaluate(
-        target, spec.real, _kernel_formula(spec), full, operands, results, may_copy=False
-    )
-
-
 @dataclasses.dataclass(frozen=True)
 class ArithmeticOperation(Operation[ArithmeticInputs, jax.Array, None]):
-    FAMILY = "arithmetic"
     FLOPS = (1, 2)
 
     spec: ArithmeticSpec
 
     @property
-    def title(self) -> str:
-        return f"jaxmps.{self.spec.name}"
+    def name(self) -> str:
+        return self.spec.name
 
     def is_linear_in(self, names: Set[str]) -> bool:
         return all(names.isdisjoint(inputs_read(self.spec, name)) for name in names)
 
-    def absorbing(self, item: ArithmeticInputs, unmapped: Set[str]) -> Self | None:
-        is_small = limits.is_small_item(jnp.broadcast_shapes(*(x.shape for x in item)))
+    def fold_vmap_axis(self, item: ArithmeticInputs, unmapped: Set[str]) -> Self | None:
+        is_small = _policy.joins_items(jnp.broadcast_shapes(*(x.shape for x in item)))
         return self if is_small and item.primary.ndim == item.secondary.ndim else None
-
-    def suits_kernels(self, setting: Setting, inputs: ArithmeticInputs) -> bool:
-        is_trivial = bool(self.spec.slopes) or self.spec.dtype.itemsize == 2
-        if is_trivial and limits.has_cheap_broadcast(setting, [x.shape for x in inputs]):
-            return False
-        return suits_formula(setting, inputs, is_cheap=True)
 
     def partition(self, inputs: ArithmeticInputs) -> Partition:
         first, second = map(spec_of, inputs)
@@ -196,10 +152,19 @@ class ArithmeticOperation(Operation[ArithmeticInputs, jax.Array, None]):
     def reference(self, inputs: ArithmeticInputs) -> tuple[jax.Array, None]:
         return arithmetic(self.spec, inputs), None
 
+    def _run(
+        self, target: Target, operands: Operands[jax.Array], results: Mapping[str, Result]
+    ) -> dict[str, jax.Array]:
+        spec, full = self.spec, jnp.broadcast_shapes(*(x.shape for x in jax.tree.leaves(operands)))
+        names = ("primary_scale", "secondary_scale", "bias", "minimum", "maximum")
+        formula = Formula(spec.name, present({name: getattr(spec, name) for name in names}))
+        return evaluate(target, spec.real, formula, full, operands, results, may_copy=False)
+
     def forward(
         self, target: Target, inputs: ArithmeticInputs, save: bool
     ) -> tuple[jax.Array, None]:
-        return value(target, self.spec, inputs), None
+        result = Result("value", jnp.broadcast_shapes(*(x.shape for x in inputs)), self.spec.dtype)
+        return self._run(target, Operands(*inputs), {"z": result})["z"], None
 
     def backward(
         self,
@@ -209,16 +174,23 @@ class ArithmeticOperation(Operation[ArithmeticInputs, jax.Array, None]):
         cotangents: jax.Array,
         wanted: Set[str],
     ) -> Gradients:
-        spec = self.spec
+        arrays = inputs._asdict()
         # Where the derivative is 1 everywhere, the cotangent is already the gradient.
         found = {
             name: cotangents
-            for name, x, slope in zip(inputs._fields, inputs, spec.slopes, strict=False)
+            for (name, x), slope in zip(arrays.items(), self.spec.slopes, strict=False)
             if slope == 1 and (x.shape, x.dtype) == (cotangents.shape, cotangents.dtype)
         }
-        if rest := [name for name in inputs._fields if name in wanted and name not in found]:
-            found |= gradients(target, spec, inputs, cotangents, rest)
-        return found
+        results = {
+            name: Result(_QUANTITIES[name], x.shape, x.dtype)
+            for name, x in arrays.items()
+            if name in wanted and name not in found
+        }
+        if not results:
+            return found
+        read = {other for name in results for other in inputs_read(self.spec, name)}
+        first, second = (x if name in read else None for name, x in arrays.items())
+        return found | self._run(target, Operands(first, second, cotangent=cotangents), results)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -241,7 +213,7 @@ def _prepare(
         ) from None
     dtype = np.dtype(jnp.result_type(*arrays))
     dtype = dtype if dtype in FLOAT_TYPES else np.dtype("float32")
-    real = np.dtype("float64" if dtype == "float64" else "float32")
+    real = compute_dtype(dtype)
     fits = [x.dtype in FLOAT_TYPES and x.dtype.itemsize <= real.itemsize for x in arrays]
     floats = [jnp.asarray(x, None if fit else real) for x, fit in zip(arrays, fits, strict=True)]
     return dtype, ArithmeticInputs(*(with_rank_of(x.astype(x.dtype), full) for x in floats))
@@ -289,8 +261,8 @@ def add(
     The operands broadcast as in NumPy, and the result's dtype follows `jax.numpy`. The gradient
     passes where the result is strictly between `minimum` and `maximum`.
 
-    XLA fuses plain `jax.numpy` arithmetic with its neighbours and cannot fuse this call. For a
-    skip connection, use a norm's `residual=`.
+    Unless a backend is named this usually runs as plain JAX, which XLA fuses with its neighbours.
+    For a skip connection, use a norm's `residual=`.
     """
     scales, limits = (primary_scale, secondary_scale), (minimum, maximum)
     return _call("add", primary, secondary, scales, bias, limits, backend)

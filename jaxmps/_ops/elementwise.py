@@ -13,9 +13,8 @@ from .._jax.target import Target
 from .._msl.params import Value
 from .._plan.builder import PlanBuilder, dtype_option
 from .._plan.common_launches import launch_sums
-from .._plan.geometry import broadcast, limits
+from .._plan.geometry import broadcast
 from .._plan.geometry.choice import choose_walk, pack_size_for
-from .._plan.geometry.setting import Setting
 from .._plan.geometry.walk import Extent, Purpose
 from .._plan.plan import Buffer
 
@@ -44,15 +43,6 @@ class Result(NamedTuple):
     quantity: str
     shape: tuple[int, ...]
     dtype: np.dtype
-
-
-def suits_formula(setting: Setting, operands: object, is_cheap: bool = False) -> bool:
-    """Whether the kernel keeps up with XLA, for a pytree of arrays that broadcast together."""
-    shapes = [x.shape for x in jax.tree.leaves(operands)]
-    full = np.broadcast_shapes(*shapes)
-    return not limits.has_tiny_items(setting, math.prod(full)) and not any(
-        limits.has_slow_broadcast(setting, shape, full, is_cheap) for shape in shapes
-    )
 
 
 def _launch(

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from .._backends import metal_choice
+from .. import _policy
 from .._backends.backend import CompileError
 from .._backends.metal import METAL
 from .._msl.installed import SOURCES
@@ -98,8 +98,8 @@ def measure(timer: Callable[[str, int], Timing] = _time) -> Crossover:
 
     min_bytes = None
     while not timings:
-        pilot = ratio(probes[0], metal_choice.MEASURED_SIZES[0])
-    for size in reversed(metal_choice.MEASURED_SIZES if pilot < _HOPELESS else []):
+        pilot = ratio(probes[0], _policy.METAL_SIZES[0])
+    for size in reversed(_policy.METAL_SIZES if pilot < _HOPELESS else []):
         is_late = min_bytes is not None and time.perf_counter() - start > _LAST_START
         if is_late or any(ratio(probe, size) > _MARGIN for probe in list(probes)):
             break
@@ -125,7 +125,7 @@ def _read(path: Path) -> Crossover | None:
     """None for a file that is missing or damaged."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         saved = json.loads(path.read_bytes())
-        if saved["min_bytes"] in (None, *metal_choice.MEASURED_SIZES):
+        if saved["min_bytes"] in (None, *_policy.METAL_SIZES):
             return Crossover(saved["min_bytes"], [Timing(*row) for row in saved["timings"]])
     return None
 

@@ -1,54 +1,68 @@
 """The layers as flax and optax compute them, to be timed where those may not be installed."""
 
+import functools
+from collections.abc import Callable, Sequence
+
 import jax
 import jax.numpy as jnp
+
+UsualFormula = Callable[..., jax.Array]
 
 _EPSILON = 1e-5
 
 
-def _normalize(
-    x: jax.Array, mean: jax.Array, variance: jax.Array, gamma: jax.Array, beta: jax.Array
+def _norm(
+    axes: Sequence[int] | None,
+    x: jax.Array,
+    gamma: jax.Array,
+    beta: jax.Array | None = None,
+    mean: jax.Array | None = None,
+    variance: jax.Array | None = None,
+    channel_axis: int = -1,
+    num_groups: int = 0,
+    activation: str = "identity",
 ) -> jax.Array:
-    return (x - mean) * (jax.lax.rsqrt(variance + _EPSILON) * gamma) + beta
+    """Statistics are over `axes`, or with None over each plane. Without beta, it is RMS norm."""
+    others = [axis for axis in range(x.ndim) if axis != channel_axis % x.ndim]
 
+    def along_channels(vector: jax.Array) -> jax.Array:
+        return jnp.expand_dims(vector, others).astype("float32")
 
-def _statistics(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    mean, square = (values.mean(axes, keepdims=True) for values in (x, x * x))
-    return mean, jnp.maximum(0, square - mean * mean)
+    def average(values: jax.Array) -> jax.Array:
+        means = values.mean(axes or others[1:], keepdims=True)
+        if not num_groups:
+            return means
+        of_groups = means.reshape(*means.shape[:-1], num_groups, -1).mean(-1)
+        return jnp.repeat(of_groups, x.shape[-1] // num_groups, -1)
 
-
-def _along(axis: int, x: jax.Array, *vectors: jax.Array) -> list[jax.Array]:
-    others = [other for other in range(x.ndim) if other != axis % x.ndim]
-    return [jnp.expand_dims(vector, others).astype("float32") for vector in vectors]
-
-
-def norm(
-    x: jax.Array, gamma: jax.Array, beta: jax.Array, *, axes: tuple[int, ...], axis: int = -1
-) -> jax.Array:
-    """With statistics over `axes`, and parameters along `axis`."""
     wide = x.astype("float32")
-    return _normalize(wide, *_statistics(wide, axes), *_along(axis, x, gamma, beta)).astype(x.dtype)
+    if beta is None:
+        return wide * (jax.lax.rsqrt(average(wide * wide) + _EPSILON) * along_channels(gamma))
+    mean = average(wide) if mean is None else along_channels(mean)
+    if variance is None:
+        variance = jnp.maximum(0, average(wide * wide) - mean * mean)
+    else:
+        variance = along_channels(variance)
+    y = (wide - mean) * (jax.lax.rsqrt(variance + _EPSILON) * along_channels(gamma))
+    return getattr(jax.nn, activation)((y + along_channels(beta)).astype(x.dtype))
 
 
-def frozen_norm(x: jax.Array, *vectors: jax.Array) -> jax.Array:
-    gamma, beta, mean, variance = _along(-1, x, *vectors)
-    return _normalize(x, mean, variance, gamma, beta)
+def _cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    chosen = jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]
+    return (jax.nn.logsumexp(logits, -1) - chosen).mean()
 
 
-def group_norm(x: jax.Array, gamma: jax.Array, beta: jax.Array, *, groups: int) -> jax.Array:
-    size = x.shape[-1] // groups
-    of_groups = _statistics(x.reshape(*x.shape[:-1], groups, size), (1, 2, 4))
-    mean, variance = (jnp.repeat(statistic[..., 0], size, -1) for statistic in of_groups)
-    return _normalize(x, mean, variance, *_along(-1, x, gamma, beta))
+def _dense_cross_entropy(
+    predictions: jax.Array, labels: jax.Array, kind: str, channel_axis: int = -1
+) -> jax.Array:
+    return -(labels * jax.nn.log_softmax(predictions, channel_axis)).sum(channel_axis).mean()
 
 
-def rms_norm(x: jax.Array, gamma: jax.Array) -> jax.Array:
-    (gamma,) = _along(-1, x, gamma)
-    return x * (jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + _EPSILON) * gamma)
-
-
-def cross_entropy(logits: jax.Array, labels: jax.Array, axis: int = -1) -> jax.Array:
-    if labels.ndim == logits.ndim:
-        return -(labels * jax.nn.log_softmax(logits, axis)).sum(axis).mean()
-    chosen = jnp.take_along_axis(logits, labels[:, None], 1)[:, 0]
-    return (jax.nn.logsumexp(logits, 1) - chosen).mean()
+# By the names of the catalogue's entries, whose arguments they take.
+USUAL: dict[str, UsualFormula] = {
+    **dict.fromkeys(["batch_norm", "batch_norm_inference"], functools.partial(_norm, (0, 1, 2))),
+    **dict.fromkeys(["instance_norm", "group_norm"], functools.partial(_norm, None)),
+    **dict.fromkeys(["layer_norm", "rms_norm"], functools.partial(_norm, (-1,))),
+    "cross_entropy": _cross_entropy,
+    "softmax_cross_entropy": _dense_cross_entropy,
+}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import jax
 
-from .._backends import mps_choice
+from .._backends import choice
 from .._backends.backend import REFERENCE, devices_on
 from .._backends.mps import MPS
 from .cases import CHANNELS, SIDE, Case, all_cases
@@ -32,9 +32,9 @@ class Plugin:
         """What a call that names no backend gets there, and why."""
         if self.device not in MPS.jax_devices():
             yield "Calls run as plain JAX, because this plugin has no way to run a kernel."
-        elif reason := mps_choice.why_no_kernels():
+        elif reason := choice.why_no_plugin_kernels():
             yield f"Calls run as plain JAX, because {reason}."
-            reason = mps_choice.why_not_own_norms()
+            reason = choice.why_no_plugin_norms()
             yield f"Layer and RMS norm {'do not ' * bool(reason)}use the plugin's fused calls" + (
                 f", because {reason}." if reason else "."
             )

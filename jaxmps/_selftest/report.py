@@ -11,8 +11,8 @@ import jaxlib
 import numpy as np
 
 from .._backends.backend import REFERENCE, Backend
-from .._backends.metal_choice import min_bytes_setting
 from .._backends.registry import BACKENDS
+from .._policy import metal_min_bytes_setting
 from .._version import __version__
 from . import crossover
 from .cases import CHANNELS, SIDE, all_cases
@@ -104,7 +104,7 @@ def check_operations(backends: Sequence[Backend], batch: int) -> list[str]:
 def print_crossover() -> list[str]:
     """Prints the measurement behind the automatic choice, and returns what went wrong."""
     try:
-        measured, setting = crossover.saved_or_measured(), min_bytes_setting()
+        measured, setting = crossover.saved_or_measured(), metal_min_bytes_setting()
     except (RuntimeError, ValueError) as failure:
         return [f"timing metal against cpu: {failure}"]
     table = Table(

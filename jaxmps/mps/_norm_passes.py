@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from .._backends.choice import Request
 from .._checks import Checker
+from .._jax.arrays import required
 from .._jax.derivatives import apply, apply_and_save, tangent
 from .._jax.operation import Gradients, Operation, Outputs, Saved
 from .._jax.sharding import batched_like, replicated, sharded_like, vary_together
@@ -25,7 +26,7 @@ from .._ops.norm.channel_operations import (
     NormalizeImage,
 )
 from .._ops.norm.channel_reference import deviation_of
-from .._ops.norm.channel_spec import NormInputs, NormSpec, ReluMask, count_type, parse, required
+from .._ops.norm.channel_spec import NormInputs, NormSpec, ReluMask, count_type, parse
 from .._ops.norm.moments import Moments, reported
 from ._norm_kernel import NormKernel
 

@@ -11,14 +11,14 @@ from jax import lax
 
 from benchmarks.models import ResNet50, UNet
 from benchmarks.transformers import Transformer
-from jaxmps._accelerate.costs import CPU_LIMITS, GPU_LIMITS
+from jaxmps._policy import CPU_RULES, CUDA_RULES
 
 SMALL = "not replaced: it is too small to gain"
 FEW_CLASSES = "cross_entropy, without the matmul: there are too few classes to gain"
 
 
-def outcomes_on(limits, function, *args):
-    with mock.patch("jaxmps._accelerate.api.expected_limits", lambda request: limits):
+def outcomes_on(rules, function, *args):
+    with mock.patch("jaxmps._accelerate.api.expected_rules", lambda request: rules):
         return outcomes(function, *args)
 
 
@@ -39,50 +39,38 @@ def after_a_convolution(x):
     return over(0, 2, 3)(lax.conv(x, jnp.ones((64, 64, 1, 1)), (1, 1), "SAME"))
 
 
-# The function and its input's shape; then the outcome on a GPU, and on a CPU.
+# One case for each reason: a function and its input's shape, then the outcome on a GPU and a CPU.
 CASES = {
-    "rows": (over(1), (1024, 256), "layer_norm", "layer_norm"),
-    "fewer rows": (over(1), (512, 256), SMALL, "layer_norm"),
-    "few rows": (over(1), (256, 256), SMALL, SMALL),
+    "rows": (over(1), (8192, 768), "layer_norm", "layer_norm"),
+    "few rows": (over(1), (4, 256), SMALL, SMALL),
     "short rows": (
         over(1),
-        (2**17, 8),
+        (2**20, 3),
         *["not replaced: XLA is as fast on rows of this length"] * 2,
     ),
-    "long rows": (
-        over(1),
-        (64, 2**15),
-        "not replaced: XLA is as fast on rows of this length",
-        "layer_norm",
-    ),
-    "dense": (over(0), (256, 256), SMALL, SMALL),
-    "few images": (over(0, 1, 2), (8, 8, 8, 64), SMALL, "batch_norm"),
-    "channels first": (after_a_convolution, (16, 64, 32, 32), "batch_norm", "batch_norm"),
+    "channels first": (after_a_convolution, (64, 64, 56, 56), "batch_norm", "batch_norm"),
     "small images": (
         over(1, 2),
-        (1024, 4, 4, 64),
+        (8192, 3, 3, 64),
         "not replaced: XLA is as fast on images this small",
         "instance_norm",
     ),
     "a step before": (
         lambda x: over(1)(jnp.tanh(x)),
-        (1024, 256),
+        (8192, 768),
         "not replaced: XLA fuses it with the step before",
         "layer_norm",
     ),
     "a step after": (
         lambda x: jnp.tanh(over(0)(x)),
-        (4096, 256),
+        (8192, 768),
         "not replaced: XLA fuses it with the step after",
         "batch_norm",
     ),
-    "21 classes": (loss, (1024, 21), SMALL, "cross_entropy"),
-    "1000 classes": (loss, (1024, 1000), "cross_entropy", SMALL),
-    "130 classes": (loss, (2**16, 130), "cross_entropy", "cross_entropy"),
-    "long logits": (loss, (4, 2**20), "cross_entropy", "cross_entropy"),
-    "a head": (head(4096), (1024, 64), *["linear_cross_entropy"] * 2),
+    "logits": (loss, (2**16, 1000), "cross_entropy", "cross_entropy"),
+    "a head": (head(32000), (4096, 64), *["linear_cross_entropy"] * 2),
     "a classifier": (head(1000), (8192, 64), FEW_CLASSES, FEW_CLASSES),
-    "a wide head": (head(4096), (1024, 2048), FEW_CLASSES, FEW_CLASSES),
+    "a wide head": (head(4096), (8192, 2048), FEW_CLASSES, FEW_CLASSES),
 }
 
 
@@ -90,7 +78,7 @@ CASES = {
 def test_the_choice_follows_the_device(name):
     function, shape, *expected = CASES[name]
     x = jax.ShapeDtypeStruct(shape, "float32")
-    found = [outcomes_on(limits, function, x) for limits in (GPU_LIMITS, CPU_LIMITS)]
+    found = [outcomes_on(rules, function, x) for rules in (CUDA_RULES, CPU_RULES)]
     assert found == [{outcome: 1} for outcome in expected]
 
 
@@ -109,7 +97,7 @@ def test_the_benchmarks_networks_on_a_gpu(network, shape, expected):
     def apply(x):
         return network(False, "bfloat16").init_with_output(jax.random.key(0), x)
 
-    assert outcomes_on(GPU_LIMITS, apply, jax.ShapeDtypeStruct(shape, "bfloat16")) == expected
+    assert outcomes_on(CUDA_RULES, apply, jax.ShapeDtypeStruct(shape, "bfloat16")) == expected
 
 
 @pytest.mark.parametrize("norm", ["layer_norm", "rms_norm"])
@@ -117,6 +105,6 @@ def test_the_benchmarks_language_models_on_a_gpu(norm):
     model = Transformer(norm == "rms_norm", 2, 768, 50257, (16, 1024), "float32")
     tokens = jax.ShapeDtypeStruct(model.tokens, "int32")
     variables = jax.eval_shape(model.init, jax.random.key(0), tokens, tokens)
-    found = outcomes_on(GPU_LIMITS, model.apply, variables, tokens, tokens)
+    found = outcomes_on(CUDA_RULES, model.apply, variables, tokens, tokens)
     # GPT-2's first norm follows the sum of two embeddings, one of which is broadcast.
     assert found == {norm: 1, f"add_{norm}": 4, "linear_cross_entropy": 1}

@@ -20,7 +20,7 @@ from jaxmps._msl.installed import SOURCE_OF_KERNEL
 from jaxmps._msl.variants import VARIANTS
 from jaxmps._runtime.native import extension
 
-pytestmark = needs_nvrtc
+pytestmark = [needs_nvrtc, pytest.mark.usefixtures("all_kernels")]
 
 SOFTMAX = functools.partial(jaxmps.loss, kind="softmax_cross_entropy")
 

@@ -20,8 +20,6 @@ SHAPE = BATCH, LENGTH, CHANNELS = 4, 32, 16
 SUBJECTS = subjects_of_shape(*SHAPE)
 MESH = make_mesh(AxisType.Explicit, a=2, b=2)
 SHARD = np.prod(SHAPE) // MESH.size
-# Earlier, JAX itself gathers an explicit axis on the way into a shard_map over the others.
-MOST_IN_SHARD_MAP = 2 * SHARD if jax.__version_info__ >= (0, 11) else np.inf
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +38,15 @@ def run(function, *arguments, has_kernels=True, most=SHARD):
     compiled = jax.jit(function).lower(*arguments).compile()
     assert bool(custom_calls_in(compiled.as_text())) == has_kernels
     assert not [c for c in collectives_in(compiled.as_text()) if c.size >= most]
+    return compiled(*arguments)
+
+
+def run_in_shard_map(function, *arguments):
+    """Before jax 0.11, JAX itself gathers the explicit axis on the way into such a shard_map."""
+    compiled = jax.jit(function).lower(*arguments).compile()
+    assert custom_calls_in(compiled.as_text())
+    large = {(c.kind, c.size) for c in collectives_in(compiled.as_text()) if c.size >= 2 * SHARD}
+    assert large <= ({("all-gather", 2 * SHARD)} if jax.__version_info__ < (0, 11) else set())
     return compiled(*arguments)
 
 
@@ -83,7 +90,7 @@ def test_grad_inside_a_shard_map_over_one_axis(name, other, check_vma, mesh):
         return value, pullback(cotangent)[0]
 
     arguments = put_by_size((arrays, subject.fixed, cotangent), mesh, {BATCH: "a", other: "b"})
-    subject.check(run(both, *arguments, most=MOST_IN_SHARD_MAP), arrays, cotangent)
+    subject.check(run_in_shard_map(both, *arguments), arrays, cotangent)
 
 
 @pytest.mark.parametrize("name", ["cross_entropy", "head"])
@@ -102,7 +109,7 @@ def test_axis_name_for_the_classes_beside_explicit_rows(name):
         return value, pullback(cotangent)[0]
 
     arguments = put_by_size((arrays, subject.fixed, cotangent), MESH, {CHANNELS: "a", BATCH: "b"})
-    subject.check(run(both, *arguments, most=MOST_IN_SHARD_MAP), arrays, cotangent)
+    subject.check(run_in_shard_map(both, *arguments), arrays, cotangent)
 
 
 @pytest.mark.parametrize("name", ["batch_norm", "class_indices", "head", "add_layer_norm"])

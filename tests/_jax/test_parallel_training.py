@@ -15,8 +15,6 @@ from subjects import subjects_of_shape
 from transformer import Model, check_training, losses_on_one_device
 
 import jaxmps
-from jaxmps._jax import lowering
-from jaxmps._jax.target import Target
 
 
 @pytest.fixture(autouse=True)
@@ -90,17 +88,14 @@ def test_a_head_of_many_blocks_moves_its_kernel_once(rng, name, kind):
     found = collectives_in(compiled.as_text())
     moves = [(c.kind, c.shapes, c.is_in_loop) for c in found if c.kind != "all-reduce"]
     assert moves == [("all-gather", [(4, own_classes)], False)] * ("FSDP" in name)
-    # An automatic mesh of CPUs takes the classes in blocks, and sums each block's part at once.
-    is_auto = kind == AxisType.Auto
-    part = (4, own_classes // 4) if is_auto else (4, own_classes)
-    sums = {c.is_in_loop for c in found if c.kind == "all-reduce" and part in c.shapes}
-    assert sums == {is_auto}, found
+    # On an Auto mesh, XLA's CPU compiler leaves the sum of the weights' gradient in the loop.
+    sums = {c.is_in_loop for c in found if c.kind == "all-reduce" and (4, own_classes) in c.shapes}
+    assert sums == {kind == AxisType.Auto}, found
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
-def test_a_split_head_as_a_gpu_runs_it(rng, monkeypatch, kind):
+def test_a_split_head_as_a_gpu_runs_it(rng, kind):
     """In one loop of three products, whose classes are filled up."""
-    monkeypatch.setattr(lowering, "Target", lambda *given, **_: Target(*given))
     subject = subjects_of_shape(4, 30, 18)["head"]
     subject = dataclasses.replace(
         subject,

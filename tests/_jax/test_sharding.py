@@ -290,7 +290,7 @@ def test_two_processes():
 
         test_sharding.check_in_this_process(float(sys.argv[3]))
     """
-    environment = dict(JAX_PLATFORMS="cpu", no_proxy="127.0.0.1")
+    environment = dict(JAX_PLATFORMS="cpu", JAXMPS_BACKEND="cpu", no_proxy="127.0.0.1")
     last_loss = losses_on_one_device()[-1]
     workers = [start_python(code, address, rank, last_loss, **environment) for rank in range(2)]
     assert all("checked 4 of 8 shards" in output for output in outputs_of(*workers))

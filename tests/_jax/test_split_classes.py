@@ -131,3 +131,25 @@ def test_the_hidden_gradient_is_summed_over_shards(backend):
     fixed, specs = dict(labels=np.int32([0])), dict(kernel=CLASSES_LAST)
     _, found = passes("linear_cross_entropy", backend, True, arrays, fixed, specs, [np.float32(1)])
     assert_close(found["hidden"], [[2.492653]])
+
+
+@BY_NAME_OR_MESH
+def test_shards_that_tie_or_are_ruled_out(backend, route):
+    """The largest logit is in both shards; or the label is in a shard of nothing but -inf."""
+    logits, labels = np.float32([[2, 1, 0, 2], [2, 1, 0, 2], [1, 0, -np.inf, -np.inf]]), [1, 3, 2]
+    terms, gradient = over_two_shards(backend, route, logits, labels)
+    softmax = np.exp(wide(logits)) / np.exp(wide(logits)).sum(1, keepdims=True)
+    assert_close(terms, [-np.log(softmax[0, 1]), -np.log(softmax[1, 3]), np.inf])
+    assert_close(gradient[:2], (softmax - np.eye(4)[labels])[:2])
+
+
+@pytest.mark.parametrize("logits", [[0.5, 1, -1, 2], [2, 1, 0, 2]], ids=["one top", "a tie"])
+def test_second_derivatives_over_a_named_axis(x64, logits):
+    def loss(x):
+        own = lambda part: jaxmps.cross_entropy(part, 1, axis_name="shards")  # noqa: E731
+        return jax.vmap(own, axis_name="shards")(x.reshape(2, 2))[0]
+
+    softmax = np.exp(logits) / np.exp(logits).sum()
+    with on("cpu"):
+        found = jax.jit(jax.hessian(loss))(np.float64(logits))
+    assert_close(found, np.diag(softmax) - np.outer(softmax, softmax))

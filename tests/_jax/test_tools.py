@@ -17,7 +17,7 @@ import jaxmps
 from jaxmps import linen
 
 LOGITS = np.zeros((3, 4), np.float32)
-BAD_INDEX = r"loss\(kind='softmax_cross_entropy'\)\. The class index at \(1,\) is 7, .* 4 classes"
+BAD_INDEX = r"jaxmps's softmax_cross_entropy\. The class index at \(1,\) is 7, .* 4 classes"
 
 
 def cross_entropy(logits, labels, **options):
@@ -56,11 +56,11 @@ def test_debug_nans_names_a_bad_index_in_the_head(backend):
 
 def test_debug_nans_and_debug_infs_name_the_operation(backend):
     with jax.debug_nans(True):
-        with pytest.raises(FloatingPointError, match=r"\(nan\) encountered in jaxmps.divide\."):
+        with pytest.raises(FloatingPointError, match=r"\(nan\) encountered in jaxmps's divide\."):
             jaxmps.divide(0.0, 0.0, backend=backend)
         with pytest.raises(FloatingPointError, match="in jaxmps's instance or group norm"):
             jaxmps.instance_norm(np.ones((1, 2, 2)), epsilon=0, backend=backend)
-        with pytest.raises(FloatingPointError, match=r"in the derivative of jaxmps\.multiply"):
+        with pytest.raises(FloatingPointError, match=r"in the derivative of jaxmps's multiply"):
             opposite_infinities(1.0, backend)
     with jax.debug_infs(True), pytest.raises(FloatingPointError, match=r"\(inf\) .*divide"):
         jaxmps.divide(1.0, 0.0, backend=backend)
@@ -103,8 +103,11 @@ def test_what_the_tools_are_shown_is_not_compiled(native_backend, dtype):
         return cross_entropy(jaxmps.batch_norm(x)[0], labels)
 
     arrays = jnp.zeros((64, 32), dtype), jnp.zeros(64, int)
-    text = jax.jit(jax.value_and_grad(step)).lower(*arrays).compile().as_text()
-    assert not re.findall(r" (?:multiply|gather|reduce|convert|select)\(", text)
+    lowered = jax.jit(jax.value_and_grad(step)).lower(*arrays)
+    arithmetic = re.compile(r" (multiply|gather|reduce|convert|select)\(")
+    control = jax.jit(lambda x, i: (x * x)[i].sum()).lower(*arrays).compile().as_text()
+    assert {"multiply", "gather", "reduce"} <= {*arithmetic.findall(control)}
+    assert not arithmetic.findall(lowered.compile().as_text())
 
 
 LINEAR = [

@@ -66,7 +66,7 @@ def test_jit_with_strict_promotion_and_donation(native_backend, rng, name):
     assert all(array.is_deleted() for array in donated.values())
     targets = custom_calls_in(compiled.as_text())
     assert set(targets) == {f"jaxmps_{native_backend}"} and len(targets) >= (
-        1 if name == "head" else 2
+        1 if name in ("head", "linear_cross_entropy") else 2
     )
 
 

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 from cases import ARITHMETIC, PER_ELEMENT, SOFTMAX
 from harness import BACKENDS, compile_for, custom_calls_in, on
+from subjects import TYPICAL_ONLY
 
 import jaxmps
+from jaxmps._ops.catalog import CATALOG
 
 DRAWS = 6 * int(os.environ.get("JAXMPS_TEST_EXAMPLES", "15"))
 SIMULATE_EVERY = 4
@@ -87,6 +89,11 @@ CASES = {
     "rms, masked": row_norm(jaxmps.rms_norm, "mask", activation="gelu_exact"),
     "z-loss": entropy((4, 515)),
     "soft cap": entropy((8, 5), soft_cap=2),
+    **{
+        entry.name: (functools.partial(entry), entry.shapes(dict(b=3, l=2, w=2, c=4, d=8, v=5)))
+        for entry in CATALOG
+        if entry.name in TYPICAL_ONLY
+    },
 }
 
 

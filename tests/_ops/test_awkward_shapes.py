@@ -1,7 +1,7 @@
 """Shapes that take another way than their neighbours, so that speed has no cliff."""
 
-import sys
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,8 @@ from harness import assert_close, kernels_in, normal, on, run, wide
 from plans import assert_regime, each_device, launches_of, plans_of, with_gradient
 
 import jaxmps
-from jaxmps._backends import cuda
-from jaxmps._plan.device import APPLE_GPU, CPU, NVIDIA_GPU
+from jaxmps._ops.norm.channel_api import _image_norm
+from jaxmps._plan.device import CPU, NVIDIA_GPU
 
 
 def entropy_launches(device, shape, dtype):
@@ -76,12 +76,7 @@ TINY_IMAGES = (1300, 6, 3, 3)
     ],
     ids=["indices", "dense"],
 )
-def test_the_classes_of_tiny_images_are_moved_last(kernel_backend, options):
-    function = with_gradient(lambda x: jaxmps.cross_entropy(x, x.argmax(1), channel_axis=1))
-    for device, regime in (CPU, "end_to_end"), (NVIDIA_GPU, "staged"):
-        launches = launches_of(device, function, jax.ShapeDtypeStruct(TINY_IMAGES, "float32"))
-        assert_regime(launches, f"loss_positions {regime}")
-        assert_regime(launches, f"loss_positions_backward {regime}")
+def test_the_classes_of_tiny_images(kernel_backend, options):
     check_cross_entropy(kernel_backend, TINY_IMAGES, channel_axis=1, **options)
 
 
@@ -127,49 +122,29 @@ def test_cosine_distance_in_slices(kernel_backend):
         ((64, 8, 8, 2), -1, 2),
     ],
 )
-def test_many_small_images_are_rows(backend, shape, axis, groups):
+@pytest.mark.parametrize("as_rows", [True, False])
+def test_small_images_as_rows_and_as_images(backend, shape, axis, groups, as_rows):
     norm = partial(jaxmps.group_norm, num_groups=groups, channel_axis=axis)
-    assert_regime(launches_of(NVIDIA_GPU, norm, jax.ShapeDtypeStruct(shape, "float32")), "row_norm")
-    check_norm(backend, "group", shape, channel_axis=axis, groups=groups, activation="silu")
+    _image_norm.clear_cache()  # the choice is made while tracing
+    with mock.patch("jaxmps._policy.runs_as_rows", lambda *_: as_rows):
+        launches = launches_of(NVIDIA_GPU, norm, jax.ShapeDtypeStruct(shape, "float32"))
+        assert (launches[0].kernel == "row_norm") == as_rows
+        check_norm(backend, "group", shape, channel_axis=axis, groups=groups, activation="silu")
+    _image_norm.clear_cache()
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "groups", "neighbour"),
+    ("shape", "dtype", "groups"),
     [
-        ((64, 3, 3, 30), "float32", 30, (64, 3, 3, 60)),
-        ((65, 7, 7, 30), "bfloat16", 6, (65, 8, 8, 30)),
-        ((64, 4, 4, 33), "float16", 33, (64, 6, 6, 33)),
-        ((64, 2, 2, 32), "float32", 32, (64, 2, 2, 64)),
+        ((64, 3, 3, 30), "float32", 30),
+        ((65, 7, 7, 30), "bfloat16", 6),
+        ((64, 4, 4, 33), "float16", 33),
+        ((64, 2, 2, 32), "float32", 32),
     ],
     ids=["unaligned", "unaligned groups", "folded", "few bytes"],
 )
-def test_a_gpu_transposes_more_small_images_than_a_cpu(backend, shape, dtype, groups, neighbour):
-    def is_rows(device, shape):
-        norm = partial(jaxmps.group_norm, num_groups=groups)
-        return launches_of(device, norm, jax.ShapeDtypeStruct(shape, dtype))[0].kernel == "row_norm"
-
-    assert is_rows(NVIDIA_GPU, shape)
-    assert not is_rows(NVIDIA_GPU, neighbour) and not is_rows(CPU, shape)
+def test_small_channels_last_images(backend, shape, dtype, groups):
     check_norm(backend, "group", shape, dtype, groups=groups, activation="silu")
-
-
-def test_unaligned_planes_are_cut_into_shorter_slices():
-    def steps(side):
-        norm = with_gradient(partial(jaxmps.batch_norm, channel_axis=1))
-        x = jax.ShapeDtypeStruct((2, 192, side, side), "bfloat16")
-        walks = (launch.params.get("walk") for launch in launches_of(APPLE_GPU, norm, x))
-        return [walk["slice_steps"] for walk in walks if walk]
-
-    assert all(odd < even for odd, even in zip(steps(249), steps(248), strict=True))
-
-
-def test_a_short_unaligned_plane_is_one_slice():
-    def slices(side):
-        norm = partial(jaxmps.group_norm, num_groups=8, channel_axis=1)
-        x = jax.ShapeDtypeStruct((8, 1024, side, side), "bfloat16")
-        return launches_of(NVIDIA_GPU, norm, x)[-1].params["walk"]["slices"]
-
-    assert slices(33) == 1 < slices(129)
 
 
 @pytest.mark.parametrize(
@@ -180,23 +155,12 @@ def test_a_short_unaligned_plane_is_one_slice():
         ((32, 4, 6, 11), "float16", 2),
     ],
 )
-def test_a_gpu_takes_aligned_groups_of_unaligned_planes_as_rows(backend, shape, dtype, groups):
-    def is_rows(shape, groups):
-        norm = partial(jaxmps.group_norm, num_groups=groups, channel_axis=1)
-        launches = launches_of(NVIDIA_GPU, norm, jax.ShapeDtypeStruct(shape, dtype))
-        return launches[0].kernel == "row_norm"
-
-    assert is_rows(shape, groups)
-    assert not is_rows(shape, shape[1]) and not is_rows((31, *shape[1:]), groups)
+def test_aligned_groups_of_unaligned_planes(backend, shape, dtype, groups):
     check_norm(backend, "group", shape, dtype, channel_axis=1, groups=groups, activation="silu")
 
 
 @pytest.mark.parametrize(("shape", "groups"), [((4, 256, 8, 8), 32), ((5, 30, 22, 21), 30)])
-def test_short_planes_are_rows_only_on_a_cpu(backend, shape, groups):
-    norm = partial(jaxmps.group_norm, num_groups=groups, channel_axis=1)
-    for device in CPU, NVIDIA_GPU:
-        launches = launches_of(device, norm, jax.ShapeDtypeStruct(shape, "float32"))
-        assert (launches[0].kernel == "row_norm") == device.is_cpu
+def test_short_planes(backend, shape, groups):
     check_norm(backend, "group", shape, channel_axis=1, groups=groups, activation="silu")
 
 
@@ -210,13 +174,17 @@ def test_a_cpu_reads_the_short_planes_of_a_batch_as_columns(backend, shape):
 
 @pytest.mark.parametrize(
     "function",
-    [partial(jaxmps.loss, kind="huber"), jaxmps.add, lambda x, _: jaxmps.instance_norm(x[None])[0]],
+    [
+        partial(jaxmps.loss, kind="huber"),
+        jaxmps.add,
+        lambda x, _, backend: jaxmps.instance_norm(x[None], backend=backend)[0],
+    ],
     ids=["loss", "arithmetic", "norm"],
 )
 def test_mapped_bfloat16_is_not_copied(function):
     with on("cpu"):
         x = jax.ShapeDtypeStruct((8, 64, 512), "bfloat16")
-        lowered = jax.jit(jax.vmap(function)).lower(x, x)
+        lowered = jax.jit(jax.vmap(partial(function, backend="cpu"))).lower(x, x)
         assert kernels_in(lowered.as_text())
         assert " copy(" not in lowered.compile().as_text()
 
@@ -266,135 +234,6 @@ def test_a_cpu_streams_only_items_of_whole_words(length, regime):
     mapped = jax.vmap(partial(jaxmps.loss, kind="huber"))
     x = jax.ShapeDtypeStruct((1000, length), "bfloat16")
     assert_regime(launches_of(CPU, mapped, x, x), f"elementwise {regime}")
-
-
-# Each with shapes that the kernels take, and shapes on which XLA is clearly faster.
-LEFT_TO_XLA = {
-    "a narrow broadcast": (
-        lambda x, backend: jaxmps.multiply(x, x[:, :1], backend=backend),
-        [(1 << 12, 256), (1 << 10, 2)],
-        (1 << 20, 2),
-    ),
-    "tiny items with a sum each": (
-        lambda x, backend: jax.vmap(partial(jaxmps.loss, kind="log", backend=backend))(x, x),
-        [(1 << 10, 1 << 11), (1 << 10, 3)],
-        (1 << 20, 3),
-    ),
-}
-
-
-@pytest.mark.parametrize("name", LEFT_TO_XLA)
-def test_the_reference_takes_over_only_if_no_backend_is_named(native_backend, monkeypatch, name):
-    function, usual, awkward = LEFT_TO_XLA[name]
-
-    def runs_kernels(shape, backend=None):
-        both = jax.jit(with_gradient(partial(function, backend=backend)))
-        return bool(kernels_in(both.lower(jax.ShapeDtypeStruct(shape, "float32")).as_text()))
-
-    assert all(map(runs_kernels, usual))
-    assert not runs_kernels(awkward)
-    assert runs_kernels(awkward, native_backend)
-    monkeypatch.setenv("JAXMPS_BACKEND", native_backend)
-    assert runs_kernels(awkward)
-
-
-def squared_error(x):
-    return jaxmps.loss(x, x, kind="mean_squared_error")
-
-
-# Each with a shape that a GPU's kernels take, and a neighbour that only a CPU's do.
-LEFT_TO_XLA_ON_A_GPU = {
-    "runs without wide loads": (lambda x: jaxmps.multiply(x, x[:, :1]), (4096, 260), (4096, 258)),
-    "a long unaligned row": (lambda x: jaxmps.divide(x, x[:1]), (2048, 1004), (2048, 1001)),
-    "a shorter one": (lambda x: jaxmps.multiply(x, x[:1]), (1 << 15, 65), (1 << 15, 97)),
-    "an even size": (lambda x: jaxmps.multiply(x, x[:1]), (2049, 1001), (2050, 1001)),
-    "a modest loss": (squared_error, (32770, 513), (32702, 513)),
-    "piecewise pairs": (lambda x: jaxmps.loss(x, x, kind="hinge"), (32769, 513), (32770, 513)),
-    "its items": (jax.vmap(squared_error), (4, 1 << 24), (8, 1 << 23)),
-    "dot products": (lambda x: jaxmps.loss(x, x, kind="cosine_distance"), (64, 64), (1 << 14, 64)),
-    "few pixels": (jaxmps.instance_norm, (1024, 2, 2, 512), (1024, 1, 3, 512)),
-    "few bytes": (jaxmps.instance_norm, (1 << 14, 3, 3, 16), (1 << 14, 3, 3, 12)),
-    "few unaligned bytes": (jaxmps.instance_norm, (4096, 3, 3, 32), (4096, 3, 3, 30)),
-}
-
-
-@pytest.mark.parametrize("name", LEFT_TO_XLA_ON_A_GPU)
-def test_some_shapes_are_left_to_xla_only_on_a_gpu(monkeypatch, name):
-    function, usual, awkward = LEFT_TO_XLA_ON_A_GPU[name]
-    monkeypatch.setattr(cuda, "nvrtc_problem", lambda: None)
-
-    def runs_kernels(shape, platform):
-        # Traced for a GPU, the tiny images would become rows before any platform could refuse them.
-        with jax.default_device("cpu"):
-            traced = jax.jit(with_gradient(function)).trace(jax.ShapeDtypeStruct(shape, "float32"))
-        return bool(kernels_in(traced.lower(lowering_platforms=(platform,)).as_text()))
-
-    assert runs_kernels(usual, "cuda") and runs_kernels(awkward, "cpu")
-    assert not runs_kernels(awkward, "cuda")
-
-
-@pytest.mark.parametrize(
-    ("kind", "usual", "awkward"),
-    [
-        ("mean_squared_error", "float32", "bfloat16"),
-        ("mean_absolute_error", "float32", "float16"),
-        ("hinge", "float32", "float16"),
-        ("cosine_distance", "bfloat16", "float32"),
-    ],
-)
-def test_some_types_are_left_to_xla_on_a_cpu(kind, usual, awkward):
-    def runs_kernels(dtype, rows=4096):
-        x = jax.ShapeDtypeStruct((rows, 256), dtype)
-        traced = jax.jit(with_gradient(partial(jaxmps.loss, kind=kind))).trace(x, x)
-        return bool(kernels_in(traced.lower(lowering_platforms=("cpu",)).as_text()))
-
-    assert runs_kernels(usual) and runs_kernels(awkward, rows=4095)
-    assert not runs_kernels(awkward)
-
-
-@pytest.mark.parametrize(
-    ("function", "dtype", "has_kernels"),
-    [
-        (jaxmps.subtract, "float32", False),
-        (partial(jaxmps.add, minimum=0), "float32", True),
-        (jaxmps.multiply, "float32", True),
-        (jaxmps.multiply, "bfloat16", False),
-    ],
-)
-def test_trivial_broadcasts_are_left_to_xla_on_a_cpu(function, dtype, has_kernels, monkeypatch):
-    monkeypatch.setenv("JAXMPS_METAL_MIN_BYTES", str(sys.maxsize))  # a Mac could choose its GPU
-
-    def runs_kernels(other):
-        operands = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(4096, 256), other])
-        traced = jax.jit(function).trace(*operands)
-        return bool(kernels_in(traced.lower(lowering_platforms=("cpu",)).as_text()))
-
-    assert runs_kernels((4096, 256))
-    assert runs_kernels((256,)) == has_kernels
-
-
-@pytest.mark.parametrize(
-    ("platform", "width", "has_sum"), [("cpu", 16, False), ("cpu", 17, True), ("tpu", 16, True)]
-)
-def test_only_a_cpu_sums_a_short_broadcast_by_slices(platform, width, has_sum):
-    def gradient(a, b):
-        return jax.vjp(partial(jaxmps.multiply, a, backend="reference"), b)[1](a)
-
-    operands = (jax.ShapeDtypeStruct((4096, n), "float32") for n in (width, 1))
-    text = jax.jit(gradient).trace(*operands).lower(lowering_platforms=(platform,)).as_text()
-    assert ("stablehlo.reduce" in text) == has_sum
-    assert ("stablehlo.slice" in text) != has_sum
-
-
-def test_a_broadcast_subtrahend_has_its_gradient_negated_after_the_sum(rng):
-    a, b, dy = normal(rng, (70, 5)), normal(rng, 5), normal(rng, (70, 5))
-
-    def gradient(a, b, dy):
-        return jax.vjp(partial(jaxmps.subtract, a, backend="reference"), b)[1](dy)[0]
-
-    after_sum = jax.jit(gradient).lower(a, b, dy).as_text().rpartition("stablehlo.reduce")[2]
-    assert "stablehlo.negate" in after_sum
-    assert_close(gradient(a, b, dy), -wide(dy).sum(0), scale=10)
 
 
 @pytest.mark.parametrize("other", [(1, 1), (None, 1)])

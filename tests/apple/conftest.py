@@ -2,13 +2,14 @@ import jax
 import pytest
 
 from apple.mock_metal import MockMetal, install
-from jaxmps._backends import metal_choice
+from jaxmps import _policy
+from jaxmps._backends import choice, first_use
 from jaxmps._selftest import known_answers
-from jaxmps._selftest.metal_trials import allow_metal
+from jaxmps._selftest.known_answers import install_metal_checks
 
 
 @pytest.fixture
-def mock_metal():
+def mock_metal(all_kernels):
     """A fresh mock of Metal. The test fails if it breaks a rule of Metal's or leaks an object."""
     jax.clear_caches()
     mac = install(MockMetal())
@@ -23,9 +24,11 @@ def mock_metal():
 @pytest.fixture
 def mac(mock_metal, monkeypatch, tmp_path):
     """The mock, with Metal eligible for automatic selection and timed on small arrays."""
-    monkeypatch.setattr(metal_choice, "automatic", None)
-    allow_metal()
-    monkeypatch.setattr(metal_choice, "MEASURED_SIZES", (4096, 8192, 16384))
+    for check in "METAL_ANSWERS", "METAL_CROSSOVER":
+        monkeypatch.setattr(first_use, check, first_use.FirstUseCheck())
+    monkeypatch.setattr(choice, "_warned", set())
+    install_metal_checks()
+    monkeypatch.setattr(_policy, "METAL_SIZES", (4096, 8192, 16384))
     monkeypatch.setenv("JAXMPS_CACHE_DIR", str(tmp_path))
     return mock_metal
 
@@ -33,5 +36,5 @@ def mac(mock_metal, monkeypatch, tmp_path):
 @pytest.fixture
 def trusted(mac, monkeypatch):
     """A `mac` that skips the first-use check."""
-    monkeypatch.setattr(known_answers, "check_known_answers", lambda backend: None)
+    monkeypatch.setattr(known_answers, "check_known_answers", lambda backend, cases: None)
     return mac

@@ -18,10 +18,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxmps
-from jaxmps._backends import mps, mps_choice
+from jaxmps._backends import choice, mps
 from jaxmps._msl.installed import COMPAT, SOURCE_OF_KERNEL
 from jaxmps._msl.translate import Language, translate
 from jaxmps._runtime.native import extension
+from jaxmps._selftest.known_answers import install_plugin_checks
 
 KERNEL_CALL = "mps.metal_kernel_jit"
 _KEYS = {"name", "source", "header", "input_names", "output_names", "grid", "threadgroup"}
@@ -193,7 +194,8 @@ def _simulate(options, body, results, *operands):
 def _forget_choices():
     jax.clear_caches()
     mps._refusal.cache_clear()
-    mps_choice._failure.cache_clear()
+    install_plugin_checks()
+    choice._warned.clear()
 
 
 def python_package(has_call=True):

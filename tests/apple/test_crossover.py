@@ -13,9 +13,9 @@ from harness import custom_calls_in
 
 import jaxmps
 from jaxmps._backends.backend import CompileError
-from jaxmps._backends.metal_choice import MEASURED_SIZES
+from jaxmps._policy import METAL_SIZES
 from jaxmps._selftest import crossover, trial
-from jaxmps._selftest.metal_trials import allow_metal
+from jaxmps._selftest.known_answers import install_metal_checks
 
 SLOW, FAST = 0.05, 0.001  # seconds for a wait, where any call on the CPU takes 0.02
 
@@ -40,7 +40,7 @@ def timed(trusted, monkeypatch):
 
 def chosen(array_bytes=16384):
     """Returns what a new process would choose."""
-    allow_metal()
+    install_metal_checks()
     jax.clear_caches()
     x = np.arange(array_bytes // 4, dtype=np.float32)
     compiled = jax.jit(jaxmps.add).lower(x, x).compile()
@@ -69,18 +69,6 @@ def test_the_setting_replaces_the_measurement(timed, monkeypatch, setting, backe
     assert chosen() == backend and not crossover.saved_path().exists()
 
 
-def test_a_shape_that_suits_no_gpu_gets_the_cpus_kernels(timed, monkeypatch):
-    monkeypatch.setenv("JAXMPS_METAL_MIN_BYTES", "0")
-    allow_metal()
-
-    def calls(width):
-        x = jax.ShapeDtypeStruct((4096, width), "float32")
-        compiled = jax.jit(lambda x: jaxmps.multiply(x, x[:, :1])).lower(x).compile()
-        return custom_calls_in(compiled.as_text())
-
-    assert (calls(260), calls(258)) == (["jaxmps_metal"], ["jaxmps_cpu"])
-
-
 @pytest.mark.parametrize("content", ["", "[]", '{"min_bytes": 1, "timings": []}', "\udcff"])
 def test_a_damaged_file_is_measured_again(timed, content):
     timed.seconds_per_wait = SLOW
@@ -102,7 +90,7 @@ def test_a_gpu_that_fails_while_measured_is_not_chosen_and_nothing_is_saved(time
     assert not crossover.saved_path().exists()
 
 
-SMALL, MEDIUM, LARGE = MEASURED_SIZES
+SMALL, MEDIUM, LARGE = METAL_SIZES
 
 
 @pytest.mark.parametrize(

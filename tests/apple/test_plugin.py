@@ -182,7 +182,7 @@ def test_accelerate(install, rng, has_call):
     [
         ({}, 0, "Calls run jaxmps's kernels"),
         (dict(has_call=False), 0, "has no metal_kernel_jit, the call that runs a kernel. Layer"),
-        (dict(miscomputes="^norm"), 1, "plain JAX, because the check of its calls failed: batch"),
+        (dict(miscomputes="^norm"), 1, "plain JAX, because the check of its calls failed: .*batch"),
     ],
 )
 def test_the_report(install, monkeypatch, capsys, behaviour, status, sentence):

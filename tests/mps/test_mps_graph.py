@@ -24,7 +24,7 @@ NODES = dict(
     divide=(mps.DivisionNode, mps.DivisionGradientNode),
 )
 
-pytestmark = pytest.mark.usefixtures("native_backend")
+pytestmark = [pytest.mark.usefixtures("native_backend"), pytest.mark.usefixtures("all_kernels")]
 
 
 @pytest.mark.parametrize("name", NODES)

@@ -15,7 +15,7 @@ SHAPE = (3, 2, 5, 4)
 SIZE = (5, 2, 4)
 SOFTMAX = "softmax_cross_entropy"
 
-pytestmark = pytest.mark.usefixtures("native_backend")
+pytestmark = [pytest.mark.usefixtures("native_backend"), pytest.mark.usefixtures("all_kernels")]
 
 
 @given(

@@ -10,6 +10,8 @@ from subjects import assert_trees_close
 
 from jaxmps import mps
 
+pytestmark = pytest.mark.usefixtures("all_kernels")
+
 SHAPE = (4, 8, 8, 16)
 MESH = make_mesh(AxisType.Explicit, a=2, b=2)
 SPECS = [("a",), ("a", "b"), (None, None, "a", "b")]

@@ -88,7 +88,9 @@ def regimes(launch):
     )
     found |= {name for name in flags if options.get(name)}
     found |= {
-        value["spread"] for value in options.values() if hasattr(value, "get") and "spread" in value
+        value["broadcast_kind"]
+        for value in options.values()
+        if hasattr(value, "get") and "broadcast_kind" in value
     }
     if walk is None:
         return found

@@ -11,6 +11,8 @@ from cases import ARITHMETIC, PER_ELEMENT, SOFTMAX
 from harness import assert_close, normal, wide
 
 import jaxmps
+from jaxmps._ops.catalog import CATALOG
+from jaxmps._ops.loss.spec import KINDS
 
 BATCH = 12  # no other axis has this size
 
@@ -70,6 +72,50 @@ def slope(function, arrays, direction, step=1e-5):
     return jax.tree.map(lambda a, b: (a - b) / (2 * step), ahead, behind)
 
 
+def _channel_norm_oracle(per_image):
+    def expected(x, num_groups=None, **arrays):
+        norm = oracle.Norm(x, **arrays, groups=(num_groups or x.shape[-1]) if per_image else None)
+        return norm.y, norm.gradients
+
+    return expected
+
+
+def _row_norm_oracle(centred):
+    def expected(x, branch=None, **arrays):
+        if branch is None:
+            norm = oracle.RowNorm(x, **arrays, centred=centred)
+            return norm.y, norm.gradients
+        norm = oracle.RowNorm(x + branch, **arrays, centred=centred)
+        return np.stack([norm.y, x + branch], -1), lambda g: norm.gradients(g[..., 0], g[..., 1])
+
+    return expected
+
+
+def _without_second(function, *arguments):
+    return lambda **arrays: function(*arguments, **arrays)[::2]
+
+
+# For each entry of the catalogue, a function of its arrays, in float64, and of its options. It
+# returns the value, and a function from a cotangent to a dict of the gradients.
+ORACLES = {
+    **dict.fromkeys(["batch_norm", "batch_norm_inference"], _channel_norm_oracle(per_image=False)),
+    **dict.fromkeys(["instance_norm", "group_norm"], _channel_norm_oracle(per_image=True)),
+    **dict.fromkeys(["layer_norm", "add_layer_norm"], _row_norm_oracle(centred=True)),
+    **dict.fromkeys(["rms_norm", "add_rms_norm"], _row_norm_oracle(centred=False)),
+    "cross_entropy": _without_second(oracle.cross_entropy),
+    "linear_cross_entropy": _without_second(oracle.linear_cross_entropy),
+    **dict.fromkeys(KINDS, oracle.loss),
+    **{name: _without_second(oracle.arithmetic, name) for name in ARITHMETIC},
+}
+
+
+def subject_of(entry, sizes):
+    def expected(**arrays):
+        return ORACLES[entry.name](**arrays, **entry.options)
+
+    return Subject(entry, expected, entry.shapes(sizes), entry.indices(sizes))
+
+
 def _norm(function, floats, fixed, groups=None, **options):
     def expected(**arrays):
         norm = oracle.Norm(**arrays, groups=groups, **options)
@@ -124,7 +170,8 @@ def _arithmetic(name, floats, **options):
     return Subject(functools.partial(getattr(jaxmps, name), **options), expected, floats)
 
 
-def subjects_of_shape(batch, length, channels):
+def _with_more_options(batch, length, channels):
+    """Calls that stand in for the catalogue's, since they reach more code."""
     images = (batch, length, channels)
     affine = dict(x=images, gamma=(channels,), beta=(channels,))
     mask = dict(mask=np.random.default_rng(1).random((batch, length, 1)) < 0.7)
@@ -200,7 +247,19 @@ def subjects_of_shape(batch, length, channels):
     }
 
 
+def subjects_of_shape(batch, length, channels):
+    sizes = dict(b=batch, l=length, w=3, c=channels, d=channels, v=channels)
+    typical = {entry.name: subject_of(entry, sizes) for entry in CATALOG}
+    return typical | _with_more_options(batch, length, channels)
+
+
 SUBJECTS = subjects_of_shape(BATCH, 5, 8)
 
-# One of each set of rules; the others differ from these only in a formula.
-DISTINCT = [*list(SUBJECTS)[:8], "sigmoid_cross_entropy", "divide"]
+# These differ from another subject only in a formula or an option, so the slower tests skip them.
+_SIMILAR = {
+    *["layer_norm", "rms_norm", "add_rms_norm", "cross_entropy", "linear_cross_entropy"],
+    *({*KINDS, *ARITHMETIC} - {"sigmoid_cross_entropy", "divide"}),
+}
+DISTINCT = [name for name in SUBJECTS if name not in _SIMILAR]
+# Those that have only the catalogue's call, as a new operation does.
+TYPICAL_ONLY = [name for name in DISTINCT if name not in _with_more_options(BATCH, 5, 8)]

@@ -7,12 +7,13 @@ import jax
 from jax.typing import ArrayLike
 
 from ..._backends.choice import Request
-from ..._checks import Checker, real_type
+from ..._checks import Checker, compute_dtype
 from ..._jax.derivatives import apply
+from ..._jax.workarounds import checked_indices
 from . import arguments
-from .evaluation import over_classes, reduced
-from .operation import ElementwiseLoss
-from .spec import COSINE, KINDS, REDUCTIONS, SOFTMAX, LossInputs, LossSpec
+from .operation import ClassLoss, ElementwiseLoss
+from .reference import reduced
+from .spec import COSINE, KINDS, REDUCTIONS, SOFTMAX, LossInputs, LossOutputs, LossSpec, has_indices
 
 _Shape = tuple[int, ...]
 
@@ -31,10 +32,11 @@ class _KindOptions(NamedTuple):
 def _loss(
     spec: LossSpec, reduction: str, backend: Request, inputs: LossInputs[jax.Array]
 ) -> jax.Array:
-    if spec.kind in (SOFTMAX, COSINE):
-        outputs = over_classes(spec, backend, inputs)
-    else:
-        outputs = apply(ElementwiseLoss(spec), inputs, backend)
+    if has_indices(inputs):
+        classes = inputs.predictions.shape[spec.channel_axis]
+        inputs = inputs._replace(labels=checked_indices(inputs.labels, classes, spec.ignore_index))
+    operation = ClassLoss(spec) if spec.kind in (SOFTMAX, COSINE) else ElementwiseLoss(spec)
+    outputs: LossOutputs[jax.Array] = apply(operation, inputs, backend)  # type: ignore[misc]
     return reduced(reduction, outputs, spec.terms_shape(inputs.predictions.shape))
 
 
@@ -132,7 +134,7 @@ def loss(
     )
     spec = LossSpec(
         kind=kind,
-        real=real_type(*inputs),
+        real=compute_dtype(*inputs),
         summed=reduction != "none",
         counts=arguments.counts(reduction, weights is not None, ignore_index),
         channel_axis=axis,

@@ -1,23 +1,94 @@
-"""Softmax cross entropy on slices of the classes, for meshes that may split them.
+"""Softmax cross entropy whose classes are split into shards.
 
-A slice is a device's shard on an explicit mesh, and one of `count` pieces on an automatic one. Each
-is a position of its own to the kernels. The forward pass merges the slices by a maximum and a sum;
-given their results, the backward pass needs no exchange.
+Each shard takes the softmax of its own classes. The shards then exchange a few numbers for each
+position, in one maximum and one sum.
+
+With `axis_name` the shards are the caller's, and JAX differentiates the exchange. On a mesh they
+are `Slices`, inside the operation, whose backward pass needs no exchange.
 """
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Set
+from collections.abc import Callable, Set
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..._jax.pointwise import times
-from ..._jax.sharding import take
+from ..._jax.arrays import required, summed_to
+from ..._jax.pointwise import pointwise, times
+from ..._jax.sharding import Names, take
 from ..._jax.target import Target
+from ..._policy import FEWEST_SLICE_CLASSES
 from . import positions, reference
 from .spec import SOFTMAX, LossInputs, LossOutputs, LossSpec, SoftmaxSaved, Targets, has_indices
+
+# A shorter slice is worth keeping apart only in logits of up to this many elements.
+_SMALL_LOGITS = 2**20
+
+
+def _shard_spec(spec: LossSpec, all_classes: int) -> LossSpec:
+    """For one shard, whose terms are unweighted, and whose labels may lie in another."""
+    return dataclasses.replace(
+        spec, summed=False, counts=None, ignore_index=None, all_classes=all_classes
+    )
+
+
+def _own_indices(labels: jax.Array, first: jax.Array, classes: int) -> jax.Array:
+    """Counted from a shard's first class. An index of another shard becomes -1."""
+    return jnp.where((labels >= first) & (labels < first + classes), labels - first, -1)
+
+
+def _is_one_hot(spec: LossSpec, inputs: LossInputs[jax.Array]) -> bool:
+    """Whether the kernels' fastest form serves, with a weight of 0 for other shards' labels."""
+    return has_indices(inputs) and spec.smoothing == 0 and inputs.class_weights is None
+
+
+def _merge(
+    spec: LossSpec,
+    inputs: LossInputs[jax.Array],
+    all_classes: int,
+    own: LossOutputs[jax.Array],
+    masses: jax.Array,
+    axis_name: Names,
+) -> tuple[LossOutputs[jax.Array], jax.Array]:
+    """The whole loss, and the sum of each position's labels, from those of each shard.
+
+    The shards lie along axis 0 of `own` and `masses`, and over the named axes. With z a shard's
+    log-sum-exp, its term lacks `mass * (logsumexp(z) - z)`. That is measured from the top shard,
+    which has the largest logit, so that a confident position's small loss and gradient stay exact.
+    """
+
+    def over_devices(values: jax.Array) -> jax.Array:
+        return lax.psum(values, axis_name) if axis_name else values
+
+    invalid = reference.invalid_indices(spec, inputs, all_classes, over_devices)
+    masses = jnp.where(invalid[None], jnp.nan, masses)
+    maxima = lax.stop_gradient(required(own.maxima))
+    shift = lax.pmax(maxima.max(0), axis_name) if axis_name else maxima.max(0)
+    z, is_top = (maxima - shift[None]) + required(own.logarithms), maxima == shift[None]
+    # A shard whose classes are all ruled out has no term of its own.
+    terms, weighted_z = jnp.where(z == -jnp.inf, 0, own.value), times(masses, z)
+    of_top = [jnp.ones_like(z), pointwise(jnp.expm1, z), masses, weighted_z]
+    of_rest = [pointwise(jnp.exp, z), masses]
+    addends = [
+        terms - jnp.where(is_top, 0, weighted_z),
+        *(jnp.where(is_top, x, 0) for x in of_top),
+        *(jnp.where(is_top, 0, x) for x in of_rest),
+    ]
+    sums = over_devices(jnp.stack(addends).sum(1))
+    terms, ties, top_excess, top_mass, top_weighted_z, rest, rest_mass = sums
+
+    top = pointwise(jnp.log1p, top_excess + (ties - 1))
+    beyond_top = pointwise(lambda rest, top: jnp.log1p(rest * jnp.exp(-top)), rest, top)
+    mass = top_mass + rest_mass
+    terms += times(rest_mass, top) + times(mass, beyond_top)
+    terms += jnp.where(ties == 1, 0, times(top_mass, top) - top_weighted_z)
+    if spec.z_loss:
+        terms += reference.z_terms(spec, shift + top + beyond_top)
+    weighted = times(reference.position_weights(spec, inputs), terms)
+    outputs = reference.conclude(spec, weighted, reference.counted(spec, inputs, over_devices))
+    return outputs._replace(maxima=shift, logarithms=top + beyond_top), mass
 
 
 def _masses(spec: LossSpec, own: LossInputs[jax.Array]) -> jax.Array:
@@ -32,61 +103,38 @@ def _masses(spec: LossSpec, own: LossInputs[jax.Array]) -> jax.Array:
     return (1 - spec.smoothing) * at_label + times(spec.smoothed_floor(classes), by_class.sum())
 
 
-def merged(
+def over_named_axes(
     measure: Callable[[LossSpec, Targets], LossOutputs[jax.Array]],
-    axis_name: tuple[Hashable, ...],
+    axis_name: Names,
     shape: tuple[int, ...],
     spec: LossSpec,
     targets: Targets,
 ) -> LossOutputs[jax.Array]:
     """`measure(spec, targets)` as if it had every shard's logits. `shape` is that of its own."""
-    shards, index = math.prod(map(lax.axis_size, axis_name)), lax.axis_index(axis_name)
     classes = shape[spec.channel_axis]
-    bare = dataclasses.replace(spec, summed=False, counts=None, ignore_index=None, z_loss=0.0)
-    sliced = dataclasses.replace(bare, returns_logsumexp=True, all_classes=shards * classes)
+    all_classes = classes * math.prod(map(lax.axis_size, axis_name))
+    sliced = dataclasses.replace(_shard_spec(spec, all_classes), z_loss=0.0, returns_logsumexp=True)
     given = LossInputs(reference.stand_in(shape), *targets)
 
-    own, invalid = targets._replace(weights=None), jnp.asarray(False)
+    own = targets._replace(weights=None)
     if has_indices(given):
-        labels = targets.labels - index * classes
-        own = own._replace(labels=jnp.where((labels >= 0) & (labels < classes), labels, -1))
-        invalid = (targets.labels < 0) | (targets.labels >= shards * classes)
-    if has_indices(given) and spec.smoothing == 0 and own.class_weights is None:
-        # The kernels' fastest form serves, with the other shards' positions left out.
-        whole = dataclasses.replace(sliced, all_classes=None)
-        local = measure(whole, own._replace(weights=own.labels >= 0))
+        first = lax.axis_index(axis_name) * classes
+        own = own._replace(labels=_own_indices(own.labels, first, classes))
+    if _is_one_hot(spec, given):
+        local = measure(
+            dataclasses.replace(sliced, all_classes=None), own._replace(weights=own.labels >= 0)
+        )
     else:
         local = measure(sliced, own)
     masses = _masses(sliced, LossInputs(given.predictions, *own))
 
-    parts = jnp.stack([local.value, local.maxima, local.logarithms, masses])  # type: ignore[list-item]
-    is_own = lax.broadcasted_iota("int32", (4, shards, *masses.shape), 1) == index
-    terms, maxima, logarithms, masses = lax.psum(jnp.where(is_own, parts[:, None], 0), axis_name)
-    shift = lax.stop_gradient(maxima).max(0, keepdims=True)
-    over_shards, _ = reference.over_classes(
-        dataclasses.replace(sliced, channel_axis=0, smoothing=0.0, soft_cap=None, all_classes=None),
-        LossInputs((maxima - shift) + logarithms, jnp.where(invalid[None], jnp.nan, masses)),
-    )
-    maxima, logarithms = shift[0], over_shards.maxima + over_shards.logarithms  # type: ignore[operator]
-    terms = terms.sum(0) + over_shards.value
-    if spec.z_loss:
-        terms += reference.z_terms(spec, maxima + logarithms)
-
-    counts = reference.counted(spec, given, lambda own: lax.psum(own, axis_name))
-    outputs = reference.conclude(
-        spec, times(reference.position_weights(spec, given), terms), counts
-    )
-    if not spec.returns_logsumexp:
-        return outputs
-    return outputs._replace(maxima=maxima, logarithms=logarithms)
+    own_outputs = jax.tree.map(lambda x: x[None], local)
+    outputs, _ = _merge(spec, given, all_classes, own_outputs, masses[None], axis_name)
+    return outputs if spec.returns_logsumexp else LossOutputs(*outputs[:2])
 
 
 _Inputs = LossInputs[jax.Array]
 _Saved = SoftmaxSaved[jax.Array]
-
-# Shorter slices of large logits would slow down every program that leaves its classes whole.
-FEWEST_CLASSES = 64
-_LARGE = 2**20
 
 
 def keeps_any_split(shape: tuple[int, ...], devices: int) -> bool:
@@ -95,12 +143,17 @@ def keeps_any_split(shape: tuple[int, ...], devices: int) -> bool:
     The classes are last. With fewer, the slices or the pieces of the positions would be too short.
     """
     return shape[-1] % devices == 0 and shape[-1] >= max(
-        FEWEST_CLASSES * devices, positions.LONG_ROW
+        FEWEST_SLICE_CLASSES * devices, positions.LONG_ROW
     )
 
 
 @dataclasses.dataclass(frozen=True)
 class Slices:
+    """A slice is a device's shard on an explicit mesh, and one of `count` pieces on an Auto mesh.
+
+    The kernels take each slice for a position of its own.
+    """
+
     target: Target
     whole: LossSpec
     count: int  # on this device
@@ -112,7 +165,7 @@ class Slices:
         classes = shape[spec.channel_axis]
         count = most = target.piece_count(classes)
         size = math.prod(shape)
-        fewest = 1 if isinstance(size, int) and size <= _LARGE else FEWEST_CLASSES
+        fewest = 1 if isinstance(size, int) and size <= _SMALL_LOGITS else FEWEST_SLICE_CLASSES
         while count > 1 and (most % count or classes // count < fewest):
             count -= 1
         is_sliced = spec.kind == SOFTMAX and (count > 1 or target.across)
@@ -129,14 +182,8 @@ class Slices:
 
     @property
     def spec(self) -> LossSpec:
-        return dataclasses.replace(
-            self.whole,
-            channel_axis=self.axis + 1,
-            summed=False,
-            counts=None,
-            ignore_index=None,
-            all_classes=self.whole.all_classes or self._classes,
-        )
+        sliced = _shard_spec(self.whole, self.whole.all_classes or self._classes)
+        return dataclasses.replace(sliced, channel_axis=self.axis + 1)
 
     def _cut(self, array: jax.Array) -> jax.Array:
         sizes = (1, 1) if array.shape[self.axis] == 1 else (self.count, self.size)
@@ -159,29 +206,15 @@ class Slices:
         index = lax.broadcasted_iota("int32", labels.shape, self.axis)
         if self.target.across:
             index += lax.axis_index(self.target.across) * self.count
-        labels -= index * self.size
-        own = jnp.where((labels >= 0) & (labels < self.size), labels, -1)
+        own = _own_indices(labels, index * self.size, self.size)
         return LossInputs(sliced[0], own, None, sliced[1])
-
-    def _sum(self, per_slice: jax.Array) -> jax.Array:
-        return self.target.total(per_slice.sum(self.axis))
-
-    def _invalid(self, inputs: _Inputs) -> jax.Array:
-        """As `reference.invalid_indices`, apart from ignored positions, which have no weight."""
-        if not has_indices(inputs) or not self.whole.checks_indices:
-            return jnp.asarray(False)
-        invalid = (inputs.labels < 0) | (inputs.labels >= self._classes)
-        if inputs.class_weights is None:
-            return invalid
-        return invalid & (self._sum(inputs.class_weights != 0) != 0)
 
     def _measure(self, sliced: _Inputs) -> tuple[jax.Array, _Saved]:
         """Each slice's unweighted terms, and what it saves."""
         spec = dataclasses.replace(self.spec, z_loss=0.0, returns_logsumexp=False)
         if self.target.backend is None:
             outputs, saved = reference.over_classes(spec, sliced)
-        elif has_indices(sliced) and spec.smoothing == 0 and sliced.class_weights is None:
-            # The kernels' fastest form serves, with the other slices' positions left out.
+        elif _is_one_hot(spec, sliced):
             is_own, spec = sliced.labels >= 0, dataclasses.replace(spec, all_classes=None)
             own = sliced._replace(weights=is_own)
             outputs, saved = positions.forward(self.target, spec, own, True)
@@ -192,7 +225,19 @@ class Slices:
         return outputs.value, saved
 
     def forward(self, inputs: _Inputs) -> tuple[LossOutputs[jax.Array], _Saved]:
-        return self._merged(inputs, *self._measure(self._sliced(inputs)))
+        spec = self.whole
+        terms, found = self._measure(self._sliced(inputs))
+        parts = LossOutputs(terms, None, found.maxima, jnp.log1p(found.other_exps)), found.masses
+        own, masses = jax.tree.map(lambda x: jnp.moveaxis(x, self.axis, 0), parts)
+        outputs, masses = _merge(spec, inputs, self._classes, own, masses, self.target.across)
+        # The backward kernels give NaN for a position whose saved numbers are NaN.
+        masses = jnp.where(jnp.isinf(masses), jnp.nan, masses)
+        is_spoiled = jnp.isnan(masses) & (reference.position_weights(spec, inputs) != 0)
+        others = jnp.where(is_spoiled, jnp.nan, jnp.expm1(required(outputs.logarithms)))
+        saved = SoftmaxSaved(
+            required(outputs.maxima), others, masses if spec.has_masses(inputs) else None
+        )
+        return LossOutputs(*outputs[:2]), saved
 
     def backward(
         self, inputs: _Inputs, saved: _Saved, cotangents: LossOutputs[jax.Array], wanted: Set[str]
@@ -215,46 +260,6 @@ class Slices:
             # This gradient is seldom wanted, so the unweighted terms are computed again, not saved.
             each = dataclasses.replace(self, whole=dataclasses.replace(self.whole, summed=False))
             terms = times(cotangents.value, each.forward(inputs._replace(weights=None))[0].value)
-            wrt_weight = positions.summed_to(terms, inputs.weights.shape)
+            wrt_weight = summed_to(terms, inputs.weights.shape)
             found["weights"] = wrt_weight.astype(inputs.weights.dtype)
         return found
-
-    def _merged(
-        self, inputs: _Inputs, terms: jax.Array, parts: _Saved
-    ) -> tuple[LossOutputs[jax.Array], _Saved]:
-        """The whole's results, from each slice's unweighted terms and what it saved."""
-        spec, axis = self.whole, self.axis
-        assert parts.masses is not None
-        maxima = parts.maxima.max(axis)
-        if self.target.across:
-            maxima = lax.pmax(maxima, self.target.across)
-        gap = jnp.expand_dims(maxima, axis) - parts.maxima
-        scale, is_largest = jnp.exp(-gap), (gap == 0).astype(spec.real)
-        # Where a slice's classes are all ruled out, its logarithm is -inf, and its term undefined.
-        surprise = jnp.where(
-            parts.other_exps == -1,
-            times(parts.masses, jnp.inf),
-            terms + times(parts.masses, gap - jnp.log1p(parts.other_exps)),
-        )
-        # The largest class's 1 is kept out of the sum, which may be far smaller.
-        addends = [
-            surprise,
-            parts.masses,
-            scale * parts.other_exps + (scale - is_largest),
-            is_largest,
-        ]
-        sums = self._sum(jnp.stack(addends, -1))
-        surprise, masses, other_exps, ties = jnp.moveaxis(sums, -1, 0)
-        other_exps += ties - 1
-
-        weights, invalid = reference.position_weights(spec, inputs), self._invalid(inputs)
-        masses = jnp.where(invalid | jnp.isinf(masses), jnp.nan, masses)
-        terms = surprise + times(masses, jnp.log1p(other_exps))
-        if spec.z_loss:
-            terms += reference.z_terms(spec, maxima + jnp.log1p(other_exps))
-        counts = reference.counted(spec, inputs, self.target.total)
-        other_exps = jnp.where(invalid & (weights != 0), jnp.nan, other_exps)
-        return (
-            reference.conclude(spec, times(weights, terms), counts),
-            SoftmaxSaved(maxima, other_exps, masses if spec.has_masses(inputs) else None),
-        )

@@ -7,7 +7,7 @@ from typing import Literal, Unpack, overload
 import jax
 from jax.typing import ArrayLike
 
-from ..._checks import Checker, real_type
+from ..._checks import Checker, compute_dtype
 from ..._jax.derivatives import apply
 from . import arguments, entropy
 from .operation import ClassLoss
@@ -121,6 +121,6 @@ def cross_entropy(
         arguments.labels(check, SOFTMAX, labels, shape, shape[:axis] + shape[axis + 1 :], ignored),
         *entropy.parse_weights(check, given, shape, axis),
     )
-    real = real_type(*inputs)
+    real = compute_dtype(*inputs)
     call = entropy.parse(check, given, return_logsumexp, real, axis)
     return parsed_cross_entropy(call, arguments.narrowed(real, inputs))

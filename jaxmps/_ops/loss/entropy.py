@@ -13,8 +13,9 @@ from jax.typing import ArrayLike
 
 from ..._backends.choice import Request
 from ..._checks import Checker
+from ..._jax.workarounds import checked_indices
 from . import arguments, class_shards
-from .evaluation import checked_indices, reduced
+from .reference import reduced
 from .spec import REDUCTIONS, SOFTMAX, LossOutputs, LossSpec, Targets
 
 EntropyResult = jax.Array | tuple[jax.Array, jax.Array]
@@ -58,7 +59,9 @@ class EntropyCall:
             labels = checked_indices(targets.labels, classes, spec.ignore_index)
             targets = targets._replace(labels=labels)
         if self.axis_name:
-            measure = functools.partial(class_shards.merged, measure, self.axis_name, shape)
+            measure = functools.partial(
+                class_shards.over_named_axes, measure, self.axis_name, shape
+            )
         outputs = measure(spec, targets)
         value = reduced(self.reduction, outputs, spec.terms_shape(shape))
         if outputs.maxima is None or outputs.logarithms is None:
@@ -118,7 +121,6 @@ def parse(
         z_loss=check.number("z_loss", given["z_loss"], low=0),
         soft_cap=cap,
         returns_logsumexp=bool(return_logsumexp),
-        title=f"jaxmps.{check.function}",
     )
     names = check.named_axes(given["axis_name"], _UNBOUND_ADVICE)
     return EntropyCall(spec, reduction, names, check.backend(given["backend"]))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from ..._checks import Checker, real_type
+from ..._checks import Checker, compute_dtype
 from ..._jax.derivatives import apply
 from ..._jax.sharding import sharded_like
 from . import arguments, entropy
@@ -157,6 +157,6 @@ def linear_cross_entropy(
         )
     weighting = entropy.parse_weights(check, given, shape, axis)
     inputs = HeadInputs(hidden, kernel, bias, arguments.as_int32(indices), *weighting)
-    real = real_type(*inputs)
+    real = compute_dtype(*inputs)
     call = entropy.parse(check, given, return_logsumexp, real, axis)
     return parsed_head(call, jax.default_matmul_precision.value, arguments.narrowed(real, inputs))

@@ -76,15 +76,10 @@ class HeadOperation(Operation[HeadInputs, _Outputs, MatmulGradients]):
     Any other cotangent takes a second sweep.
     """
 
-    FAMILY = "a linear layer with cross entropy"
-    FLOPS = (1, 1)  # XLA counts the matmuls itself
+    name = "linear_cross_entropy"
     IS_COMPOSITE = True
 
     spec: HeadSpec
-
-    @property
-    def title(self) -> str:
-        return "jaxmps.linear_cross_entropy"
 
     def is_linear_in(self, names: Set[str]) -> bool:
         return len(names) == 1 and names <= {"weights", "class_weights"}
@@ -92,20 +87,17 @@ class HeadOperation(Operation[HeadInputs, _Outputs, MatmulGradients]):
     def _with(self, spec: HeadSpec) -> Self:
         return dataclasses.replace(self, spec=spec)
 
-    def absorbing(self, item: HeadInputs, unmapped: Set[str]) -> Self | None:
+    def fold_vmap_axis(self, item: HeadInputs, unmapped: Set[str]) -> Self | None:
         """So that examples under vmap share one gradient of the kernel."""
         mapped = {name for name, x in item._asdict().items() if x is not None} - unmapped
         if self.spec.anticipated or "hidden" in unmapped or mapped - {*HeadRows._fields}:
             return None
         return self._with(dataclasses.replace(self.spec, kept_axes=self.spec.kept_axes + 1))
 
-    def anticipating(self, varied: Set[str]) -> Self:
+    def for_gradients(self, varied: Set[str]) -> Self:
         if self.spec.kept_axes:
             return self
         return self._with(dataclasses.replace(self.spec, anticipated=MATMUL_INPUTS & {*varied}))
-
-    def fits_shards(self, inputs: HeadInputs, wanted: Set[str]) -> bool:
-        return wanted <= MATMUL_INPUTS or not self.partition(inputs).across
 
     def partition(self, inputs: HeadInputs) -> Partition:
         """The kernel is gathered along its width, and over any mesh axis that splits the rows."""
@@ -119,7 +111,10 @@ class HeadOperation(Operation[HeadInputs, _Outputs, MatmulGradients]):
         of_inputs = HeadInputs._make(
             [rows, kernel, bias, rows, rows, by_class(inputs.class_weights)]
         )
-        return Partition(of_inputs, rows, MatmulGradients._make([rows, kernel, bias]), classes)
+        saved = MatmulGradients._make([rows, kernel, bias])
+        # Their gradients come from the reference, which needs all the classes.
+        plain = frozenset(["weights", "class_weights"] if classes else [])
+        return Partition(of_inputs, rows, saved, classes, plain_gradients=plain)
 
     def causes_of_nan(self, inputs: HeadInputs) -> list[str]:
         loss = dataclasses.replace(self.spec.loss, channel_axis=len(inputs.positions))

@@ -8,14 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ... import _policy
 from ..._jax.operation import Gradients, Operation, Saved
 from ..._jax.partition import Partition, Split
 from ..._jax.sharding import names_in, spec_of, without
 from ..._jax.target import Target
-from ..._plan.geometry import limits
-from ..._plan.geometry.setting import Setting
-from ..._plan.geometry.walk import Extent
-from ..elementwise import Formula, Operands, Result, evaluate, suits_formula
+from ..elementwise import Formula, Operands, Result, evaluate
 from . import positions, reference
 from .class_shards import Slices
 from .spec import COSINE, SOFTMAX, LossInputs, LossOutputs, LossSpec, SoftmaxSaved, has_indices
@@ -25,10 +23,6 @@ _Outputs = LossOutputs[jax.Array]
 _Saved = SoftmaxSaved[jax.Array] | None
 
 _DERIVATIVES = dict(predictions="wrt_first", labels="wrt_second", weights="wrt_weight")
-_TRIVIAL_KINDS = ("mean_absolute_error", "mean_squared_error", "hinge")
-_PIECEWISE_KINDS = ("mean_absolute_error", "hinge", "huber")
-# The kernels' logarithm is quicker than XLA's.
-_COSTLY_KINDS = ("sigmoid_cross_entropy", "log")
 # Beside the weights. Each is linear while the other inputs are fixed.
 _LINEAR_INPUTS = {
     SOFTMAX: ("labels",),
@@ -59,18 +53,18 @@ class _LossOperation(Operation[_Inputs, _Outputs, Saved]):
     spec: LossSpec
 
     @property
-    def title(self) -> str:
-        return self.spec.title or f"jaxmps.loss(kind={self.spec.kind!r})"
+    def name(self) -> str:
+        return self.spec.kind
 
     def is_linear_in(self, names: Set[str]) -> bool:
         linear = {"weights", "class_weights", *_LINEAR_INPUTS.get(self.spec.kind, ())}
         return len(names) == 1 and names <= linear
 
-    def absorbing(self, item: _Inputs, unmapped: Set[str]) -> Self | None:
+    def fold_vmap_axis(self, item: _Inputs, unmapped: Set[str]) -> Self | None:
         """A loss that is written for one example has one term, which is its own sum."""
         spec, shape = self.spec, item.predictions.shape
         has_sum = spec.summed and bool(spec.terms_shape(shape) or spec.counts)
-        if has_sum or unmapped & {"predictions", "labels"} or not limits.is_small_item(shape):
+        if has_sum or unmapped & {"predictions", "labels"} or not _policy.joins_items(shape):
             return None
         stacked = dataclasses.replace(spec, summed=False, channel_axis=spec.channel_axis + 1)
         return dataclasses.replace(self, spec=stacked)
@@ -80,26 +74,17 @@ class _LossOperation(Operation[_Inputs, _Outputs, Saved]):
         elements, terms = Split(*spec), Split(*self.spec.terms_shape(spec))
         labels = terms if has_indices(inputs) else elements
         across = without((names_in(spec),), names_in(terms.spec))[0]
-        return Partition(LossInputs(elements, labels, terms, elements), terms, terms, across)
+        fits = self.spec.kind != COSINE or not across
+        return Partition(LossInputs(elements, labels, terms, elements), terms, terms, across, fits)
 
 
 class ElementwiseLoss(_LossOperation[None]):
     """One term per element. The formulas are in native/kernels/elementwise/formulas.h."""
 
-    FAMILY = "an elementwise loss"
     FLOPS = (4, 4)
 
     def reference(self, inputs: _Inputs) -> tuple[_Outputs, None]:
         return reference.elementwise(self.spec, inputs), None
-
-    def suits_kernels(self, setting: Setting, inputs: _Inputs) -> bool:
-        y, kind = inputs.predictions, self.spec.kind
-        is_trivial, is_piecewise = kind in _TRIVIAL_KINDS, kind in _PIECEWISE_KINDS
-        if is_trivial and limits.is_mostly_conversion(setting, y.shape, y.dtype.itemsize):
-            return False
-        if kind not in _COSTLY_KINDS and limits.is_cheaper_fused(setting, y.size, is_piecewise):
-            return False
-        return suits_formula(setting, inputs)
 
     def _evaluate(
         self,
@@ -136,7 +121,6 @@ class ElementwiseLoss(_LossOperation[None]):
 class ClassLoss(_LossOperation[_Saved]):
     """One term per position, which sums over the classes."""
 
-    FAMILY = "a loss over classes"
     FLOPS = (4, 3)
 
     def reference(self, inputs: _Inputs) -> tuple[_Outputs, _Saved]:
@@ -147,16 +131,6 @@ class ClassLoss(_LossOperation[_Saved]):
 
     def causes_of_nan(self, inputs: _Inputs) -> list[str]:
         return bad_indices(self.spec, inputs) or super().causes_of_nan(inputs)
-
-    def suits_kernels(self, setting: Setting, inputs: _Inputs) -> bool:
-        y = inputs.predictions
-        extent = Extent.around(y.shape, self.spec.channel_axis)
-        if self.spec.kind == COSINE and limits.is_plain_product(setting, extent, y.dtype.itemsize):
-            return False
-        return not limits.has_tiny_items(setting, 4 * y.size)
-
-    def fits_shards(self, inputs: _Inputs, wanted: Set[str]) -> bool:
-        return self.spec.kind == SOFTMAX or not self.partition(inputs).across
 
     def forward(self, target: Target, inputs: _Inputs, save: bool) -> tuple[_Outputs, _Saved]:
         spec = self.spec

@@ -7,11 +7,9 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
+from ..._jax.arrays import is_static, summed_to
 from ..._jax.pieces import Pieces, up_to_last_cut
 from ..._jax.target import Target
-from ..._plan.geometry import limits
-from ..._plan.geometry.setting import Setting
-from ..._plan.geometry.walk import Extent
 from .launches import ClassLossCall
 from .spec import LossInputs, LossOutputs, LossSpec, SoftmaxSaved, has_indices
 
@@ -25,7 +23,7 @@ LONG_ROW = 256
 
 
 def _piece_counts(target: Target, shape: tuple[int, ...], class_axis: int) -> tuple[int, ...]:
-    if not all(isinstance(size, int) for size in shape):
+    if not is_static(shape):
         return ()
 
     def count(size: int) -> int:
@@ -76,31 +74,8 @@ class _Positions:
         return self.pieces.join(stacked, self.ranked_shape(shape)).reshape(shape)
 
 
-def _working_axis(target: Target, spec: LossSpec, shape: tuple[int, ...]) -> int:
-    """Where the kernels are to find the classes."""
-    if not all(isinstance(size, int) for size in shape):
-        return spec.channel_axis
-    setting = Setting(target.kernel_backend.device, spec.real, target.items_per_device)
-    is_moved = limits.has_few_positions(setting, Extent.around(shape, spec.channel_axis))
-    return len(shape) - 1 if is_moved else spec.channel_axis
-
-
-def _moved(tree: _Tree, rank: int, source: int, destination: int) -> _Tree:
-    """Only arrays of the predictions' rank have a class axis."""
-    return jax.tree.map(
-        lambda x: jnp.moveaxis(x, source, destination) if x.ndim == rank else x, tree
-    )
-
-
-def _arranged(target: Target, spec: LossSpec, inputs: _Inputs) -> _Positions:
-    shape = inputs.predictions.shape
-    axis = _working_axis(target, spec, shape)
-    moved = _moved(inputs, len(shape), spec.channel_axis, axis)
-    return _Positions(target, dataclasses.replace(spec, channel_axis=axis), moved)
-
-
 def forward(target: Target, spec: LossSpec, inputs: _Inputs, save: bool) -> tuple[_Outputs, _Saved]:
-    cut = _arranged(target, spec, inputs)
+    cut = _Positions(target, spec, inputs)
 
     def run(target: Target, piece: _Inputs) -> tuple[_Outputs, _Saved]:
         call = cut.call(target, piece)
@@ -121,7 +96,7 @@ def backward(
     cotangents: _Outputs,
     wanted: Set[str],
 ) -> dict[str, jax.Array]:
-    cut = _arranged(target, spec, inputs)
+    cut = _Positions(target, spec, inputs)
 
     def run(target: Target, operands: tuple[_Inputs, _Saved, _Outputs]) -> dict[str, jax.Array]:
         call, (saved, cotangents) = cut.call(target, operands[0]), cut.per_position(operands[1:])
@@ -133,10 +108,4 @@ def backward(
     if "weights" in found and inputs.weights is not None:
         ranked_shape = cut.ranked_shape(inputs.weights.shape)
         found["weights"] = summed_to(found["weights"], ranked_shape).reshape(inputs.weights.shape)
-    return _moved(found, len(cut.shape), cut.spec.channel_axis, spec.channel_axis)
-
-
-def summed_to(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """The gradient of what was broadcast from that shape."""
-    axes = [axis for axis, size in enumerate(shape) if size != array.shape[axis]]
-    return array.sum(axes, keepdims=True) if axes else array
+    return found

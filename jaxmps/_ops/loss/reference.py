@@ -4,7 +4,8 @@ First derivatives are written out as in the kernels, so that the two agree at in
 """
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -13,16 +14,9 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from ..._jax.pointwise import (
-    anew,
-    known_as,
-    pointwise,
-    product_or_zero,
-    times,
-    total,
-    unfoldable,
-    with_derivatives,
-)
+from ..._jax.arrays import total
+from ..._jax.pointwise import known_as, pointwise, product_or_zero, times, with_derivatives
+from ..._jax.workarounds import cse_barrier, simplification_barrier
 from .spec import (
     COSINE,
     SOFTMAX,
@@ -72,12 +66,12 @@ def _huber(spec: LossSpec, y: jax.Array, t: jax.Array) -> _Term:
 
 def _log_near_one(value: jax.Array, excess: jax.Array) -> jax.Array:
     """`excess` is value - 1, with the digits that rounding took from a value near 1."""
-    lost = excess - (unfoldable(value) - 1)
+    lost = excess - (simplification_barrier(value) - 1)
     return jnp.log(value) + jnp.where(jnp.abs(excess) < 0.5, lost, 0)
 
 
 def _log(spec: LossSpec, y: jax.Array, t: jax.Array) -> _Term:
-    rest = unfoldable(1 - y)
+    rest = simplification_barrier(1 - y)
     yes, no = y + spec.epsilon, rest + spec.epsilon
     log_yes, log_no = _log_near_one(yes, spec.epsilon - rest), _log_near_one(no, spec.epsilon - y)
     value = -times(t, log_yes) - times(1 - t, log_no)
@@ -110,7 +104,7 @@ def conclude(spec: LossSpec, terms: jax.Array, counted: ArrayLike) -> LossOutput
 
 def elementwise(spec: LossSpec, inputs: LossInputs[jax.Array]) -> LossOutputs[jax.Array]:
     def formula(y: jax.Array, t: jax.Array) -> _Term:
-        return _ELEMENTWISE[spec.kind](spec, unfoldable(y), unfoldable(t))
+        return _ELEMENTWISE[spec.kind](spec, simplification_barrier(y), simplification_barrier(t))
 
     terms = with_derivatives(formula, *(x.astype(spec.real) for x in inputs[:2]))
     if inputs.weights is None:
@@ -136,7 +130,7 @@ def _measure(spec: LossSpec, y: jax.Array, one_hot: jax.Array | None) -> _Softma
         # If the label's logit is not the largest, the term is too large to need them.
         return _Softmax(y, maximum, (e - one_hot.astype(e.dtype)).sum(axis, keepdims=True))
     # This drops the 1 of each largest logit. The rough sum says whether there was just one: XLA may
-    # even compute y anew for each use, with other rounding, so that none equals the maximum.
+    # even compute y cse_barrier for each use, with other rounding, so that none equals the maximum.
     rough = e.sum(axis, keepdims=True) - 1
     exact = (e - jnp.floor(e)).sum(axis, keepdims=True)
     return _Softmax(y, maximum, jnp.where(jnp.abs(exact - rough) < 0.5, exact, rough))
@@ -161,7 +155,7 @@ def _maximum_jvp(
 
 def _with_derivatives(axis: int, known: _Softmax) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The logits less their maximum, the exponentials of those, and `other_exps`."""
-    gaps = known.y - _maximum(axis, known.y, anew(known.maximum))
+    gaps = known.y - _maximum(axis, known.y, cse_barrier(known.maximum))
     exponentials = pointwise(jnp.exp, gaps)
     return gaps, exponentials, known_as(known.other_exps, exponentials.sum(axis, keepdims=True))
 
@@ -176,7 +170,7 @@ def _cross_entropy(
     """
     y, maximum, other_exps = known
     if index is None:
-        linear = times(a, unfoldable(maximum) - y).sum(axis, keepdims=True)
+        linear = times(a, simplification_barrier(maximum) - y).sum(axis, keepdims=True)
     else:
         linear = maximum - jnp.take_along_axis(y, index, axis, mode="clip")
     logarithm = jnp.log1p(other_exps) if mass is None else times(mass, jnp.log1p(other_exps))
@@ -265,15 +259,24 @@ def counted(
     return has_weight & has_class
 
 
-def invalid_indices(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
-    """The positions whose class index is out of range, unless ignored or without class weights."""
-    shape, ignored = inputs.predictions.shape, _ignored(spec, inputs)
+def invalid_indices(
+    spec: LossSpec,
+    inputs: LossInputs[jax.Array],
+    all_classes: int | None = None,
+    total: Callable[[jax.Array], jax.Array] = lambda own: own,
+) -> jax.Array:
+    """The positions whose class index is out of range, unless ignored or without class weights.
+
+    If the classes are sharded, there are `all_classes` in all, and `total` sums over the shards.
+    """
+    classes = all_classes or inputs.predictions.shape[spec.channel_axis]
+    ignored = _ignored(spec, inputs)
     if not has_indices(inputs) or not spec.checks_indices:
         return jnp.zeros_like(ignored)
-    invalid = ~ignored & ((inputs.labels < 0) | (inputs.labels >= shape[spec.channel_axis]))
+    invalid = ~ignored & ((inputs.labels < 0) | (inputs.labels >= classes))
     if inputs.class_weights is None:
         return invalid
-    return invalid & (inputs.class_weights != 0).any(spec.channel_axis)
+    return invalid & (total((inputs.class_weights != 0).sum(spec.channel_axis)) != 0)
 
 
 def _one_hot(spec: LossSpec, inputs: LossInputs[jax.Array], indices: jax.Array) -> jax.Array:
@@ -285,7 +288,7 @@ def targets(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
     """The smoothed labels, of the predictions' shape, times the class weights."""
     axis, shape, t = spec.channel_axis, inputs.predictions.shape, inputs.labels
     if has_indices(inputs):
-        t = _one_hot(spec, inputs, anew(t))
+        t = _one_hot(spec, inputs, cse_barrier(t))
     t = t.astype(spec.real)
     if spec.smoothing:
         floor = spec.smoothed_floor(shape[axis])
@@ -379,3 +382,15 @@ def over_classes(
 
 def z_terms(spec: LossSpec, logsumexp: jax.Array) -> jax.Array:
     return pointwise(lambda value: spec.z_loss * value * value, logsumexp)
+
+
+def reduced(
+    reduction: str, outputs: LossOutputs[jax.Array], terms_shape: Sequence[int]
+) -> jax.Array:
+    """The loss that the caller gets."""
+    if reduction in ("none", "sum"):
+        return outputs.value
+    divisor = outputs.divisor
+    if divisor is None:
+        divisor = jnp.asarray(math.prod(terms_shape) * 1.0, outputs.value.dtype)
+    return outputs.value / jnp.maximum(lax.stop_gradient(divisor), 1)

@@ -87,7 +87,6 @@ class LossSpec:
     # then undefined, and the caller supplies it.
     caps_minus_infinity: bool = False
     allows_any_index: bool = False  # only without smoothing, class weights and `axis_name`
-    title: str | None = None  # what errors call it, unless that is `loss`
 
     def has_masses(self, inputs: LossInputs[jax.Array]) -> bool:
         """Whether a position's labels, times the class weights, may sum to anything but 1."""

@@ -9,34 +9,26 @@ import math
 import jax
 import jax.numpy as jnp
 
-from ..._backends.choice import Request, expected_backend
+from ... import _policy
+from ..._backends.choice import Request
+from ..._jax.arrays import is_static, required
 from ..._jax.derivatives import apply
 from ..._jax.sharding import spec_of
-from ..._plan.geometry import limits
-from .channel_spec import NormInputs, NormSpec, required
+from .channel_spec import NormInputs, NormSpec
 from .row_operation import RowNorm
 from .row_spec import RowInputs, RowNormSpec
 
 
-def is_worthwhile(spec: NormSpec, backend: Request, inputs: NormInputs) -> bool:
+def applies(spec: NormSpec, backend: Request, inputs: NormInputs) -> bool:
     shape, axis = inputs.x.shape, spec.channel_axis
     if inputs.mask is not None or inputs.residual is not None or inputs.per_example:
         return False
-    if not all(isinstance(size, int) for size in shape) or any(spec_of(inputs.x)[1:]):
+    if not is_static(shape) or any(spec_of(inputs.x)[1:]):
         return False
     before, after = math.prod(shape[1:axis]), math.prod(shape[axis + 1 :])
-    sizes = shape[0], before * after, shape[axis]
-    expected = expected_backend(backend)
-    if expected is None:
-        return False
-    on_gpu = not expected.device.is_cpu
-    if not on_gpu and before == 1 and limits.has_short_planes(*sizes):
-        return True
-    if on_gpu and before == 1 and limits.aligns_as_rows(shape[0], after, spec.group_size):
-        return True
-    if before == 1 or spec.group_size == shape[axis]:
-        return limits.suits_rows(*sizes, spec.group_size)
-    return limits.is_worth_transposing(*sizes, spec.group_size, inputs.x.dtype.itemsize, on_gpu)
+    is_contiguous = before == 1 or spec.group_size == shape[axis]
+    has_rows = before * after * spec.group_size > 1 and inputs.x.size > 0
+    return has_rows and _policy.runs_as_rows(backend, shape[0], before * after, is_contiguous)
 
 
 def normalize(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:

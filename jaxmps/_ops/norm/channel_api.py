@@ -10,6 +10,7 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from ... import _policy
 from ..._backends.choice import Request
 from ..._checks import Checker
 from ..._jax.derivatives import apply
@@ -69,9 +70,11 @@ def _batch_norm_inference(spec: NormSpec, backend: Request, inputs: NormInputs) 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _image_norm(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:
-    if inputs.shift is not None and not shifted.is_worthwhile(spec, backend, inputs):
-        inputs = shifted.added(spec, inputs)
-    if as_rows.is_worthwhile(spec, backend, inputs):
+    if inputs.shift is not None:
+        is_rows = as_rows.applies(spec, backend, inputs._replace(shift=None))
+        if is_rows or not _policy.fuses_shift(spec.group_size):
+            inputs = shifted.added(spec, inputs)
+    if as_rows.applies(spec, backend, inputs):
         return as_rows.normalize(spec, backend, inputs)
     of_one = _of_one_example(spec)
     if inputs.shift is None:

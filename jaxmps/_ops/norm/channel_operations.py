@@ -9,19 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ..._jax.arrays import required
 from ..._jax.operation import Gradients, Operation, Outputs, Saved
 from ..._jax.partition import Partition, Split
 from ..._jax.pieces import Pieces
 from ..._jax.sharding import names_in, shards_along, spec_of
 from ..._jax.target import Target, require_static
-from ..._plan.geometry.limits import has_tiny_images
-from ..._plan.geometry.setting import Setting
-from ..._plan.geometry.walk import Extent
 from . import channel_reference as reference
 from .channel_launches import PER_ELEMENT, NormCall
-from .channel_spec import NormInputs, NormSpec, ReluMask, required
+from .channel_spec import NormInputs, NormSpec, ReluMask
 from .exchange import merge_devices, merge_pieces
-from .moments import Moments, merge_named
+from .moments import Moments, merge_named, pooled
 
 # The cotangents of a mean, a variance and a deviation, which are to be passed on to x.
 _Feedback = tuple[jax.Array | None, ...]
@@ -45,16 +43,16 @@ class Norm(Operation[NormInputs, Outputs, Saved]):
     def is_linear_in(self, names: Set[str]) -> bool:
         return self.spec.activation == "identity" and any(names <= some for some in self._LINEAR)
 
-    def fits_shards(self, inputs: NormInputs, wanted: Set[str]) -> bool:
-        axis = self.spec.channel_axis
-        return inputs.x.shape[axis] // shards_along(inputs.x, axis) % self.spec.group_size == 0
-
     def partition(self, inputs: NormInputs) -> Partition:
         spec, axis = spec_of(inputs.x), self.spec.channel_axis
         elements, channels = Split(*spec), Split(spec[axis])
         of_inputs = (elements if name in _WITH_RANK_OF_X else channels for name in inputs._fields)
         across = names_in(spec[:axis] + spec[axis + 1 :])
-        return Partition(NormInputs._make(of_inputs), *self._splits(elements, channels), across)
+        own_channels = inputs.x.shape[axis] // shards_along(inputs.x, axis)
+        # The kernels need whole groups, and with a shift they need whole images.
+        fits = own_channels % self.spec.group_size == 0 and (inputs.shift is None or not across)
+        outputs, saved = self._splits(elements, channels)
+        return Partition(NormInputs._make(of_inputs), outputs, saved, across, kernels_fit=fits)
 
     @abc.abstractmethod
     def _splits(self, elements: Split, channels: Split) -> tuple[object, object]:
@@ -64,7 +62,7 @@ class Norm(Operation[NormInputs, Outputs, Saved]):
 class _BatchOperation(Norm[Outputs, Saved]):
     """An operation on a whole batch. XLA may shard axis 0, unless that holds the channels."""
 
-    FAMILY = "batch norm"
+    name = "batch norm"
 
     def _on_pieces(
         self,
@@ -88,7 +86,7 @@ class _BatchOperation(Norm[Outputs, Saved]):
         """The kernels' `Feedback`, for gradients that did not come straight from a kernel."""
         count = jnp.maximum(required(inputs.count), 1).astype(self.spec.real)
         by_mean, by_variance, by_deviation = (
-            jnp.zeros_like(count) if part is None else reference.pooled(self.spec, part) / count
+            jnp.zeros_like(count) if part is None else pooled(part, self.spec.group_size) / count
             for part in feedback
         )
         if feedback[2] is None:
@@ -171,7 +169,7 @@ class Normalize(_BatchOperation[jax.Array, ReluMask]):
         return reference.normalize(self.spec, reference.widened(self.spec, inputs))
 
     def resume(self, inputs: NormInputs, saved: ReluMask) -> jax.Array:
-        return self.reference(reference.repeated(inputs))[0]
+        return reference.normalize(self.spec, reference.widened(self.spec, inputs), uses=1)[0]
 
     def forward(self, target: Target, inputs: NormInputs, save: bool) -> tuple[jax.Array, ReluMask]:
         def run(target: Target, inputs: NormInputs) -> tuple[jax.Array, ReluMask]:
@@ -208,14 +206,15 @@ class NormalizeAndContribute(_BatchOperation[_ResultAndShares, ReluMask]):
         return (elements, channels, channels, channels), elements
 
     def reference(self, inputs: NormInputs) -> tuple[_ResultAndShares, ReluMask]:
-        inputs = reference.widened(self.spec, reference.repeated(inputs))
-        y, relu_mask = reference.normalize(self.spec, inputs)
+        inputs = reference.widened(self.spec, inputs)
+        y, relu_mask = reference.normalize(self.spec, inputs, uses=1)
         return (y, *reference.shares(self.spec, inputs)), relu_mask
 
     def forward(
         self, target: Target, inputs: NormInputs, save: bool
     ) -> tuple[_ResultAndShares, ReluMask]:
-        raise NotImplementedError("only the derivatives of this operation are ever evaluated")
+        y, relu_mask = Normalize(self.spec).forward(target, inputs, save)
+        return (y, *reference.shares(self.spec, inputs)), relu_mask
 
     def backward(
         self,
@@ -253,7 +252,7 @@ class NormalizeBatch(_BatchOperation[tuple[jax.Array, Moments], _MomentsAndReluM
 
     def resume(self, inputs: NormInputs, saved: _MomentsAndReluMask) -> tuple[jax.Array, Moments]:
         inputs = reference.with_statistics(self.spec, inputs, saved[0])
-        return reference.normalize(self.spec, reference.repeated(inputs))[0], inputs.moments
+        return reference.normalize(self.spec, inputs, uses=1)[0], inputs.moments
 
     def forward(
         self, target: Target, inputs: NormInputs, save: bool
@@ -300,14 +299,10 @@ class NormalizeBatch(_BatchOperation[tuple[jax.Array, Moments], _MomentsAndReluM
 class NormalizeImage(Norm[jax.Array, _MomentsAndReluMask]):
     """One image's (x, gamma, beta, residual, mask) -> y, by the statistics of its own groups."""
 
-    FAMILY = "instance or group norm"
+    name = "instance or group norm"
 
     def _splits(self, elements: Split, channels: Split) -> tuple[object, object]:
         return elements, (channels, elements)
-
-    def suits_kernels(self, setting: Setting, inputs: NormInputs) -> bool:
-        extent = Extent.around(inputs.x.shape, self.spec.channel_axis)
-        return not has_tiny_images(setting, extent, inputs.x.dtype.itemsize, self.spec.group_size)
 
     def reference(self, inputs: NormInputs) -> tuple[jax.Array, _MomentsAndReluMask]:
         (y, _), saved = NormalizeBatch(self.spec).reference(inputs)

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from ..._checks import Checker, real_type
+from ..._checks import Checker, compute_dtype
+from ..._jax.arrays import required
 from ..._jax.sharding import spec_of
 from ..activation import PIECEWISE_LINEAR, parse_activation
 from .moments import OVERFLOW_MARK, Moments, VarianceOptions
@@ -55,12 +56,6 @@ class NormInputs(NamedTuple):
     def mapped_axes(self, *names: str) -> object:
         """`in_axes` for a vmap over axis 0 of the named inputs."""
         return NormInputs._make(0 if name in names else None for name in self._fields)
-
-
-def required(array: jax.Array | None) -> jax.Array:
-    """An input that the operation at hand always has."""
-    assert array is not None
-    return array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,10 +171,7 @@ def parse(
         mask = check.broadcasts("mask", check.boolean("mask", mask), x.shape, "x's shape")
 
     dtype = np.dtype(x.dtype) if dtype is None else check.dtype("dtype", dtype)
-    is_double = (
-        "float64" in (x.dtype, dtype) or real_type(x, residual, *vectors.values()) == "float64"
-    )
-    real = np.dtype("float64" if is_double else "float32")
+    real = compute_dtype(x.dtype, dtype, residual, *vectors.values())
     defaults = {"gamma": np.ones((), real), "beta": np.zeros((), real)}
     given: dict[str, jax.Array | np.ndarray] = {**defaults, **vectors}
     vectors = {

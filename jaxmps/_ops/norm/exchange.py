@@ -61,28 +61,33 @@ def merge_pieces(parts: Moments) -> Moments:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Merge(Operation[Moments, Moments, None]):
+class _Merge(Operation[Moments, Moments, Moments]):
     """Along axis 0. It is an operation so as to learn, when lowered, how that may be sharded."""
 
-    FAMILY = "batch norm"
+    name = "batch norm"
     IS_COMPOSITE = True
 
     def partition(self, inputs: Moments) -> Partition:
         spec = spec_of(inputs.mean)
-        return Partition(Split(*spec), Split(*spec[1:]), Split(), across=spec[0])
+        return Partition(Split(*spec), Split(*spec[1:]), Split(*spec[1:]), across=spec[0])
 
-    def reference(self, inputs: Moments) -> tuple[Moments, None]:
-        return merge_stacked(inputs), None
+    def reference(self, inputs: Moments) -> tuple[Moments, Moments]:
+        merged = merge_stacked(inputs)
+        return merged, merged
 
-    def forward(self, target: Target, inputs: Moments, save: bool) -> tuple[Moments, None]:
+    def forward(self, target: Target, inputs: Moments, save: bool) -> tuple[Moments, Moments]:
         pieces = Pieces.along_axis_0(target, inputs.mean.shape)
         parts = pieces.map(lambda _, piece: merge_stacked(piece), inputs)
-        return merge_devices(merge_pieces(parts), target.across), None
+        merged = merge_devices(merge_pieces(parts), target.across)
+        return merged, merged
 
     def backward(
-        self, target: Target, inputs: Moments, saved: None, cotangents: Moments, wanted: Set[str]
+        self, target: Target, inputs: Moments, saved: Moments, cotangents: Moments, wanted: Set[str]
     ) -> Gradients:
-        raise NotImplementedError("merge_mapped gives this operation its derivatives")
+        share = inputs.count / jnp.maximum(saved.count, 1)[None]
+        dmean, dvariance = (0 if part is None else part[None] for part in cotangents[:2])
+        gap = jnp.where(share == 0, 0, inputs.mean - saved.mean[None])
+        return dict(mean=share * (dmean + 2 * gap * dvariance), variance=share * dvariance)
 
 
 def _merge_examples(*stacked: jax.Array) -> Moments:

@@ -15,12 +15,12 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from ..._backends.choice import Request
+from ..._jax.arrays import required, total
 from ..._jax.derivatives import apply, apply_and_save, tangent
-from ..._jax.pointwise import total
-from ..._jax.sharding import call_with_auto_axes
+from ..._jax.sharding import call_with_auto_axes, vary_over
 from .channel_operations import Measure, Normalize, NormalizeAndContribute
 from .channel_reference import deviation_of
-from .channel_spec import NormInputs, NormSpec, required
+from .channel_spec import NormInputs, NormSpec
 from .exchange import merge_devices, merge_mapped
 from .moments import Moments
 
@@ -53,11 +53,9 @@ def _measure(spec: NormSpec, shards: Shards, backend: Request, inputs: NormInput
 
 def _psum(shards: Shards, share: jax.Array) -> jax.Array:
     # JAX sums over several mesh axes only if the value varies along all of them or none.
-    varying = jax.typeof(share).manual_axis_type.varying
-    meshed = [n for n in shards.axis_name if n in jax.sharding.get_abstract_mesh().manual_axes]
-    missing = tuple(name for name in meshed if name not in varying)
-    if 0 < len(missing) < len(meshed):
-        share = lax.pcast(share, missing, to="varying")
+    meshed = frozenset(shards.axis_name) & {*jax.sharding.get_abstract_mesh().manual_axes}
+    if meshed & jax.typeof(share).manual_axis_type.varying:
+        share = vary_over(share, meshed)
     # JAX's psum over a vmap axis mistakes the explicit sharding of the other axes.
     return call_with_auto_axes(lambda x: [lax.psum(x, **shards._asdict())], share, [share])[0]
 

@@ -9,12 +9,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ..._backends.choice import Request
 from ..._checks import Checker
+from ..._jax.arrays import required
 from ..._jax.derivatives import apply
 from ..._jax.sharding import sharded_like
 from ..activation import Activation
 from ..axes import Folding
 from . import row_reference as reference
-from .channel_spec import required
+from .moments import Across
 from .row_operation import RowNorm
 from .row_spec import RowInputs, RowNormSpec, RowOutputs, parse, row_axes
 
@@ -36,7 +37,7 @@ def normalize_along(
     axes: tuple[int, ...],
     backend: Request,
     inputs: RowInputs,
-    across: reference.Across = None,
+    across: Across = None,
 ) -> RowOutputs:
     """For parsed arguments, and any axes. With `across`, it runs as plain JAX."""
     rows = Folding.of(inputs.x, axes, inputs.x.ndim - len(axes))

@@ -2,16 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Set
 from typing import Self
 
 import jax
 import jax.numpy as jnp
 
+from ..._jax.arrays import present, summed_to, total
 from ..._jax.operation import Gradients, Operation
 from ..._jax.partition import Partition, Split
 from ..._jax.pieces import Pieces
-from ..._jax.pointwise import total
 from ..._jax.sharding import sharded_like, shards_along, spec_of
 from ..._jax.target import Target
 from ..._plan.plan import Buffer
@@ -76,16 +76,11 @@ class RowLayout:
 
     def parameter_gradient(self, per_item: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         full = per_item.reshape(*self.shape[: self.items_end], *self._parameter_rows, -1)
-        axes = [axis for axis, size in enumerate(shape) if size != full.shape[axis]]
-        return full.sum(axes, keepdims=True) if axes else full
+        return summed_to(full, shape)
 
 
 # By the names that the kernels give them.
 _Arrays = dict[str, jax.Array]
-
-
-def _present(arrays: Mapping[str, jax.Array | None]) -> _Arrays:
-    return {name: array for name, array in arrays.items() if array is not None}
 
 
 def _total_dtype(inputs: RowInputs) -> jnp.dtype:
@@ -94,7 +89,7 @@ def _total_dtype(inputs: RowInputs) -> jnp.dtype:
 
 @dataclasses.dataclass(frozen=True)
 class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
-    FAMILY = "layer or RMS norm"
+    name = "layer or RMS norm"
     FLOPS = (7, 9)
 
     spec: RowNormSpec
@@ -102,7 +97,7 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
     def is_linear_in(self, names: Set[str]) -> bool:
         return self.spec.activation == "identity" and names <= {*PARAMETERS}
 
-    def absorbing(self, item: RowInputs, unmapped: Set[str]) -> Self | None:
+    def fold_vmap_axis(self, item: RowInputs, unmapped: Set[str]) -> Self | None:
         return None if unmapped & {"x", "branch"} else self
 
     def linearized(
@@ -122,12 +117,9 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
             tangents._replace(x=total(terms) if terms else None, branch=None),  # type: ignore[arg-type]
         )
 
-    def fits_shards(self, inputs: RowInputs, wanted: Set[str]) -> bool:
-        return shards_along(inputs.x, -1) == 1
-
     def partition(self, inputs: RowInputs) -> Partition:
         split = Split(*spec_of(inputs.x))
-        return Partition(split, split, split)
+        return Partition(split, split, split, kernels_fit=shards_along(inputs.x, -1) == 1)
 
     def reference(self, inputs: RowInputs) -> tuple[RowOutputs, RowStatistics]:
         statistics = reference.measure(self.spec, inputs)
@@ -176,7 +168,7 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
         self, target: Target, inputs: RowInputs, save: bool
     ) -> tuple[RowOutputs, RowStatistics]:
         dtype = _total_dtype(inputs)
-        found = self._run(target, _present(inputs._asdict()), lambda c: c.forward(dtype, save))
+        found = self._run(target, present(inputs._asdict()), lambda c: c.forward(dtype, save))
         outputs = RowOutputs(found["y"], found.get("total"))
         return outputs, RowStatistics._make(map(found.get, RowStatistics._fields))
 
@@ -191,10 +183,10 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
         dy, dtotal = cotangents
         if dy is None:
             zeros = {name: jnp.zeros_like(getattr(inputs, name)) for name in wanted}
-            return _present(zeros | dict(x=dtotal))
+            return present(zeros | dict(x=dtotal))
         given = dict(inputs._asdict(), **saved._asdict(), dy=dy)
         given["dtotal"] = dtotal if "x" in wanted else None
-        return self._run(target, _present(given), lambda call: call.backward(wanted))
+        return self._run(target, present(given), lambda call: call.backward(wanted))
 
 
 class _PluginRowNorm(RowNorm):

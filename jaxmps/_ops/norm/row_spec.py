@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from ..._checks import Checker, real_type
+from ..._checks import Checker, compute_dtype
 from ..activation import parse_activation
 
 
@@ -113,8 +113,7 @@ def parse(
     with jax.numpy_dtype_promotion("standard"):
         total = jnp.result_type(x, x if branch is None else branch)
     dtype = total if dtype is None else check.dtype("dtype", dtype)
-    is_double = "float64" in (total, dtype) or real_type(x, *parameters.values()) == "float64"
-    real = np.dtype("float64" if is_double else "float32")
+    real = compute_dtype(total, dtype, *parameters.values())
     epsilon = check.number("epsilon", epsilon, low=0)
     spec = RowNormSpec(
         centred, real, dtype, epsilon, *parse_activation(check, activation), branch is not None

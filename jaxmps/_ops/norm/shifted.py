@@ -10,17 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..._backends.choice import Request
+from ..._jax.arrays import required
 from ..._jax.operation import Gradients
 from ..._jax.partition import Split
 from ..._jax.target import Target, require_static
-from ..._plan.geometry.limits import LARGEST_SHIFTED_GROUP
-from . import as_rows
 from . import channel_reference as reference
 from .channel_launches import NormCall
 from .channel_operations import Norm, NormalizeImage
-from .channel_spec import NormInputs, NormSpec, ReluMask, required
-from .moments import Moments, standard_deviation
+from .channel_spec import NormInputs, NormSpec, ReluMask
+from .moments import Moments, pooled, standard_deviation
 
 # Each channel's mean is its group's less its shift. The last array is the gap to its own mean.
 _Saved = tuple[Moments, ReluMask, jax.Array]
@@ -29,10 +27,7 @@ _Saved = tuple[Moments, ReluMask, jax.Array]
 class NormalizeShiftedImage(Norm[jax.Array, _Saved]):
     """`NormalizeImage` with a shift and no mask. See native/kernels/norm/shift.h."""
 
-    FAMILY = NormalizeImage.FAMILY
-
-    def fits_shards(self, inputs: NormInputs, wanted: Set[str]) -> bool:
-        return super().fits_shards(inputs, wanted) and not self.partition(inputs).across
+    name = NormalizeImage.name
 
     def _splits(self, elements: Split, channels: Split) -> tuple[object, object]:
         return elements, (channels, elements, channels)
@@ -72,15 +67,10 @@ class NormalizeShiftedImage(Norm[jax.Array, _Saved]):
         # The sum of x's gradient over a channel, by the formula in propagate.h.
         rstd = 1 / standard_deviation(moments.variance, spec.variance_options)
         plain, standard = (found[n] * required(inputs.gamma) * rstd for n in ("beta", "gamma"))
-        fed = reference.pooled(spec, plain) + reference.pooled(spec, standard) * (
+        fed = pooled(plain, spec.group_size) + pooled(standard, spec.group_size) * (
             mean_differences * rstd
         )
         return {**found, "shift": plain - fed / spec.group_size}
-
-
-def is_worthwhile(spec: NormSpec, backend: Request, inputs: NormInputs) -> bool:
-    is_rows = as_rows.is_worthwhile(spec, backend, inputs._replace(shift=None))
-    return spec.group_size <= LARGEST_SHIFTED_GROUP and not is_rows
 
 
 def added(spec: NormSpec, inputs: NormInputs) -> NormInputs:

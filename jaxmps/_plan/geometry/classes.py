@@ -7,7 +7,14 @@ import math
 from ..._msl.variants import Layout
 from . import cpu
 from .choice import choose_walk
-from .setting import REDUCED_REALS, Setting, ceil_div, power_of_two_above, power_of_two_below
+from .setting import (
+    REDUCED_REALS,
+    Setting,
+    ceil_div,
+    header_constant,
+    power_of_two_above,
+    power_of_two_below,
+)
 from .walk import Extent, Purpose, Walk
 
 # Up to this many adjacent classes, one thread takes a whole row.
@@ -26,8 +33,7 @@ _BANK_CONFLICT_BYTES = 32
 _PADDING_BYTES = 16
 # With fewer positions than this, a GPU needs a thread for each.
 _POSITIONS_FOR_FULL_PACKS = 1 << 18
-# PART_STEPS in native/kernels/loss/running.h.
-_PART_STEPS = 64
+_PART_STEPS = int(header_constant("PART_STEPS"))
 # Sizes for a team that works in place, each with the packs that a row must have for it.
 _IN_PLACE_TEAMS = {1024: 12288, 512: 2048}
 # Steps for each thread of a GPU's team, where the rows are enough to fill it. Forward, a thread has

@@ -7,7 +7,7 @@ from ..device import Device
 _ROWS_ON_CPU = 512
 _ROWS_ON_ACCELERATOR = 4096
 _FEWEST_ROWS = 128
-_FEWEST_SPREAD_BLOCKS = 4
+_FEWEST_SHARDED_BLOCKS = 4
 _MOST_BYTES = 5 << 28
 # A GPU's wide loads and matrix units need rows of a multiple of the first, and prefer the second.
 _NEEDED_ALIGNMENT = 8
@@ -20,9 +20,9 @@ def block_rows(is_on_cpu: bool, row_bytes: int, items: int) -> int:
     return max(1, wanted // items // _FEWEST_ROWS) * _FEWEST_ROWS
 
 
-def spread_block_rows(most: int, rows: int) -> int:
+def sharded_block_rows(most: int, rows: int) -> int:
     """Of a device's rows, where XLA also holds a copy or two of each block."""
-    return max(1, min(most, rows // _FEWEST_SPREAD_BLOCKS))
+    return max(1, min(most, rows // _FEWEST_SHARDED_BLOCKS))
 
 
 def aligned_classes(device: Device, classes: int) -> int:

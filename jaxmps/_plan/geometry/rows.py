@@ -11,7 +11,7 @@ from ..._msl.translate import MAX_THREADS
 from ..._msl.variants import Layout, Variant
 from ..plan import Grid
 from . import cpu, gpu
-from .setting import SIMD_WIDTH, Setting, ceil_div
+from .setting import SIMD_WIDTH, Setting, ceil_div, header_constant
 from .walk import MAX_CHAIN
 
 # MOST_PACKS in row_norm.h.
@@ -23,8 +23,7 @@ _LARGEST_TEAM = 512
 _SUMMING_REALS = 4
 _CPU_PACK = 1024
 _CPU_PREFETCH_ELEMENTS = 768
-# ROW_SLACK in short_rows.h.
-_ROW_SLACK = 16
+_ROW_SLACK = int(header_constant("ROW_SLACK"))
 _LONGEST_END_TO_END = 64
 # Fewer steps would leave partial results as large as the array.
 _FEWEST_SUMMING_STEPS = 8

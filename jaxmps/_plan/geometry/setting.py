@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
+import re
 
 import numpy as np
 
+from ..._msl.installed import SOURCES
 from ..._msl.translate import MAX_THREADS
 from ..._msl.variants import CPU_PACK_SIZE, Layout, Variant
 from ..device import Device
@@ -14,6 +16,12 @@ TYPICAL_BATCH = 32
 # The most numbers that a thread brings to a reduction over its team.
 REDUCED_REALS = 5
 SIMD_WIDTH = 32
+
+
+def header_constant(name: str) -> str:
+    """The text of one of the kernels' `#define`s, so that Python does not repeat its number."""
+    found = (re.search(rf"^#define {name} (.*)", source.text, re.MULTILINE) for source in SOURCES)
+    return next(filter(None, found))[1].removeprefix("real").strip("()")
 
 
 def ceil_div(a: int, b: int) -> int:

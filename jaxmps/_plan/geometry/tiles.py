@@ -253,6 +253,8 @@ def _planar_walks(setting: Setting, extent: Extent, pack_size: int, load: Load) 
 
 def tilings(setting: Setting, extent: Extent, pack_size: int, load: Load) -> Iterator[Tiling]:
     """All that are worth weighing."""
+    if not setting.device.tile_bytes:
+        return
     walks = [*_planar_walks(setting, extent, pack_size, load)] if extent.inner > 1 else []
     if extent.inner == 1 or (extent.outer > 1 and extent.inner < 1024):
         walks += _column_walks(setting, extent, pack_size, load)

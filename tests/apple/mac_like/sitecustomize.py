@@ -20,11 +20,11 @@ def _become_a_mac():
     from apple.mock_metal import MockMetal, install
 
     from jaxmps._runtime import native
-    from jaxmps._selftest.metal_trials import allow_metal
+    from jaxmps._selftest.known_answers import install_metal_checks
 
     native.extension.set_nvrtc_candidates([])
     install(MockMetal())
-    allow_metal()
+    install_metal_checks()
     # Unlike Metal, the mock is written in Python, so its calls must finish before Python exits.
     atexit.register(lambda: jax.block_until_ready(jax.live_arrays("cpu")))
 

@@ -1,0 +1,44 @@
+"""The checks that an Apple GPU must pass before it is chosen automatically.
+
+They run the operations, which this layer cannot import, so _selftest/ installs them.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from .backend import apart_from_tracing
+
+_Result = TypeVar("_Result")
+
+
+class FirstUseCheck(Generic[_Result]):
+    """A task that runs once, when its outcome is first needed. It fails by raising an error."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.install(None)
+
+    def install(self, task: Callable[[], _Result] | None) -> None:
+        """Also forgets any earlier outcome. Without a task, the check never passes."""
+        self.task, self._has_run = task, False
+        self.result: _Result | None = None
+        self.failure: str | None = None
+
+    def passes(self) -> bool:
+        with self._lock:
+            if self.task and not self._has_run:
+                try:
+                    self.result = apart_from_tracing(self.task)
+                except (RuntimeError, ValueError) as error:
+                    self.failure = str(error).rpartition("jaxmps: ")[2]
+                self._has_run = True
+        return self._has_run and self.failure is None
+
+
+METAL_ANSWERS = FirstUseCheck[None]()
+# Its result is the array size, in bytes, from which Metal beats the CPU, or None if it never does.
+METAL_CROSSOVER = FirstUseCheck[int | None]()
+PLUGIN_KERNELS = FirstUseCheck[None]()
+# Of the plugin's own fused layer and RMS norm.
+PLUGIN_NORMS = FirstUseCheck[None]()
