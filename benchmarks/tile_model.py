@@ -23,9 +23,8 @@ import numpy as np
 import scipy.optimize
 
 import jaxmps
-from jaxmps._plan.device import NVIDIA_GPU
+from jaxmps._plan.device import NVIDIA_GPU, Setting
 from jaxmps._plan.geometry import tile_choice
-from jaxmps._plan.geometry.setting import Setting
 from jaxmps._plan.geometry.tiles import Load, Tiling, tilings
 from jaxmps._plan.geometry.walk import Extent
 
@@ -228,9 +227,7 @@ def main() -> None:
         ("fitted", regrets(passes, weights)),
         ("each left out", np.ravel(left_out)),
     ]:
-        print(
-            f"{title}: {found.mean() - 1:.1%} over the best on average, {found.max() - 1:.1%} at most"
-        )
+        print(f"{title}: {found.mean() - 1:.1%} over the best, {found.max() - 1:.1%} at most")
 
 
 if __name__ == "__main__":

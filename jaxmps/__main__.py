@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from ._backends.cpu import CPU
+from ._backends.host import CPU
 from ._backends.metal import METAL
 from ._backends.registry import BACKENDS
-from ._selftest import plugin_report, report
+from ._selftest import report
 
 # A plugin's times are for comparing routes, so they must outweigh the launches.
 _PLUGIN_BATCHES = 8
@@ -45,9 +45,9 @@ def _main(arguments: Sequence[str]) -> int:
             failures += report.check_operations(chosen, batch)
     if METAL in usable and CPU in usable:
         failures += report.print_crossover()
-    plugins = [] if options.backend else plugin_report.find_plugins()
+    plugins = [] if options.backend else report.find_plugins()
     for plugin in plugins:
-        failures += plugin_report.check_plugin(plugin, _PLUGIN_BATCHES * options.batch)
+        failures += report.check_plugin(plugin, _PLUGIN_BATCHES * options.batch)
     names = ", ".join([*(backend.name for backend in usable), *(p.package for p in plugins)])
     print("\nFailures:" if failures else f"\nEvery check passed on {names}.")
     for failure in failures:

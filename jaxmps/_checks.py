@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._backends.choice import Request, requested_backend
-from ._plan.geometry.broadcast import MAX_BLOCKS, axis_blocks
+from ._plan.geometry.walk import MAX_BLOCKS, axis_blocks
 
 
 def _is_for_jax(leaf: object) -> bool:

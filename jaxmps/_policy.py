@@ -47,7 +47,13 @@ class Rules(NamedTuple):
 
 _ARITHMETIC = frozenset({"add", "subtract", "multiply", "divide"})
 _CHEAP_LOSSES = frozenset({"mean_absolute_error", "mean_squared_error", "hinge", "cosine_distance"})
-_LOSSES_CHEAP_ON_A_GPU = frozenset({"huber", "log", "categorical_cross_entropy", "kl_divergence"})
+_COSTLY_LOSSES = {
+    "sigmoid_cross_entropy",
+    "categorical_cross_entropy",
+    "huber",
+    "log",
+    "kl_divergence",
+}
 
 # Timed on x86-64, with AVX2 and with AVX-512.
 CPU_RULES = Rules(
@@ -66,7 +72,7 @@ CPU_RULES = Rules(
 )
 # Timed on an H100.
 CUDA_RULES = Rules(
-    left_to_xla=_ARITHMETIC | _CHEAP_LOSSES | _LOSSES_CHEAP_ON_A_GPU,
+    left_to_xla=_ARITHMETIC | _CHEAP_LOSSES | _COSTLY_LOSSES,
     many_items=2**10,
     item_elements=256,
     row_pixels=56,
@@ -189,7 +195,7 @@ def joins_items(shape: Sequence[int]) -> bool:
 
 
 def runs_as_rows(request: Request, images: int, pixels: int, is_contiguous: bool) -> bool:
-    """Whether an instance or group norm is faster as a layer norm. See _ops/norm/as_rows.py."""
+    """Whether an instance or group norm is faster as a layer norm."""
     if (rules := expected_rules(request)) is None or images < _FEWEST_ROW_IMAGES:
         return False
     return pixels <= (rules.row_pixels if is_contiguous else rules.transposed_row_pixels)

@@ -15,9 +15,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from . import _layers
 from ._checks import Checker
-from ._layers import call
 from ._ops.activation import Activation
 from ._ops.norm.channel_api import batch_norm, batch_norm_inference, group_norm
+from ._ops.norm.channel_spec import NormKeywords
 from ._ops.norm.moments import Moments
 from ._ops.norm.row_api import layer_norm, rms_norm
 
@@ -33,8 +33,8 @@ _NO_STATE = object()
 
 def _batch_of_one(
     check: Checker, x: ArrayLike, residual: ArrayLike | None, channels: int | None
-) -> call.Elements:
-    given = call.elements(check, x, residual, None)
+) -> _layers.Elements:
+    given = _layers.elements(check, x, residual, None)
     shape = given.x.shape
     if not shape or channels not in (None, shape[0]):
         raise check.value_error(
@@ -47,18 +47,12 @@ def _batch_of_one(
 def _keywords(
     check: Checker,
     layer: "BatchNorm | GroupNorm",
-    given: call.Elements,
+    given: _layers.Elements,
     *promoted: jax.Array | None,
-) -> call.NormKeywords:
-    return call.NormKeywords(
-        channel_axis=1,
-        epsilon=layer.eps,
-        activation=layer.activation,
-        residual=given.residual,
-        mask=None,
-        dtype=call.result_type(given.x, given.residual, *promoted),
-        backend=call.backend_for(check, layer.backend, given.x.ndim - 1),
-    )
+) -> NormKeywords:
+    dtype = _layers.result_type(given.x, given.residual, *promoted)
+    backend = _layers.backend_for(check, layer.backend, given.x.ndim - 1)
+    return NormKeywords(layer.eps, 1, layer.activation, given.residual, None, dtype, backend)
 
 
 class BatchNorm(eqx.nn.BatchNorm):
@@ -108,14 +102,14 @@ class BatchNorm(eqx.nn.BatchNorm):
         else:
             advice = f"Call it under jax.vmap(..., axis_name={self.axis_name!r}), or in inference."
             check.named_axes(self.axis_name, advice)
-            keywords = _keywords(check, self, given, *affine)
+            keywords = _keywords(check, self, given, *affine)._asdict()
             y, moments = batch_norm(given.x, *affine, axis_name=self.axis_name, **keywords)
             state = self._updated(state, moments)
             if self.mode == "batch":
                 return y[0], state
             statistics = self._running_statistics(state)
 
-        keywords = _keywords(check, self, given, *affine, *statistics)
+        keywords = _keywords(check, self, given, *affine, *statistics)._asdict()
         return batch_norm_inference(given.x, *affine, *statistics, **keywords)[0], state
 
     def _indices(self) -> tuple[eqx.nn.StateIndex, eqx.nn.StateIndex]:
@@ -138,7 +132,7 @@ class BatchNorm(eqx.nn.BatchNorm):
         has_elements = (moments.count > 0).any()
 
         def blend(old: jax.Array, new: jax.Array) -> jax.Array:
-            blended = call.blended(self.momentum, old, new, moments.count)
+            blended = _layers.blended(self.momentum, old, new, moments.count)
             if self.mode == "ema":
                 blended = jnp.where(progress & has_elements, new, blended)
             return blended.astype(old.dtype)
@@ -198,7 +192,7 @@ class GroupNorm(eqx.nn.GroupNorm):
         """Returns the result, or `(result, state)` if a state is passed."""
         check = Checker("equinox.GroupNorm")
         given = _batch_of_one(check, x, residual, None if self.weight is None else self.channels)
-        keywords = _keywords(check, self, given)
+        keywords = _keywords(check, self, given)._asdict()
         y = group_norm(given.x, self.weight, self.bias, num_groups=self.groups, **keywords)[0]
         return y if state is _NO_STATE else (y, state)
 

@@ -15,7 +15,6 @@ from jax.typing import ArrayLike
 
 from . import _layers
 from ._checks import Checker
-from ._layers import call
 from ._ops.activation import Activation
 from ._ops.axes import sorted_axes
 
@@ -30,10 +29,10 @@ _Layer: TypeAlias = "BatchNorm | InstanceNorm | GroupNorm | LayerNorm | RMSNorm"
 def _call(
     check: Checker,
     layer: _Layer,
-    given: call.Elements,
+    given: _layers.Elements,
     sizes: tuple[int, ...],
     axis_name: Hashable | None,
-) -> call.LayerCall:
+) -> _layers.LayerCall:
     """Declares the parameters in flax's order, so that each gets the same random key."""
     scale = bias = None
     if layer.use_scale:
@@ -42,8 +41,8 @@ def _call(
         bias = layer.param("bias", layer.bias_init, sizes, layer.param_dtype)
     dtype = layer.dtype
     if dtype is None:
-        dtype = call.result_type(given.x, given.residual, scale, bias)
-    return call.LayerCall(check, layer, given, scale, bias, dtype, axis_name)
+        dtype = _layers.result_type(given.x, given.residual, scale, bias)
+    return _layers.LayerCall(check, layer, given, scale, bias, dtype, axis_name)
 
 
 class BatchNorm(nn.BatchNorm):
@@ -66,8 +65,8 @@ class BatchNorm(nn.BatchNorm):
         frozen = nn.merge_param(
             "use_running_average", self.use_running_average, use_running_average
         )
-        given = call.elements(check, x, residual, mask)
-        features = call.batch_features(check, self.axis, given.x)
+        given = _layers.elements(check, x, residual, mask)
+        features = _layers.batch_features(check, self.axis, given.x)
         stored_dtype = jnp.float32 if self.force_float32_reductions else self.param_dtype
         mean = self.variable("batch_stats", "mean", jnp.zeros, features.sizes, stored_dtype)
         var = self.variable("batch_stats", "var", jnp.ones, features.sizes, stored_dtype)
@@ -80,9 +79,9 @@ class BatchNorm(nn.BatchNorm):
 
         y, moments = norm.batch_norm(features)
         if not self.is_initializing():
-            measured_dtype = call.result_type(given.x) if self.dtype is None else self.dtype
+            measured_dtype = _layers.result_type(given.x) if self.dtype is None else self.dtype
             for running, new in zip((mean, var), moments[:2], strict=True):
-                updated = call.blended(self.momentum, running.value, new, moments.count)
+                updated = _layers.blended(self.momentum, running.value, new, moments.count)
                 running.value = updated.astype(
                     jnp.result_type(running.value, measured_dtype, stored_dtype)
                 )
@@ -101,8 +100,8 @@ class InstanceNorm(nn.InstanceNorm):
     ) -> jax.Array:
         """Normalises each feature of each example by its own statistics."""
         check = Checker("linen.InstanceNorm")
-        given = call.elements(check, x, residual, mask)
-        features = call.instance_features(check, self.feature_axes, given.x)
+        given = _layers.elements(check, x, residual, mask)
+        features = _layers.instance_features(check, self.feature_axes, given.x)
         return _call(check, self, given, features.sizes, self.axis_name).instance_norm(features)
 
 
@@ -118,7 +117,7 @@ class GroupNorm(nn.GroupNorm):
     ) -> jax.Array:
         """Normalises each group of features of each example by its own statistics."""
         check = Checker("linen.GroupNorm")
-        given = call.elements(check, x, residual, mask)
+        given = _layers.elements(check, x, residual, mask)
         channels = given.x.shape[check.axis("the feature axis", -1, given.x.shape)]
         num_groups = _count_groups(check, self.num_groups, self.group_size, channels)
         norm = _call(check, self, given, (channels,), self.axis_name)
@@ -169,7 +168,7 @@ class RMSNorm(nn.RMSNorm):
 def _normalize_rows(
     check: Checker, layer: LayerNorm | RMSNorm, x: ArrayLike, mask: ArrayLike | None
 ) -> jax.Array:
-    given = call.elements(check, x, None, mask)
+    given = _layers.elements(check, x, None, mask)
     shape = given.x.shape
     sizes = tuple(shape[i] for i in sorted_axes(check, "feature_axes", layer.feature_axes, shape))
     norm = _call(check, layer, given, sizes, layer.axis_name)

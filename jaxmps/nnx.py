@@ -15,7 +15,6 @@ from jax.typing import ArrayLike
 
 from . import _layers
 from ._checks import Checker
-from ._layers import call
 from ._ops.activation import Activation
 
 with _layers.requires("flax", __name__):
@@ -46,8 +45,8 @@ class _FusedNorm(nnx.Module):
 
 
 def _call(
-    layer: _Layer, given: call.Elements, *statistics: nnx.Variable[jax.Array]
-) -> tuple[call.LayerCall, list[jax.Array]]:
+    layer: _Layer, given: _layers.Elements, *statistics: nnx.Variable[jax.Array]
+) -> tuple[_layers.LayerCall, list[jax.Array]]:
     """Reads the layer's variables. Returns the call, and the values of the statistics."""
     parameters = (layer.scale,) if isinstance(layer, RMSNorm) else (layer.scale, layer.bias)
     arrays = (given.x, *(None if v is None else v[...] for v in (*statistics, *parameters)))
@@ -59,9 +58,11 @@ def _call(
     x, *values, scale, bias = cast(tuple[jax.Array, ...], arrays)
     dtype = layer.dtype
     if dtype is None:
-        dtype = call.result_type(x, given.residual, scale, bias, *(() if is_custom else values))
+        dtype = _layers.result_type(x, given.residual, scale, bias, *(() if is_custom else values))
     given = given._replace(x=x)
-    return call.LayerCall(layer._check, layer, given, scale, bias, dtype, layer.axis_name), values
+    return _layers.LayerCall(
+        layer._check, layer, given, scale, bias, dtype, layer.axis_name
+    ), values
 
 
 class BatchNorm(_FusedNorm, nnx.BatchNorm):
@@ -84,8 +85,8 @@ class BatchNorm(_FusedNorm, nnx.BatchNorm):
                 "use_running_average is None. Pass it to the constructor or the call, or set it "
                 "with train(), eval() or nnx.view."
             )
-        given = call.elements(self._check, x, residual, mask)
-        features = call.batch_features(self._check, self.axis, given.x)
+        given = _layers.elements(self._check, x, residual, mask)
+        features = _layers.batch_features(self._check, self.axis, given.x)
         if features.sizes != (self.num_features,):
             raise self._check.value_error(
                 f"x must have num_features={self.num_features} along axis={self.axis}; got shape "
@@ -97,7 +98,7 @@ class BatchNorm(_FusedNorm, nnx.BatchNorm):
 
         y, moments = norm.batch_norm(features)
         for running, new in zip((self.mean, self.var), moments[:2], strict=True):
-            updated = call.blended(self.momentum, running[...], new, moments.count)
+            updated = _layers.blended(self.momentum, running[...], new, moments.count)
             running[...] = lax.stop_gradient(updated)
         return y
 
@@ -111,8 +112,8 @@ class InstanceNorm(_FusedNorm, nnx.InstanceNorm):
         self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
     ) -> jax.Array:
         """Normalises each feature of each example by its own statistics."""
-        given = call.elements(self._check, x, residual, mask)
-        features = call.instance_features(self._check, self.feature_axes, given.x)
+        given = _layers.elements(self._check, x, residual, mask)
+        features = _layers.instance_features(self._check, self.feature_axes, given.x)
         return _call(self, given)[0].instance_norm(features)
 
 
@@ -138,7 +139,7 @@ class GroupNorm(_FusedNorm, nnx.GroupNorm):
         self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: ArrayLike | None = None
     ) -> jax.Array:
         """Normalises each group of features of each example by its own statistics."""
-        given = call.elements(self._check, x, residual, mask)
+        given = _layers.elements(self._check, x, residual, mask)
         channels = self.num_groups * self.group_size
         if given.x.shape[-1:] != (channels,):
             raise self._check.value_error(
@@ -155,7 +156,7 @@ class LayerNorm(_FusedNorm, nnx.LayerNorm):
 
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
         """Normalises x by its mean and variance over the reduction axes."""
-        norm, _ = _call(self, call.elements(self._check, x, None, mask))
+        norm, _ = _call(self, _layers.elements(self._check, x, None, mask))
         return norm.row_norm(self.reduction_axes, self.feature_axes, centred=True)
 
 
@@ -166,5 +167,5 @@ class RMSNorm(_FusedNorm, nnx.RMSNorm):
 
     def __call__(self, x: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
         """Divides x by its root mean square over the reduction axes."""
-        norm, _ = _call(self, call.elements(self._check, x, None, mask))
+        norm, _ = _call(self, _layers.elements(self._check, x, None, mask))
         return norm.row_norm(self.reduction_axes, self.feature_axes, centred=False)

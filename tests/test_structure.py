@@ -102,7 +102,7 @@ def users_of(*prefixes):
 
 
 def test_who_may_use_which_part_of_jax():
-    assert users_of("jax.interpreters", "jax.extend") == {"_jax", "_accelerate"}
+    assert users_of("jax.interpreters", "jax.extend") == {"_jax", "_user_kernels", "_accelerate"}
     assert users_of("jax._src") == set()
     assert users_of("jax", "jaxlib").isdisjoint({"_plan", "_msl"})
 

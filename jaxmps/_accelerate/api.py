@@ -15,12 +15,19 @@ from jax import lax
 
 from .._checks import Checker
 from .._policy import Rules, expected_rules
-from .arguments import CallResults, PackedCall, PureCall, Static, trace
+from .arguments import (
+    CallResults,
+    NotCacheableError,
+    PackedCall,
+    PureCall,
+    Static,
+    snapshot_of_function,
+    trace,
+)
 from .mutations import CallParts, Function
 from .nnx_state import is_nnx_object, update_context
 from .report import table
 from .search import Search
-from .snapshots import NotCacheableError, snapshot_of_function
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

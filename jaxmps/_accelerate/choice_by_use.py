@@ -24,9 +24,9 @@ from jax.core import AbstractValue, ShapedArray
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from .._jax.lowering import automatic_devices
 from .._jax.primitive import Axis, Lowered, operand_types, refuse_jet
 from .._jax.sharding import mesh_of, shard_count
+from .._jax.stages import automatic_devices
 
 _Arrays = Sequence[jax.Array]
 Version = Callable[..., _Arrays]

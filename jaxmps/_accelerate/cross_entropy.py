@@ -11,17 +11,14 @@ import numpy as np
 from jax import lax
 
 from .._backends.choice import requested_backend
-from .._ops.loss.arguments import as_int32
+from .._ops.loss.arguments import EntropyCall, as_int32
 from .._ops.loss.class_shards import keeps_any_split
 from .._ops.loss.cross_entropy import parsed_cross_entropy
-from .._ops.loss.entropy import EntropyCall
 from .._ops.loss.spec import SOFTMAX, LossInputs, LossSpec
-from .digits import Axes, Digit, row_major, size_of
 from .graph import Arrays, JaxprNode, JaxprValue
 from .patterns import Match, Pattern, Use, either, label, matches
-from .properties import Property, arithmetic_type
-from .sites import Operand, Site, described, nodes_between
-from .views import Access, Chain, is_float
+from .sites import Operand, Property, Site, arithmetic_type, described, nodes_between
+from .views import Access, Axes, Chain, Digit, is_float, row_major, size_of
 
 Array = jax.Array
 

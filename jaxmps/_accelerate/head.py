@@ -13,13 +13,21 @@ from .._jax.sharding import vary_together
 from .._ops.loss.head_api import parsed_head
 from .._ops.loss.head_spec import HeadInputs, Precision
 from .cross_entropy import LossSite
-from .digits import Arrangement, Axes, Digit, flat_index, row_major
 from .graph import Arrays, JaxprNode, JaxprValue
 from .patterns import Match, either, label, matches
-from .properties import Property
 from .replay import bind, cast_like
-from .sites import Operand, Site, described, nodes_between
-from .views import Access, is_cast, is_float, is_view
+from .sites import Operand, Property, Site, described, nodes_between
+from .views import (
+    Access,
+    Arrangement,
+    Axes,
+    Digit,
+    flat_index,
+    is_cast,
+    is_float,
+    is_view,
+    row_major,
+)
 
 Array = jax.Array
 

@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .digits import size_of
 from .graph import JaxprNode, JaxprValue, in_order
 from .norm_site import SHIFTS, NormSite
 from .patterns import Match, Pattern, either, gelu, label, matches, relu, relu6
 from .sites import nodes_between
 from .terms import ELEMENTWISE, SUMS
-from .views import Access, Chain, chain, is_cast, is_float, is_view, rounds, source
+from .views import Access, Chain, chain, is_cast, is_float, is_view, rounds, size_of, source
 
 Array = jax.Array
 

@@ -18,10 +18,9 @@ from typing import NamedTuple
 import jax
 from jax.extend.core import Primitive
 
-from .digits import Digit, Digits, flat_index, size_of, split_at
 from .graph import JaxprGraph, JaxprValue
 from .terms import COMMUTATIVE, Factor, Reduction, factors, holds, terms
-from .views import Access, Chain, chain
+from .views import Access, Chain, Digit, Digits, chain, flat_index, size_of, split_at
 
 Pattern = Callable[..., jax.Array]
 

@@ -12,9 +12,8 @@ from typing import NamedTuple
 import jax
 from jax import lax
 
-from .digits import Digit, Digits, flat_index, row_major
 from .graph import PSUMS, JaxprNode, JaxprValue, Number, rounded
-from .views import Access, chain
+from .views import Access, Digit, Digits, chain, flat_index, row_major
 
 ELEMENTWISE = {
     *("abs", "add", "convert_element_type", "div", "eq", "erf", "erfc", "exp", "ge", "gelu"),

@@ -10,8 +10,8 @@ import jax
 
 from . import first_use
 from .backend import REFERENCE, ArrayTypes, Backend, CompileError, Reference
-from .cpu import CPU
 from .cuda import CUDA
+from .host import CPU
 from .metal import METAL
 from .mps import MPS
 from .registry import BACKENDS

@@ -14,8 +14,7 @@ import jax
 from .._msl.params import encode_params
 from .._msl.translate import Language
 from .._msl.variants import Layout, Variant
-from .._plan.device import ANY_NVIDIA_GPU, nvidia_gpu
-from .._plan.geometry.setting import SIMD_WIDTH
+from .._plan.device import ANY_NVIDIA_GPU, SIMD_WIDTH, nvidia_gpu
 from .._plan.plan import Launch, Plan
 from .._runtime.encoding import encode
 from .._runtime.native import extension

@@ -9,7 +9,6 @@ from .._msl.installed import COMPAT, SOURCES
 from .._msl.translate import translate
 from .._plan.plan import Plan
 from .._runtime.encoding import encode, text_records
-from .._runtime.host_compiler import compile_library
 from .._runtime.native import extension
 from .backend import Backend, CallSite
 
@@ -46,10 +45,3 @@ class GpuBackend(FfiBackend):
 
     def load(self, source_id: str, text: str, purpose: str = "") -> None:
         extension.register_source(self.name, source_id, text)
-
-
-class HostBackend(FfiBackend):
-    """Runs libraries that a C++ compiler made. Those of the built-in kernels come with jaxmps."""
-
-    def load(self, source_id: str, text: str, purpose: str) -> None:
-        extension.load_host_kernels(self.name, str(compile_library(text, purpose)))

@@ -4,11 +4,10 @@ from .._msl.translate import Language, host_macros
 from .._runtime.encoding import exported_text
 from .._runtime.native import extension
 from .backend import Backend
-from .cpu import CPU
 from .cuda import CUDA
+from .host import CPU, SIMULATOR
 from .metal import METAL
 from .mps import MPS
-from .simulator import SIMULATOR
 
 BACKENDS: dict[str, Backend] = {b.name: b for b in (CPU, SIMULATOR, METAL, MPS, CUDA)}
 

@@ -19,12 +19,21 @@ from jax.interpreters import ad
 
 from .._backends.choice import Request
 from .arrays import summed_to
-from .lowering import lower_stage
 from .operation import Inputs, Operation, Outputs, Saved
 from .partition import batch_spec, item_types
 from .primitive import batch_shape, batched_primitive, lower_by_platform, result_type
 from .sharding import call_with_auto_axes, sharded_like, spec_of, vary_together
-from .stages import Backward, Forward, Stage, StageCall, Tangent, only_where, overlay, structure_of
+from .stages import (
+    Backward,
+    Forward,
+    Stage,
+    StageCall,
+    Tangent,
+    lower_stage,
+    only_where,
+    overlay,
+    structure_of,
+)
 from .workarounds import show_to_checkify
 
 _Tangents = Sequence[jax.Array | ad.Zero]

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from .arrays import is_static, summed_to
-from .target import Target, require_static
+from .operation import Target, require_static
 from .workarounds import uses_shardy
 
 _Operands = TypeVar("_Operands")

@@ -49,15 +49,6 @@ def _evaluate(coefficient: jax.Array, value: jax.Array, either: bool) -> list[ja
     return [jnp.where(decisive == 0, 0, coefficient * value)]
 
 
-def _evaluate_on_gpu(coefficient: jax.Array, value: jax.Array, either: bool) -> list[jax.Array]:
-    """Compares neither factor by itself, as both may be broadcasts. That would slow a CPU."""
-    if not either:
-        return _evaluate(coefficient, value, either)
-    product = coefficient * value
-    first, second = (jnp.where(product == product, 1, x) == 0 for x in (coefficient, value))
-    return [jnp.where(first | second, 0, product)]
-
-
 def _jvp(
     primals: Sequence[jax.Array], tangents: Sequence[jax.Array | ad.Zero], either: bool
 ) -> tuple[list[jax.Array], list[jax.Array]]:
@@ -84,7 +75,6 @@ define_batching(
     ),
 )
 mlir.register_lowering(_times_p, mlir.lower_fun(_evaluate))
-mlir.register_lowering(_times_p, mlir.lower_fun(_evaluate_on_gpu), platform="cuda")
 
 
 def with_derivatives(formula: Callable[..., Sequence[ArrayLike]], *args: jax.Array) -> jax.Array:

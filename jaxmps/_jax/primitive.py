@@ -1,4 +1,4 @@
-"""What jaxmps's JAX primitives have in common."""
+"""What jaxmps's JAX primitives have in common, and how they behave under vmap."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -168,3 +168,39 @@ def map_items(function: Callable[..., _Result], operands: Sequence[jax.Array]) -
     axes = [0 if operand.shape[0] == size else None for operand in operands]
     given = [x.squeeze(0) if axis is None else x for x, axis in zip(operands, axes, strict=True)]
     return jax.vmap(function, axes)(*given)
+
+
+_Reduce = Callable[..., Sequence[jax.Array]]
+
+_reduce_p = new_primitive("jaxmps_reduce_over")
+_reduce_p.def_abstract_eval(lambda *operands, **_: operands)
+
+
+def reduce_over(axis_name: Hashable, function: _Reduce, *arrays: jax.Array) -> list[jax.Array]:
+    """`function` removes the arrays' axis 0, and must allow for more axes after it.
+
+    This has no derivative.
+    """
+    return _reduce_p.bind(*arrays, axis_name=axis_name, function=function)
+
+
+def _batch_reduce(
+    axis: Axis,
+    operands: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    axis_name: Hashable,
+    function: _Reduce,
+) -> tuple[Sequence[jax.Array], list[int | None]]:
+    unmapped: list[int | None] = [None] * len(operands)
+    if axis.name != axis_name and list(dims) == unmapped:
+        return reduce_over(axis_name, function, *operands), unmapped
+    stacked = [
+        jnp.broadcast_to(x, (axis.size, *x.shape)) if dim is None else jnp.moveaxis(x, dim, 0)
+        for x, dim in zip(operands, dims, strict=True)
+    ]
+    if axis.name == axis_name:
+        return function(*stacked), unmapped
+    return reduce_over(axis_name, function, *stacked), [0] * len(operands)
+
+
+batching.fancy_primitive_batchers[_reduce_p] = _batch_reduce

@@ -15,11 +15,10 @@ from .._backends.choice import Request
 from .._checks import FLOAT_TYPES, Checker, compute_dtype, with_rank_of
 from .._jax.arrays import present
 from .._jax.derivatives import apply
-from .._jax.operation import Gradients, Operation
+from .._jax.operation import Gradients, Operation, Target
 from .._jax.partition import Partition, Split
 from .._jax.pointwise import with_derivatives, with_slopes
 from .._jax.sharding import names_in, spec_of, without
-from .._jax.target import Target
 from .._jax.workarounds import simplification_barrier
 from .elementwise import Formula, Operands, Result, evaluate
 

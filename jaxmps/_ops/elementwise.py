@@ -8,14 +8,13 @@ import jax
 import numpy as np
 
 from .._jax.call import Call
+from .._jax.operation import Target
 from .._jax.pieces import Pieces, up_to_last_cut
-from .._jax.target import Target
 from .._msl.params import Value
 from .._plan.builder import PlanBuilder, dtype_option
 from .._plan.common_launches import launch_sums
-from .._plan.geometry import broadcast
 from .._plan.geometry.choice import choose_walk, pack_size_for
-from .._plan.geometry.walk import Extent, Purpose
+from .._plan.geometry.walk import Extent, Purpose, axis_blocks, describe_broadcast, summing_extent
 from .._plan.plan import Buffer
 
 _NEUTRAL_CONSTANTS = dict(primary_scale=1, secondary_scale=1, minimum=math.nan, maximum=math.nan)
@@ -56,7 +55,7 @@ def _launch(
     size = math.prod(full)
     summed = [buffer for _, buffer in outputs if buffer.size != size]
     large = [b for b in [*operands, *(b for _, b in outputs)] if b is not None and b.size == size]
-    extent = broadcast.summing_extent(summed[0].shape, full) if summed else Extent(1, 1, size)
+    extent = summing_extent(summed[0].shape, full) if summed else Extent(1, 1, size)
     purpose = Purpose.REDUCE if summed else Purpose.MAP
     walk = choose_walk(plan.setting, extent, pack_size_for(large), purpose)
     partials = {b: plan.scratch(f"{b.name}_partials", walk.partials_shape) for b in summed}
@@ -66,7 +65,7 @@ def _launch(
     params: dict[str, Value] = dict(options=options, walk=walk.params, constants=constants)
     buffers = operands._asdict()
     for name, operand in operands._asdict().items():
-        broadcast_kind, params[name] = broadcast.describe(operand, full, walk.variant)
+        broadcast_kind, params[name] = describe_broadcast(operand, full, walk.variant)
         options[name] = dict(dtype=dtype_option(operand), broadcast_kind=broadcast_kind)
     for side, (quantity, buffer) in zip(("left", "right"), outputs, strict=False):
         dtype = dtype_option(None if buffer in partials else buffer)
@@ -80,7 +79,7 @@ def _launch(
         return
     for buffer in summed:
         # Broadcast axes remain further out: what is summed so far is a smaller array to sum.
-        blocks = broadcast.axis_blocks(buffer.shape, full)
+        blocks = axis_blocks(buffer.shape, full)
         outer = blocks[2 if blocks[0][0] else 3 :][::-1]
         rest = plan.scratch(f"{buffer.name}_rest", [*(n for _, n in outer), extent.planes])
         launch_sums(plan, [(partials[buffer], rest)])

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from .._msl.installed import SOURCE_OF_KERNEL
 from .._msl.params import Fields
 from .._msl.source import Source
-from .geometry.setting import Setting
+from .device import Setting
 from .plan import Buffer, Grid, Launch, Params, Plan, Role, UserKernel
 
 _MAX_THREADGROUPS = 2**31 - 1

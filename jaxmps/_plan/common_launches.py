@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from .._msl.params import Fields
 from .._msl.variants import Layout
 from .builder import PlanBuilder, dtype_option
+from .device import Setting, ceil_div, power_of_two_above
 from .geometry import cpu
-from .geometry.setting import Setting, ceil_div, power_of_two_above
 from .plan import Buffer, Grid
 
 _PARTIALS_PER_THREAD = 4

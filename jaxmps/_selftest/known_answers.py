@@ -9,7 +9,7 @@ from .._backends.backend import REFERENCE, Backend, CompileError
 from .._backends.metal import METAL
 from .._backends.mps import MPS
 from .._ops.norm.row_api import layer_norm, rms_norm
-from .._ops.norm.row_plugin import fused_norm
+from .._ops.norm.row_reference import fused_norm
 from . import crossover
 from .cases import Case, first_use_cases
 from .trial import Trial

@@ -1,30 +1,38 @@
-"""One call of a user's kernel, and the plan that it lowers to."""
+"""One call of a user's kernel: its JAX primitive, and the plan that it lowers to."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.interpreters import ad, mlir
 
-from .._backends.backend import Backend
-from .._backends.choice import Request, usable_backends
+from .._backends.backend import Backend, CompileError
+from .._backends.choice import Request, lower_on_backend, usable_backends, user_kernel_backend
+from .._jax import primitive
 from .._jax.call import Call
-from .._jax.opaque import OpaqueCall
-from .._jax.target import Target
+from .._jax.operation import Target
+from .._jax.primitive import Lowered, new_primitive, operand_types, result_type
+from .._jax.workarounds import show_to_checkify
 from .._msl.params import Value
 from .._plan.builder import PlanBuilder
 from .._plan.common_launches import add_fill
-from .._plan.geometry.user_kernels import user_grid
-from .._plan.plan import Buffer, UserKernel
+from .._plan.device import ceil_div
+from .._plan.plan import Buffer, Grid, UserKernel
 from .definition import Definition, Size
-from .loader import compile_error, load
+from .entries import compile_error, load
 from .source import VARIANT, source_of
+
+# What one thread of an unknown kernel is taken to cost, in elements visited.
+_COST_PER_THREAD = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class KernelCall(OpaqueCall):
+class KernelCall:
     encoded_definition: str
     output_shapes: tuple[Size, ...]
     grid: Size
@@ -47,6 +55,10 @@ class KernelCall(OpaqueCall):
         pairs = zip(self.definition.outputs, self.output_shapes, strict=True)
         return [jax.ShapeDtypeStruct(shape, jnp.dtype(output.dtype)) for output, shape in pairs]
 
+    def __call__(self, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        # JAX takes a call's device and mesh from its operands, so it needs at least one.
+        return show_to_checkify(_kernel_p.bind(*(inputs or [jnp.zeros((), jnp.uint8)]), call=self))
+
     def run(self, backend: Backend, *operands: jax.Array) -> list[jax.Array]:
         definition = self.definition
         load(backend, self.encoded_definition)
@@ -67,22 +79,6 @@ class KernelCall(OpaqueCall):
             call.keep(call.operand("unused", operands[0]))
         return call.run(outputs)
 
-    def no_backend_error(self) -> Exception:
-        usable = [backend.name for backend in usable_backends()]
-        return ValueError(
-            f"jaxmps.metal_kernel: {self.title} has no reference backend, and runs only on a CPU "
-            f"device, an NVIDIA GPU or jax-mps's device. The backends for it here are {usable}."
-        )
-
-    def no_derivative_error(self) -> Exception:
-        return TypeError(
-            f"jaxmps.metal_kernel: {self.title} has no derivative of its own. Give it one with "
-            "jax.custom_vjp or jax.custom_jvp, or use jax.lax.stop_gradient on its inputs."
-        )
-
-    def compile_error(self, backend: Backend, log: str) -> Exception:
-        return compile_error(self.definition, backend, log)
-
 
 def _metadata(name: str, shape: Sequence[int]) -> dict[str, Value]:
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
@@ -99,7 +95,9 @@ def add_launch(
     """Adds the kernel to the plan. `grid` counts threads, and is at least one `threadgroup`."""
     source = source_of(definition.encoded)
     elements = sum(buffer.size for buffer in buffers.values())
-    flat_grid, threadgroups = user_grid(VARIANT, grid, threadgroup, elements)
+    threadgroups = [*map(ceil_div, grid, threadgroup)]
+    cost = max(_COST_PER_THREAD * math.prod(grid), elements)
+    flat_grid = Grid(VARIANT, math.prod(threadgroups), math.prod(threadgroup), cost)
     known = {k: v for name, b in buffers.items() for k, v in _metadata(name, b.shape).items()}
     params = {field.name: known[field.name] for field in source.metadata}
     params |= dict(
@@ -108,3 +106,50 @@ def add_launch(
     fast_math = definition.math_mode == "fast"
     user = UserKernel(grid, threadgroup, definition.encoded, fast_math, source.is_order_dependent)
     plan.launch_from(source, source.name, flat_grid, params, buffers, user_kernel=user)
+
+
+_kernel_p = new_primitive("jaxmps_metal_kernel", lambda *_, call: call.title)
+
+
+@_kernel_p.def_abstract_eval
+def _result_types(*operands: ShapedArray, call: KernelCall) -> list[ShapedArray]:
+    return [result_type(operands, result.shape, result.dtype) for result in call.result_types()]
+
+
+def _batch(
+    operands: Sequence[jax.Array], axes: Sequence[int | None], call: KernelCall
+) -> list[jax.Array]:
+    """One launch per element, so that mapped arrays stay aligned and the others are shared."""
+    mapped = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}
+    return jax.lax.map(lambda one: call([one.get(i, x) for i, x in enumerate(operands)]), mapped)
+
+
+def _refuse_derivative(*_: Sequence[jax.Array], call: KernelCall) -> NoReturn:
+    raise TypeError(
+        f"jaxmps.metal_kernel: {call.title} has no derivative of its own. Give it one with "
+        "jax.custom_vjp or jax.custom_jvp, or use jax.lax.stop_gradient on its inputs."
+    )
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value, call: KernelCall, platform: str | None
+) -> Lowered:
+    def lower(backend: Backend) -> Lowered:
+        return mlir.lower_fun(functools.partial(call.run, backend))(ctx, *operands)
+
+    backend = user_kernel_backend(call.request, platform, [*operand_types(ctx), *ctx.avals_out])
+    if backend is None:
+        usable = [backend.name for backend in usable_backends()]
+        raise ValueError(
+            f"jaxmps.metal_kernel: {call.title} has no reference backend, and runs only on a CPU "
+            f"device, an NVIDIA GPU or jax-mps's device. The backends for it here are {usable}."
+        )
+    try:
+        return lower_on_backend(call.title, backend, call.request, lower)
+    except CompileError as refusal:
+        raise compile_error(call.definition, backend, refusal.reason) from None
+
+
+primitive.define_batching(_kernel_p, _batch)
+ad.primitive_jvps[_kernel_p] = _refuse_derivative
+primitive.lower_by_platform(_kernel_p, _lower)

@@ -26,7 +26,7 @@ from .._ops.norm.channel_operations import (
     NormalizeImage,
 )
 from .._ops.norm.channel_reference import deviation_of
-from .._ops.norm.channel_spec import NormInputs, NormSpec, ReluMask, count_type, parse
+from .._ops.norm.channel_spec import NormInputs, NormKeywords, NormSpec, ReluMask, count_type, parse
 from .._ops.norm.moments import Moments, reported
 from ._norm_kernel import NormKernel
 
@@ -46,19 +46,12 @@ def prepare(
     kernel: NormKernel,
     x: jax.Array,
     groups: int | None = None,
-    **statistics: object,
+    **statistics: jax.Array,
 ) -> tuple[Setup, NormInputs]:
     """Parses the arguments. With `groups` each image is normalised separately."""
+    keywords = NormKeywords(kernel.epsilon, -1, getattr(kernel, "activation", None))
     spec, inputs = parse(
-        check,
-        x,
-        dict(gamma=kernel.gamma, beta=kernel.beta, **statistics),
-        epsilon=kernel.epsilon,
-        channel_axis=-1,
-        activation=getattr(kernel, "activation", None),
-        residual=None,
-        mask=None,
-        dtype=None,
+        check, x, dict(gamma=kernel.gamma, beta=kernel.beta, **statistics), keywords
     )
     elements = math.prod(x.shape[:-1])
     if groups is not None:

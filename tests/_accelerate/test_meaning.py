@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 from meshes import make_mesh
 
 import jaxmps
-from jaxmps._accelerate.properties import Property
+from jaxmps._accelerate.sites import Property
 
 by_indices = optax.softmax_cross_entropy_with_integer_labels
 HEAD, CLASSES = "linear_cross_entropy", 7

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 from harness import assert_close, normal, on, run, wide
 
+from jaxmps._backends.host import SIMULATOR
 from jaxmps._backends.registry import BACKENDS
-from jaxmps._backends.simulator import SIMULATOR
 from jaxmps._jax.call import Call
-from jaxmps._jax.target import Target
+from jaxmps._jax.operation import Target
 from jaxmps._ops.elementwise import Formula, Operands, launch_formula
 from jaxmps._user_kernels.call import add_launch
 from jaxmps._user_kernels.definition import Definition, Input, Output
-from jaxmps._user_kernels.loader import load
+from jaxmps._user_kernels.entries import load
 
 
 def scale_in_place(backend):

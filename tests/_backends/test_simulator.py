@@ -10,12 +10,12 @@ from apple.representative import CASES
 from cases import SOFTMAX, check_loss, check_norm
 
 import jaxmps
-from jaxmps._backends.simulator import SIMULATOR
+from jaxmps._backends.host import SIMULATOR
 from jaxmps._jax.call import Call
-from jaxmps._jax.target import Target
+from jaxmps._jax.operation import Target
 from jaxmps._user_kernels.call import add_launch
 from jaxmps._user_kernels.definition import Definition, Input, Output
-from jaxmps._user_kernels.loader import load
+from jaxmps._user_kernels.entries import load
 
 X = np.arange(70, dtype=np.float32) ** 2
 

@@ -98,7 +98,7 @@ def test_checkify_sees_a_kernels_nan():
 def test_checkify_sees_a_bad_class_index():
     arguments = np.zeros((2, 3), np.float32), np.int32([0, 3])
     reported = is_reported(jaxmps.cross_entropy, checkify.index_checks, *arguments)
-    assert_needed(reported, without("_ops.loss.entropy.checked_indices"))
+    assert_needed(reported, without("_ops.loss.arguments.checked_indices"))
 
 
 def test_cost_analysis_sees_a_kernels_work():
@@ -106,7 +106,7 @@ def test_cost_analysis_sees_a_kernels_work():
         x = np.ones((64, 64), np.float32)
         return jax.jit(lambda x: jaxmps.layer_norm(x)).lower(x).cost_analysis()["flops"] > x.size
 
-    assert_needed(is_counted, without("_jax.lowering.declare_cost"))
+    assert_needed(is_counted, without("_jax.stages.declare_cost"))
 
 
 def gathers(function, *arguments):
@@ -121,7 +121,7 @@ def test_the_sharding_rule_keeps_a_batch_split(rng):
     def no_batch_axes(operands, results, batch):
         return rule(operands, results, ())
 
-    switched_off = without("_jax.custom_call.sharding_rule", no_batch_axes)
+    switched_off = without("_jax.call.sharding_rule", no_batch_axes)
     assert_needed(lambda: not gathers(jaxmps.layer_norm, x), switched_off)
 
 
@@ -133,4 +133,4 @@ def test_keeping_a_block_whole_survives_an_uneven_split(rng):
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             return np.isfinite(norm(x)).all()
 
-    assert_needed(runs, without("_jax.custom_call.keep_whole"))
+    assert_needed(runs, without("_jax.call.keep_whole"))

@@ -21,8 +21,7 @@ from plans import assert_regime, launches_of, with_gradient
 
 import jaxmps
 from jaxmps._backends.cuda import Cuda
-from jaxmps._plan.device import ANY_NVIDIA_GPU, APPLE_GPU, NVIDIA_GPU, nvidia_gpu
-from jaxmps._plan.geometry.setting import Setting
+from jaxmps._plan.device import ANY_NVIDIA_GPU, APPLE_GPU, NVIDIA_GPU, Setting, nvidia_gpu
 from jaxmps._plan.geometry.tile_choice import choose_tiling
 from jaxmps._plan.geometry.tiles import Load, tilings
 from jaxmps._plan.geometry.walk import Extent

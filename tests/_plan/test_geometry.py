@@ -11,12 +11,10 @@ from hypothesis import strategies as st
 
 from jaxmps._msl.variants import VARIANTS, Layout
 from jaxmps._plan.common_launches import gather
-from jaxmps._plan.device import APPLE_GPU, CPU, NVIDIA_GPU, Device
-from jaxmps._plan.geometry.broadcast import axis_blocks, summing_extent
+from jaxmps._plan.device import APPLE_GPU, CPU, NVIDIA_GPU, REDUCED_REALS, Device, Setting
 from jaxmps._plan.geometry.choice import choose_walk, whole_plane_walk
 from jaxmps._plan.geometry.classes import ClassGeometry, Regime
-from jaxmps._plan.geometry.setting import REDUCED_REALS, Setting
-from jaxmps._plan.geometry.walk import MAX_CHAIN, Extent, Purpose
+from jaxmps._plan.geometry.walk import MAX_CHAIN, Extent, Purpose, axis_blocks, summing_extent
 
 FLOAT = np.dtype("float32")
 DEVICES = [NVIDIA_GPU, *SIMULATED.values()]

@@ -7,7 +7,7 @@ import pytest
 from _user_kernels.kernels import Case, f32
 from _user_kernels.test_kernels import program_text
 from jaxmps._runtime.native import extension
-from jaxmps._user_kernels.library import library_text
+from jaxmps._user_kernels.source import library_text
 
 X = np.random.default_rng(3).normal(size=(2, 2)).astype(np.float32)
 

@@ -18,7 +18,7 @@ from harness import assert_close, normal, value_and_vjp, wide
 
 import jaxmps
 from apple import mock_plugin, representative
-from jaxmps._selftest import cases, plugin_report, report
+from jaxmps._selftest import cases, report
 
 LayerNorm = functools.partial(oracle.RowNorm, centred=True)
 OWN_NORMS = {f"mps.{norm}_norm{way}" for norm in ("layer", "rms") for way in ("", "_bwd")}
@@ -187,7 +187,7 @@ def test_accelerate(install, rng, has_call):
 )
 def test_the_report(install, monkeypatch, capsys, behaviour, status, sentence):
     install(**behaviour)
-    for module in report, plugin_report:
+    for module in report, report:
         monkeypatch.setattr(module, "all_cases", lambda batch: cases.all_cases(1)[2:3])
     monkeypatch.setattr(report, "_SECONDS_OF_TIMING", 1e-9)
     monkeypatch.setattr(sys, "argv", ["jaxmps"])

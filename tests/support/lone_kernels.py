@@ -14,7 +14,7 @@ from plans import plans_of, regimes
 import jaxmps
 from jaxmps._backends.cuda import CUDA
 from jaxmps._jax.call import run_plan
-from jaxmps._jax.target import Target
+from jaxmps._jax.operation import Target
 from jaxmps._plan.device import NVIDIA_GPU
 from jaxmps._selftest.cases import Case, all_cases
 

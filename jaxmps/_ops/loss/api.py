@@ -45,7 +45,7 @@ def _weights(
 ) -> dict[str, jax.Array]:
     if weights is None:
         return {}
-    array = arguments.weights(check, "weights", weights)
+    array = arguments.weight_array(check, "weights", weights)
     if kind == SOFTMAX and array.ndim == len(shape):
         return {
             "class_weights": check.broadcasts("weights", array, shape, "the predictions' shape")
@@ -60,7 +60,7 @@ def _options(check: Checker, kind: str, given: _KindOptions) -> _KindOptions:
     options = _KindOptions(
         channel_axis=check.integer("channel_axis", given.channel_axis),
         label_smoothing=check.number("label_smoothing", given.label_smoothing, 0, 1),
-        ignore_index=arguments.ignore_index(check, given.ignore_index),
+        ignore_index=arguments.parse_ignore_index(check, given.ignore_index),
         epsilon=check.number("epsilon", given.epsilon, low=0),
         delta=check.number("delta", given.delta, low=0),
     )

@@ -16,11 +16,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..._jax.arrays import required, summed_to
+from ..._jax.operation import Target
 from ..._jax.pointwise import pointwise, times
 from ..._jax.sharding import Names, take
-from ..._jax.target import Target
 from ..._policy import FEWEST_SLICE_CLASSES
-from . import positions, reference
+from . import launches, reference
 from .spec import SOFTMAX, LossInputs, LossOutputs, LossSpec, SoftmaxSaved, Targets, has_indices
 
 # A shorter slice is worth keeping apart only in logits of up to this many elements.
@@ -143,7 +143,7 @@ def keeps_any_split(shape: tuple[int, ...], devices: int) -> bool:
     The classes are last. With fewer, the slices or the pieces of the positions would be too short.
     """
     return shape[-1] % devices == 0 and shape[-1] >= max(
-        FEWEST_SLICE_CLASSES * devices, positions.LONG_ROW
+        FEWEST_SLICE_CLASSES * devices, launches.LONG_ROW
     )
 
 
@@ -217,10 +217,10 @@ class Slices:
         elif _is_one_hot(spec, sliced):
             is_own, spec = sliced.labels >= 0, dataclasses.replace(spec, all_classes=None)
             own = sliced._replace(weights=is_own)
-            outputs, saved = positions.forward(self.target, spec, own, True)
+            outputs, saved = launches.run_forward(self.target, spec, own, True)
             saved = saved and saved._replace(masses=is_own.astype(spec.real))
         else:
-            outputs, saved = positions.forward(self.target, spec, sliced, True)
+            outputs, saved = launches.run_forward(self.target, spec, sliced, True)
         assert saved is not None
         return outputs.value, saved
 
@@ -252,7 +252,9 @@ class Slices:
                 lambda x: self._repeated(x, inputs), per_position
             )
             sliced = self._sliced(inputs)._replace(weights=weights)
-            found = positions.backward(self.target, self.spec, sliced, saved, of_slices, by_slices)
+            found = launches.run_backward(
+                self.target, self.spec, sliced, saved, of_slices, by_slices
+            )
             found = {name: x.reshape(getattr(inputs, name).shape) for name, x in found.items()}
         if "class_weights" in found and found["class_weights"].shape[self.axis] == 1:
             found["class_weights"] = self.target.total(found["class_weights"])

@@ -9,15 +9,15 @@ from jax.typing import ArrayLike
 
 from ..._checks import Checker, compute_dtype
 from ..._jax.derivatives import apply
-from . import arguments, entropy
+from . import arguments
 from .operation import ClassLoss
 from .spec import SOFTMAX, LossInputs, LossOutputs, LossSpec, Targets
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def parsed_cross_entropy(
-    call: entropy.EntropyCall, inputs: LossInputs[jax.Array]
-) -> entropy.EntropyResult:
+    call: arguments.EntropyCall, inputs: LossInputs[jax.Array]
+) -> arguments.EntropyResult:
     def measure(spec: LossSpec, targets: Targets) -> LossOutputs[jax.Array]:
         return apply(ClassLoss(spec), LossInputs(inputs.predictions, *targets), call.backend)
 
@@ -31,7 +31,7 @@ def cross_entropy(
     *,
     channel_axis: int = ...,
     return_logsumexp: Literal[False] = ...,
-    **options: Unpack[entropy.EntropyOptions],
+    **options: Unpack[arguments.EntropyOptions],
 ) -> jax.Array: ...
 
 
@@ -42,7 +42,7 @@ def cross_entropy(
     *,
     channel_axis: int = ...,
     return_logsumexp: Literal[True],
-    **options: Unpack[entropy.EntropyOptions],
+    **options: Unpack[arguments.EntropyOptions],
 ) -> tuple[jax.Array, jax.Array]: ...
 
 
@@ -53,8 +53,8 @@ def cross_entropy(
     *,
     channel_axis: int = ...,
     return_logsumexp: bool,
-    **options: Unpack[entropy.EntropyOptions],
-) -> entropy.EntropyResult: ...
+    **options: Unpack[arguments.EntropyOptions],
+) -> arguments.EntropyResult: ...
 
 
 def cross_entropy(
@@ -101,7 +101,7 @@ def cross_entropy(
         `return_logsumexp`, that and the log-sum-exp, both differentiable.
     """
     check = Checker("cross_entropy")
-    given = entropy.EntropyOptions(
+    given = arguments.EntropyOptions(
         weights=weights,
         class_weights=class_weights,
         reduction=reduction,
@@ -115,12 +115,12 @@ def cross_entropy(
     logits = check.floating("logits", logits)
     shape = logits.shape
     axis = arguments.class_axis(check, "logits", channel_axis, shape)
-    ignored = arguments.ignore_index(check, ignore_index)
+    ignored = arguments.parse_ignore_index(check, ignore_index)
     inputs = LossInputs(
         logits,
         arguments.labels(check, SOFTMAX, labels, shape, shape[:axis] + shape[axis + 1 :], ignored),
-        *entropy.parse_weights(check, given, shape, axis),
+        *arguments.parse_weights(check, given, shape, axis),
     )
     real = compute_dtype(*inputs)
-    call = entropy.parse(check, given, return_logsumexp, real, axis)
+    call = arguments.parse_entropy(check, given, return_logsumexp, real, axis)
     return parsed_cross_entropy(call, arguments.narrowed(real, inputs))

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from ..._checks import Checker, compute_dtype
 from ..._jax.derivatives import apply
 from ..._jax.sharding import sharded_like
-from . import arguments, entropy
+from . import arguments
 from .head_operation import HeadOperation
 from .head_spec import HeadInputs, HeadSpec, Precision
 from .reference import counted
@@ -27,8 +27,8 @@ def _shares_of_mean(loss: LossSpec, inputs: HeadInputs) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def parsed_head(
-    call: entropy.EntropyCall, precision: Precision, inputs: HeadInputs
-) -> entropy.EntropyResult:
+    call: arguments.EntropyCall, precision: Precision, inputs: HeadInputs
+) -> arguments.EntropyResult:
     def measure(loss: LossSpec, targets: Targets) -> LossOutputs[jax.Array]:
         own = inputs._replace(**targets._asdict())
         if loss.summed and call.reduction != "sum":
@@ -75,7 +75,7 @@ def linear_cross_entropy(
     *,
     bias: ArrayLike | None = ...,
     return_logsumexp: Literal[False] = ...,
-    **options: Unpack[entropy.EntropyOptions],
+    **options: Unpack[arguments.EntropyOptions],
 ) -> jax.Array: ...
 
 
@@ -87,7 +87,7 @@ def linear_cross_entropy(
     *,
     bias: ArrayLike | None = ...,
     return_logsumexp: Literal[True],
-    **options: Unpack[entropy.EntropyOptions],
+    **options: Unpack[arguments.EntropyOptions],
 ) -> tuple[jax.Array, jax.Array]: ...
 
 
@@ -99,8 +99,8 @@ def linear_cross_entropy(
     *,
     bias: ArrayLike | None = ...,
     return_logsumexp: bool,
-    **options: Unpack[entropy.EntropyOptions],
-) -> entropy.EntropyResult: ...
+    **options: Unpack[arguments.EntropyOptions],
+) -> arguments.EntropyResult: ...
 
 
 def linear_cross_entropy(
@@ -135,7 +135,7 @@ def linear_cross_entropy(
         bias: Of shape (classes,). It is rounded to the logits' type.
     """
     check = Checker("linear_cross_entropy")
-    given = entropy.EntropyOptions(
+    given = arguments.EntropyOptions(
         weights=weights,
         class_weights=class_weights,
         reduction=reduction,
@@ -155,8 +155,8 @@ def linear_cross_entropy(
             f"labels must be integer class indices of shape {shape[:-1]}; got {indices.dtype} of "
             f"shape {indices.shape}"
         )
-    weighting = entropy.parse_weights(check, given, shape, axis)
+    weighting = arguments.parse_weights(check, given, shape, axis)
     inputs = HeadInputs(hidden, kernel, bias, arguments.as_int32(indices), *weighting)
     real = compute_dtype(*inputs)
-    call = entropy.parse(check, given, return_logsumexp, real, axis)
+    call = arguments.parse_entropy(check, given, return_logsumexp, real, axis)
     return parsed_head(call, jax.default_matmul_precision.value, arguments.narrowed(real, inputs))

@@ -13,12 +13,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..._jax.arrays import is_static, required
+from ..._jax.operation import Target, require_static
 from ..._jax.pieces import Pieces
-from ..._jax.target import Target, require_static
 from ..._jax.workarounds import keep_whole
-from ..._plan.geometry.head import sharded_block_rows
 from .head_matmuls import Classes, Matmuls
-from .head_spec import Blocks, HeadInputs, HeadRows, HeadSpec
+from .head_spec import Blocks, HeadInputs, HeadRows, HeadSpec, sharded_block_rows
 from .spec import LossOutputs
 
 _Gradients = dict[str, jax.Array]

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._jax.operation import Target
 from ..._jax.sharding import vary_together
-from ..._jax.target import Target
-from ..._plan.geometry.head import aligned_classes, block_rows
 from . import reference as loss_reference
-from .head_spec import HeadInputs, HeadRows, HeadSpec
+from .head_spec import HeadInputs, HeadRows, HeadSpec, aligned_classes, block_rows
 from .launches import ClassLossCall
 from .operation import ClassLoss
 from .spec import LossInputs, LossOutputs, LossSpec, SoftmaxSaved

@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..._jax.operation import Gradients, Operation
+from ..._jax.operation import Gradients, Operation, Target
 from ..._jax.partition import Partition, Split, complete
 from ..._jax.pointwise import times
 from ..._jax.sharding import names_in, spec_of, without
-from ..._jax.target import Target
 from .head_loop import sweep
 from .head_spec import (
     MATMUL_INPUTS,

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ... import _policy
-from ..._jax.operation import Gradients, Operation, Saved
+from ..._jax.operation import Gradients, Operation, Saved, Target
 from ..._jax.partition import Partition, Split
 from ..._jax.sharding import names_in, spec_of, without
-from ..._jax.target import Target
 from ..elementwise import Formula, Operands, Result, evaluate
-from . import positions, reference
+from . import launches, reference
 from .class_shards import Slices
 from .spec import COSINE, SOFTMAX, LossInputs, LossOutputs, LossSpec, SoftmaxSaved, has_indices
 
@@ -138,7 +137,9 @@ class ClassLoss(_LossOperation[_Saved]):
         if slices := Slices.of(target, spec, inputs.predictions.shape):
             outputs, saved = slices.forward(inputs)
         else:
-            outputs, saved = positions.forward(target, spec, inputs, save or spec.returns_logsumexp)
+            outputs, saved = launches.run_forward(
+                target, spec, inputs, save or spec.returns_logsumexp
+            )
         if saved and spec.returns_logsumexp:
             outputs = outputs._replace(maxima=saved.maxima, logarithms=jnp.log1p(saved.other_exps))
         return outputs, saved
@@ -152,4 +153,4 @@ class ClassLoss(_LossOperation[_Saved]):
             cotangents = cotangents._replace(value=zeros)
         if saved and (slices := Slices.of(target, spec, shape)):
             return slices.backward(inputs, saved, cotangents, wanted)
-        return positions.backward(target, spec, inputs, saved, cotangents, wanted)
+        return launches.run_backward(target, spec, inputs, saved, cotangents, wanted)

@@ -1,26 +1,68 @@
-"""The public norms."""
+"""The public batch, instance and group norm."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Mapping
+from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from ... import _policy
 from ..._backends.choice import Request
 from ..._checks import Checker
+from ..._jax.arrays import is_static, required
 from ..._jax.derivatives import apply
-from ..._jax.sharding import batched_like, replicated
+from ..._jax.sharding import batched_like, replicated, spec_of
 from ..activation import Activation
-from . import as_rows, named_axes, shifted
+from . import named_axes, shifted
 from .channel_operations import Normalize, NormalizeBatch, NormalizeImage
-from .channel_spec import NormInputs, NormSpec, count_type, parse
+from .channel_spec import NormInputs, NormKeywords, NormSpec, count_type, parse
 from .moments import Moments, reported
 from .named_axes import Shards
+from .row_operation import RowNorm
+from .row_spec import RowInputs, RowNormSpec
+
+
+def suits_rows(spec: NormSpec, backend: Request, inputs: NormInputs) -> bool:
+    shape, axis = inputs.x.shape, spec.channel_axis
+    if inputs.mask is not None or inputs.residual is not None or inputs.per_example:
+        return False
+    if not is_static(shape) or any(spec_of(inputs.x)[1:]):
+        return False
+    before, after = math.prod(shape[1:axis]), math.prod(shape[axis + 1 :])
+    is_contiguous = before == 1 or spec.group_size == shape[axis]
+    has_rows = before * after * spec.group_size > 1 and inputs.x.size > 0
+    return has_rows and _policy.runs_as_rows(backend, shape[0], before * after, is_contiguous)
+
+
+def normalize_as_rows(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:
+    """Instance or group norm of small images, as the layer norm that it is.
+
+    The image kernels keep several numbers for each channel of each image, which outweigh a small
+    one. They also load each plane by itself, which is slow if it is unaligned.
+    """
+    x, axis = inputs.x, spec.channel_axis
+    before, groups = math.prod(x.shape[1:axis]), x.shape[axis] // spec.group_size
+
+    def by_group(images: jax.Array) -> jax.Array:
+        parts = images.reshape(len(images), before, groups, -1)
+        return parts.swapaxes(1, 2).reshape(len(images), groups, -1)
+
+    def per_element(parameter: jax.Array | None) -> jax.Array:
+        along = jnp.expand_dims(required(parameter), [i for i in range(x.ndim) if i != axis])
+        return by_group(jnp.broadcast_to(along, (1, *x.shape[1:])))
+
+    rows = RowInputs(by_group(x), gamma=per_element(inputs.gamma), beta=per_element(inputs.beta))
+    of_rows = RowNormSpec(
+        True, spec.real, spec.dtype, spec.epsilon, spec.activation, spec.negative_slope, False
+    )
+    y = apply(RowNorm(of_rows), rows, backend).y
+    return y.reshape(len(x), groups, before, -1).swapaxes(1, 2).reshape(x.shape)
+
 
 UNBOUND_ADVICE = "Under plain jit leave it out: the statistics already cover every device."
 _EXAMPLES = "jaxmps_examples"
@@ -29,7 +71,9 @@ _Result = TypeVar("_Result")
 
 
 def _map_examples(
-    function: Callable[[NormInputs], _Result], inputs: NormInputs, **options: Any
+    function: Callable[[NormInputs], _Result],
+    inputs: NormInputs,
+    out_axes: int | tuple[int, None] = 0,
 ) -> _Result:
     """vmap over axis 0 of the inputs that have the batch."""
     mapped = ["x", "residual", *inputs.per_example]
@@ -38,7 +82,7 @@ def _map_examples(
     elif inputs.mask is not None:
         inputs = inputs._replace(mask=inputs.mask[0])
     inputs = inputs._replace(**batched_like({n: getattr(inputs, n) for n in mapped}, inputs.x))
-    return jax.vmap(function, (inputs.mapped_axes(*mapped),), **options)(inputs)
+    return jax.vmap(function, (inputs.mapped_axes(*mapped),), out_axes, _EXAMPLES)(inputs)
 
 
 def _of_one_example(spec: NormSpec) -> NormSpec:
@@ -52,7 +96,7 @@ def _batch_norm(
     if inputs.per_example:
         spanned = Shards((*shards.axis_name, _EXAMPLES))
         one = functools.partial(named_axes.train, _of_one_example(spec), spanned, backend)
-        y, moments = _map_examples(one, inputs, axis_name=_EXAMPLES, out_axes=(0, None))
+        y, moments = _map_examples(one, inputs, out_axes=(0, None))
     elif shards.axis_name:
         y, moments = named_axes.train(spec, shards, backend, inputs)
     else:
@@ -71,11 +115,11 @@ def _batch_norm_inference(spec: NormSpec, backend: Request, inputs: NormInputs) 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _image_norm(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:
     if inputs.shift is not None:
-        is_rows = as_rows.applies(spec, backend, inputs._replace(shift=None))
+        is_rows = suits_rows(spec, backend, inputs._replace(shift=None))
         if is_rows or not _policy.fuses_shift(spec.group_size):
             inputs = shifted.added(spec, inputs)
-    if as_rows.applies(spec, backend, inputs):
-        return as_rows.normalize(spec, backend, inputs)
+    if suits_rows(spec, backend, inputs):
+        return normalize_as_rows(spec, backend, inputs)
     of_one = _of_one_example(spec)
     if inputs.shift is None:
         one = functools.partial(apply, NormalizeImage(of_one), backend=backend)
@@ -136,17 +180,8 @@ def batch_norm(
         variance is biased, as in flax.
     """
     check = Checker("batch_norm")
-    spec, inputs = parse(
-        check,
-        x,
-        dict(gamma=gamma, beta=beta),
-        epsilon=epsilon,
-        channel_axis=channel_axis,
-        activation=activation,
-        residual=residual,
-        mask=mask,
-        dtype=dtype,
-    )
+    keywords = NormKeywords(epsilon, channel_axis, activation, residual, mask, dtype, backend)
+    spec, inputs = parse(check, x, dict(gamma=gamma, beta=beta), keywords)
     shards = Shards(check.named_axes(axis_name, UNBOUND_ADVICE))
     return norm_over_shards(check, spec, inputs, shards, backend)
 
@@ -172,16 +207,9 @@ def batch_norm_inference(
     cotangent must then keep out of every gradient.
     """
     check = Checker("batch_norm_inference")
+    keywords = NormKeywords(epsilon, channel_axis, activation, residual, mask, dtype, backend)
     spec, inputs = parse(
-        check,
-        x,
-        dict(gamma=gamma, beta=beta, mean=mean, variance=variance),
-        epsilon=epsilon,
-        channel_axis=channel_axis,
-        activation=activation,
-        residual=residual,
-        mask=mask,
-        dtype=dtype,
+        check, x, dict(gamma=gamma, beta=beta, mean=mean, variance=variance), keywords
     )
     return _batch_norm_inference(spec, check.backend(backend), inputs)
 
@@ -189,15 +217,11 @@ def batch_norm_inference(
 def _normalize_images(
     check: Checker,
     x: ArrayLike,
-    gamma: ArrayLike | None,
-    beta: ArrayLike | None,
-    num_groups: int | None,
-    backend: str | None,
-    shift: jax.Array | None = None,
-    **common: Any,
+    vectors: Mapping[str, ArrayLike | None],
+    keywords: NormKeywords,
+    num_groups: int | None = None,
 ) -> jax.Array:
-    vectors = dict(gamma=gamma, beta=beta) | ({} if shift is None else dict(shift=shift))
-    spec, inputs = parse(check, x, vectors, per_image=True, **common)
+    spec, inputs = parse(check, x, vectors, keywords, per_image=True)
     channels = inputs.x.shape[spec.channel_axis]
     if num_groups is not None and (num_groups < 1 or channels % num_groups != 0):
         raise check.value_error(
@@ -206,7 +230,7 @@ def _normalize_images(
     group_size = 1 if num_groups is None else max(1, channels // num_groups)
     elements = math.prod(inputs.x.shape[1:]) // max(channels, 1) * group_size
     spec = dataclasses.replace(spec, group_size=group_size, count_dtype=count_type(check, elements))
-    return _image_norm(spec, check.backend(backend), inputs)
+    return _image_norm(spec, check.backend(keywords.backend), inputs)
 
 
 def instance_norm(
@@ -227,20 +251,8 @@ def instance_norm(
     gamma and beta have shape (C,), or (N, C) to differ by image. The formula and the other
     arguments are those of `batch_norm`. flax's layer defaults to an epsilon of 1e-6.
     """
-    return _normalize_images(
-        Checker("instance_norm"),
-        x,
-        gamma,
-        beta,
-        None,
-        backend,
-        epsilon=epsilon,
-        channel_axis=channel_axis,
-        activation=activation,
-        residual=residual,
-        mask=mask,
-        dtype=dtype,
-    )
+    keywords = NormKeywords(epsilon, channel_axis, activation, residual, mask, dtype, backend)
+    return _normalize_images(Checker("instance_norm"), x, dict(gamma=gamma, beta=beta), keywords)
 
 
 def group_norm(
@@ -264,20 +276,9 @@ def group_norm(
     an epsilon of 1e-6.
     """
     check = Checker("group_norm")
-    return _normalize_images(
-        check,
-        x,
-        gamma,
-        beta,
-        check.integer("num_groups", num_groups),
-        backend,
-        epsilon=epsilon,
-        channel_axis=channel_axis,
-        activation=activation,
-        residual=residual,
-        mask=mask,
-        dtype=dtype,
-    )
+    keywords = NormKeywords(epsilon, channel_axis, activation, residual, mask, dtype, backend)
+    groups = check.integer("num_groups", num_groups)
+    return _normalize_images(check, x, dict(gamma=gamma, beta=beta), keywords, groups)
 
 
 def shifted_group_norm(
@@ -295,18 +296,6 @@ def shifted_group_norm(
     backend: str | None = None,
 ) -> jax.Array:
     """`group_norm(x + shift)`, for a shift with a shape that gamma could have."""
-    return _normalize_images(
-        Checker("group_norm"),
-        x,
-        gamma,
-        beta,
-        num_groups,
-        backend,
-        shift,
-        epsilon=epsilon,
-        channel_axis=channel_axis,
-        activation=activation,
-        residual=residual,
-        mask=None,
-        dtype=dtype,
-    )
+    keywords = NormKeywords(epsilon, channel_axis, activation, residual, None, dtype, backend)
+    vectors = dict(gamma=gamma, beta=beta, shift=shift)
+    return _normalize_images(Checker("group_norm"), x, vectors, keywords, num_groups)

@@ -6,16 +6,15 @@ import jax
 import numpy as np
 
 from ..._jax.call import Call
-from ..._jax.target import Target
+from ..._jax.operation import Target
 from ..._msl.params import Fields, Value
 from ..._plan.builder import dtype_option
 from ..._plan.common_launches import add_fill, gather
-from ..._plan.geometry import broadcast
+from ..._plan.device import REDUCED_REALS, ceil_div
 from ..._plan.geometry.choice import choose_walk, pack_size_for, whole_plane_walk
-from ..._plan.geometry.setting import REDUCED_REALS, ceil_div
 from ..._plan.geometry.tile_choice import choose_tiling
 from ..._plan.geometry.tiles import Load, Tiling
-from ..._plan.geometry.walk import Extent, Purpose, Walk
+from ..._plan.geometry.walk import Extent, Purpose, Walk, describe_broadcast
 from ..._plan.plan import Buffer, Grid
 from .channel_spec import NormInputs, NormSpec
 from .moments import Moments
@@ -88,7 +87,7 @@ class NormCall(Call):
         else:
             walk, memory, tiling = way, reduced and way.threadgroup_reals(reduced), {}
         x, result = self.known["x"], uses.get("y") or uses.get("dy")
-        broadcast_kind, mask = broadcast.describe(uses.get("mask"), x.shape, walk.variant)
+        broadcast_kind, mask = describe_broadcast(uses.get("mask"), x.shape, walk.variant)
         is_direct = not walk.planar and self.extent.inner == walk.folds == 1
         # Only what a launch uses enters its options, so that more launches share a compilation.
         options: Fields = dict(
@@ -164,7 +163,7 @@ class NormCall(Call):
             walk.partials_shape,
             1 if "shift" in self.known else self.spec.group_size,
             partials | moments | self._select("x", "mask"),
-            mask=broadcast.describe(mask, x.shape, walk.variant)[1],
+            mask=describe_broadcast(mask, x.shape, walk.variant)[1],
             size=x.size,
             inner=self.extent.inner,
             x_dtype=dtype_option(x),

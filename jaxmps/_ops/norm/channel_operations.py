@@ -10,11 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..._jax.arrays import required
-from ..._jax.operation import Gradients, Operation, Outputs, Saved
+from ..._jax.operation import Gradients, Operation, Outputs, Saved, Target, require_static
 from ..._jax.partition import Partition, Split
 from ..._jax.pieces import Pieces
 from ..._jax.sharding import names_in, shards_along, spec_of
-from ..._jax.target import Target, require_static
 from . import channel_reference as reference
 from .channel_launches import PER_ELEMENT, NormCall
 from .channel_spec import NormInputs, NormSpec, ReluMask

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from ..._checks import Checker, compute_dtype
 from ..._jax.arrays import required
 from ..._jax.sharding import spec_of
-from ..activation import PIECEWISE_LINEAR, parse_activation
+from ..activation import PIECEWISE_LINEAR, Activation, parse_activation
 from .moments import OVERFLOW_MARK, Moments, VarianceOptions
 
 # A bit for each element, if any are saved: whether the activation's derivative there is 1.
@@ -95,7 +95,7 @@ class NormSpec:
         return shape[0], rest // 8
 
 
-def count_type(check: Checker, elements: object) -> np.dtype:
+def count_type(check: Checker, elements: int) -> np.dtype:
     """The dtype that can count the elements of one statistic."""
     if not isinstance(elements, int) or elements < 2**31:
         return np.dtype("int32")
@@ -121,20 +121,27 @@ def _from_broadcasting_shape(
     return jnp.broadcast_to(array.reshape(padded[0], padded[axis]), (shape[0], shape[axis]))
 
 
+class NormKeywords(NamedTuple):
+    """The arguments that all the channel norms take, as the user gave them."""
+
+    epsilon: float
+    channel_axis: int
+    activation: Activation = None
+    residual: ArrayLike | None = None
+    mask: ArrayLike | None = None
+    dtype: DTypeLike | None = None
+    backend: str | None = None
+
+
 def parse(
     check: Checker,
     x: ArrayLike,
-    per_channel: Mapping[str, object],
-    *,
-    epsilon: object,
-    channel_axis: object,
-    activation: object,
-    residual: ArrayLike | None,
-    mask: ArrayLike | None,
-    dtype: DTypeLike | None,
+    per_channel: Mapping[str, ArrayLike | None],
+    keywords: NormKeywords,
     per_image: bool = False,
 ) -> tuple[NormSpec, NormInputs]:
     """Each of `per_channel` ends as (C,) or (N, C); a gamma or beta of None as ones or zeros."""
+    epsilon, channel_axis, activation, residual, mask, dtype, _ = keywords
     x = check.floating("x", x)
     if x.ndim < 2:
         raise check.value_error(f"x must have at least 2 axes; got shape {x.shape}")

@@ -15,12 +15,11 @@ from jax import lax
 
 from ..._backends.backend import REFERENCE
 from ..._jax.derivatives import apply
-from ..._jax.operation import Gradients, Operation
+from ..._jax.operation import Gradients, Operation, Target
 from ..._jax.partition import Partition, Split
 from ..._jax.pieces import Pieces
+from ..._jax.primitive import reduce_over
 from ..._jax.sharding import call_with_auto_axes, spec_of
-from ..._jax.target import Target
-from ..._jax.vmap_axes import reduce_over
 from .moments import Moments, merge_named, merge_stacked
 
 # A count travels as two floats, which hold its halves exactly.

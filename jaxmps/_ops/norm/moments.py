@@ -15,7 +15,7 @@ from jax import export, lax
 from jax.typing import DTypeLike
 
 from ..._jax.workarounds import simplification_barrier
-from ..._plan.geometry.setting import header_constant
+from ..._plan.device import header_constant
 
 # A stored variance below this is minus a standard deviation.
 OVERFLOW_MARK = float.fromhex(header_constant("OVERFLOW_MARK"))

@@ -6,13 +6,13 @@ import jax
 import numpy as np
 
 from ..._jax.call import Call
-from ..._jax.target import Target
+from ..._jax.operation import Target
 from ..._msl.params import Fields
 from ..._plan.builder import dtype_option
 from ..._plan.common_launches import gather, launch_sums
-from ..._plan.geometry import broadcast
 from ..._plan.geometry.choice import pack_size_for
 from ..._plan.geometry.rows import Rows, RowWalk, Work, row_walk
+from ..._plan.geometry.walk import describe_broadcast
 from ..._plan.plan import Buffer
 from .row_spec import RowNormSpec
 
@@ -40,7 +40,7 @@ class RowNormCall(Call):
 
     def _launch(self, kernel: str, walk: RowWalk, buffers: _Buffers, **flags: str | bool) -> None:
         spec, get = self.spec, buffers.get
-        broadcast_kind, mask = broadcast.describe(get("mask"), self.shape, walk.teams.variant)
+        broadcast_kind, mask = describe_broadcast(get("mask"), self.shape, walk.teams.variant)
         options: Fields = dict(
             **walk.options,
             centred=spec.centred,

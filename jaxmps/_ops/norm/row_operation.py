@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from ..._jax.arrays import present, summed_to, total
-from ..._jax.operation import Gradients, Operation
+from ..._jax.operation import Gradients, Operation, Target
 from ..._jax.partition import Partition, Split
 from ..._jax.pieces import Pieces
 from ..._jax.sharding import sharded_like, shards_along, spec_of
-from ..._jax.target import Target
 from ..._plan.plan import Buffer
 from . import row_reference as reference
 from .row_launches import PARAMETERS, RowNormCall
-from .row_plugin import fused_norm
+from .row_reference import fused_norm
 from .row_spec import RowInputs, RowNormSpec, RowOutputs, RowStatistics
 
 

@@ -11,9 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..._jax.arrays import required
-from ..._jax.operation import Gradients
+from ..._jax.operation import Gradients, Target, require_static
 from ..._jax.partition import Split
-from ..._jax.target import Target, require_static
 from . import channel_reference as reference
 from .channel_launches import NormCall
 from .channel_operations import Norm, NormalizeImage

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from ..device import Setting, pack_size_of
 from ..plan import Buffer
 from . import cpu, gpu
-from .setting import Setting, pack_size_of
 from .walk import MAX_CHAIN, Extent, Purpose, Walk
 
 # Runs shorter than these are better read as columns: any, and unaligned ones.
@@ -45,7 +45,7 @@ def choose_walk(setting: Setting, extent: Extent, pack_size: int, purpose: Purpo
     by_columns = _suits_columns(setting, extent, pack_size, purpose)
     if setting.device.is_cpu:
         return cpu.choose(setting, extent, pack_size, purpose, by_columns)
-    return gpu.choose(setting, extent, pack_size, purpose, by_columns)
+    return gpu.choose_on_gpu(setting, extent, pack_size, purpose, by_columns)
 
 
 def whole_plane_walk(setting: Setting, extent: Extent, pack_size: int) -> Walk | None:

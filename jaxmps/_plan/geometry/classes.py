@@ -5,9 +5,7 @@ import enum
 import math
 
 from ..._msl.variants import Layout
-from . import cpu
-from .choice import choose_walk
-from .setting import (
+from ..device import (
     REDUCED_REALS,
     Setting,
     ceil_div,
@@ -15,6 +13,8 @@ from .setting import (
     power_of_two_above,
     power_of_two_below,
 )
+from . import cpu
+from .choice import choose_walk
 from .walk import Extent, Purpose, Walk
 
 # Up to this many adjacent classes, one thread takes a whole row.

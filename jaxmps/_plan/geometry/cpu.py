@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from .setting import Setting, ceil_div
+from ..device import Setting, ceil_div
 from .walk import MAX_CHAIN, Extent, Purpose, Walk
 
 # A short pack lets loads, arithmetic and stores overlap.

@@ -3,7 +3,7 @@
 import dataclasses
 
 from ..._msl.variants import Layout, Variant
-from .setting import Setting, ceil_div, folds_for, power_of_two_above, power_of_two_below
+from ..device import Setting, ceil_div, folds_for, power_of_two_above, power_of_two_below
 from .walk import MAX_CHAIN, Extent, Purpose, Walk
 
 # Most reductions use no more threadgroups than run at once, so that they have no straggling wave.
@@ -79,7 +79,7 @@ def _planar(setting: Setting, extent: Extent, pack_size: int, purpose: Purpose) 
     return Walk(extent, variant, True, across, down, variant.pack_size, along_runs=along_runs)
 
 
-def choose(
+def choose_on_gpu(
     setting: Setting, extent: Extent, pack_size: int, purpose: Purpose, by_columns: bool
 ) -> Walk:
     walk = (_columns if by_columns else _planar)(setting, extent, pack_size, purpose)

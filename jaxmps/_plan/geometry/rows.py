@@ -9,9 +9,9 @@ from typing import NamedTuple
 from ..._msl.params import Fields
 from ..._msl.translate import MAX_THREADS
 from ..._msl.variants import Layout, Variant
+from ..device import SIMD_WIDTH, Setting, ceil_div, header_constant
 from ..plan import Grid
 from . import cpu, gpu
-from .setting import SIMD_WIDTH, Setting, ceil_div, header_constant
 from .walk import MAX_CHAIN
 
 # MOST_PACKS in row_norm.h.

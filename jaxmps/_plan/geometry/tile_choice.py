@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 from pathlib import Path
 
-from .setting import SIMD_WIDTH, Setting
+from ..device import SIMD_WIDTH, Setting
 from .tiles import SECTOR_BYTES, Load, Tiling, tilings
 from .walk import Extent
 

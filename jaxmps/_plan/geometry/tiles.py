@@ -9,17 +9,19 @@ from typing import NamedTuple
 
 from ..._msl.params import Fields
 from ..._msl.variants import Layout
-from ..device import RESERVED_BYTES, TILE_THREADS, TILES_PER_MULTIPROCESSOR
-from ..plan import Grid
-from . import gpu
-from .setting import (
+from ..device import (
+    RESERVED_BYTES,
     SIMD_WIDTH,
+    TILE_THREADS,
+    TILES_PER_MULTIPROCESSOR,
     Setting,
     ceil_div,
     folds_for,
     power_of_two_above,
     power_of_two_below,
 )
+from ..plan import Grid
+from . import gpu
 from .walk import MAX_CHAIN, Extent, Walk
 
 # The arrays of `Cells` in norm_tiles.metal.

@@ -1,15 +1,19 @@
-"""Which elements each thread visits: the Python side of native/kernels/lib/walk.h."""
+"""Which elements each thread visits, of an array and of the operands that broadcast to it.
+
+This is the Python side of walk.h and broadcast.h, in native/kernels/lib/.
+"""
 
 import dataclasses
 import enum
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._msl.params import Fields
 from ..._msl.variants import Variant
-from ..plan import Grid
-from .setting import ceil_div
+from ..device import ceil_div
+from ..plan import Buffer, Grid
 
 # The most numbers added one after another, which keeps a float32 sum's first five digits.
 MAX_CHAIN = 256
@@ -143,3 +147,44 @@ class Walk:
             reversed=self.reversed,
             streams=self.streams,
         )
+
+
+MAX_BLOCKS = 8
+
+
+def axis_blocks(shape: Sequence[int], full: Sequence[int]) -> list[tuple[bool, int]]:
+    """`full` as blocks of adjacent axes, innermost first: (whether `shape` has it, its size)."""
+    padded = (1,) * (len(full) - len(shape)) + tuple(shape)
+    axes = [(own != 1, size) for own, size in zip(padded, full, strict=True) if size != 1]
+    return [
+        (has, math.prod(size for _, size in block))
+        for has, block in itertools.groupby(reversed(axes), key=lambda axis: axis[0])
+    ]
+
+
+def describe_broadcast(
+    operand: Buffer | None, full: Sequence[int], variant: Variant
+) -> tuple[str, Fields]:
+    """The operand's `BroadcastKind`, and its `Broadcast` struct."""
+    if operand is None:
+        return "full", {}
+    blocks = axis_blocks(operand.shape, full) or [(True, 1)]
+    has_first, run = blocks[0]
+    if len(blocks) == 1:
+        broadcast_kind = "full" if has_first else "scalar"
+    else:
+        broadcast_kind = "in_runs" if run % variant.pack_size == 0 else "scattered"
+    sizes = [size for _, size in blocks]
+    return broadcast_kind, dict(
+        size=operand.size, block=sizes, blocks=len(blocks), has_first=has_first
+    )
+
+
+def summing_extent(shape: Sequence[int], full: Sequence[int]) -> Extent:
+    """What one walk can sum of `full` towards `shape`: the two innermost blocks that it lacks."""
+    blocks = axis_blocks(shape, full)
+    sizes = [size for _, size in blocks]
+    if blocks and blocks[0][0]:
+        sizes.insert(0, 1)
+    inner, planes, outer = [*sizes, 1, 1, 1][:3]
+    return Extent(outer, planes, inner, math.prod(sizes[3:]))

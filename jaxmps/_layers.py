@@ -1,32 +1,35 @@
-"""Translates a call of a flax or equinox layer into a call of one of jaxmps's norm functions."""
+"""Translates a call of a flax or equinox layer into a call of one of jaxmps's norm functions.
+
+It imports no framework.
+"""
 
 import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypedDict
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from .._backends.backend import REFERENCE
-from .._checks import Checker
-from .._jax.sharding import batched_like, replicated
-from .._ops.activation import Activation
-from .._ops.axes import Folding, sorted_axes
-from .._ops.norm import row_api, row_spec
-from .._ops.norm.channel_api import (
+from ._backends.backend import REFERENCE
+from ._checks import Checker
+from ._jax.sharding import batched_like, replicated
+from ._ops.activation import Activation, plain_activation
+from ._ops.axes import Folding, sorted_axes
+from ._ops.norm import row_api, row_spec
+from ._ops.norm.channel_api import (
     UNBOUND_ADVICE,
     batch_norm_inference,
     group_norm,
     instance_norm,
     norm_over_shards,
 )
-from .._ops.norm.channel_spec import parse
-from .._ops.norm.moments import Moments
-from .._ops.norm.named_axes import Shards
+from ._ops.norm.channel_spec import NormKeywords, parse
+from ._ops.norm.moments import Moments
+from ._ops.norm.named_axes import Shards
 
 _Affine = tuple[jax.Array | None, jax.Array | None]  # scale and bias
 _Axes = int | Iterable[int]
@@ -39,18 +42,6 @@ class Layer(Protocol):
     activation: Activation
     backend: str | None
     axis_index_groups: Sequence[Sequence[int]] | None
-
-
-class NormKeywords(TypedDict):
-    """The keyword arguments that batch, instance and group norm all take."""
-
-    channel_axis: int
-    epsilon: float
-    activation: Activation
-    residual: jax.Array | None
-    mask: jax.Array | None
-    dtype: DTypeLike
-    backend: str | None
 
 
 class Elements(NamedTuple):
@@ -138,7 +129,9 @@ class LayerCall:
         batch, axis = _fold_batch(features, self.given)
         vectors = self._vectors(features, mean=mean, var=variance)
         statistics = features.flatten(mean), features.flatten(variance)
-        y = batch_norm_inference(batch.x, *vectors, *statistics, **self._keywords(batch, axis))
+        y = batch_norm_inference(
+            batch.x, *vectors, *statistics, **self._keywords(batch, axis)._asdict()
+        )
         return _unfold_batch(features, y)
 
     def batch_norm(self, features: Folding) -> tuple[jax.Array, Moments]:
@@ -204,14 +197,10 @@ class LayerCall:
         )
 
     def _keywords(self, folded: Elements, channel_axis: int) -> NormKeywords:
+        layer, backend = self.layer, backend_for(self.check, self.layer.backend, self.given.x.ndim)
+        arrays = folded.residual, folded.mask
         return NormKeywords(
-            channel_axis=channel_axis,
-            epsilon=self.layer.epsilon,
-            activation=self.layer.activation,
-            residual=folded.residual,
-            mask=folded.mask,
-            dtype=self.dtype,
-            backend=backend_for(self.check, self.layer.backend, self.given.x.ndim),
+            layer.epsilon, channel_axis, layer.activation, *arrays, self.dtype, backend
         )
 
     def _vectors(self, features: Folding, **statistics: jax.Array) -> _Affine:
@@ -228,7 +217,7 @@ class LayerCall:
         """Group norm, or instance norm if `num_groups` is None."""
         x = images.x
         if self.axis_name is None:
-            keywords = self._keywords(images, axis)
+            keywords = self._keywords(images, axis)._asdict()
             if num_groups is None:
                 return instance_norm(x, *vectors, **keywords)
             return group_norm(x, *vectors, num_groups=num_groups, **keywords)
@@ -245,21 +234,11 @@ class LayerCall:
         self, batch: Elements, vectors: _Affine, axis: int, group_size: int
     ) -> tuple[jax.Array, Moments]:
         """Batch norm whose statistics are shared by groups of channels, and across `axis_name`."""
-        backend = backend_for(self.check, self.layer.backend, self.given.x.ndim)
-        spec, inputs = parse(
-            self.check,
-            batch.x,
-            dict(zip(("gamma", "beta"), vectors, strict=True)),
-            epsilon=self.layer.epsilon,
-            channel_axis=axis,
-            activation=self.layer.activation,
-            residual=batch.residual,
-            mask=batch.mask,
-            dtype=self.dtype,
-        )
+        keywords = self._keywords(batch, axis)
+        spec, inputs = parse(self.check, batch.x, dict(gamma=vectors[0], beta=vectors[1]), keywords)
         spec = dataclasses.replace(spec, group_size=group_size)
         with _explaining_index_groups(self.check):
-            return norm_over_shards(self.check, spec, inputs, self.shards, backend)
+            return norm_over_shards(self.check, spec, inputs, self.shards, keywords.backend)
 
 
 @contextlib.contextmanager
@@ -288,3 +267,20 @@ def _fold_batch(features: Folding, given: Elements) -> tuple[Elements, int]:
 
 def _unfold_batch(features: Folding, y: jax.Array) -> jax.Array:
     return features.unfold(y[0] if _lacks_batch(features) else y)
+
+
+@contextlib.contextmanager
+def requires(name: str, module: str) -> Iterator[None]:
+    """Wraps a framework's imports, to say how to install the framework if it is missing."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != name:
+            raise
+        message = f"{module} needs {name}, which is not installed: pip install {name}"
+        raise ModuleNotFoundError(message, name=name) from None
+
+
+def checked_activation(layer: str, activation: Activation) -> Activation:
+    """Validates an activation when the layer is built, and returns it in a hashable form."""
+    return plain_activation(Checker(layer), activation)
