@@ -9,52 +9,37 @@ import typing
 # In a checkout this folder shadows the installed one, which is where the compiled parts are.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from . import _old_modules
-from ._accelerate.api import accelerate, explain
-from ._backends.choice import backends
-from ._ops.activation import Activation as Activation
-from ._ops.arithmetic import add, divide, multiply, subtract
-from ._ops.loss.api import loss
-from ._ops.loss.cross_entropy import cross_entropy
-from ._ops.loss.head_api import linear_cross_entropy
-from ._ops.norm.channel_api import batch_norm, batch_norm_inference, group_norm, instance_norm
-from ._ops.norm.moments import Moments
-from ._ops.norm.row_api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from . import _pickling
+from ._accelerate.api import accelerate as accelerate
+from ._accelerate.api import explain as explain
+from ._backends.choice import backends as backends
+from ._ops.arithmetic import add as add
+from ._ops.arithmetic import divide as divide
+from ._ops.arithmetic import multiply as multiply
+from ._ops.arithmetic import subtract as subtract
+from ._ops.loss.api import loss as loss
+from ._ops.loss.cross_entropy import cross_entropy as cross_entropy
+from ._ops.loss.head_api import linear_cross_entropy as linear_cross_entropy
+from ._ops.norm.channel_api import batch_norm as batch_norm
+from ._ops.norm.channel_api import batch_norm_inference as batch_norm_inference
+from ._ops.norm.channel_api import group_norm as group_norm
+from ._ops.norm.channel_api import instance_norm as instance_norm
+from ._ops.norm.moments import Moments as Moments
+from ._ops.norm.row_api import add_layer_norm as add_layer_norm
+from ._ops.norm.row_api import add_rms_norm as add_rms_norm
+from ._ops.norm.row_api import layer_norm as layer_norm
+from ._ops.norm.row_api import rms_norm as rms_norm
 from ._selftest import known_answers as _known_answers
-from ._user_kernels.api import MetalKernel as MetalKernel
-from ._user_kernels.api import metal_kernel
+from ._user_kernels.api import metal_kernel as metal_kernel
 from ._version import __version__ as __version__
 
-# Activation and MetalKernel are public too, for annotations: nobody constructs them.
-__all__ = [
-    "Moments",
-    "accelerate",
-    "add",
-    "add_layer_norm",
-    "add_rms_norm",
-    "backends",
-    "batch_norm",
-    "batch_norm_inference",
-    "cross_entropy",
-    "divide",
-    "explain",
-    "group_norm",
-    "instance_norm",
-    "layer_norm",
-    "linear_cross_entropy",
-    "loss",
-    "metal_kernel",
-    "multiply",
-    "rms_norm",
-    "subtract",
-]
+__all__ = [name for name, value in globals().items() if callable(value)]
 
-# Pickles and error messages then name the public path, which never moves.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
-MetalKernel.__module__ = __name__
+# These are for annotations. Users do not construct them.
+from ._ops.activation import Activation as Activation
+from ._user_kernels.api import MetalKernel as MetalKernel
 
-_old_modules.register()
+_pickling.register(__name__)
 _known_answers.install_plugin_checks()
 if sys.platform == "darwin":
     _known_answers.install_metal_checks()

@@ -25,7 +25,7 @@ LAYERS = [
     {"_jax"},
     {"_checks"},
     {"_ops", "_user_kernels"},
-    {"_selftest", "_layers", "_accelerate", "_old_modules"},
+    {"_selftest", "_layers", "_accelerate", "_pickling"},
     {"mps", "linen", "nnx", "equinox"},
     {"__init__", "__main__"},
 ]

@@ -4,100 +4,59 @@ Images are N x H x W x C, and a method that mutates in Objective-C returns the n
 docs/mps.md is the guide, and docs/porting-from-mps.md maps Apple's names to these.
 """
 
-from . import _pickling
-from ._arithmetic import Add, Divide, Multiply, Subtract
-from ._batch_norm import BatchNormalization, BatchNormalizationState
-from ._data_sources import (
-    BatchNormalizationDataSource,
-    FunctionDataSource,
-    GroupNormalizationDataSource,
-    InstanceNormalizationDataSource,
-)
-from ._graph.arithmetic import (
-    AdditionGradientNode,
-    AdditionNode,
-    ArithmeticGradientNode,
-    BinaryArithmeticNode,
-    DivisionGradientNode,
-    DivisionNode,
-    MultiplicationGradientNode,
-    MultiplicationNode,
-    SubtractionGradientNode,
-    SubtractionNode,
-)
-from ._graph.graph import Graph
-from ._graph.losses import ForwardLossNode, InitialGradientNode, LossNode
-from ._graph.nodes import FilterNode, GradientFilterNode, ImageNode
-from ._graph.trainable import (
-    BatchNormalizationNode,
-    FunctionNode,
-    GroupNormalizationNode,
-    InstanceNormalizationNode,
-)
-from ._image_norm import (
-    GroupNormalization,
-    GroupNormalizationGradientState,
-    InstanceNormalization,
-    InstanceNormalizationGradientState,
-)
-from ._labels import LossDataDescriptor, LossLabels, LossLabelsBatch
-from ._loss import ForwardLoss, Loss, LossGradient, LossGradientState
-from ._optimizers import adam, rmsprop, sgd
-from ._protocol import GammaAndBetaState, MeanAndVarianceState, NormalizationDataSource
-from ._saving import load, save
+from .. import _pickling
+from ._arithmetic import Add as Add
+from ._arithmetic import Divide as Divide
+from ._arithmetic import Multiply as Multiply
+from ._arithmetic import Subtract as Subtract
+from ._batch_norm import BatchNormalization as BatchNormalization
+from ._batch_norm import BatchNormalizationState as BatchNormalizationState
+from ._data_sources import BatchNormalizationDataSource as BatchNormalizationDataSource
+from ._data_sources import FunctionDataSource as FunctionDataSource
+from ._data_sources import GroupNormalizationDataSource as GroupNormalizationDataSource
+from ._data_sources import InstanceNormalizationDataSource as InstanceNormalizationDataSource
+from ._graph.arithmetic import AdditionGradientNode as AdditionGradientNode
+from ._graph.arithmetic import AdditionNode as AdditionNode
+from ._graph.arithmetic import ArithmeticGradientNode as ArithmeticGradientNode
+from ._graph.arithmetic import BinaryArithmeticNode as BinaryArithmeticNode
+from ._graph.arithmetic import DivisionGradientNode as DivisionGradientNode
+from ._graph.arithmetic import DivisionNode as DivisionNode
+from ._graph.arithmetic import MultiplicationGradientNode as MultiplicationGradientNode
+from ._graph.arithmetic import MultiplicationNode as MultiplicationNode
+from ._graph.arithmetic import SubtractionGradientNode as SubtractionGradientNode
+from ._graph.arithmetic import SubtractionNode as SubtractionNode
+from ._graph.graph import Graph as Graph
+from ._graph.losses import ForwardLossNode as ForwardLossNode
+from ._graph.losses import InitialGradientNode as InitialGradientNode
+from ._graph.losses import LossNode as LossNode
+from ._graph.nodes import FilterNode as FilterNode
+from ._graph.nodes import GradientFilterNode as GradientFilterNode
+from ._graph.nodes import ImageNode as ImageNode
+from ._graph.trainable import BatchNormalizationNode as BatchNormalizationNode
+from ._graph.trainable import FunctionNode as FunctionNode
+from ._graph.trainable import GroupNormalizationNode as GroupNormalizationNode
+from ._graph.trainable import InstanceNormalizationNode as InstanceNormalizationNode
+from ._image_norm import GroupNormalization as GroupNormalization
+from ._image_norm import GroupNormalizationGradientState as GroupNormalizationGradientState
+from ._image_norm import InstanceNormalization as InstanceNormalization
+from ._image_norm import InstanceNormalizationGradientState as InstanceNormalizationGradientState
+from ._labels import LossDataDescriptor as LossDataDescriptor
+from ._labels import LossLabels as LossLabels
+from ._labels import LossLabelsBatch as LossLabelsBatch
+from ._loss import ForwardLoss as ForwardLoss
+from ._loss import Loss as Loss
+from ._loss import LossGradient as LossGradient
+from ._loss import LossGradientState as LossGradientState
+from ._optimizers import adam as adam
+from ._optimizers import rmsprop as rmsprop
+from ._optimizers import sgd as sgd
+from ._protocol import GammaAndBetaState as GammaAndBetaState
+from ._protocol import MeanAndVarianceState as MeanAndVarianceState
+from ._protocol import NormalizationDataSource as NormalizationDataSource
+from ._saving import load as load
+from ._saving import save as save
 
-__all__ = [
-    "Add",
-    "AdditionGradientNode",
-    "AdditionNode",
-    "ArithmeticGradientNode",
-    "BatchNormalization",
-    "BatchNormalizationDataSource",
-    "BatchNormalizationNode",
-    "BatchNormalizationState",
-    "BinaryArithmeticNode",
-    "Divide",
-    "DivisionGradientNode",
-    "DivisionNode",
-    "FilterNode",
-    "ForwardLoss",
-    "ForwardLossNode",
-    "FunctionDataSource",
-    "FunctionNode",
-    "GammaAndBetaState",
-    "GradientFilterNode",
-    "Graph",
-    "GroupNormalization",
-    "GroupNormalizationDataSource",
-    "GroupNormalizationGradientState",
-    "GroupNormalizationNode",
-    "ImageNode",
-    "InitialGradientNode",
-    "InstanceNormalization",
-    "InstanceNormalizationDataSource",
-    "InstanceNormalizationGradientState",
-    "InstanceNormalizationNode",
-    "Loss",
-    "LossDataDescriptor",
-    "LossGradient",
-    "LossGradientState",
-    "LossLabels",
-    "LossLabelsBatch",
-    "LossNode",
-    "MeanAndVarianceState",
-    "MultiplicationGradientNode",
-    "MultiplicationNode",
-    "Multiply",
-    "NormalizationDataSource",
-    "Subtract",
-    "SubtractionGradientNode",
-    "SubtractionNode",
-    "adam",
-    "load",
-    "rmsprop",
-    "save",
-    "sgd",
-]
+__all__ = [name for name, value in globals().items() if callable(value)]
 
 # Users meet these types in signatures and results, but do not construct them.
 from ._arithmetic import Arithmetic as Arithmetic
@@ -131,4 +90,4 @@ from ._optimizers import Preparation as Preparation
 from ._protocol import Optimizer as Optimizer
 from ._saving import MissingOptimizer as MissingOptimizer
 
-_pickling.register(value for name, value in globals().items() if not name.startswith("_"))
+_pickling.register(__name__)

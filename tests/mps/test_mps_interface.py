@@ -4,6 +4,7 @@ import inspect
 import pickle
 import re
 import typing
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -74,6 +75,12 @@ def test_new_pickles_name_no_private_module(samples):
     content = pickle.dumps([EXPORTED, methods, samples[0]])
     assert b"jaxmps.mps" in content and b"jaxmps.mps._" not in content
     assert pickle.loads(content)[:2] == [EXPORTED, methods]
+
+
+def test_the_api_reference_lists_every_name():
+    page = (Path(__file__).parents[2] / "docs/api/mps.md").read_text()
+    listed = re.findall(r"^::: jaxmps\.mps\.(\w+)$", page, re.M)
+    assert sorted(listed) == sorted(name for name in vars(mps) if not name.startswith("_"))
 
 
 def test_the_paths_in_released_pickles_resolve():
