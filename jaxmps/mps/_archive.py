@@ -13,7 +13,7 @@ import reprlib
 import secrets
 import shutil
 import zipfile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -130,9 +130,12 @@ def _read_array(archive: zipfile.ZipFile, name: str, type_name: str) -> np.ndarr
     return array.view(dtype)
 
 
-def _read_records(archive: zipfile.ZipFile, manifest: dict[str, Any], limit: int) -> list[Record]:
-    version = manifest["version"]
-    if manifest["format"] != FORMAT or type(version) is not int or version < 1:
+def _read_records(archive: zipfile.ZipFile, limit: int) -> list[Record] | None:
+    """Returns None if the manifest is of another format."""
+    manifest = json.loads(archive.read(_member(archive, _MANIFEST)))
+    if manifest["format"] != FORMAT:
+        return None
+    if type(version := manifest["version"]) is not int or version < 1:
         raise ValueError(f"its version is {version!r}")
     if version > VERSION:
         raise _RefusedError(
@@ -169,18 +172,17 @@ def read(check: Checker, path: str | os.PathLike[str], limit: int | None) -> lis
     # A truncated file has no ZIP directory, so it is recognised by the name of its first member.
     first_name = content[_FIRST_NAME_OFFSET : _FIRST_NAME_OFFSET + len(_MANIFEST)]
     is_ours = _ZIP_MAGIC.startswith(content[:4]) and _MANIFEST.encode().startswith(first_name)
+    problem = f"is not a file that jaxmps.mps.save wrote; it starts with {content[:16]!r}"
     try:
         archive = zipfile.ZipFile(io.BytesIO(content))
         is_ours = is_ours or _MANIFEST in archive.namelist()
-        manifest = json.loads(archive.read(_member(archive, _MANIFEST)))
-        is_ours = manifest["format"] == FORMAT
-        return _read_records(archive, manifest, limit)
+        if (records := _read_records(archive, limit)) is not None:
+            return records
     except _RefusedError as error:
         problem = str(error)
     except MemoryError:
         raise
     except Exception as error:  # zipfile, json and NumPy raise many types on damaged input
-        problem = f"is not a file that jaxmps.mps.save wrote; it starts with {content[:16]!r}"
         if is_ours:
             problem = (
                 f"is truncated or damaged: it has {len(content)} bytes, and reading them gave "

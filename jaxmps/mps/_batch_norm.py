@@ -14,7 +14,7 @@ from .._ops.activation import Activation, plain_activation
 from .._ops.norm.channel_spec import NormInputs
 from .._ops.norm.moments import Moments, merge_stacked, reported
 from . import _norm_passes as passes
-from ._immutable import is_traced
+from ._immutable import checked_instance, is_traced
 from ._norm_kernel import NormKernel, NormState
 from ._protocol import GammaAndBetaState, MeanAndVarianceState, NormalizationDataSource
 
@@ -175,10 +175,8 @@ class BatchNormalization(NormKernel):
         return dict(mean=self.mean, variance=self.variance)
 
     def _checked_state(self, state: object) -> BatchNormalizationState:
-        if not isinstance(state, BatchNormalizationState):
-            raise self._check.type_error(
-                f"state must come from this kernel's result_state(); got {type(state).__name__}"
-            )
+        rule = "state must come from this kernel's result_state()"
+        state = checked_instance(self._check, state, BatchNormalizationState, rule)
         if state.mean.shape != (self.number_of_feature_channels,):
             raise self._check.value_error(
                 f"state must have this kernel's {self.number_of_feature_channels} feature "

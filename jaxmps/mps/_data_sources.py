@@ -10,7 +10,14 @@ from jax.typing import ArrayLike
 
 from ._batch_norm import BatchNormalizationState
 from ._image_norm import GroupNormalizationGradientState, InstanceNormalizationGradientState
-from ._immutable import ArrayTree, ImmutablePytree, checked_label, is_traced, snapshot
+from ._immutable import (
+    ArrayTree,
+    ImmutablePytree,
+    checked_instance,
+    checked_label,
+    is_traced,
+    snapshot,
+)
 from ._optimizers import optimizer_step, takes_a_rate
 from ._protocol import (
     GammaAndBetaState,
@@ -278,10 +285,8 @@ class BatchNormalizationDataSource(NormDataSource):
         Returns the new values for the kernel's `reload_mean_and_variance` (None if the source
         keeps no statistics), and the updated source.
         """
-        if not isinstance(state, BatchNormalizationState):
-            raise self._check.type_error(
-                f"state must be a BatchNormalizationState; got {type(state).__name__}"
-            )
+        rule = "state must be a BatchNormalizationState"
+        checked_instance(self._check, state, BatchNormalizationState, rule)
         if self.mean is None or self.variance is None or self.momentum == 1:
             return None, self
         batch = state._statistics(self._check, "update_mean_and_variance")

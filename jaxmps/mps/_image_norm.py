@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from .._checks import Checker
 from .._ops.norm.channel_spec import NormInputs
 from . import _norm_passes as passes
+from ._immutable import checked_instance
 from ._norm_kernel import NormKernel, NormState
 from ._protocol import GroupNormParameters
 
@@ -110,11 +111,8 @@ class ImageNormKernel(NormKernel, Generic[_States]):
         `source` and `states` come from the forward call, whose gamma and epsilon are used.
         """
         x = self._checked_source(source)
-        if not isinstance(states, self._STATES):
-            raise self._check.type_error(
-                f"states must be the {self._STATES.__name__} that calling this kernel returns; got "
-                f"{type(states).__name__}"
-            )
+        rule = f"states must be the {self._STATES.__name__} that calling this kernel returns"
+        checked_instance(self._check, states, self._STATES, rule)
         if (len(states), *states._shape) != x.shape:
             raise self._check.value_error(
                 f"the states come from a source of shape {(len(states), *states._shape)}; got "

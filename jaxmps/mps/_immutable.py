@@ -17,26 +17,27 @@ from .._checks import Checker
 ArrayTree: TypeAlias = jax.Array | Iterable["ArrayTree"] | Mapping[str, "ArrayTree"] | None
 """A pytree of arrays whose structure is not known, such as an optimiser's state."""
 
+_Value = TypeVar("_Value")
 _Instance = TypeVar("_Instance", bound="Immutable")
 # The names of an object's children, and its static attributes.
 _Structure = tuple[tuple[str, ...], tuple[tuple[str, object], ...]]
 _Children = list[tuple[jax.tree_util.GetAttrKey, object]]
 
 
-def is_ours(definition: type | Callable[..., object]) -> bool:
+def _is_ours(definition: type | Callable[..., object]) -> bool:
     return str(getattr(definition, "__module__", "")).startswith("jaxmps.mps")
 
 
 def _leaf_classes(cls: type) -> list[type]:
     """Our most derived subclasses of `cls`, or `cls` itself if it has none."""
-    subclasses: Iterable[type] = filter(is_ours, cls.__subclasses__())
+    subclasses: Iterable[type] = filter(_is_ours, cls.__subclasses__())
     return [leaf for subclass in subclasses for leaf in _leaf_classes(subclass)] or [cls]
 
 
 @functools.cache
 def _signature(init: Callable[..., None]) -> inspect.Signature:
     """Without `self`, and with the keywords of `**options: Unpack[...]` spelled out."""
-    bound = inspect.signature(types.MethodType(init, object), eval_str=is_ours(init))
+    bound = inspect.signature(types.MethodType(init, object), eval_str=_is_ours(init))
     parameters = list(bound.parameters.values())
     if parameters and typing.get_origin(parameters[-1].annotation) is typing.Unpack:
         (options,) = typing.get_args(parameters.pop().annotation)
@@ -178,6 +179,12 @@ def copied(check: Checker, name: str, value: object) -> jax.Array:
         return check.floating(name, value)
     copy = check.floating(name, value).copy()
     return copy if isinstance(value, jax.Array) else jax.block_until_ready(copy)
+
+
+def checked_instance(check: Checker, value: object, cls: type[_Value], rule: str) -> _Value:
+    if not isinstance(value, cls):
+        raise check.type_error(f"{rule}; got {type(value).__name__}")
+    return value
 
 
 def checked_label(check: Checker, label: object) -> str | None:

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from .._jax.sharding import sharded_like
 from .._ops.loss.api import loss
 from .._ops.loss.spec import COSINE, KINDS, REDUCTIONS, SOFTMAX
-from ._immutable import ImmutablePytree
+from ._immutable import ImmutablePytree, checked_instance
 from ._labels import LossLabels, LossLabelsBatch, as_batch, size_of
 
 _KINDS_BY_OPTION = {
@@ -301,11 +301,8 @@ class LossGradient(LossKernel):
         return kernel._with_backend()._vjp(gradient, *arrays)
 
     def _with_settings_from(self, state: object) -> "LossGradient":
-        if not isinstance(state, LossGradientState):
-            raise self._check.type_error(
-                f"state must come from a ForwardLoss; got {type(state).__name__}"
-            )
-        forward = vars(state.forward_loss)
+        rule = "state must come from a ForwardLoss"
+        forward = vars(checked_instance(self._check, state, LossGradientState, rule).forward_loss)
         for name in ("kind", "reduction", "number_of_classes", "reduce_across_batch"):
             if forward[name] != getattr(self, name):
                 raise self._check.value_error(

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -28,12 +28,12 @@ from .._ops.norm.channel_operations import (
 from .._ops.norm.channel_reference import deviation_of
 from .._ops.norm.channel_spec import NormInputs, NormKeywords, NormSpec, ReluMask, count_type, parse
 from .._ops.norm.moments import Moments, reported
+from ._immutable import ArrayTree
 from ._norm_kernel import NormKernel
 
 ImagesSaved = tuple[Moments, ReluMask]
 
-_More = ParamSpec("_More")
-_Result = TypeVar("_Result")
+_Pass = TypeVar("_Pass", bound=Callable[..., object])
 
 
 class Setup(NamedTuple):
@@ -62,15 +62,14 @@ def prepare(
     return Setup(spec, check.backend(kernel.backend)), inputs
 
 
-_Pass = Callable[Concatenate[Setup, NormInputs, _More], _Result]
+def _pass(function: _Pass) -> _Pass:
+    """Compiles a pass. Under shard_map, its operands must all vary over the same axes."""
 
-
-def _pass(function: _Pass[_More, _Result]) -> _Pass[_More, _Result]:
     @functools.wraps(function)
-    def run(setup: Setup, *operands: Any) -> _Result:
-        return function(setup, *vary_together(operands))  # type: ignore[call-arg]
+    def run(setup: Setup, *operands: ArrayTree) -> object:
+        return function(setup, *vary_together(operands))
 
-    return jax.jit(run, static_argnums=0)
+    return cast(_Pass, jax.jit(run, static_argnums=0))
 
 
 def _backward(

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,13 @@ import numpy as np
 import numpy.typing as npt
 
 from .._checks import Checker
-from ._immutable import ImmutablePytree, checked_label, copied
+from ._immutable import ArrayTree, ImmutablePytree, checked_label, copied
 
 FLT_MIN = float(np.finfo(np.float32).tiny)
 
 Parameters = TypeVar("Parameters")  # a pytree of float arrays
+_Updates = TypeVar("_Updates", covariant=True)
+_State = TypeVar("_State", covariant=True)
 _Vector = TypeVar("_Vector", bound=npt.ArrayLike, covariant=True)
 
 
@@ -66,15 +68,25 @@ class NormalizationDataSource(Protocol):
         """The kernel's name, unless its node has a label."""
 
 
-class Optimizer(Protocol):
+class HasParameters(Protocol):
+    """The data source of a `FunctionNode`."""
+
+    @property
+    def parameters(self) -> ArrayTree: ...
+
+
+DataSource = NormalizationDataSource | HasParameters
+
+
+class Optimizer(Protocol[_Updates, _State]):
     """An optax `GradientTransformation`, or any object with its two functions of pytrees."""
 
     @property
-    def init(self) -> Callable[..., Any]:
+    def init(self) -> Callable[..., _State]:
         """`init(parameters) -> state`."""
 
     @property
-    def update(self) -> Callable[..., tuple[Any, Any]]:
+    def update(self) -> Callable[..., tuple[_Updates, _State]]:
         """`update(gradients, state, parameters) -> (updates, state)`."""
 
 

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, NoReturn, TypeGuard, TypeVar
+from typing import NoReturn, TypeGuard, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from .._checks import Checker
 from . import _archive
@@ -16,6 +17,7 @@ from ._data_sources import (
     FunctionDataSource,
     GroupNormalizationDataSource,
     InstanceNormalizationDataSource,
+    NormDataSource,
     TrainableDataSource,
 )
 from ._graph.nodes import Node
@@ -24,7 +26,7 @@ from ._protocol import Optimizer
 
 _NORM_SETTINGS = ("label", "epsilon", "number_of_feature_channels")
 # Files store the names of these kinds and settings, so they must not change.
-_KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
+_KINDS: dict[str, tuple[type[TrainableDataSource], tuple[str, ...]]] = {
     "instance_normalization": (InstanceNormalizationDataSource, _NORM_SETTINGS),
     "group_normalization": (GroupNormalizationDataSource, (*_NORM_SETTINGS, "number_of_groups")),
     "batch_normalization": (BatchNormalizationDataSource, (*_NORM_SETTINGS, "momentum")),
@@ -52,7 +54,7 @@ class MissingOptimizer:
     update = init
 
 
-def _leaves_by_path(source: object) -> dict[str, object]:
+def _leaves_by_path(source: object) -> dict[str, ArrayLike]:
     """A path is a name such as "optimizer_state/1/momentum/gamma"."""
     pairs = jax.tree.leaves_with_path(source)
     leaves = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in pairs}
@@ -79,7 +81,7 @@ def _kind(source: object) -> str:
     return next((kind for kind, (cls, _) in _KINDS.items() if isinstance(source, cls)), _CUSTOM)
 
 
-def _record(name: str | None, source: Any) -> Record:
+def _record(name: str | None, source: object) -> Record:
     # These are pytrees without leaves, so saving one would overwrite a good file with an empty one.
     if source is None or isinstance(source, Node):
         what = "what is saved" if name is None else repr(name)
@@ -87,6 +89,7 @@ def _record(name: str | None, source: Any) -> Record:
     kind = _kind(source)
     settings, has_optimizer = {}, False
     if kind != _CUSTOM:
+        source = cast(TrainableDataSource, source)
         settings = {key: getattr(source, key) for key in _KINDS[kind][1]}
         has_optimizer = source.optimizer is not None
         if source._learning_rate is not None:
@@ -126,7 +129,7 @@ def _to_jax(path: str, array: np.ndarray) -> jax.Array:
     return jnp.asarray(array)
 
 
-def _restore_leaf(path: str, array: np.ndarray, like: Any) -> object:
+def _restore_leaf(path: str, array: np.ndarray, like: ArrayLike) -> ArrayLike:
     expected = _to_numpy(path, like)
     if (array.shape, array.dtype) != (expected.shape, expected.dtype):
         raise ValueError(
@@ -154,16 +157,16 @@ def _restore_tree(like: _Source, arrays: dict[str, np.ndarray]) -> _Source:
 
 def _template(record: Record) -> TrainableDataSource:
     """Builds the default for `like`, which is possible only for the norms' data sources."""
-    if not record.kind.endswith("_normalization"):
+    cls, settings = _KINDS.get(record.kind, (None, ()))
+    if cls is None or not issubclass(cls, NormDataSource):
         raise ValueError(
             f"a {record.kind} data source needs like=, one of the same structure to hold its arrays"
         )
-    cls, settings = _KINDS[record.kind]
     vectors = {
         name: _to_jax(name, record.arrays[name]) if name in record.arrays else None
         for name in cls._VECTORS
     }
-    return cls(**vectors, **{name: record.settings[name] for name in settings})
+    return cls(**vectors, **{name: record.settings[name] for name in settings})  # type: ignore[arg-type]
 
 
 def _require_settings(record: Record) -> None:
@@ -175,7 +178,7 @@ def _require_settings(record: Record) -> None:
             raise ValueError(f"it is damaged: its {name} is a {type(value).__name__}")
 
 
-def _restore_source(record: Record, like: Any, optimizer: Optimizer | None) -> object:
+def _restore_source(record: Record, like: object, optimizer: Optimizer | None) -> object:
     if record.kind not in (*_KINDS, _CUSTOM):
         raise ValueError(f"its kind, {record.kind!r}, is from a newer jaxmps")
     if record.kind != _CUSTOM:
@@ -186,13 +189,14 @@ def _restore_source(record: Record, like: Any, optimizer: Optimizer | None) -> o
     if record.kind == _CUSTOM:
         return _restore_tree(like, record.arrays)
 
+    like = cast(TrainableDataSource, like)
     optimizer = like.optimizer if optimizer is None else optimizer
     # The parameters are restored first, since the optimiser builds its initial state from them.
     state = {p: array for p, array in record.arrays.items() if p.split("/")[0] == _STATE}
     values = {p: array for p, array in record.arrays.items() if p not in state}
     source = _restore_tree(like.replace(optimizer=None), values)
     source = source.replace(**{name: record.settings[name] for name in _KINDS[record.kind][1]})
-    rate = record.settings.get(_RATE)
+    rate = cast(float | None, record.settings.get(_RATE))
     if record.has_optimizer and optimizer in (None, MissingOptimizer):
         source = source._at_rate(None if rate is None else source._checked_rate(rate))
         kept = {p.removeprefix(f"{_STATE}/"): _to_jax(p, array) for p, array in state.items()}
@@ -207,9 +211,9 @@ def load(
     path: str | os.PathLike[str],
     *,
     optimizer: Optimizer | None = None,
-    like: object = None,
+    like: _Source | None = None,
     max_inflated_bytes: int | None = None,
-) -> Any:
+) -> _Source | NormDataSource | dict[str, NormDataSource]:
     """Reads what `save` wrote: one data source, or a dictionary of them.
 
     Code is not saved. To continue training, pass the same optimiser as `optimizer` or within
@@ -233,10 +237,10 @@ def load(
         max_inflated_bytes = _load.integer("max_inflated_bytes", max_inflated_bytes)
     records = _archive.read(_load, path, max_inflated_bytes)
     names = [record.name for record in records]
-    likes = like if isinstance(like, Mapping) else {None: like}
+    likes: Mapping[str | None, object] = like if isinstance(like, Mapping) else {None: like}
     if like is not None and set(likes) != set(names):
         held = "one data source" if names == [None] else f"a dictionary with the keys {names}"
-        given = f"the keys {list(like)}" if likes is like else f"a {type(like).__name__}"
+        given = f"the keys {list(likes)}" if likes is like else f"a {type(like).__name__}"
         raise _load.value_error(f"{path} holds {held}, so like must too; got {given}")
     sources = {}
     for record in records:
@@ -245,4 +249,4 @@ def load(
         except (TypeError, ValueError) as error:
             which = "" if record.name is None else f" {record.name!r}"
             raise _load.value_error(f"the data source{which} in {path}: {error}") from None
-    return sources.get(None, sources)
+    return cast(_Source, sources.get(None, sources))

@@ -33,7 +33,7 @@ class DivisionGradientNode(ArithmeticGradientNode):
     """The gradient of a `DivisionNode` with respect to one of its sources."""
 
 
-class BinaryArithmeticNode(FilterNode):
+class BinaryArithmeticNode(FilterNode[None, None]):
     """The base of the four arithmetic nodes.
 
     Args:
@@ -68,9 +68,8 @@ class BinaryArithmeticNode(FilterNode):
         self, context: FilterContext[None], index: int, gradient: jax.Array, state: None
     ) -> tuple[jax.Array, None]:
         kernel = context.on_backend(self._kernel)
-        return kernel.gradient(
-            gradient, *context.sources, is_secondary_source_filter=index == 1
-        ), None
+        dx = kernel.gradient(gradient, *context.sources, is_secondary_source_filter=index == 1)
+        return dx, None
 
 
 class AdditionNode(BinaryArithmeticNode):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._immutable import ImmutablePytree, is_traced, snapshot
-from .._labels import require_labels
+from .._labels import LossLabels, require_labels
+from .._protocol import DataSource
 from .nodes import (
     FilterContext,
     FilterNode,
@@ -26,6 +27,9 @@ from .nodes import (
 from .trainable import Kernel, TrainableNode, has_parameters
 
 Nodes = Node | Sequence[Node]
+# Images, a state, or a `LossNode`'s labels.
+Result = jax.Array | ImmutablePytree | list[LossLabels]
+Results = Result | tuple[Result, ...]
 
 _PLAIN_NUMBERS = (np.integer, np.floating)
 
@@ -65,22 +69,22 @@ def _add_gradients(state: ImmutablePytree, other: ImmutablePytree) -> ImmutableP
 def _evaluate(
     results: Sequence[ResourceNode],
     ends: Sequence[ResourceNode],
-    inputs: Mapping[ResourceNode, object],
+    inputs: Mapping[ResourceNode, jax.Array],
     kernels: Mapping[FilterNode, Kernel],
     backend: str | None,
-) -> tuple[list[object], dict[FilterNode, object]]:
+) -> tuple[Sequence[Result], dict[FilterNode, ImmutablePytree]]:
     """Traces the nodes. Returns the results, and the states that have parameter gradients."""
     nodes = topological_order([*results, *ends])
     state_is_used = {n._producer for n in nodes if isinstance(n, StateNode)}
     state_is_used |= {n.forward_node for n in nodes if isinstance(n, GradientFilterNode)}
 
-    values: dict[Node, Any] = {}
+    values: dict[Node, jax.Array] = {}
     contexts: dict[FilterNode, FilterContext[Kernel | None]] = {}
-    states: dict[FilterNode | None, object] = {}
+    states: dict[FilterNode | None, ImmutablePytree] = {}
     # Keyed by incoming gradient, since the gradient nodes of all a filter's sources share a state.
-    gradient_states: dict[FilterNode, dict[ImageNode, Any]] = {}
+    gradient_states: dict[FilterNode, dict[ImageNode, ImmutablePytree]] = {}
 
-    def store(node: ResourceNode, value: object) -> None:
+    def store(node: ResourceNode, value: jax.Array) -> None:
         stops = isinstance(node, ImageNode) and node.stop_gradient
         values[node] = jax.lax.stop_gradient(value) if stops else value
 
@@ -147,8 +151,8 @@ class Graph(ImmutablePytree):
     ) -> None:
         self.backend = backend
         self._nodes: tuple[tuple[str, TrainableNode], ...] = ()  # those with a data source
-        self.data_sources: dict[str, Any] = {}
-        self.kernels: dict[str, Any] = {}
+        self.data_sources: dict[str, DataSource] = {}
+        self.kernels: dict[str, Kernel] = {}
         self._set_nodes(results, training, inputs)
 
     def _resources(self, name: str, nodes: Nodes) -> tuple[ResourceNode, ...]:
@@ -247,13 +251,13 @@ class Graph(ImmutablePytree):
 
         return tuple(checked(node) if node in needed else None for node in self.inputs)
 
-    def __call__(self, /, *inputs: object, **named_inputs: object) -> Any:
+    def __call__(self, /, *inputs: object, **named_inputs: object) -> Results:
         """Returns the results, and updates nothing. Inputs that they do not need are optional."""
         values = self._input_values(inputs, named_inputs, self._results)
         inference = self._with(data_sources={}, _ends=())
         return inference._step(self._check.backend_name(self.backend), values)[0]
 
-    def train_step(self, /, *inputs: object, **named_inputs: object) -> tuple[Any, Self]:
+    def train_step(self, /, *inputs: object, **named_inputs: object) -> tuple[Results, Self]:
         """Returns the results, and the graph with updated parameters.
 
         Both passes and the device updates compile to one program, which may be inside your `jit`
@@ -289,7 +293,7 @@ class Graph(ImmutablePytree):
                     kernels[name] = (reload or kernels[name].reload_from_data_source)(source)
         return outputs, self._with(kernels=kernels, data_sources=sources)
 
-    def _update(self, source: object, what: str, state: object) -> tuple[object, object]:
+    def _update(self, source: DataSource, what: str, state: object) -> tuple[object, DataSource]:
         update = getattr(source, f"update_{what}", None)
         pair = (None, source) if update is None else update(state)
         if type(pair) not in (tuple, list) or len(pair) != 2:
@@ -301,8 +305,8 @@ class Graph(ImmutablePytree):
 
     @functools.partial(jax.jit, static_argnums=1)
     def _step(
-        self, backend: str | None, inputs: tuple[object, ...]
-    ) -> tuple[object, dict[str, Kernel], dict[str, object], dict[str, object]]:
+        self, backend: str | None, inputs: tuple[jax.Array, ...]
+    ) -> tuple[Results, dict[str, Kernel], dict[str, DataSource], dict[str, ImmutablePytree]]:
         """Runs the nodes and the device updates, and also returns the states for host updates."""
         outputs, states = _evaluate(
             self._results,
@@ -325,19 +329,21 @@ class Graph(ImmutablePytree):
         if not trained:
             raise self._check.value_error("this graph trains no node, so it has no learning rate")
         for name, _ in trained:
-            if not hasattr(sources[name], "with_learning_rate"):
+            if not hasattr(source := sources[name], "with_learning_rate"):
                 raise self._check.type_error(
                     f"the data source of {name!r} needs the method with_learning_rate, which "
                     "returns the new source"
                 )
             try:
-                sources[name] = sources[name].with_learning_rate(learning_rate)
+                sources[name] = source.with_learning_rate(learning_rate)
             except TypeError as error:
                 error.add_note(f"This happened in the graph's data source {name!r}.")
                 raise
         return self._with(data_sources=sources)
 
-    def reload_from_data_sources(self, data_sources: Mapping[str, object] | None = None) -> Self:
+    def reload_from_data_sources(
+        self, data_sources: Mapping[str, DataSource] | None = None
+    ) -> Self:
         """Returns the graph with its kernels rebuilt from its own data sources, or from these."""
         sources = self.data_sources if data_sources is None else data_sources
         if not isinstance(sources, Mapping) or sources.keys() != self.data_sources.keys():

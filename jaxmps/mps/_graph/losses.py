@@ -1,7 +1,7 @@
 """The loss nodes, and the node that starts a backward pass."""
 
 from collections.abc import Iterable
-from typing import Unpack
+from typing import Unpack, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,10 @@ from .nodes import (
     StateNode,
 )
 
+_GivenLabels = LossLabelsBatch | list[LossLabels]
 
-class LossNode(FilterNode):
+
+class LossNode(FilterNode[None, _GivenLabels]):
     """MPSCNNLossNode: its `result_image` is the gradient of `source`, as `mps.Loss` returns it.
 
     The other arguments are those of `mps.Loss`.
@@ -50,17 +52,16 @@ class LossNode(FilterNode):
     def _parents(self) -> Iterable[Node]:
         return (*self.sources, self.input_labels)
 
-    def _forward(
-        self, context: FilterContext[None]
-    ) -> tuple[jax.Array, LossLabelsBatch | list[LossLabels]]:
-        return context.on_backend(self._kernel)(*context.sources)
+    def _forward(self, context: FilterContext[None]) -> tuple[jax.Array, _GivenLabels]:
+        source, labels = context.sources
+        return context.on_backend(self._kernel)(source, cast(_GivenLabels, labels))
 
 
 class LossGradientNode(GradientFilterNode):
     """The gradient of a `ForwardLossNode` with respect to its source or its labels."""
 
 
-class ForwardLossNode(FilterNode):
+class ForwardLossNode(FilterNode[None, LossGradientState]):
     """MPSNNForwardLossNode: its `result_image` is the loss. Labels and weights are images too.
 
     The other arguments are those of `mps.ForwardLoss`. The weights get no gradient. To train:
@@ -101,10 +102,11 @@ class ForwardLossNode(FilterNode):
         state: LossGradientState,
     ) -> tuple[jax.Array, LossGradientState]:
         kernel = LossGradient._make(**vars(state.forward_loss), compute_label_gradients=index == 1)
-        return kernel(gradient, *context.sources), state
+        source, labels, *weights = context.sources
+        return kernel(gradient, source, labels, weights[0] if weights else None), state
 
 
-class InitialGradientNode(FilterNode):
+class InitialGradientNode(FilterNode[None, None]):
     """MPSNNInitialGradientNode: returns ones, which are the gradient of the source's sum."""
 
     _STARTS_GRADIENT = True

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .training import NodeHandler, TrainingGraph
 
 _Kernel = TypeVar("_Kernel")
+_State = TypeVar("_State")
 _OwnKernel = TypeVar("_OwnKernel", Arithmetic, Loss, ForwardLoss)
 
 _serials = itertools.count()
@@ -26,6 +27,7 @@ class Node(Immutable):
     _HOW_TO_CHANGE = "pass `{}=` to the node's constructor"
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         jax.tree_util.register_static(cls)
 
     def __init__(self) -> None:
@@ -51,7 +53,7 @@ class ResourceNode(Node):
 
     def __init__(self, handle: object = None) -> None:
         super().__init__()
-        self.handle: Any = handle
+        self.handle = handle
         self._producer: FilterNode | None = None
 
     def _parents(self) -> Iterable[Node]:
@@ -113,7 +115,7 @@ class FilterContext(NamedTuple, Generic[_Kernel]):
     """What a graph passes to a filter when it runs it."""
 
     kernel: _Kernel  # with the current parameters, if the filter has a data source
-    sources: list[Any]  # arrays, and for a LossNode its labels
+    sources: list[jax.Array]  # for a LossNode, its labels follow
     backend: str | None
     state_is_used: bool
 
@@ -122,7 +124,7 @@ class FilterContext(NamedTuple, Generic[_Kernel]):
         return kernel._with(backend=kernel.backend or self.backend)
 
 
-class FilterNode(Node):
+class FilterNode(Node, Generic[_Kernel, _State]):
     """The base of every operation, as in MPSNNFilterNode.
 
     Every filter's constructor takes `label`, and `stop_gradient` for its `result_image`.
@@ -143,13 +145,13 @@ class FilterNode(Node):
     def _parents(self) -> Iterable[Node]:
         return self.sources
 
-    def _forward(self, context: FilterContext[Any]) -> tuple[jax.Array, object]:
+    def _forward(self, context: FilterContext[_Kernel]) -> tuple[jax.Array, _State]:
         """Returns the result and the state."""
         raise NotImplementedError
 
     def _backward(
-        self, context: FilterContext[Any], index: int, gradient: jax.Array, state: Any
-    ) -> tuple[jax.Array, object]:
+        self, context: FilterContext[_Kernel], index: int, gradient: jax.Array, state: _State
+    ) -> tuple[jax.Array, _State]:
         """Returns the gradient of source `index`, and the state with the parameters' gradients."""
         raise NotImplementedError
 

@@ -1,7 +1,7 @@
 """The nodes that have a data source: the three norms, and any JAX function."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Generic, Self, TypeGuard
+from typing import ClassVar, Generic, Self, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from .._image_norm import GroupNormalization, ImageNormKernel, InstanceNormaliza
 from .._immutable import ArrayTree, ImmutablePytree, checked_gradient, copied
 from .._norm_kernel import NormKernel, NormState
 from .._protocol import (
+    HasParameters,
     NormalizationDataSource,
     Parameters,
     checked_parameters,
@@ -66,8 +67,12 @@ class FunctionKernel(ImmutablePytree, Generic[Parameters]):
 
 Kernel = NormKernel | FunctionKernel
 
+_Source = TypeVar("_Source")
+_Kernel = TypeVar("_Kernel")
+_State = TypeVar("_State")
 
-class TrainableNode(FilterNode):
+
+class TrainableNode(FilterNode[_Kernel, _State], Generic[_Kernel, _State, _Source]):
     """A filter whose kernel is made from a data source and updated by it.
 
     To update "x", a graph calls the source's `update_x` and then the kernel's `reload_x`. On the
@@ -77,8 +82,8 @@ class TrainableNode(FilterNode):
     _NAME: ClassVar[str]  # the key of a node without a label, which saved files store
     _UPDATE: ClassVar[str] = "gamma_and_beta"
 
-    def _set_data_source(self, data_source: object, training_style: str) -> None:
-        self.data_source: Any = data_source
+    def _set_data_source(self, data_source: _Source, training_style: str) -> None:
+        self.data_source = data_source
         styles = ("device", "host", "none")
         self.training_style = self._check.choice("training_style", training_style, styles)
         self._own_label = self.label
@@ -86,14 +91,14 @@ class TrainableNode(FilterNode):
             self.label = getattr(data_source, "label", None)
         self.result_state: StateNode = StateNode()._produced_by(self)
 
-    def _new_kernel(self, data_source: Any, backend: str | None) -> Kernel:
+    def _new_kernel(self, data_source: _Source, backend: str | None) -> Kernel:
         raise NotImplementedError
 
-    def _labelled_kernel(self, data_source: object, backend: str | None) -> Kernel:
+    def _labelled_kernel(self, data_source: _Source, backend: str | None) -> Kernel:
         kernel = self._new_kernel(data_source, backend)
         return kernel if self._own_label is None else kernel._with(label=self._own_label)
 
-    def _updates(self, state: Any) -> tuple[str, ...]:
+    def _updates(self, state: _State) -> tuple[str, ...]:
         """The names of the updates to run after a step that produced `state`."""
         return (self._UPDATE,)
 
@@ -102,13 +107,13 @@ def has_parameters(node: Node) -> TypeGuard[TrainableNode]:
     return isinstance(node, TrainableNode) and node.data_source is not None
 
 
-class _NormNode(TrainableNode):
+class _NormNode(TrainableNode[_Kernel, _State, NormalizationDataSource]):
     def _validate(self) -> None:
         if self.data_source is None:
             raise self._check.type_error("data_source must be a norm's data source; got None")
 
 
-class _ImageNormNode(_NormNode):
+class _ImageNormNode(_NormNode[ImageNormKernel, NormState]):
     _KERNEL: ClassVar[type[ImageNormKernel]]
 
     def __init__(
@@ -170,7 +175,7 @@ class BatchNormalizationGradientNode(GradientFilterNode):
     """Runs `statistics_gradient` over the whole batch, and then `gradient`."""
 
 
-class BatchNormalizationNode(_NormNode):
+class BatchNormalizationNode(_NormNode[BatchNormalization, BatchNormalizationState]):
     """MPSCNNBatchNormalizationNode.
 
     Args:
@@ -210,7 +215,7 @@ class BatchNormalizationNode(_NormNode):
         # batch, which a user's data source could not distinguish from a batch of zeros.
         return super()._updates(state) + (("mean_and_variance",) if state._count else ())
 
-    def _forward(self, context: FilterContext[BatchNormalization]) -> tuple[jax.Array, NormState]:
+    def _forward(self, context: FilterContext) -> tuple[jax.Array, BatchNormalizationState]:
         kernel, (x,) = context.kernel, context.sources
         uses_batch = {"always": True, "never": False, "automatic": context.state_is_used}
         if uses_batch[self.calculate_statistics]:
@@ -220,8 +225,12 @@ class BatchNormalizationNode(_NormNode):
         return kernel(x, state), state
 
     def _backward(
-        self, context: FilterContext, index: int, gradient: jax.Array, state: NormState
-    ) -> tuple[jax.Array, NormState]:
+        self,
+        context: FilterContext,
+        index: int,
+        gradient: jax.Array,
+        state: BatchNormalizationState,
+    ) -> tuple[jax.Array, BatchNormalizationState]:
         kernel, (x,) = context.kernel, context.sources
         state = kernel.statistics_gradient(gradient, x, state)
         return kernel.gradient(gradient, x, state), state
@@ -231,7 +240,7 @@ class FunctionGradientNode(GradientFilterNode):
     """The gradient of a `FunctionNode`, and of its parameters."""
 
 
-class FunctionNode(TrainableNode):
+class FunctionNode(TrainableNode[FunctionKernel | None, FunctionState, HasParameters | None]):
     """Any JAX function as a node, such as a convolution. Its gradient comes from `jax.vjp`.
 
     Args:
@@ -250,7 +259,7 @@ class FunctionNode(TrainableNode):
         self,
         sources: Sources,
         function: Callable[..., jax.Array],
-        data_source: object = None,
+        data_source: HasParameters | None = None,
         *,
         training_style: str = "device",
         label: str | None = None,
