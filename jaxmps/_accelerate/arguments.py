@@ -1,6 +1,7 @@
 """Passes a call's arguments into a trace, and its results and side effects back out.
 
-Outside `jit`, a snapshot of the other arguments' contents is the key to a compiled program.
+Arrays are traced. Outside `jit`, a *snapshot* of everything else in the call is the key under which
+the compiled program is cached.
 """
 
 import dataclasses
@@ -20,6 +21,8 @@ from . import nnx_state
 from .graph import Program, closed_over
 from .mutations import CallParts, Edit, Function, MutationWatcher, apply_edits, containers_in
 from .nnx_state import has_nnx_state
+
+_Tree = TypeVar("_Tree")
 
 _ATOMS = (type(None), str, bytes, range, type, enum.Enum, np.dtype, np.ufunc, types.ModuleType)
 # An object that is nested more deeply than this probably contains itself.
@@ -98,9 +101,6 @@ def snapshot_of_function(function: object) -> Hashable:
         return snapshot(function)
     _refuse_captured_models(plain, set())
     return None
-
-
-_Tree = TypeVar("_Tree")
 
 
 def _is_array(leaf: object) -> bool:

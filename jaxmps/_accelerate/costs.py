@@ -1,17 +1,18 @@
-"""Describes a site and its surroundings to _policy.py, which decides whether a replacement pays.
+"""Describes a site and its surroundings to _policy.py, which decides whether a kernel is faster.
 
 XLA fuses elementwise neighbours into its own norms, and nothing into a custom call, so a site's
 surroundings count as much as its size.
 """
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from .. import _policy
 from .._policy import Rules
 from .cross_entropy import LossSite
-from .graph import JaxprNode, JaxprValue
+from .graph import JaxprNode, JaxprValue, reachable
 from .head import HeadSite
 from .norm_site import NormSite
 from .sites import Site
@@ -19,32 +20,27 @@ from .terms import ELEMENTWISE
 from .views import is_float, is_view, source
 
 _MATMULS = ("conv_general_dilated", "dot_general")
-_HORIZON = 32
+# How many operations to search, in each direction, for a neighbouring matmul or convolution.
+_SEARCH_LIMIT = 32
 
 
-def _nearest_matmul(
-    start: Iterable[JaxprNode], step: Callable[[JaxprNode], Iterable[JaxprNode]]
-) -> str | None:
-    nodes = [*start]
-    for node in nodes:
-        if node.op in _MATMULS:
-            return node.op
-        if len(nodes) < _HORIZON:
-            nodes += (other for other in step(node) if other not in nodes)
-    return None
+def _first_matmul(nodes: Iterable[JaxprNode]) -> str | None:
+    return next((n.op for n in itertools.islice(nodes, _SEARCH_LIMIT) if n.op in _MATMULS), None)
 
 
 def _matmuls_around(norm: NormSite) -> set[str | None]:
+    """Returns the primitives of the nearest matmul or convolution before and after the norm."""
+
     def producers(values: Iterable[JaxprValue]) -> list[JaxprNode]:
         return [v.producer for v in values if v.producer and v.size * 2 >= norm.result.size]
 
-    before = _nearest_matmul(producers([norm.arrays["x"][-1].value]), lambda n: producers(n.inputs))
-    after = _nearest_matmul(norm.result.users, lambda n: (u for v in n.outputs for u in v.users))
-    return {before, after} - {None}
+    before = reachable(producers([norm.arrays["x"][-1].value]), lambda node: producers(node.inputs))
+    after = reachable(norm.result.users, lambda node: node.users)
+    return {_first_matmul(before), _first_matmul(after)} - {None}
 
 
-def placed(norm: NormSite) -> NormSite:
-    """XLA runs convolutions with the channels last, so beside one, moving them there is free."""
+def with_best_layout(norm: NormSite) -> NormSite:
+    """XLA runs convolutions channels-last, so next to one, a transpose to that layout is free."""
     if norm.is_own or "conv_general_dilated" not in _matmuls_around(norm):
         return norm
     moved = dataclasses.replace(norm, channels_last=True)
@@ -52,47 +48,53 @@ def placed(norm: NormSite) -> NormSite:
 
 
 def _users(value: JaxprValue) -> list[JaxprNode]:
-    """Of it and of its views."""
+    """Returns the users of the value and of its views."""
     return [
         n for user in value.users for n in (_users(user.outputs[0]) if is_view(user) else [user])
     ]
 
 
-def _has_step_before(norm: NormSite) -> bool:
-    """One whose result XLA would never store. Products take in a sum themselves."""
+def _fuses_with_producer(norm: NormSite) -> bool:
+    """Whether XLA would fuse the operation that computes x, and so never store x.
+
+    A sum does not count, since XLA fuses that into the matmul before it.
+    """
     x = source(norm.arrays["x"][-1].value)
-    is_step = x.op in ELEMENTWISE - {"add", "sub"}
-    return is_step and not x.is_result and norm.nodes.issuperset(_users(x))
+    is_elementwise = x.op in ELEMENTWISE - {"add", "sub"}
+    return is_elementwise and not x.is_result and norm.nodes.issuperset(_users(x))
 
 
-def _has_step_after(norm: NormSite) -> bool:
-    """A sum that follows the bare norm is a skip connection, which another norm takes in."""
-    steps = ELEMENTWISE if norm.activation else ELEMENTWISE - {"add"}
+def _fuses_with_users(norm: NormSite) -> bool:
+    """Whether XLA would fuse the result's users, and so never store the result.
+
+    A sum with no activation before it does not count: another norm fuses that skip connection.
+    """
+    fusible = ELEMENTWISE if norm.activation else ELEMENTWISE - {"add"}
     users = _users(norm.result)
-    return bool(users) and not norm.result.is_result and all(user.op in steps for user in users)
+    return bool(users) and not norm.result.is_result and all(user.op in fusible for user in users)
 
 
-def _of_norm(norm: NormSite, rules: Rules) -> str | None:
+def _why_norm_is_slower(norm: NormSite, rules: Rules) -> str | None:
     form, x = norm.form, norm.operands["x"].arrangement
     features = math.prod(x.shape[axis] for axis in form.feature_axes)
     if reason := _policy.why_norm_is_slower(rules, form.kind, x.shape, features):
         return reason
     if x.transposes and not _matmuls_around(norm):
         return "its input would have to be transposed"
-    if rules.fuses_neighbours and _has_step_before(norm):
+    if rules.fuses_neighbours and _fuses_with_producer(norm):
         return "XLA fuses it with the step before"
-    if rules.fuses_neighbours and form.kind != "row" and _has_step_after(norm):
+    if rules.fuses_neighbours and form.kind != "row" and _fuses_with_users(norm):
         return "XLA fuses it with the step after"
     return None
 
 
 def _has_other_gradient(loss: LossSite) -> bool:
-    """XLA writes the sum of all the logits' gradients as one array, but ours must stand apart."""
+    """XLA stores only the sum of the logits' gradients, but a kernel's must be stored as well."""
     others = (user for user in _users(loss.logits[-1].value) if user not in loss.nodes)
     return any(user.op != "stop_gradient" and any(map(is_float, user.outputs)) for user in others)
 
 
-def _of_loss(loss: LossSite, rules: Rules) -> str | None:
+def _why_loss_is_slower(loss: LossSite, rules: Rules) -> str | None:
     logits = loss.logits_operand()
     shards = logits.split_axes().get((loss.classes,), 1) if logits else 1
     if reason := _policy.why_loss_is_slower(rules, loss.losses.size, loss.classes.size, shards):
@@ -102,25 +104,25 @@ def _of_loss(loss: LossSite, rules: Rules) -> str | None:
     return None
 
 
-def _of_head(head: HeadSite, rules: Rules) -> str | None:
+def _why_head_is_slower(head: HeadSite, rules: Rules) -> str | None:
     sizes = head.loss.losses.size, head.loss.classes.size, head.width
     return _policy.why_head_is_slower(rules, *sizes, head.matmul.outputs[0].dtype.itemsize)
 
 
 def needs_gradient(site: Site, rules: Rules) -> bool:
-    """Whether it pays only with its backward pass, as most norms do."""
+    """Whether the replacement is faster only when it is differentiated, as most norms are."""
     if not isinstance(site, NormSite) or site.is_own:
         return False
     return site.form.kind not in rules.forward_gains
 
 
 def why_slower(site: Site, rules: Rules) -> str | None:
-    """None if the replacement pays."""
+    """Returns the reason why the replacement would be slower, or None if it is faster."""
     match site:
         case NormSite(is_own=False):
-            return _of_norm(site, rules)
+            return _why_norm_is_slower(site, rules)
         case LossSite():
-            return _of_loss(site, rules)
+            return _why_loss_is_slower(site, rules)
         case HeadSite():
-            return _of_head(site, rules)
+            return _why_head_is_slower(site, rules)
     return None

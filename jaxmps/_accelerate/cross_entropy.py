@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from .._backends.choice import requested_backend
 from .._ops.loss.arguments import EntropyCall, as_int32
@@ -19,8 +19,6 @@ from .graph import Arrays, JaxprNode, JaxprValue
 from .patterns import Match, Pattern, Use, either, label, matches
 from .sites import Operand, Property, Site, arithmetic_type, described, nodes_between
 from .views import Access, Axes, Chain, Digit, is_float, row_major, size_of
-
-Array = jax.Array
 
 # A formula reduces over the classes several times. This unused counter stands for all of those.
 _CLASS = 2**62
@@ -81,6 +79,9 @@ class _SafeIndices(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LossSite(Site):
+    replacement = "jaxmps.cross_entropy"
+    supported = frozenset({Property.FLOAT64, Property.MORE_VARYING})
+
     losses: JaxprValue  # unreduced, one for each position
     logits: Chain
     labels: Chain
@@ -127,16 +128,8 @@ class LossSite(Site):
     def title(self) -> str:
         return f"cross entropy of {described(self.logits[-1].value, self.shape)}"
 
-    @property
-    def replacement(self) -> str:
-        return "jaxmps.cross_entropy"
-
     def inputs(self) -> list[JaxprValue]:
         return [o.value for o in (self.logits_operand(), self.labels_operand()) if o]
-
-    @property
-    def supported(self) -> Set[Property]:
-        return {Property.FLOAT64, Property.MORE_VARYING}
 
     def properties(self) -> set[Property]:
         is_too_long = self.classes.size >= np.iinfo(np.int32).max

@@ -12,7 +12,7 @@ import sys
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeGuard, cast
+from typing import TypeGuard, cast
 
 import jax
 import jax.numpy as jnp
@@ -81,15 +81,24 @@ class JaxprValue:
         return self.users[0] if len(self.users) == 1 and not self.is_result else None
 
 
-@dataclasses.dataclass(eq=False)
 class JaxprNode:
-    equation: JaxprEqn
-    op: str  # the primitive's name, or the one that `_operation_of` gives it
-    params: Mapping[str, Any]
-    inputs: list[JaxprValue]
-    calls: "tuple[JaxprNode, ...]"  # the inlined calls around it, outermost first
-    outputs: list[JaxprValue] = dataclasses.field(default_factory=list)
-    position: int = -1  # in `JaxprGraph.nodes`
+    def __init__(
+        self, equation: JaxprEqn, inputs: list[JaxprValue], calls: "tuple[JaxprNode, ...]"
+    ) -> None:
+        self.equation, self.inputs = equation, inputs
+        self.calls = calls  # the inlined calls around it, outermost first
+        self.outputs: list[JaxprValue] = []
+        self.position = -1  # in `JaxprGraph.nodes`
+        primitive, self.params = equation.primitive.name, equation.params
+        if (kind := type(self.params.get("_prim")).__name__) in _HIGH_LEVEL:
+            primitive, self.params = _HIGH_LEVEL[kind], self.params["_prim"].params
+            if "traced" in self.params:
+                self.params = {**self.params, "call_jaxpr": self.params["traced"].jaxpr}
+        self.op = _operation_of(primitive, self.params)
+
+    @property
+    def users(self) -> "list[JaxprNode]":
+        return [user for value in self.outputs for user in value.users]
 
     @property
     def named_axes(self) -> list[Hashable]:
@@ -108,6 +117,18 @@ Arrays = dict[JaxprValue, jax.Array]
 
 def in_order(nodes: Iterable[JaxprNode]) -> list[JaxprNode]:
     return sorted(nodes, key=lambda node: node.position)
+
+
+def reachable(
+    start: Iterable[JaxprNode], step: Callable[[JaxprNode], Iterable[JaxprNode]]
+) -> Iterator[JaxprNode]:
+    """Yields the nodes and all that repeated steps lead to, once each and breadth first."""
+    queue, seen = [*start], set()
+    for node in queue:
+        if node not in seen:
+            seen.add(node)
+            yield node
+            queue += step(node)
 
 
 def _is_plain_jit(node: JaxprNode) -> bool:
@@ -149,8 +170,7 @@ class JaxprGraph:
             return values[atom] if isinstance(atom, Var) else self._constant(atom.aval, atom.val)
 
         for equation in jaxpr.eqns:
-            operands = [*map(value_of, equation.invars)]
-            node = JaxprNode(equation, *_operation_of(equation), operands, calls)
+            node = JaxprNode(equation, [*map(value_of, equation.invars)], calls)
             if node.op == "transparent" or _is_plain_jit(node):
                 node.outputs = self._inline(body_in(node.params), node.inputs, (*calls, node))
             else:
@@ -236,20 +256,15 @@ def _is_plugins_gelu(body: Program) -> bool:
     return [equation.primitive.name for equation in _unpacked(body)[0].eqns] == ["mps.gelu"]
 
 
-def _operation_of(equation: JaxprEqn) -> tuple[str, Mapping[str, object]]:
-    """Returns the equation's operation and parameters. A "transparent" call is to be inlined."""
-    op, params = equation.primitive.name, equation.params
-    if (kind := type(params.get("_prim")).__name__) in _HIGH_LEVEL:
-        op, params = _HIGH_LEVEL[kind], params["_prim"].params
-        if "traced" in params:
-            params = {**params, "call_jaxpr": params["traced"].jaxpr}
-    if op == "custom_vjp_call" and _is_plugins_gelu(body_in(params)):
-        return "gelu", params
-    if op == "custom_jvp_call":
+def _operation_of(primitive: str, params: Mapping[str, object]) -> str:
+    """Returns the primitive, a name in `_OPERATIONS`, or "transparent" for a call to inline."""
+    if primitive == "custom_vjp_call" and _is_plugins_gelu(body_in(params)):
+        return "gelu"
+    if primitive == "custom_jvp_call":
         name = source_of(body_in(params))[0]
         if (package := (_OPERATIONS | _TRANSPARENT).get(name)) and _has_own_rule(params, package):
-            return name if name in _OPERATIONS else "transparent", params
-    return op, params
+            return name if name in _OPERATIONS else "transparent"
+    return primitive
 
 
 def _is_real(dtype: object) -> TypeGuard[np.dtype]:

@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from .._jax.sharding import vary_together
 from .._ops.loss.head_api import parsed_head
@@ -28,8 +28,6 @@ from .views import (
     is_view,
     row_major,
 )
-
-Array = jax.Array
 
 
 def _logits(hidden: Array, weights: Array, bias: Array, *, cap: Array) -> Array:
@@ -63,6 +61,9 @@ def _mean_after(losses: JaxprValue) -> list[JaxprNode]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HeadSite(Site):
+    replacement = "jaxmps.linear_cross_entropy"
+    supported = LossSite.supported | {Property.RESHARDED}
+
     loss: LossSite
     matmul: JaxprNode
     hidden: Operand
@@ -83,10 +84,6 @@ class HeadSite(Site):
         shape = (*self.loss.losses.shape, self.loss.classes.size)
         return f"matmul and cross entropy of {described(self.matmul.outputs[0], shape)}"
 
-    @property
-    def replacement(self) -> str:
-        return "jaxmps.linear_cross_entropy"
-
     def inputs(self) -> list[JaxprValue]:
         operands = (self.hidden, self.weights, self.bias, self.loss.labels_operand())
         steps = {self.loss.root, *self.mean}
@@ -94,10 +91,6 @@ class HeadSite(Site):
             value for node in self.mean for value in node.inputs if value.producer not in steps
         ]
         return [operand.value for operand in operands if operand] + factors
-
-    @property
-    def supported(self) -> Set[Property]:
-        return self.loss.supported | {Property.RESHARDED}
 
     def properties(self) -> set[Property]:
         found = super().properties() | (self.loss.properties() & {Property.TOO_LONG})

@@ -2,21 +2,19 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Container, Iterator
 
-import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from .graph import JaxprNode, JaxprValue, in_order
+from .graph import JaxprNode, JaxprValue, in_order, reachable
 from .norm_site import SHIFTS, NormSite
 from .patterns import Match, Pattern, either, gelu, label, matches, relu, relu6
 from .sites import nodes_between
 from .terms import ELEMENTWISE, SUMS
 from .views import Access, Chain, chain, is_cast, is_float, is_view, rounds, size_of, source
-
-Array = jax.Array
 
 
 def _mean(x: Array) -> Array:
@@ -168,14 +166,12 @@ def norm_at(node: JaxprNode) -> NormSite | None:
 
 def _following(value: JaxprValue) -> list[JaxprNode]:
     """Returns the next few elementwise operations and views after the value, in order."""
-    found: dict[JaxprNode, None] = {}
-    pending = [*value.users]
-    while pending and len(found) < _LOOKAHEAD:
-        node = pending.pop(0)
-        if node not in found and (node.op in ELEMENTWISE or is_view(node)):
-            found[node] = None
-            pending += node.outputs[0].users
-    return in_order(found)
+
+    def fusible(nodes: list[JaxprNode]) -> list[JaxprNode]:
+        return [node for node in nodes if node.op in ELEMENTWISE or is_view(node)]
+
+    found = reachable(fusible(value.users), lambda node: fusible(node.users))
+    return in_order(itertools.islice(found, _LOOKAHEAD))
 
 
 def _fusing(site: NormSite, result: JaxprValue, operand: dict[str, Chain]) -> NormSite:

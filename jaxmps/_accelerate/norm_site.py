@@ -1,9 +1,8 @@
 """A norm site, with the operations fused into it, and the call that replaces it.
 
-Works out from a norm's axes which of jaxmps's norms can compute it, and in what layout.
-
-`kept` is the digits of the result's index along which the statistics vary, and `varying` is those
-along which the parameters vary.
+The first half works out from a norm's axes which of jaxmps's norms can compute it, and in what
+layout. There, `kept` is the digits (see views.py) of the result's index along which the statistics
+vary, and `varying` is those along which the parameters vary.
 """
 
 import dataclasses
@@ -20,7 +19,7 @@ from .._ops.activation import Activation
 from .._ops.norm import channel_api as norms
 from .._ops.norm import row_api as row_norms
 from .._ops.norm.moments import Moments
-from .graph import Arrays, JaxprNode, JaxprValue
+from .graph import Arrays, JaxprValue
 from .sites import Operand, Property, Site, arithmetic_type, described, rearranged, reason_against
 from .views import Access, Axes, Chain, Digits, flat_index, row_major, size_of, split_at
 
@@ -63,12 +62,11 @@ def _one_axis_each(digits: Digits) -> Axes:
     return tuple((digit,) for digit in digits)
 
 
-def row_form(shape: Sequence[int], kept: Digits, varying: Digits) -> Form | None:
-    pieces = _SplitAxes.of(shape, kept, varying)
-    if pieces is None or not (row := pieces.reduced):
+def _row_form(pieces: _SplitAxes, has_parameters: bool) -> Form | None:
+    if not (row := pieces.reduced):
         return None
     ordered = pieces.kept + row
-    is_plain = {*row} <= {*pieces.varying} if varying else len(row) == 1
+    is_plain = {*row} <= {*pieces.varying} if has_parameters else len(row) == 1
     last = range(len(pieces.kept), len(ordered))
     is_natural = is_plain and ordered == pieces.all
     axes = _one_axis_each(ordered)
@@ -88,12 +86,7 @@ def _channels(shape: Sequence[int], pieces: _SplitAxes) -> tuple[Digits, Digits]
     return tuple(piece for piece in candidates if piece.unit == within[0].end), within
 
 
-def channel_form(
-    shape: Sequence[int], kept: Digits, varying: Digits, channels_last: bool
-) -> Form | None:
-    pieces = _SplitAxes.of(shape, kept, varying)
-    if pieces is None:
-        return None
+def _channel_form(shape: Sequence[int], pieces: _SplitAxes, channels_last: bool) -> Form | None:
     groups, within = _channels(shape, pieces)
     channels = groups + within
     images = tuple(piece for piece in pieces.kept if piece not in groups)
@@ -143,7 +136,6 @@ class NormSite(Site):
     # The by-products, each with its name: "mean", "variance", "count", "total" (x + branch) or "y".
     extras: Mapping[Access, str] = dataclasses.field(default_factory=dict)
     backend: str | None = None
-    own_nodes: frozenset[JaxprNode] = frozenset()  # set if the program already calls jaxmps here
     channels_last: bool = False  # whether to transpose the channels to the last axis
 
     @property
@@ -153,10 +145,6 @@ class NormSite(Site):
     @property
     def is_own(self) -> bool:
         return bool(self.own_nodes)
-
-    @property
-    def written_nodes(self) -> Set[JaxprNode]:
-        return self.nodes - self.own_nodes
 
     @property
     def _required(self) -> set[Property]:
@@ -200,8 +188,10 @@ class NormSite(Site):
         """Returns the layouts that fit this norm's axes, best first."""
         varying = [self.arrays[name][-1].digits for name in _PARAMETERS if name in self.arrays]
         digits = tuple(digit for digits in varying for digit in digits)
-        rows = row_form(self.result.shape, self.kept, digits)
-        channels = channel_form(self.result.shape, self.kept, digits, self.channels_last)
+        if (pieces := _SplitAxes.of(self.result.shape, self.kept, digits)) is None:
+            return []
+        rows = _row_form(pieces, bool(digits))
+        channels = _channel_form(self.result.shape, pieces, self.channels_last)
         # A natural row norm gets no other layout, unless it needs what only batch norm supports.
         if rows and rows.is_natural and self._required <= _SUPPORTED["row"] | _IMAGE_PROPERTIES:
             return [rows]

@@ -104,7 +104,7 @@ class Search:
         if site.is_own and (site is found or site.replacement == found.replacement):
             self._decide(found, "it already calls jaxmps, and there is nothing more to fuse")
             return
-        site = costs.placed(site)
+        site = costs.with_best_layout(site)
         reason = self._why_not(site)
         self._decide(dataclasses.replace(site, nodes=found.nodes) if reason else site, reason)
 

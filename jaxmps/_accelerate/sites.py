@@ -1,11 +1,9 @@
 """Defines a *site*: a part of a program that one call of a jaxmps function could compute.
 
-Finds the *properties* of a site: whatever it has beyond plain arithmetic on one device.
-
 Pattern matching ignores named axes, shardings, dtypes and the options of operations, so a match
-does not prove that a replacement means the same. This module reads those from every node of a site,
-and each replacement lists the ones that it supports. A site with any other property is not
-replaced, and neither is one with an option that this module does not know.
+does not prove that a replacement means the same. Those are the site's *properties*: whatever it has
+beyond plain arithmetic on one device. Each replacement lists the ones that it supports. A site with
+any other property is not replaced, and neither is one with an option that we do not know.
 """
 
 import abc
@@ -19,7 +17,7 @@ import numpy as np
 
 from .._checks import compute_dtype
 from .._jax.sharding import shards_along, spec_of
-from .graph import Arrays, JaxprNode, JaxprValue, in_order
+from .graph import Arrays, JaxprNode, JaxprValue, in_order, reachable
 from .replay import Step, cast_like
 from .terms import ELEMENTWISE
 from .views import (
@@ -71,13 +69,15 @@ _UNDERSTOOD = {
 }
 # The parameters of these are programs and derivative rules, which graph.py has checked.
 _CALLS = ("gelu", "relu", "relu6")
+# The operations of which running averages are made.
+_CHEAP = ELEMENTWISE | {"and", "gt", "min", "reduce_or", "scatter"}
 
 
 def _is_unset(option: object) -> bool:
     return option is None or option is False or option == ()
 
 
-def has_unknown_option(node: JaxprNode, root: JaxprNode) -> bool:
+def _has_unknown_option(node: JaxprNode, root: JaxprNode) -> bool:
     """`root` is the node whose position and metadata the replacement would take."""
     context = node.equation.ctx
     is_annotated = context.xla_metadata != root.equation.ctx.xla_metadata
@@ -99,14 +99,14 @@ def arithmetic_type(nodes: Iterable[JaxprNode]) -> np.dtype:
     return compute_dtype(*(value.dtype for node in nodes for value in node.outputs))
 
 
-def auto_devices(root: JaxprNode, values: Iterable[JaxprValue]) -> int:
+def _auto_devices(root: JaxprNode, values: Iterable[JaxprValue]) -> int:
     """Returns the size of the Auto mesh that the values or the node are on, or else 1."""
     with root.equation.ctx.manager:
         meshes = {jax.sharding.get_abstract_mesh(), *(v.type.sharding.mesh for v in values)}
     return max(math.prod(mesh.shape[name] for name in mesh.auto_axes) for mesh in meshes)
 
 
-def properties_of(nodes: Collection[JaxprNode], source: JaxprValue) -> Iterator[Property]:
+def _properties_of(nodes: Collection[JaxprNode], source: JaxprValue) -> Iterator[Property]:
     """`source` is the array that the site normalises, or from which its logits come."""
     varying = source.type.manual_axis_type.varying
     for node in nodes:
@@ -124,10 +124,6 @@ def properties_of(nodes: Collection[JaxprNode], source: JaxprValue) -> Iterator[
             yield Property.MORE_VARYING
     if arithmetic_type(nodes) == "float64" and source.dtype != "float64":
         yield Property.FLOAT64
-
-
-# The operations of which running averages are made.
-_CHEAP = ELEMENTWISE | {"and", "gt", "min", "reduce_or", "scatter"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,15 +182,11 @@ def rearranged(array: jax.Array, axes: Sequence[Digits], onto: Access) -> jax.Ar
 def nodes_between(result: JaxprValue, operands: Iterable[Chain | None]) -> frozenset[JaxprNode]:
     """Returns the nodes that compute the result from the operands, leaving out constants."""
     ends = {access.value for chain in operands for access in chain or ()}
-    nodes: set[JaxprNode] = set()
-    pending = [result]
-    while pending:
-        value = pending.pop()
-        node = value.producer
-        if node and node not in nodes and value not in ends and value.constant is None:
-            nodes.add(node)
-            pending += node.inputs
-    return frozenset(nodes)
+
+    def producers(values: Iterable[JaxprValue]) -> list[JaxprNode]:
+        return [v.producer for v in values if v.producer and v not in ends and v.constant is None]
+
+    return frozenset(reachable(producers([result]), lambda node: producers(node.inputs)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -202,6 +194,7 @@ class Site(abc.ABC):
     origin: JaxprNode  # `explain` shows the source line of this node
     result: JaxprValue
     nodes: frozenset[JaxprNode]  # the nodes that the replacement makes unnecessary
+    own_nodes: frozenset[JaxprNode] = frozenset()  # those of them that already call jaxmps
 
     @property
     def root(self) -> JaxprNode:
@@ -233,17 +226,12 @@ class Site(abc.ABC):
         """The properties that the replacement supports. A site with any other is not replaced."""
 
     def properties(self) -> set[Property]:
-        found = {*properties_of(self.nodes, self.inputs()[0])}
-        if any(has_unknown_option(node, self.root) for node in self.written_nodes):
+        found = {*_properties_of(self.nodes, self.inputs()[0])}
+        if any(_has_unknown_option(node, self.root) for node in self.nodes - self.own_nodes):
             found.add(Property.UNKNOWN_OPTION)
         if any(value.type.weak_type for value in (self.result, *self.by_products)):
             found.add(Property.WEAK_TYPE)
         return found
-
-    @property
-    def written_nodes(self) -> Set[JaxprNode]:
-        """The nodes that are the program's own arithmetic, and not part of a call to jaxmps."""
-        return self.nodes
 
     @abc.abstractmethod
     def keeps_splits(self, devices: int) -> bool:
@@ -286,7 +274,7 @@ class Site(abc.ABC):
     def obstacle(self) -> str | None:
         """Returns the reason why replacing the site could change the program, if there is one."""
         if self.shares_a_value():
-            return "something else uses one of its intermediate values"
+            return Property.RETURNED_STATISTICS.value
         returned = self._returned()
         if returned.intersection(self.inputs()) or not self._can_wait(returned):
             return "one of its intermediate values is needed before its result"
@@ -294,7 +282,7 @@ class Site(abc.ABC):
 
     def why_gathered(self) -> str | None:
         """Checks an Auto mesh that tracing can see. choice_by_use.py handles one that it cannot."""
-        devices = auto_devices(self.root, self.inputs())
+        devices = _auto_devices(self.root, self.inputs())
         if devices > 1 and not self.keeps_splits(devices):
             return (
                 "an Auto mesh may split an axis that the kernel would gather; "
@@ -304,19 +292,16 @@ class Site(abc.ABC):
 
     def _can_wait(self, returned: set[JaxprValue]) -> bool:
         """Whether early users of the by-products, such as running averages, can run later."""
-        pending = [user for value in returned for user in self._outside_users(value)]
-        largest, seen = max((value.size for value in self.by_products), default=0), set()
-        while pending:
-            node = pending.pop()
-            if node in self.nodes or (node.has_effects and node.position < self.root.position):
+        users = (user for value in returned for user in self._outside_users(value))
+        largest, end = max((v.size for v in self.by_products), default=0), self.root.position
+        for node in reachable(users, lambda node: node.users if node.position < end else ()):
+            if node in self.nodes:
                 return False
-            if node.position < self.root.position and node not in seen:
+            if node.position < end:
                 # Heavier work could be part of another site, and the two might wait for each other.
-                is_cheap = node.op in _CHEAP or is_view(node)
+                is_cheap = not node.has_effects and (node.op in _CHEAP or is_view(node))
                 if not is_cheap or node.outputs[0].size > min(largest, self.result.size - 1):
                     return False
-                seen.add(node)
-                pending += node.outputs[0].users
         return True
 
 

@@ -1,8 +1,7 @@
-"""Looks through *views*: operations that only move, copy or cast elements.
+"""Looks through *views*, and tracks which element of a view is which element of its source.
 
-Reshapes, transposes, broadcasts, float casts and multiplications by 1 are all views.
-
-Tracks which element of one array corresponds to which element of another, across reshapes.
+A view only moves, copies or casts elements. Reshapes, transposes, broadcasts, float casts and
+multiplications by 1 are all views.
 
 A formula is a nest of loops. One loop *counter*, number 0, runs over the flat index of the
 formula's result, and each reduction adds another counter. The flat index at which the formula reads
@@ -23,6 +22,11 @@ import jax
 import jax.numpy as jnp
 
 from .graph import JaxprNode, JaxprValue
+
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_RESHAPES = ("reshape", "squeeze", "copy", "pvary", "reshard")
+# Each operation's identity element, and the operand positions at which it acts as one.
+_IDENTITIES = {"mul": (1, (0, 1)), "sub": (0, (1,))}
 
 
 class Digit(NamedTuple):
@@ -146,12 +150,6 @@ class Arrangement:
             array = array.reshape([d.size if d in self.source else 1 for d in pieces])
             array = jnp.broadcast_to(array, [digit.size for digit in pieces])
         return array.reshape(self.shape)
-
-
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
-_RESHAPES = ("reshape", "squeeze", "copy", "pvary", "reshard")
-# Each operation's identity element, and the operand positions at which it acts as one.
-_IDENTITIES = {"mul": (1, (0, 1)), "sub": (0, (1,))}
 
 
 class Access(NamedTuple):

@@ -18,6 +18,13 @@ from .source import FAST_MATH, PARAMS, VARIANT, UserSource, library_text, source
 _UNDEFINE = "".join(f"#undef {name}\n" for name in [*VARIANT.macros, "THREADS_BOUND"])
 _MLX_BUFFERS = 31
 
+# GCC and Clang write `source:12`, and NVRTC writes `source(12)`.
+_LOCATION = re.compile(r"\b(source|header)[:(](\d+)")
+# Clang's "in instantiation" notes are kept, since they lead from a template to the user's line.
+_NOT_AN_ERROR = re.compile(r"warning|note(?!: in instantiation)")
+_MAX_LOG_LINES = 30
+_PURPOSE = "jaxmps.metal_kernel: running a kernel on the CPU"
+
 
 def _guarded(source: UserSource, text: str) -> str:
     return f"#ifdef KERNEL_{source.name}\n{_UNDEFINE}{text}#endif\n"
@@ -118,14 +125,6 @@ TRANSLATORS = {
     Language.HOST: to_host,
     Language.MLX: to_mlx,
 }
-
-
-# GCC and Clang write `source:12`, and NVRTC writes `source(12)`.
-_LOCATION = re.compile(r"\b(source|header)[:(](\d+)")
-# Clang's "in instantiation" notes are kept, since they lead from a template to the user's line.
-_NOT_AN_ERROR = re.compile(r"warning|note(?!: in instantiation)")
-_MAX_LOG_LINES = 30
-_PURPOSE = "jaxmps.metal_kernel: running a kernel on the CPU"
 
 
 def compile_error(definition: Definition, backend: Backend, log: str) -> ValueError:

@@ -12,39 +12,6 @@ from .definition import ELEMENT_TYPES, Definition, Input, TemplateArgument
 from .tokens import TokenizedSource
 
 LIBRARY = COMPAT / "user"
-
-# A macro may build a name with `##`, so the prefix `simdgroup_` matches too.
-SIMD_MATRIX_NAME = re.compile(
-    r"(make_filled_)?simdgroup_(|matrix|(half|b?float)8x8|load|store|multiply(_accumulate)?)"
-)
-# These are slow to compile, so each is included only if the kernel mentions one of its names.
-_OPTIONAL = {
-    "matrices.h": re.compile(r"matrix|(half|float)?[234]x[234]"),
-    "simdgroup_matrices.h": SIMD_MATRIX_NAME,
-}
-
-
-@functools.cache
-def _flattened(file: str, without: str) -> str:
-    unused = {LIBRARY / without} | ({COMPAT / "host_abi.h"} if without == "host.h" else set())
-    return flatten(LIBRARY / file, seen=unused)
-
-
-def library_text(words: set[str], without: str) -> str:
-    """Returns the headers for a kernel with these tokens, `without` the other platform's one."""
-    optional = [file for file, name in _OPTIONAL.items() if any(map(name.fullmatch, words))]
-    return "".join(_flattened(file, without) for file in ["metal_stdlib", *optional])
-
-
-class _OnlyVariant(Variant):
-    """A user's kernel ignores these macros, but exported programs look it up by them."""
-
-    @property
-    def macros(self) -> dict[str, str]:
-        return {"REAL": "float", "WIDTH": "1", "LAYOUT": "USER"}
-
-
-VARIANT = _OnlyVariant("float", 1, Layout.STRIDED)
 PARAMS = "jaxmps_params"
 
 _POSITIONS = (
@@ -61,17 +28,26 @@ _INDICES = (
 )
 ATTRIBUTES = {**dict.fromkeys(_POSITIONS, "uint3"), **dict.fromkeys(_INDICES, "uint")}
 
-# Each file of MLX's helpers is compiled only with a kernel that mentions one of its names.
-_HELPERS = {
-    "indexing.metal": {"elem_to_loc", "ceildiv"},
-    "limits.metal": {"Limits"},
-    "log1p.metal": {"log1p"},
-    "complex.metal": {"complex64_t"},
+# A macro may build a name with `##`, so the prefix `simdgroup_` matches too.
+SIMD_MATRIX_NAME = re.compile(
+    r"(make_filled_)?simdgroup_(|matrix|(half|b?float)8x8|load|store|multiply(_accumulate)?)"
+)
+# A file in these tables is compiled only with a kernel that has a token that matches its pattern.
+# The first two are slow to compile.
+_OPTIONAL_HEADERS = {
+    "matrices.h": r"matrix|(half|float)?[234]x[234]",
+    "simdgroup_matrices.h": SIMD_MATRIX_NAME.pattern,
+}
+_MLX_HELPERS = {
+    "indexing.metal": "elem_to_loc|ceildiv",
+    "limits.metal": "Limits",
+    "log1p.metal": "log1p",
+    "complex.metal": "complex64_t",
 }
 # Only Metal needs these files. On the other backends, our own headers have the overloads.
 _METAL_HELPERS = {
-    "bfloat.metal": re.compile(r"\w*bfloat\w*|[\d.].*bf", re.IGNORECASE),
-    "shuffles.metal": re.compile(r"simd_shuffle\w*"),
+    "bfloat.metal": r"(?i)\w*bfloat\w*|[\d.].*bf",
+    "shuffles.metal": r"simd_shuffle\w*",
 }
 _PREAMBLE = """#include <metal_stdlib>
 using namespace metal;
@@ -80,6 +56,33 @@ typedef bfloat bfloat16_t;
 """
 # This goes after our headers, so that only the user's code sees it. Apple's compiler may define it.
 FAST_MATH = "#ifndef __FAST_MATH__\n#define __FAST_MATH__ 1\n#endif"
+
+
+class _OnlyVariant(Variant):
+    """A user's kernel ignores these macros, but exported programs look it up by them."""
+
+    @property
+    def macros(self) -> dict[str, str]:
+        return {"REAL": "float", "WIDTH": "1", "LAYOUT": "USER"}
+
+
+VARIANT = _OnlyVariant("float", 1, Layout.STRIDED)
+
+
+@functools.cache
+def _flattened(file: str, without: str) -> str:
+    unused = {LIBRARY / without} | ({COMPAT / "host_abi.h"} if without == "host.h" else set())
+    return flatten(LIBRARY / file, seen=unused)
+
+
+def _files_for(words: set[str], table: dict[str, str]) -> list[str]:
+    return [file for file, name in table.items() if any(re.fullmatch(name, w) for w in words)]
+
+
+def library_text(words: set[str], without: str) -> str:
+    """Returns the headers for a kernel with these tokens, `without` the other platform's one."""
+    optional = _files_for(words, _OPTIONAL_HEADERS)
+    return "".join(_flattened(file, without) for file in ["metal_stdlib", *optional])
 
 
 def _kind_and_value(argument: TemplateArgument) -> tuple[str, str]:
@@ -91,6 +94,13 @@ def _kind_and_value(argument: TemplateArgument) -> tuple[str, str]:
 def _input_type(array: Input) -> str:
     space = "constant" if array.is_small else "device"
     return f"const {space} {ELEMENT_TYPES[array.dtype]}{'*' if array.rank else '&'}"
+
+
+class _BufferParameter(Parameter):
+    @property
+    def is_params(self) -> bool:
+        """Goes by the name, since a 0-d input is also passed by reference."""
+        return self.name == PARAMS
 
 
 class UserSource(Source):
@@ -192,28 +202,21 @@ class UserSource(Source):
             for name, kind, value in arguments
         ]
 
-    @functools.cached_property
-    def _mentioned(self) -> set[str]:
-        """The tokens of the user's source, and the types of its arrays and template arguments."""
+    def _helpers(self, table: dict[str, str]) -> list[str]:
+        """Returns the text of each file that the source or one of the kernel's types needs."""
         types = {_kind_and_value(argument)[1] for argument in self.definition.template}
-        return self.words | types | {p.element for p in self.kernel.parameters}
+        words = self.words | types | {p.element for p in self.kernel.parameters}
+        return [flatten(LIBRARY / "mlx" / file) for file in _files_for(words, table)]
 
     @property
     def metal_text(self) -> str:
         """`text`, preceded by the overloads that Apple's library lacks."""
-        overloads = [
-            flatten(LIBRARY / "mlx" / file)
-            for file, pattern in _METAL_HELPERS.items()
-            if any(map(pattern.fullmatch, self._mentioned))
-        ]
-        return "".join([*overloads, self.text])
+        return "".join([*self._helpers(_METAL_HELPERS), self.text])
 
     @functools.cached_property
     def text(self) -> str:  # type: ignore[override]
         definition = self.definition
-        helpers = [file for file, names in _HELPERS.items() if names & self._mentioned]
-        lines = [_PREAMBLE, *(flatten(LIBRARY / "mlx" / file) for file in helpers)]
-        lines += ['#line 1 "signature"']
+        lines = [_PREAMBLE, *self._helpers(_MLX_HELPERS), '#line 1 "signature"']
         for name, fields in self.structs.items():
             members = [f"{f.type} {f.name}{f'[{f.length}]' if f.length else ''};" for f in fields]
             lines.append(f"struct {name} {{ {' '.join(members)} }};")
@@ -237,13 +240,6 @@ class UserSource(Source):
             lines.append(f"  const constant {kind} {field.name} = {PARAMS}.{field.name};")
         lines += ['#line 1 "source"', definition.source, "", "}", '#line 1 "entry"', ""]
         return "\n".join(lines)
-
-
-class _BufferParameter(Parameter):
-    @property
-    def is_params(self) -> bool:
-        """Goes by the name, since a 0-d input is also passed by reference."""
-        return self.name == PARAMS
 
 
 @functools.lru_cache(maxsize=256)
