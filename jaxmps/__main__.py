@@ -9,7 +9,7 @@ from ._backends.metal import METAL
 from ._backends.registry import BACKENDS
 from ._selftest import report
 
-# A plugin's times are for comparing routes, so they must outweigh the launches.
+# A plugin gets larger arrays, so that the cost of launches does not dominate the compared times.
 _PLUGIN_BATCHES = 8
 
 
@@ -41,14 +41,14 @@ def _main(arguments: Sequence[str]) -> int:
     usable = [BACKENDS[name] for name, problem in problems.items() if not problem]
     failures = [f"{name}: {problems[name]}" for name in options.backend or [] if problems[name]]
     for is_slow, batch in [(False, options.batch), (True, 1)]:
-        if chosen := [backend for backend in usable if backend.is_for_debugging == is_slow]:
-            failures += report.check_operations(chosen, batch)
+        if devices := {b.name: b.jax_devices()[0] for b in usable if b.is_for_debugging == is_slow}:
+            failures += report.check_cases(devices, batch)
     if METAL in usable and CPU in usable:
         failures += report.print_crossover()
-    plugins = [] if options.backend else report.find_plugins()
-    for plugin in plugins:
-        failures += report.check_plugin(plugin, _PLUGIN_BATCHES * options.batch)
-    names = ", ".join([*(backend.name for backend in usable), *(p.package for p in plugins)])
+    plugins = {} if options.backend else report.find_plugins()
+    for package, device in plugins.items():
+        failures += report.check_plugin(package, device, _PLUGIN_BATCHES * options.batch)
+    names = ", ".join([*(backend.name for backend in usable), *plugins])
     print("\nFailures:" if failures else f"\nEvery check passed on {names}.")
     for failure in failures:
         print(f"- {failure}")

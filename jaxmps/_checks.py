@@ -4,29 +4,30 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Collection, Hashable, Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from ._backends.choice import Request, requested_backend
 from ._plan.geometry.walk import MAX_BLOCKS, axis_blocks
 
 
-def _is_for_jax(leaf: object) -> bool:
+def _is_jax_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) or hasattr(leaf, "__jax_array__")
 
 
 def as_array(value: object) -> np.ndarray | jax.Array:
-    """Data on the host gives a NumPy array of its own width, in the machine's byte order.
+    """Converts host data to a NumPy array of the same precision, and all else to a JAX array.
 
-    That is a copy, since JAX may read it after the caller has reused the original.
+    The NumPy array is a copy, since JAX may read it after the caller has reused the original.
     """
     is_scalar = type(value) in (bool, float, complex) or (type(value) is int and abs(value) < 2**31)
-    if is_scalar or _is_for_jax(value):
+    if is_scalar or _is_jax_array(value):
         return jnp.asarray(value)
-    if any(map(_is_for_jax, jax.tree.leaves(value))):
+    if any(map(_is_jax_array, jax.tree.leaves(value))):
         value = jax.tree.map(as_array, value)
         if any(map(would_wrap, jax.tree.leaves(value))):
             raise TypeError("it mixes JAX arrays with integers beyond 32 bits")
@@ -72,7 +73,7 @@ def compute_dtype(*given: jax.Array | np.dtype | None) -> np.dtype:
 
 
 def with_rank_of(operand: jax.Array, full: Sequence[int]) -> jax.Array:
-    """Adds leading axes of size 1. Only a pattern too intricate for the kernels is materialised."""
+    """Adds leading axes of size 1. A broadcast that the kernels cannot index is materialised."""
     if len(axis_blocks(operand.shape, full)) > MAX_BLOCKS:
         return jnp.broadcast_to(operand, full)
     missing = len(full) - operand.ndim
@@ -80,11 +81,13 @@ def with_rank_of(operand: jax.Array, full: Sequence[int]) -> jax.Array:
 
 
 class UnboundAxisError(ValueError, NameError):
-    """A bad argument like any other, and also what JAX, flax and equinox raise for it."""
+    """A ValueError like our other errors, and a NameError like those of JAX, flax and equinox."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Checker:
+    """Checks and converts the arguments of the public function of this name."""
+
     function: str
 
     def value_error(self, message: str) -> ValueError:
@@ -102,7 +105,7 @@ class Checker:
         return None if request is None else request.name
 
     def data(self, name: str, value: object) -> np.ndarray | jax.Array:
-        """Bools, integers or one of the four float types. Integers from the host keep 64 bits."""
+        """Accepts bools, integers and the four float types. Integers from the host keep 64 bits."""
         expected = f"{name} must be an array of {_FLOAT_NAMES}, or of integers"
         if value is None:
             raise self.type_error(f"{expected}; got None")
@@ -110,8 +113,8 @@ class Checker:
             array = as_array(value)
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             raise self.type_error(f"{expected}; got {type(value).__name__} ({error})") from None
-        is_whole = jnp.issubdtype(array.dtype, jnp.integer) or array.dtype == jnp.bool_
-        if not is_whole and array.dtype not in FLOAT_TYPES:
+        is_integral = jnp.issubdtype(array.dtype, jnp.integer) or array.dtype == jnp.bool_
+        if not is_integral and array.dtype not in FLOAT_TYPES:
             raise self.type_error(f"{expected}; got {array.dtype}")
         return array
 
@@ -133,7 +136,7 @@ class Checker:
             )
         return array
 
-    def dtype(self, name: str, value: Any) -> np.dtype:
+    def dtype(self, name: str, value: DTypeLike) -> np.dtype:
         try:
             dtype = np.dtype(value)
         except TypeError:
@@ -145,7 +148,7 @@ class Checker:
             raise self.type_error(f"{name} is float64, which needs jax_enable_x64 to be set")
         return dtype
 
-    def _static(self, name: str, value: object, kind: type, noun: str) -> Any:
+    def _static(self, name: str, value: object, kind: type, noun: str) -> float:
         if isinstance(value, jax.core.Tracer):
             raise self.type_error(
                 f"{name} must be a static Python {noun}, but it is traced. Close over it, or mark "
@@ -155,7 +158,7 @@ class Checker:
             value = value.item()
         if isinstance(value, bool) or not isinstance(value, kind):
             raise self.type_error(f"{name} must be a Python {noun}; got {value!r}")
-        return value
+        return cast(float, value)
 
     def _float(self, name: str, value: object) -> float:
         try:

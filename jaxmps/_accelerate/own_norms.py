@@ -4,6 +4,8 @@ import dataclasses
 import math
 from collections.abc import Hashable, Sequence
 
+import jax
+
 from .._jax.stages import Forward
 from .._ops.activation import Activation
 from .._ops.norm.channel_operations import Normalize, NormalizeBatch, NormalizeImage
@@ -19,12 +21,12 @@ _ARGUMENTS = ("x", "branch", "gamma", "beta", "residual", "mask", "mean", "varia
 
 
 def _of_primitive(node: JaxprNode) -> NormSite | None:
-    call, batch = node.params["call"], range(node.params["batch_rank"])
-    operation = call.stage.operation
+    stage, batch = node.params["stage"], range(node.params["batch_rank"])
+    operation = stage.operation
     kinds = (Normalize, NormalizeBatch, NormalizeImage, RowNorm)
-    if not isinstance(call.stage, Forward) or call.stage.save or not isinstance(operation, kinds):
+    if not isinstance(stage, Forward) or stage.save or not isinstance(operation, kinds):
         return None
-    (inputs,), (y, *more) = call.arguments.unflatten(node.inputs), node.outputs
+    (inputs,), (y, *more) = jax.tree.unflatten(stage.structure, node.inputs), node.outputs
     spec = operation.spec
     whole, axes = Access.whole(y), row_major(y.shape)
     channel_axis = len(batch) + getattr(spec, "channel_axis", 0)
@@ -62,7 +64,7 @@ def _of_primitive(node: JaxprNode) -> NormSite | None:
         is_centred=getattr(spec, "centred", True),
         activation=activations.get(spec.activation, spec.activation),
         extras=extras,
-        backend=call.request and call.request.name,
+        backend=stage.request.name if stage.request else None,
         own_nodes=frozenset([node]),
     )
 
@@ -91,7 +93,7 @@ def _over_named_axes(graph: JaxprGraph, normalize: NormSite, call: JaxprNode) ->
     nodes = [node for node in graph.nodes if call in node.calls]
     names = [*map(_named_axes, nodes)]
     mean = normalize.arrays["mean"][0]
-    spec = normalize.origin.params["call"].stage.operation.spec
+    spec = normalize.origin.params["stage"].operation.spec
     if None in names or mean.digits != normalize.kept or spec.group_size != 1:
         return None
     sizes = {

@@ -1,1 +1,1 @@
-"""The ways to run a plan, one to a file, and the choice among them."""
+"""The backends, which run plans, and the choice among them."""

@@ -3,18 +3,20 @@
 import abc
 import concurrent.futures
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar, Protocol, Self, TypeVar
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Self, TypeVar
 
 import jax
 
 from .._msl.translate import Language
 from .._plan.device import Device
-from .._plan.plan import Buffer, Plan
+from .._plan.plan import Plan
 
 
 @dataclasses.dataclass(frozen=True)
 class Reference:
+    """Stands for `backend="reference"`, which runs plain JAX and no kernels."""
+
     name: str = "reference"
 
 
@@ -40,32 +42,24 @@ def devices_on(platform: str) -> list[jax.Device]:
         return []
 
 
-def apart_from_tracing(task: Callable[..., _Result], *args: object) -> _Result:
-    """For work inside a lowering rule. A new thread has none of its trace or settings."""
+def outside_trace(task: Callable[[], _Result]) -> _Result:
+    """Runs JAX code from inside a lowering rule, on a thread that has no trace or settings."""
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(task, *args).result()
+        return pool.submit(task).result()
 
 
-class CallSite(Protocol):
-    """The place in a program at which a plan is being lowered."""
+@dataclasses.dataclass(frozen=True)
+class CallContext(abc.ABC):
+    """What a backend knows about the call that it is lowering. _jax/call.py implements it."""
 
-    @property
-    def batch(self) -> tuple[int, ...]:
-        """The leading axes, over which the plan is repeated."""
+    batch: tuple[int, ...]  # the leading axes, over which the plan is repeated
+    is_exported: bool
 
-    @property
-    def is_exported(self) -> bool: ...
-
+    @abc.abstractmethod
     def custom_call(
-        self,
-        target: str,
-        operands: Sequence[jax.Array],
-        results: Sequence[Buffer],
-        aliases: Mapping[int, int],
-        whole_buffers: bool,
-        **attributes: str,
+        self, target: str, plan: Plan, text: str, operands: Sequence[jax.Array], whole_buffers: bool
     ) -> list[jax.Array]:
-        """One call for all items. `aliases` maps operands' numbers to results'.
+        """Emits one call for the whole batch. `text` is the plan as the runtime reads it.
 
         With `whole_buffers`, XLA may not pass a pointer into a larger array in place of a slice.
         """
@@ -73,10 +67,10 @@ class CallSite(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Backend(abc.ABC):
-    """Runs the plans that were shaped for its device."""
+    """Runs the plans that were made for its device."""
 
     name: ClassVar[str]  # as `backend=` takes it
-    platform: ClassVar[str]  # JAX's, which its arrays are on
+    platform: ClassVar[str]  # the JAX platform that its arrays are on
     language: ClassVar[Language]
     is_for_debugging: ClassVar[bool] = False
     # Whether a plugin runs the program in XLA's place. JAX learns of its platform only late.
@@ -88,7 +82,7 @@ class Backend(abc.ABC):
         return devices_on(self.platform)
 
     def tailored(self) -> Self:
-        """The same with this machine's own `Device`, for a program that will run nowhere else."""
+        """This backend with this machine's exact `Device`, for a program that is not exported."""
         return self
 
     def problem(self, arrays: ArrayTypes = ()) -> str | None:
@@ -105,7 +99,7 @@ class Backend(abc.ABC):
         return self.problem() if self.jax_devices() else f"JAX has no {self.platform} device"
 
     def status(self) -> str:
-        """For the report of a machine that can run it."""
+        """What `python -m jaxmps` says of it, if it is usable."""
         return "available"
 
     def prepare(self, plan: Plan) -> None:  # noqa: B027
@@ -117,8 +111,8 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def load(self, source_id: str, text: str, purpose: str) -> None:
-        """Makes known a text in its language. `purpose` starts the error if it needs a compiler."""
+        """Registers kernel source. `purpose` starts the error message if a compiler is missing."""
 
     @abc.abstractmethod
-    def emit(self, plan: Plan, operands: Sequence[jax.Array], site: CallSite) -> list[jax.Array]:
-        """The plan's results. Operands have the site's batch axes; shared ones have fewer items."""
+    def emit(self, plan: Plan, operands: Sequence[jax.Array], call: CallContext) -> list[jax.Array]:
+        """Returns the plan's results. Operands have `call.batch` axes, shorter if shared."""

@@ -19,7 +19,6 @@ from .registry import BACKENDS
 # What a caller asked for. None leaves the choice until the call is lowered.
 Request = Backend | Reference | None
 
-_DEFAULTS: dict[str | None, Backend] = {backend.platform: backend for backend in (CPU, CUDA)}
 PLATFORMS = {backend.platform for backend in BACKENDS.values() if not backend.is_plugin}
 
 _Result = TypeVar("_Result")
@@ -42,7 +41,7 @@ def backends() -> list[str]:
 
 
 def requested_backend(function: str, backend: str | None) -> Request:
-    """By the argument, or else by JAXMPS_BACKEND."""
+    """The backend that the argument names, or else the one that JAXMPS_BACKEND names."""
     origin = "backend" if backend is not None else "JAXMPS_BACKEND"
     name = backend if backend is not None else os.environ.get("JAXMPS_BACKEND") or None
     if name is None:
@@ -65,13 +64,13 @@ def expects_plugin() -> bool:
 
 
 def expected_backend(request: Request) -> Backend | None:
-    """The one whose kernels will run on JAX's default device, for choices made while tracing."""
+    """The backend that JAX's default device would get, for choices that are made while tracing."""
     if request is not None:
         return request if isinstance(request, Backend) else None
     if expects_plugin():
         return None if why_no_plugin_kernels() else MPS
     device = _default_device()
-    usable = (b for b in _DEFAULTS.values() if device in b.jax_devices() and not b.problem())
+    usable = (b for b in (CPU, CUDA) if device in b.jax_devices() and not b.problem())
     return next(usable, None)
 
 
@@ -103,7 +102,7 @@ def why_no_plugin_kernels(arrays: ArrayTypes = ()) -> str | None:
 
 
 def why_no_plugin_norms() -> str | None:
-    """Every release of the plugin has them, so a program for another machine gets them."""
+    """Every release of jax-mps has fused norms, so they are checked only if it is running here."""
     return _plugin_failure(first_use.PLUGIN_NORMS) if MPS.jax_devices() else None
 
 
@@ -123,11 +122,13 @@ def candidates(platform: str | None, arrays: ArrayTypes) -> list[Backend]:
     """The backends that a call on this platform may get automatically, the best first."""
     if platform == METAL.platform and first_use.METAL_ANSWERS.task:
         return [CPU] if _metal_failure() or METAL.dtype_problem(arrays) else [METAL, CPU]
-    return [backend for backend in (CPU, CUDA, MPS) if backend.platform == platform]
+    if platform == MPS.platform:
+        return [MPS]
+    return [backend for backend in (CPU, CUDA) if backend.platform == platform]
 
 
 def is_ready(backend: Backend, arrays: ArrayTypes) -> bool:
-    """Whether a candidate can run the call. This makes the checks that come before a first use."""
+    """Whether a candidate can run the call. This runs its first-use checks."""
     if backend is MPS:
         return not why_no_plugin_kernels(arrays)
     if backend is METAL:
@@ -152,7 +153,7 @@ def user_kernel_backend(
                 'are on jax.devices("cpu")[0], it runs with the metal backend.'
             )
         return MPS
-    # Metal is taken at any size, since a Mac need not have a C++ compiler.
+    # Metal is chosen at any size, since a Mac need not have a C++ compiler.
     if request is None and METAL in offered and metal_passes(first_use.METAL_ANSWERS):
         return METAL
     return check_named(request or offered[-1], platform, arrays)

@@ -18,19 +18,20 @@ from .._plan.device import ANY_NVIDIA_GPU, SIMD_WIDTH, nvidia_gpu
 from .._plan.plan import Launch, Plan
 from .._runtime.encoding import encode
 from .._runtime.native import extension
-from .backend import ArrayTypes, CallSite
+from .backend import ArrayTypes, CallContext
 from .ffi import GpuBackend
 
 # From this many elements, a launch is compiled for its own sizes, which saves up to a third.
 _LARGE_LAUNCH = 1 << 21
-# NVRTC works here while XLA compiles the rest of the program.
+# NVRTC runs on these threads while XLA compiles the rest of the program.
 _COMPILING = ThreadPoolExecutor(thread_name_prefix="jaxmps")
 
 
 def nvrtc_candidates() -> list[str]:
-    """NVIDIA's wheels come first, since that is where jax[cuda12] and jax[cuda13] put it.
+    """The NVRTC libraries to try, in order.
 
-    Before either comes the CUDA version of JAX's plugin: the driver may be too old for another.
+    The CUDA version of JAX's plugin comes first, since the driver may be too old for another.
+    Within a version, NVIDIA's wheels come first, since jax[cuda12] and jax[cuda13] install those.
     """
     spec = importlib.util.find_spec("nvidia")
     roots = (spec and spec.submodule_search_locations) or []
@@ -65,9 +66,9 @@ def nvrtc_problem() -> str | None:
 class _Specialised(Variant):
     shared: int  # a bit for each of the launch's sharable parameters
     overlaps: bool  # whether a result may have the memory of an input
-    is_last: bool  # of its custom call, so that XLA's own kernel may come next
+    is_last: bool  # whether it ends its custom call, so that a kernel of XLA's may come next
     resident_threads: int
-    params: bytes  # if they are compiled in
+    params: bytes  # empty unless they are compiled in as constants
 
     @property
     def macros(self) -> dict[str, str]:
@@ -81,7 +82,7 @@ class _Specialised(Variant):
 
 
 def _gains_from_sizes(launch: Launch) -> bool:
-    """With narrow loads, a norm's backward pass by columns or whole planes is slower for them."""
+    """Constant sizes slow a norm's strided backward kernels over columns or whole planes."""
     if launch.grid.variant.layout is not Layout.STRIDED:
         return True
     options = launch.params.get("options")
@@ -91,10 +92,10 @@ def _gains_from_sizes(launch: Launch) -> bool:
     )
 
 
-def _adapted(launch: Launch, plan: Plan, site: CallSite) -> Launch:
+def _adapted(launch: Launch, plan: Plan, call: CallContext) -> Launch:
     grid = launch.grid
     if launch.user_kernel:
-        # native/compat/user/cuda.h counts on whole SIMD groups.
+        # native/compat/user/cuda.h assumes whole SIMD groups.
         grid = dataclasses.replace(grid, threads=grid.threads + -grid.threads % SIMD_WIDTH)
     else:
         shared = sum(1 << launch.sharable.index(name) for name in plan.shared_parameters(launch))
@@ -102,7 +103,7 @@ def _adapted(launch: Launch, plan: Plan, site: CallSite) -> Launch:
         overlaps = any({buffer.name, buffer.aliases} <= bound for buffer in plan.results)
         struct = launch.source.kernels[launch.kernel].params_type
         params, _ = encode_params(launch.source, struct, grid.variant.real, launch.params)
-        is_large = not site.is_exported and grid.cost * math.prod(site.batch) >= _LARGE_LAUNCH
+        is_large = not call.is_exported and grid.cost * math.prod(call.batch) >= _LARGE_LAUNCH
         variant = _Specialised(
             **vars(grid.variant),
             shared=shared,
@@ -137,12 +138,12 @@ class Cuda(GpuBackend):
     def problem(self, arrays: ArrayTypes = ()) -> str | None:
         return nvrtc_problem()
 
-    def emit(self, plan: Plan, operands: Sequence[jax.Array], site: CallSite) -> list[jax.Array]:
-        plan = Plan(plan.buffers, tuple(_adapted(launch, plan, site) for launch in plan.launches))
-        if not site.is_exported and not any(launch.user_kernel for launch in plan.launches):
+    def emit(self, plan: Plan, operands: Sequence[jax.Array], call: CallContext) -> list[jax.Array]:
+        plan = Plan(plan.buffers, tuple(_adapted(launch, plan, call) for launch in plan.launches))
+        if not call.is_exported and not any(launch.user_kernel for launch in plan.launches):
             for architecture in set(map(_architecture, self.jax_devices())):
                 _COMPILING.submit(extension.precompile_cuda, encode(plan), architecture)
-        return super().emit(plan, operands, site)
+        return super().emit(plan, operands, call)
 
 
 CUDA = Cuda(ANY_NVIDIA_GPU)

@@ -1,4 +1,4 @@
-"""The backends of our own extension, which run a whole plan in one FFI call."""
+"""The backends in our native extension, which run a whole plan in one FFI call."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -10,7 +10,7 @@ from .._msl.translate import translate
 from .._plan.plan import Plan
 from .._runtime.encoding import encode, text_records
 from .._runtime.native import extension
-from .backend import Backend, CallSite
+from .backend import Backend, CallContext
 
 
 class FfiBackend(Backend):
@@ -26,17 +26,13 @@ class FfiBackend(Backend):
         jax.ffi.register_ffi_target(self.target, stages, platform=self.ffi_platform)
         jax.ffi.register_ffi_target_as_batch_partitionable(self.target)
 
-    def emit(self, plan: Plan, operands: Sequence[jax.Array], site: CallSite) -> list[jax.Array]:
-        text = encode(plan) + (text_records(plan, self.language) if site.is_exported else "")
-        inputs = [buffer.name for buffer in plan.inputs]
-        aliases = {inputs.index(b.aliases): i for i, b in enumerate(plan.results) if b.aliases}
-        return site.custom_call(
-            self.target, operands, plan.results, aliases, self.needs_whole_buffers, plan=text
-        )
+    def emit(self, plan: Plan, operands: Sequence[jax.Array], call: CallContext) -> list[jax.Array]:
+        text = encode(plan) + (text_records(plan, self.language) if call.is_exported else "")
+        return call.custom_call(self.target, plan, text, operands, self.needs_whole_buffers)
 
 
 class GpuBackend(FfiBackend):
-    """Hands text to the GPU's compiler when a kernel is first needed."""
+    """Hands a kernel's source to the GPU's compiler when the kernel is first needed."""
 
     def register(self) -> None:
         super().register()

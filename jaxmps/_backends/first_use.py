@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from .backend import apart_from_tracing
+from .backend import outside_trace
 
 _Result = TypeVar("_Result")
 
@@ -29,7 +29,7 @@ class FirstUseCheck(Generic[_Result]):
         with self._lock:
             if self.task and not self._has_run:
                 try:
-                    self.result = apart_from_tracing(self.task)
+                    self.result = outside_trace(self.task)
                 except (RuntimeError, ValueError) as error:
                     self.failure = str(error).rpartition("jaxmps: ")[2]
                 self._has_run = True
@@ -40,5 +40,5 @@ METAL_ANSWERS = FirstUseCheck[None]()
 # Its result is the array size, in bytes, from which Metal beats the CPU, or None if it never does.
 METAL_CROSSOVER = FirstUseCheck[int | None]()
 PLUGIN_KERNELS = FirstUseCheck[None]()
-# Of the plugin's own fused layer and RMS norm.
+# This one checks the plugin's own fused layer and RMS norm.
 PLUGIN_NORMS = FirstUseCheck[None]()

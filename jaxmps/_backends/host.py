@@ -9,7 +9,7 @@ from .ffi import FfiBackend
 
 
 class HostBackend(FfiBackend):
-    """Runs libraries that a C++ compiler made. Those of the built-in kernels come with jaxmps."""
+    """Runs libraries that a C++ compiler made. The built-in kernels come precompiled."""
 
     platform = "cpu"
     language = Language.HOST
@@ -49,7 +49,7 @@ class Simulator(HostBackend):
 
     def register(self) -> None:
         super().register()
-        # The first has the variants that GPUs' plans ask for, and the second those of a CPU's.
+        # The first library has the kernel variants for GPU plans, and the second for CPU plans.
         for library in "simulator", instruction_set():
             extension.load_host_kernels(self.name, str(HOST_KERNELS / f"{library}.so"))
 

@@ -10,7 +10,7 @@ from .._plan.device import APPLE_GPU
 from .._plan.plan import Plan
 from .._runtime.encoding import encode
 from .._runtime.native import extension
-from .backend import ArrayTypes, CallSite, CompileError
+from .backend import ArrayTypes, CallContext, CompileError
 from .ffi import GpuBackend
 
 
@@ -27,7 +27,7 @@ class Metal(GpuBackend):
     language = Language.METAL
 
     def gpu(self) -> tuple[str, int]:
-        """Its name, and the most bytes in one of its buffers. Raises if there is none."""
+        """The GPU's name and its largest buffer size in bytes. Raises an error without a GPU."""
         return extension.open_metal_gpu()
 
     def problem(self, arrays: ArrayTypes = ()) -> str | None:
@@ -43,10 +43,10 @@ class Metal(GpuBackend):
     def prepare(self, plan: Plan) -> None:
         compile_plan(encode(plan))
 
-    def emit(self, plan: Plan, operands: Sequence[jax.Array], site: CallSite) -> list[jax.Array]:
-        # The language forbids a kernel's buffers to overlap, so every result gets its own memory.
-        apart = tuple(dataclasses.replace(buffer, aliases=None) for buffer in plan.buffers)
-        return super().emit(Plan(apart, plan.launches), operands, site)
+    def emit(self, plan: Plan, operands: Sequence[jax.Array], call: CallContext) -> list[jax.Array]:
+        # MSL forbids a kernel's buffers to overlap, so every result gets its own memory.
+        unaliased = tuple(dataclasses.replace(buffer, aliases=None) for buffer in plan.buffers)
+        return super().emit(Plan(unaliased, plan.launches), operands, call)
 
 
 METAL = Metal(APPLE_GPU)

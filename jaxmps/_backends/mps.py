@@ -1,7 +1,7 @@
 """Kernels run by the jax-mps plugin on its own device, as one custom call for each launch.
 
 The call is MLX's `metal_kernel`: it takes the body of a kernel, and writes the signature itself.
-Its results are fresh and undefined, and each is written by one launch.
+It allocates its own uninitialised results, so only one launch can write each array.
 """
 
 import functools
@@ -9,7 +9,7 @@ import hashlib
 import importlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -22,15 +22,19 @@ from .._msl.translate import Language, translate
 from .._plan.device import APPLE_GPU
 from .._plan.plan import Launch, Plan
 from .._runtime.encoding import launch_params
-from .backend import ArrayTypes, Backend, CallSite, CompileError, apart_from_tracing
+from .backend import ArrayTypes, Backend, CallContext, CompileError, outside_trace
 
 _CALL = "metal_kernel_jit"
 # MLX puts a smaller input in the constant address space, and counts elements and threads in an int.
 _FEWEST_ELEMENTS, _MOST = 8, 2**31 - 1
+_Option = str | float | Sequence[str] | Sequence[int]
 
 
 def plugin_call(
-    name: str, options: object, results: Sequence[jax.ShapeDtypeStruct], *operands: jax.Array
+    name: str,
+    options: Mapping[str, _Option],
+    results: Sequence[jax.ShapeDtypeStruct],
+    *operands: jax.Array,
 ) -> Sequence[jax.Array]:
     """The plugin reads a call's options only as a string of JSON."""
     config = json.dumps(options)
@@ -40,7 +44,7 @@ def plugin_call(
 
 
 class Text(NamedTuple):
-    """A kernel, in the call's own terms."""
+    """The arguments of `metal_kernel` that define a kernel."""
 
     header: str
     source: str
@@ -51,7 +55,7 @@ class Text(NamedTuple):
 class _PluginKernel(NamedTuple):
     title: str
     text: Text
-    inputs: tuple[jax.ShapeDtypeStruct, ...]  # as small as give the same signature
+    inputs: tuple[jax.ShapeDtypeStruct, ...]  # the smallest arrays that give the same signature
     output_dtypes: tuple[np.dtype, ...]
     threadgroup: tuple[int, ...]
 
@@ -71,7 +75,7 @@ def _header(source: Source) -> str:
 
 
 def _built_in_text(launch: Launch) -> Text:
-    """A launch that is two threadgroups deep does nothing, and only has the kernel compiled."""
+    """The body returns at once in a grid of depth 2, which `_refusal` uses to compile it."""
     params, options = launch_params(launch)
     macros = {f"KERNEL_{launch.kernel}": "", "FIXED_OPTIONS": options, "PARAMS_BYTES": len(params)}
     macros |= launch.grid.variant.macros
@@ -100,13 +104,13 @@ def _built_in_text(launch: Launch) -> Text:
 
 
 def _flat(array: jax.Array) -> jax.Array:
-    lacking = _FEWEST_ELEMENTS - array.size
-    return jnp.pad(array.ravel(), (0, lacking)) if lacking > 0 else array.ravel()
+    padding = _FEWEST_ELEMENTS - array.size
+    return jnp.pad(array.ravel(), (0, padding)) if padding > 0 else array.ravel()
 
 
 @functools.cache
 def _refusal(kernel: _PluginKernel, device: jax.Device) -> str | None:
-    """MLX compiles a kernel when it first runs, which is too late to choose another way."""
+    """Tries an empty launch, since MLX compiles only at the first run: too late to fall back."""
 
     def launch(*operands: jax.Array) -> Sequence[jax.Array]:
         shapes = [(_FEWEST_ELEMENTS,)] * len(kernel.output_dtypes)
@@ -117,7 +121,7 @@ def _refusal(kernel: _PluginKernel, device: jax.Device) -> str | None:
         jax.device_get(jax.jit(launch)(*operands))
 
     try:
-        apart_from_tracing(run)
+        outside_trace(run)
     except (RuntimeError, ValueError) as failure:
         return f"jax-mps cannot run kernel {kernel.title}: {failure}"
     return None
@@ -148,7 +152,7 @@ class Mps(Backend):
         return "available (experimental)"
 
     def register(self) -> None:
-        """The plugin has the call's target already."""
+        """The plugin registers its own custom call."""
 
     def load(self, source_id: str, text: str, purpose: str) -> None:
         header, source, *names = json.loads(text)
@@ -180,11 +184,11 @@ class Mps(Backend):
                 if refusal := _refusal(self._kernel(plan, launch), device):
                     raise CompileError(refusal)
 
-    def emit(self, plan: Plan, operands: Sequence[jax.Array], site: CallSite) -> list[jax.Array]:
-        items = math.prod(site.batch)
+    def emit(self, plan: Plan, operands: Sequence[jax.Array], call: CallContext) -> list[jax.Array]:
+        items = math.prod(call.batch)
         arrays = {buffer.name: x for buffer, x in zip(plan.inputs, operands, strict=True)}
-        # What no launch writes stays so, and may then hold anything.
-        arrays |= {b.name: jnp.zeros((*site.batch, *b.shape), b.dtype) for b in plan.results}
+        # These give the shapes. A result that no launch writes may hold anything, so it stays zero.
+        arrays |= {b.name: jnp.zeros((*call.batch, *b.shape), b.dtype) for b in plan.results}
         for launch in plan.launches:
             given = [arrays[name] for _, name in launch.reads]
             if launch.user_kernel:

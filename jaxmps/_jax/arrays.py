@@ -1,27 +1,27 @@
-"""Small functions of arrays and shapes that the operations share."""
+"""Small functions of arrays and shapes that the operations share, and the types of pytrees."""
 
 import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
-import jax.numpy as jnp
-from jax.typing import ArrayLike
 
-from .sharding import vary_together
-
-_Value = TypeVar("_Value")
+_T = TypeVar("_T")
+# `Pytree[X]` has leaves of type X. Any named tuple passes, whatever its fields are declared as.
+Pytree: TypeAlias = _T | Sequence["Pytree[_T]"] | Mapping[str, "Pytree[_T]"] | NamedTuple | None
+# For a function that returns a pytree of the type that it was given.
+Tree = TypeVar("Tree")
 
 
 def required(array: jax.Array | None) -> jax.Array:
-    """An optional input that the caller knows to be there."""
+    """Unwraps an optional input that the caller knows to be present."""
     assert array is not None
     return array
 
 
-def present(arrays: Mapping[str, _Value | None]) -> dict[str, _Value]:
-    """Leaves out those that are None."""
+def present(arrays: Mapping[str, _T | None]) -> dict[str, _T]:
+    """Drops the entries that are None."""
     return {name: array for name, array in arrays.items() if array is not None}
 
 
@@ -42,9 +42,3 @@ def summed_to(array: jax.Array, shape: Sequence[int]) -> jax.Array:
     """
     axes = [axis for axis, size in enumerate(shape) if size != array.shape[axis]]
     return array.sum(axes, keepdims=True).astype(array.dtype) if axes else array
-
-
-def broadcast_together(*operands: ArrayLike) -> list[jax.Array]:
-    """Gives them one shape and one dtype, and under shard_map makes them vary alike."""
-    dtype = jnp.result_type(*operands)
-    return vary_together(jnp.broadcast_arrays(*(jnp.asarray(x, dtype) for x in operands)))

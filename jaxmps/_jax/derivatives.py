@@ -8,8 +8,8 @@ So reverse mode uses the hand-written kernels, and forward mode works too. Highe
 from the reference. In every pytree here, a zero tangent or cotangent is None.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -18,46 +18,52 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from .._backends.choice import Request
-from .arrays import summed_to
+from .arrays import Pytree, summed_to
 from .operation import Inputs, Operation, Outputs, Saved
-from .partition import batch_spec, item_types
+from .partition import batch_spec
 from .primitive import batch_shape, batched_primitive, lower_by_platform, result_type
 from .sharding import call_with_auto_axes, sharded_like, spec_of, vary_together
 from .stages import (
+    AnyStage,
     Backward,
     Forward,
+    Results,
     Stage,
-    StageCall,
     Tangent,
     lower_stage,
     only_where,
     overlay,
-    structure_of,
 )
 from .workarounds import show_to_checkify
 
 _Tangents = Sequence[jax.Array | ad.Zero]
+# An operand of a transposed call. It is undefined if the call is linear in it.
+_Operand = jax.Array | ad.UndefinedPrimal
 
 
-def _bind(stage: Stage, arguments: object, request: Request, batch_rank: int = 0) -> Any:
+def _bind(
+    stage: Stage[Inputs, Outputs, Saved, Results],
+    *arguments: Inputs | Outputs | Saved,
+    batch_rank: int = 0,
+) -> Results:
     leaves, structure = jax.tree.flatten(vary_together(arguments))
-    call = StageCall(stage, structure, request)
-    results = _PRIMITIVES[type(stage)].bind(*leaves, call=call, batch_rank=batch_rank)
-    return structure_of(call.results(batch_rank, leaves)).unflatten(results)
+    stage = dataclasses.replace(stage, structure=structure)
+    results = _PRIMITIVES[type(stage)].bind(*leaves, stage=stage, batch_rank=batch_rank)
+    return jax.tree.unflatten(jax.tree.structure(stage.item_results(batch_rank, leaves)), results)
 
 
 def apply(
     operation: Operation[Inputs, Outputs, Saved], inputs: Inputs, backend: Request
 ) -> Outputs:
     """The operation's outputs, differentiable to any order."""
-    return show_to_checkify(_bind(Forward(operation, False), (inputs,), backend)[0])
+    return show_to_checkify(_bind(Forward(operation, backend, save=False), inputs)[0])
 
 
 def apply_and_save(
     operation: Operation[Inputs, Outputs, Saved], inputs: Inputs, backend: Request
 ) -> tuple[Outputs, Saved]:
     """For a JVP rule that spans several operations: the outputs, and what `tangent` needs."""
-    outputs, saved = _bind(Forward(operation, True), (inputs,), backend)
+    outputs, saved = _bind(Forward(operation, backend, save=True), inputs)
     return show_to_checkify(outputs), saved
 
 
@@ -73,76 +79,74 @@ def tangent(
     Reverse mode turns this into the backward kernels.
     """
     by_position = inputs._make(map(tangents.get, inputs._fields))
-    return _bind(Tangent(operation), (inputs, saved, by_position), backend)
+    return _bind(Tangent(operation, backend), inputs, saved, by_position)
 
 
 def _without_zeros(values: _Tangents) -> list[jax.Array | None]:
     return [None if isinstance(value, ad.Zero) else value for value in values]
 
 
-def _with_zeros(primals: object, tangents: object) -> _Tangents:
+def _with_zeros(primals: Pytree[jax.Array], tangents: Pytree[jax.Array]) -> _Tangents:
     """One tangent for each leaf of `primals`, symbolic where `tangents` has None."""
-    leaves, structure = jax.tree.leaves(primals), structure_of(primals)
-    return [
-        ad.Zero(jax.typeof(primal).to_tangent_aval()) if t is None else t
-        for primal, t in zip(leaves, structure.flatten_up_to(tangents), strict=True)
-    ]
+    zeros = jax.tree.map(lambda x: ad.Zero(jax.typeof(x).to_tangent_aval()), primals)
+    return jax.tree.leaves(overlay(zeros, tangents), lambda node: isinstance(node, ad.Zero))
+
+
+def _names(stage: AnyStage, flags: Iterable[bool]) -> frozenset[str]:
+    """Given a flag for each operand, names the flagged fields of the stage's last argument."""
+    fields = jax.tree.unflatten(stage.structure, flags)[-1]._asdict()
+    return frozenset(name for name, flag in fields.items() if flag)
 
 
 def _forward_jvp(
-    primals: Sequence[jax.Array], tangents: _Tangents, *, call: StageCall, batch_rank: int
+    primals: Sequence[jax.Array], tangents: _Tangents, *, stage: Forward, batch_rank: int
 ) -> tuple[list[jax.Array], _Tangents]:
-    assert isinstance(call.stage, Forward)
-    operation = call.stage.operation
-    (inputs,) = call.arguments.unflatten(primals)
-    (input_tangents,) = call.arguments.unflatten(_without_zeros(tangents))
-    if not call.stage.save:
-        varied = {name for name, t in input_tangents._asdict().items() if t is not None}
+    operation, request = stage.operation, stage.request
+    (inputs,) = jax.tree.unflatten(stage.structure, primals)
+    (dinputs,) = jax.tree.unflatten(stage.structure, _without_zeros(tangents))
+    if not stage.save:
+        varied = _names(stage, (not isinstance(t, ad.Zero) for t in tangents))
         operation = operation.for_gradients(varied)
-    outputs, saved = _bind(Forward(operation, True), (inputs,), call.request, batch_rank)
-    inputs, input_tangents = operation.linearized(inputs, outputs, input_tangents)
-    arguments = (inputs, saved, input_tangents)
-    output_tangents = _bind(Tangent(operation), arguments, call.request, batch_rank)
-    results = (outputs, saved if call.stage.save else None)
-    no_tangents = jax.tree.map(lambda _: None, results[1])
-    return jax.tree.leaves(results), _with_zeros(results, (output_tangents, no_tangents))
+    outputs, saved = _bind(Forward(operation, request, save=True), inputs, batch_rank=batch_rank)
+    inputs, dinputs = operation.linearized(inputs, outputs, dinputs)
+    doutputs = _bind(Tangent(operation, request), inputs, saved, dinputs, batch_rank=batch_rank)
+    results = (outputs, saved if stage.save else None)
+    return jax.tree.leaves(results), _with_zeros(results, (doutputs, None))
 
 
 def _reference_jvp(
-    primals: Sequence[jax.Array], tangents: _Tangents, *, call: StageCall, batch_rank: int
+    primals: Sequence[jax.Array], tangents: _Tangents, *, stage: AnyStage, batch_rank: int
 ) -> tuple[list[jax.Array], _Tangents]:
     def derivative(operands: tuple[list[jax.Array], list[jax.Array | None]]) -> list[jax.Array]:
         primals, nonzero = operands
 
         def function(changes: list[jax.Array]) -> list[jax.Array]:
-            results = call.reference(batch_rank, *overlay(primals, changes))
+            results = stage.on_items(stage.reference, batch_rank, *overlay(primals, changes))
             return jax.tree.leaves(vary_together((results, primals))[0])
 
         return jax.jvp(function, (only_where(nonzero, primals),), (nonzero,))[1]
 
-    results = _PRIMITIVES[type(call.stage)].bind(*primals, call=call, batch_rank=batch_rank)
+    results = _PRIMITIVES[type(stage)].bind(*primals, stage=stage, batch_rank=batch_rank)
     operands = list(primals), _without_zeros(tangents)
     return results, call_with_auto_axes(derivative, operands, results, recompute=True)
 
 
 def _transpose(
-    cotangents: _Tangents,
-    *operands: jax.Array | ad.UndefinedPrimal,
-    call: StageCall,
-    batch_rank: int,
+    cotangents: _Tangents, *operands: _Operand, stage: Tangent | Backward, batch_rank: int
 ) -> list[jax.Array | None]:
     """The tangent and backward stages are each other's transposes."""
     if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
         return [None] * len(operands)
     types = [x.aval if isinstance(x, ad.UndefinedPrimal) else x for x in operands]
-    given = structure_of(call.results(batch_rank, types)).unflatten(_without_zeros(cotangents))
-    inputs, saved, _ = call.arguments.unflatten(operands)
-    *_, is_wanted = call.arguments.unflatten(map(ad.is_undefined_primal, operands))
-    stage: Stage = Tangent(call.stage.operation)
-    if isinstance(call.stage, Tangent):
-        per_input = structure_of(inputs).flatten_up_to(is_wanted)
-        stage = Backward(call.stage.operation, tuple(map(bool, per_input)))
-    found = _bind(stage, (inputs, saved, given), call.request, batch_rank)
+    structure = jax.tree.structure(stage.item_results(batch_rank, types))
+    given = jax.tree.unflatten(structure, _without_zeros(cotangents))
+    inputs, saved, _ = jax.tree.unflatten(stage.structure, operands)
+    is_linear = [*map(ad.is_undefined_primal, operands)]
+    transposed: Stage = Tangent(stage.operation, stage.request)
+    if isinstance(stage, Tangent):
+        transposed = Backward(stage.operation, stage.request, _names(stage, is_linear))
+    found = _bind(transposed, inputs, saved, given, batch_rank=batch_rank)
+    *_, is_wanted = jax.tree.unflatten(stage.structure, is_linear)
     wanted = iter(jax.tree.leaves(show_to_checkify(only_where(is_wanted, found))))
     # An operand that items share gets the sum of their cotangents.
     return [
@@ -154,18 +158,14 @@ def _transpose(
 
 
 def _transpose_forward(
-    cotangents: _Tangents,
-    *operands: jax.Array | ad.UndefinedPrimal,
-    call: StageCall,
-    batch_rank: int,
+    cotangents: _Tangents, *operands: _Operand, stage: Forward, batch_rank: int
 ) -> list[jax.Array | None]:
     """The transpose of a linear function is its backward pass, at any point."""
-    (unknown,) = call.arguments.unflatten(map(ad.is_undefined_primal, operands))
-    names = [name for name, flag in unknown._asdict().items() if flag]
-    if not call.stage.operation.is_linear_in(set(names)):
+    names = _names(stage, map(ad.is_undefined_primal, operands))
+    if not stage.operation.is_linear_in(names):
         raise ValueError(
-            f"jaxmps's {call.stage.operation.name} cannot be transposed: it is not linear in "
-            f"{' and '.join(names)}. For its derivative, use jax.vjp."
+            f"jaxmps's {stage.operation.name} cannot be transposed: it is not linear in "
+            f"{' and '.join(sorted(names))}. For its derivative, use jax.vjp."
         )
     zeros = [
         ad.instantiate_zeros(ad.Zero(x.aval)) if isinstance(x, ad.UndefinedPrimal) else None
@@ -173,43 +173,38 @@ def _transpose_forward(
     ]
     given = _without_zeros(cotangents)
 
-    def function(varied: list[Any]) -> list[jax.Array | None]:
-        arrays = overlay(list(operands), varied)
-        return only_where(
-            given, _PRIMITIVES[Forward].bind(*arrays, call=call, batch_rank=batch_rank)
-        )
+    def function(changes: list[_Operand]) -> list[jax.Array | None]:
+        arrays = overlay(list(operands), changes)
+        results = _PRIMITIVES[Forward].bind(*arrays, stage=stage, batch_rank=batch_rank)
+        return only_where(given, results)
 
     return jax.vjp(function, zeros)[1](given)[0]
 
 
 def _fold_vmap_axis(
-    operands: Sequence[jax.Array], is_mapped: Sequence[bool], call: StageCall
+    operands: Sequence[jax.Array], is_mapped: Sequence[bool], stage: AnyStage
 ) -> dict[str, Hashable] | None:
-    """Only the forward stage can: under vmap, the backward stage owes each index its gradients."""
-    if not isinstance(call.stage, Forward):
+    """Only the forward stage can fold it, since each index of a vmap needs its own gradients."""
+    if not isinstance(stage, Forward):
         return None
-    (flags,) = call.arguments.unflatten(is_mapped)
-    (item,) = call.arguments.unflatten(item_types(operands, 1))
-    unmapped = {name for name, flag in flags._asdict().items() if flag is False}
-    if (operation := call.stage.operation.fold_vmap_axis(item, unmapped)) is None:
-        return None
-    return dict(call=call.of(operation))
+    unmapped = _names(stage, (not flag for flag in is_mapped))
+    operation = stage.operation.fold_vmap_axis(stage.item_inputs(1, operands), unmapped)
+    return dict(stage=dataclasses.replace(stage, operation=operation)) if operation else None
 
 
-def _describe(*operands: jax.Array, call: StageCall, batch_rank: int) -> str:
-    """For the error under `jax.debug_nans`."""
-    operation = call.stage.operation
+def _describe(*operands: jax.Array, stage: AnyStage, batch_rank: int) -> str:
+    """Names the operation and the likely causes, for the error under `jax.debug_nans`."""
     batch = batch_shape(operands, batch_rank)
     arrays = [np.broadcast_to(x, batch + x.shape[batch_rank:]) for x in operands]
-    items = (call.arguments.unflatten([x[i] for x in arrays])[0] for i in np.ndindex(batch))
-    causes = next(filter(None, map(operation.causes_of_nan, items)), [])
-    stage = "" if isinstance(call.stage, Forward) else "the derivative of "
-    return " ".join([f"{stage}jaxmps's {operation.name}.", *causes])
+    items = (jax.tree.unflatten(stage.structure, [x[i] for x in arrays]) for i in np.ndindex(batch))
+    causes = next(filter(None, (stage.operation.causes_of_nan(item[0]) for item in items)), [])
+    prefix = "" if isinstance(stage, Forward) else "the derivative of "
+    return " ".join([f"{prefix}jaxmps's {stage.operation.name}.", *causes])
 
 
-def _result_types(*operands: ShapedArray, call: StageCall, batch_rank: int) -> list[ShapedArray]:
+def _result_types(*operands: ShapedArray, stage: AnyStage, batch_rank: int) -> list[ShapedArray]:
     batch = batch_shape(operands, batch_rank)
-    results = jax.tree.leaves(call.results(batch_rank, operands))
+    results = jax.tree.leaves(stage.item_results(batch_rank, operands))
     spec = batch_spec(operands, batch_rank)
     return [result_type(operands, (*batch, *r.shape), r.dtype, spec + spec_of(r)) for r in results]
 

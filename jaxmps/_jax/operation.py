@@ -12,22 +12,22 @@ from jax import lax
 
 from .._backends.backend import Backend
 from .._plan.device import TYPICAL_BATCH
-from .arrays import is_static, present
+from .arrays import Pytree, Tree, is_static, present
 from .partition import Partition, Split
 from .sharding import Names, spec_of
-
-_Tree = TypeVar("_Tree")
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
+    """Where a call runs. This is known only when the call is lowered."""
+
     backend: Backend | None  # None only for a composite operation, which is then all plain JAX
     devices: int = 1  # that XLA may spread the call over, in a way that tracing cannot see
-    items: int = 1  # in the leading batch axes, over all devices
-    is_on_cpu: bool = False  # whether XLA's own code runs on one
-    is_on_plugin: bool = False  # whether jax-mps runs that code
-    across: Names = ()  # `Partition.across`, where the call has one device's shards
-    interleaved: tuple[int, ...] = ()  # see `PlanSite.interleaved`
+    items: int = 1  # the number of indices into the batch axes, over all devices
+    is_on_cpu: bool = False  # whether the plain JAX around the kernels runs on a CPU
+    is_on_plugin: bool = False  # whether jax-mps runs it
+    across: Names = ()  # see `Partition.across`; it is empty except on an explicit mesh
+    interleaved: tuple[int, ...] = ()  # see `BatchedCall.interleaved`
 
     @property
     def kernel_backend(self) -> Backend:
@@ -46,20 +46,19 @@ class Target:
 
     def is_one_piece(self, shape: Sequence[int]) -> bool:
         """Whether an array of this shape is sure to be whole, in one call on one device."""
-        is_fixed = is_static(shape)
-        return self.devices == 1 and not self.across and is_fixed
+        return self.devices == 1 and not self.across and is_static(shape)
 
     def piece_count(self, size: int) -> int:
-        """Of an axis, so that however XLA shards it, each device holds whole pieces."""
+        """How many `Pieces` an axis needs, so that any even sharding leaves each piece whole."""
         return math.gcd(size, self.devices) if isinstance(size, int) else 1
 
-    def total(self, tree: _Tree) -> _Tree:
+    def total(self, tree: Tree) -> Tree:
         """The sum over the shards of the reduced axes."""
         return lax.psum(tree, self.across) if self.across else tree
 
 
-def require_static(item: object) -> None:
-    """Launches are sized from the shapes of one item."""
+def require_static(item: Pytree[jax.Array]) -> None:
+    """Raises an error for a symbolic size in an item, since launches are sized from its shapes."""
     for array in jax.tree.leaves(item):
         if symbolic := [size for size in array.shape if not isinstance(size, int)]:
             raise ValueError(
@@ -72,7 +71,7 @@ Inputs = TypeVar("Inputs", bound=NamedTuple)
 Outputs = TypeVar("Outputs")
 Saved = TypeVar("Saved")
 
-# By the name of the input. There may be more than were wanted.
+# The keys are names of inputs. There may be more gradients than were wanted.
 Gradients = Mapping[str, jax.Array]
 
 
@@ -88,7 +87,7 @@ class Operation(abc.ABC, Generic[Inputs, Outputs, Saved]):
     FLOPS: ClassVar[tuple[int, int]] = (1, 1)  # roughly, for each element: forward, and backward
     # The inputs that have no batch axis, for the default `partition`.
     PARAMETERS: ClassVar[tuple[str, ...]] = ()
-    # Whether `forward` and `backward` arrange XLA's work too, and so also run without a backend.
+    # Whether `forward` and `backward` are mostly plain JAX, and so also run without a backend.
     IS_COMPOSITE: ClassVar[bool] = False
 
     @property
@@ -137,7 +136,7 @@ class Operation(abc.ABC, Generic[Inputs, Outputs, Saved]):
     def resume(self, inputs: Inputs, saved: Saved) -> Outputs:
         """The reference's outputs, to be differentiated by JAX.
 
-        An override may skip work by using `saved`. JAX takes that for a constant, so the override
+        An override may skip work by using `saved`. JAX treats that as a constant, so the override
         must supply its derivatives.
         """
         return self.reference(inputs)[0]
@@ -157,7 +156,7 @@ class Operation(abc.ABC, Generic[Inputs, Outputs, Saved]):
     def linearized(
         self, inputs: Inputs, outputs: Outputs, tangents: Inputs
     ) -> tuple[Inputs, Inputs]:
-        """Other inputs and tangents with the same derivative, for the backward pass to keep."""
+        """Inputs and tangents that give the same derivative, but are cheaper to keep."""
         return inputs, tangents
 
     def with_plugin_calls(self) -> "Operation[Inputs, Outputs, Saved] | None":

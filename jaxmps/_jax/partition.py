@@ -4,19 +4,20 @@ The shard_map is made only when a call is lowered, so no transformation ever has
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 import jax
 from jax import lax
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh
 
+from .arrays import Pytree, Tree
 from .sharding import (
     Names,
     Spec,
     Typed,
     as_partition_spec,
-    fitted,
     mesh_of,
+    named_sharding,
     names_in,
     resharded,
     shard_count,
@@ -24,28 +25,31 @@ from .sharding import (
     without,
 )
 
-_Tree = TypeVar("_Tree")
-
 
 class Split:
-    """A spec as one leaf of a pytree. It serves every array below it, as `fitted` says."""
+    """The mesh axes that split each axis of an array. Missing and broadcast axes are not split."""
 
     def __init__(self, *spec: Names) -> None:
         self.spec = spec
 
 
 class Partition(NamedTuple):
-    """The first three are pytree prefixes of `Split`s. Arguments are resharded to match them."""
+    """How an operation's arrays are split among the devices, like the specs of a shard_map.
 
-    inputs: object
-    outputs: object
-    saved: object
-    # The mesh axes that split what the operation reduces over. It exchanges what it needs over
-    # these itself; over any other that a result lacks, the shards' results are summed for it.
+    As there, one `Split` may stand for a whole subtree. Arguments are resharded to match, and each
+    device runs the kernels on its shards. If a mesh axis splits an argument but not a result, such
+    as a parameter's gradient, the devices' results are summed over that axis.
+    """
+
+    inputs: Pytree[Split]
+    outputs: Pytree[Split]
+    saved: Pytree[Split]
+    # The mesh axes that split what the operation reduces over, such as a batch norm's batch. No
+    # result is summed over these: the operation gets them as `Target.across`, and communicates.
     across: Names = ()
-    # If the kernels cannot work on such shards, XLA partitions the reference in their place.
+    # False if the kernels cannot work on such shards. XLA then partitions the reference instead.
     kernels_fit: bool = True
-    # It does the same for a backward pass that wants the gradient of one of these inputs.
+    # A backward pass also uses the reference if it needs the gradient of one of these inputs.
     plain_gradients: frozenset[str] = frozenset()
 
 
@@ -54,16 +58,16 @@ class _Complete(NamedTuple):
 
 
 def complete(array: jax.Array) -> jax.Array:
-    """Marks a result of the kernels as summed over all shards already. Only return it."""
+    """Marks a result as already summed over the devices. The marked value may only be returned."""
     return cast(jax.Array, _Complete(array))
 
 
-def split_as(splits: object, types: _Tree, mesh: AbstractMesh) -> _Tree:
-    """The shapes and dtypes, with shardings."""
+def split_as(splits: Pytree[Split], types: Tree, mesh: AbstractMesh) -> Tree:
+    """Gives each array type the sharding of its `Split`."""
 
     def typed(split: Split, array: Typed) -> jax.ShapeDtypeStruct:
-        spec = as_partition_spec(fitted(mesh, split.spec, array.shape))
-        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=NamedSharding(mesh, spec))
+        sharding = named_sharding(mesh, split.spec, array.shape)
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
 
     return jax.tree.map(
         lambda split, tree: jax.tree.map(lambda array: typed(split, array), tree), splits, types
@@ -76,7 +80,7 @@ def batch_spec(operands: Sequence[Typed], batch_rank: int) -> Spec:
 
 
 def item_types(operands: Sequence[Typed], batch_rank: int) -> list[jax.ShapeDtypeStruct]:
-    """Without the batch axes, and without the mesh axes that split those."""
+    """The operands' types without the batch axes, and without the mesh axes that split those."""
     types = [jax.ShapeDtypeStruct(x.shape[batch_rank:], x.dtype) for x in operands]
     if not (mesh := mesh_of(operands)).explicit_axes:
         return types
@@ -86,13 +90,13 @@ def item_types(operands: Sequence[Typed], batch_rank: int) -> list[jax.ShapeDtyp
 
 
 def on_shards(
-    function: Callable[..., object],
+    function: Callable[..., Pytree[jax.Array]],
     operands: Sequence[jax.Array],
     in_specs: Sequence[Spec],
     out_specs: Sequence[Spec],
     across: Names,
 ) -> list[jax.Array]:
-    """The leaves of `function(*operands)`, which each device runs on its shards."""
+    """Runs the function on each device's shards, and returns the leaves of its result."""
     mesh = mesh_of(operands)
     operands = [resharded(x, spec, mesh) for x, spec in zip(operands, in_specs, strict=True)]
     used = {name for x in operands for name in names_in(spec_of(x))}

@@ -1,7 +1,7 @@
-"""What a reference needs to treat zeros, infinities and NaN as the kernels do.
+"""Lets a reference treat zeros, infinities and NaN as the kernels do.
 
 Autodiff multiplies a zero cotangent by the derivative of an element that was dropped, which may be
-NaN. Here a zero wins, in derivatives of every order and in both modes.
+NaN. Here zero times anything is zero, in derivatives of every order and in both modes.
 """
 
 import functools
@@ -16,15 +16,15 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad, mlir
 from jax.typing import ArrayLike
 
-from .arrays import broadcast_together, total
-from .primitive import batch_first, define_batching, new_primitive
+from .arrays import total
+from .primitive import broadcast_together, define_elementwise_batching, new_primitive
 
-# A primitive, because JAX cannot transpose a function that compares a tangent with zero.
+# This is a primitive because JAX cannot transpose a function that compares a tangent with zero.
 _times_p = new_primitive("jaxmps_times")
 
 
 def times(coefficient: ArrayLike, value: ArrayLike) -> jax.Array:
-    """A product that is 0 whenever the coefficient is. A tangent may only be the coefficient."""
+    """A product that is 0 whenever the coefficient is. Pass a tangent as the coefficient."""
     return _times_p.bind(*broadcast_together(coefficient, value), either=False)[0]
 
 
@@ -34,7 +34,7 @@ def product_or_zero(coefficient: ArrayLike, value: ArrayLike) -> jax.Array:
 
 
 def varied(tangents: NamedTuple) -> dict[str, jax.Array]:
-    """Those that are not known to be zero, by name."""
+    """The tangents that are not known to be zero, by name."""
     return {n: t for n, t in tangents._asdict().items() if not isinstance(t, SymbolicZero | None)}
 
 
@@ -44,7 +44,7 @@ def _result_types(coefficient: ShapedArray, value: ShapedArray, either: bool) ->
 
 
 def _evaluate(coefficient: jax.Array, value: jax.Array, either: bool) -> list[jax.Array]:
-    # Compared by itself, a broadcast cotangent would cost XLA a launch and an array of flags.
+    # Comparing a broadcast cotangent by itself would cost XLA a launch and an array of flags.
     decisive = jnp.where(value == 0, 0, coefficient) if either else coefficient
     return [jnp.where(decisive == 0, 0, coefficient * value)]
 
@@ -58,7 +58,7 @@ def _jvp(
 
 
 def _transpose(
-    cotangents: Sequence[jax.Array | ad.Zero], _: object, value: jax.Array, either: bool
+    cotangents: Sequence[jax.Array | ad.Zero], _: ad.UndefinedPrimal, value: jax.Array, either: bool
 ) -> list[jax.Array | None]:
     (cotangent,) = cotangents
     if isinstance(cotangent, ad.Zero):
@@ -68,17 +68,12 @@ def _transpose(
 
 ad.primitive_jvps[_times_p] = _jvp
 ad.primitive_transposes[_times_p] = _transpose
-define_batching(
-    _times_p,
-    lambda x, axes, either: _times_p.bind(
-        *broadcast_together(*batch_first(x, axes)), either=either
-    ),
-)
+define_elementwise_batching(_times_p)
 mlir.register_lowering(_times_p, mlir.lower_fun(_evaluate))
 
 
 def with_derivatives(formula: Callable[..., Sequence[ArrayLike]], *args: jax.Array) -> jax.Array:
-    """Applies an elementwise formula that gives its value, then its derivative by each argument."""
+    """Applies an elementwise formula that returns its value and then each partial derivative."""
 
     def part(index: int, *args: jax.Array) -> jax.Array:
         return broadcast_together(formula(*args)[index], *args)[0]
@@ -94,7 +89,7 @@ def with_slopes(
 ) -> jax.Array:
     """Applies an elementwise function whose derivatives are finite constants other than 0.
 
-    No zero has to win, so XLA can sum a cotangent where it lies.
+    Plain multiplication is then safe, and XLA can reduce a cotangent without storing a product.
     """
     return _chain(function, lambda index, *_: slopes[index], args, operator.mul)
 
@@ -120,6 +115,7 @@ def _chain(
     args: Sequence[jax.Array],
     multiply: Callable[[jax.Array, ArrayLike], jax.Array] = product_or_zero,
 ) -> jax.Array:
+    """Applies the function, with `derivative(i, *args)` as its i-th partial derivative."""
     differentiable = jax.custom_jvp(lambda *args: function(*args))
 
     @functools.partial(differentiable.defjvp, symbolic_zeros=True)
@@ -138,7 +134,7 @@ def _chain(
 
 @jax.custom_jvp
 def known_as(known: jax.Array, computed: jax.Array) -> jax.Array:
-    """The value that is known already. Only its derivatives need the computation."""
+    """Has the value of `known` and the derivatives of `computed`, which must be equal to it."""
     return known
 
 

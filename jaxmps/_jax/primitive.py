@@ -10,13 +10,11 @@ from jax.core import ShapedArray
 from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from jax.sharding import NamedSharding
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from .._backends.choice import PLATFORMS
-from .sharding import Spec, as_partition_spec, fitted, mesh_of
+from .sharding import Spec, Typed, mesh_of, named_sharding, vary_together
 
-Shaped = jax.Array | ShapedArray
 # What a lowering rule returns.
 Lowered = Sequence[mlir.ir.Value | Sequence[mlir.ir.Value]]
 
@@ -24,7 +22,7 @@ _Result = TypeVar("_Result")
 
 
 class Axis(Protocol):
-    """What a batching rule is told of its `vmap`."""
+    """The mapped axis, as JAX describes it to a batching rule."""
 
     name: Hashable
     size: int
@@ -35,8 +33,7 @@ def result_type(
 ) -> ShapedArray:
     """An abstract array on the operands' mesh that varies, under shard_map, wherever they do."""
     like = max(operands, key=lambda aval: len(aval.manual_axis_type.varying))
-    mesh = mesh_of(operands)
-    sharding = NamedSharding(mesh, as_partition_spec(fitted(mesh, spec, shape)))
+    sharding = named_sharding(mesh_of(operands), spec, shape)
     return like.update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=sharding)
 
 
@@ -45,12 +42,8 @@ def operand_types(ctx: mlir.LoweringRuleContext) -> Sequence[ShapedArray]:
     return cast(Sequence[ShapedArray], ctx.avals_in)
 
 
-# Given a call's operands and parameters, says what the call was.
-Describe = Callable[..., str]
-
-
 def _invalid_value(results: Sequence[jax.Array]) -> str | None:
-    """What JAX's debugging flags forbid, if the results hold it."""
+    """Returns "nan" or "inf" if a result holds one and JAX's flag for debugging it is set."""
     checks = {"nan": (jax.debug_nans, jnp.isnan), "inf": (jax.debug_infs, jnp.isinf)}
     for name, (flag, test) in checks.items():
         if flag.value and any(test(result).any() for result in results):
@@ -61,7 +54,7 @@ def _invalid_value(results: Sequence[jax.Array]) -> str | None:
 def refuse_jet(primitive: Primitive) -> None:
     """Without a rule, `jet` raises a bare KeyError."""
 
-    def refuse(*_: object, **__: object) -> NoReturn:
+    def refuse(*_: Sequence[jax.Array], **__: Hashable) -> NoReturn:
         raise NotImplementedError(
             "jaxmps has no rules for jax.experimental.jet. Nest jax.jvp in its place. A function "
             "from jaxmps.accelerate works if no jax.jit stands between it and jet."
@@ -70,8 +63,11 @@ def refuse_jet(primitive: Primitive) -> None:
     jet.jet_rules[primitive] = refuse
 
 
-def new_primitive(name: str, describe: Describe | None = None) -> Primitive:
-    """One with several results, which is compiled when it is called eagerly."""
+def new_primitive(name: str, describe: Callable[..., str] | None = None) -> Primitive:
+    """Makes a primitive with several results, which is compiled when it is called eagerly.
+
+    `describe(*operands, **params)` names the call in the error under `jax.debug_nans`.
+    """
     primitive = Primitive(name)
     primitive.multiple_results = True
 
@@ -95,14 +91,14 @@ def new_primitive(name: str, describe: Describe | None = None) -> Primitive:
 
 
 def lower_by_platform(primitive: Primitive, rule: Callable[..., Lowered]) -> None:
-    """The rule also gets `platform`, which is None if it is to serve several without kernels."""
+    """The rule also gets `platform`. None stands for several platforms that have no kernels."""
 
-    # JAX takes no rule for a plugin's platform until the plugin has started.
-    def elsewhere(ctx: mlir.LoweringRuleContext, *args: object, **params: object) -> Lowered:
+    # JAX accepts no rule for a plugin's platform until the plugin starts, so this one covers those.
+    def default(ctx: mlir.LoweringRuleContext, *args: mlir.ir.Value, **params: Hashable) -> Lowered:
         first, *others = ctx.platforms or ctx.module_context.platforms
         return rule(ctx, *args, **params, platform=None if others else first)
 
-    mlir.register_lowering(primitive, elsewhere)
+    mlir.register_lowering(primitive, default)
     for platform in PLATFORMS:
         mlir.register_lowering(primitive, functools.partial(rule, platform=platform), platform)
 
@@ -111,7 +107,7 @@ def define_batching(primitive: Primitive, rule: Callable[..., list[jax.Array]]) 
     """`rule(operands, axes, **params)` gives results that are mapped along axis 0."""
 
     def batch(
-        _: object, operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Hashable
+        _: Axis, operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Hashable
     ) -> tuple[list[jax.Array], list[int | None]]:
         is_mapped = any(axis is not None for axis in axes)
         results = (
@@ -122,7 +118,7 @@ def define_batching(primitive: Primitive, rule: Callable[..., list[jax.Array]]) 
     batching.fancy_primitive_batchers[primitive] = batch
 
 
-def batch_first(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
+def _batch_first(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
     """Moves each operand's mapped axis to the front. An unmapped one gets an axis of size 1."""
     pairs = zip(operands, axes, strict=True)
     return [
@@ -130,16 +126,30 @@ def batch_first(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> li
     ]
 
 
+def broadcast_together(*operands: ArrayLike) -> list[jax.Array]:
+    """Gives the operands one shape and one dtype, and under shard_map makes them vary alike."""
+    dtype = jnp.result_type(*operands)
+    return vary_together(jnp.broadcast_arrays(*(jnp.asarray(x, dtype) for x in operands)))
+
+
+def define_elementwise_batching(primitive: Primitive) -> None:
+    define_batching(
+        primitive,
+        lambda x, axes, **kind: primitive.bind(*broadcast_together(*_batch_first(x, axes)), **kind),
+    )
+
+
 def batched_primitive(
     name: str,
-    describe: Describe | None = None,
+    describe: Callable[..., str] | None = None,
     fold: Callable[..., dict[str, Hashable] | None] = lambda *_, **__: None,
 ) -> Primitive:
-    """A primitive whose operands and results all start with `batch_rank` axes of separate items.
+    """Makes a primitive whose operands and results all start with `batch_rank` batch axes.
 
-    vmap adds one such axis, so a mapped call is still one call. An operand that is not mapped has
-    size 1 there, and is not copied. `fold(operands, is_mapped, **params)` may instead give
-    parameters with which the call takes that axis as its own.
+    Each index into those axes is an *item*: a problem that is independent of the others. vmap adds
+    a batch axis, so a mapped call is still one call. An unmapped operand has size 1 there, and is
+    not copied. `fold(operands, is_mapped, **params)` may instead return new parameters, with which
+    the mapped axis is an ordinary axis of a single item.
     """
     primitive = new_primitive(name, describe)
 
@@ -149,7 +159,7 @@ def batched_primitive(
         batch_rank: int,
         **params: Hashable,
     ) -> list[jax.Array]:
-        moved = batch_first(operands, axes)
+        moved = _batch_first(operands, axes)
         if batch_rank == 0 and (own := fold(moved, [axis is not None for axis in axes], **params)):
             return primitive.bind(*moved, batch_rank=0, **own)
         return primitive.bind(*moved, batch_rank=batch_rank + 1, **params)
@@ -158,16 +168,18 @@ def batched_primitive(
     return primitive
 
 
-def batch_shape(operands: Sequence[Shaped], batch_rank: int) -> tuple[int, ...]:
+def batch_shape(operands: Sequence[Typed], batch_rank: int) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*(operand.shape[:batch_rank] for operand in operands))
 
 
-def map_items(function: Callable[..., _Result], operands: Sequence[jax.Array]) -> _Result:
-    """vmap over the first batch axis of a batched primitive's operands."""
+def map_items(function: Callable[..., _Result], batch_rank: int, *operands: jax.Array) -> _Result:
+    """Applies the function to each item, by a vmap over each batch axis."""
+    if batch_rank == 0:
+        return function(*operands)
     (size,) = batch_shape(operands, 1)
     axes = [0 if operand.shape[0] == size else None for operand in operands]
     given = [x.squeeze(0) if axis is None else x for x, axis in zip(operands, axes, strict=True)]
-    return jax.vmap(function, axes)(*given)
+    return jax.vmap(functools.partial(map_items, function, batch_rank - 1), axes)(*given)
 
 
 _Reduce = Callable[..., Sequence[jax.Array]]
@@ -177,9 +189,9 @@ _reduce_p.def_abstract_eval(lambda *operands, **_: operands)
 
 
 def reduce_over(axis_name: Hashable, function: _Reduce, *arrays: jax.Array) -> list[jax.Array]:
-    """`function` removes the arrays' axis 0, and must allow for more axes after it.
+    """Reduces over a vmap's named axis. This has no derivative.
 
-    This has no derivative.
+    `function` gets that axis as axis 0 and removes it. Inner vmaps add further axes after it.
     """
     return _reduce_p.bind(*arrays, axis_name=axis_name, function=function)
 

@@ -1,8 +1,11 @@
-"""Reads and sets JAX's two kinds of sharded type: shard_map's and explicit meshes'."""
+"""Reads and sets the sharding in an array's type.
+
+On an explicit mesh, the type says which mesh axes split each axis of the array. Under shard_map, it
+says over which mesh axes the value varies.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +13,12 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from .arrays import Pytree, Tree
+
 Typed = jax.Array | ShapedArray | jax.ShapeDtypeStruct
 # The mesh axes over which one axis of an array is split, outermost first.
 Names = tuple[Hashable, ...]
-Spec = tuple[Names, ...]
-
-_Tree = TypeVar("_Tree")
+Spec = tuple[Names, ...]  # a PartitionSpec in which every entry is a tuple
 
 
 def vary_over(array: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
@@ -27,7 +30,7 @@ def vary_over(array: jax.Array, axes: frozenset[Hashable]) -> jax.Array:
     return lax.pcast(array, missing, to="varying") if missing else array
 
 
-def vary_together(tree: _Tree) -> _Tree:
+def vary_together(tree: Tree) -> Tree:
     """Under shard_map, makes every array vary over every axis that any of them does."""
     varying = (jax.typeof(array).manual_axis_type.varying for array in jax.tree.leaves(tree))
     axes = frozenset[Hashable]().union(*varying)
@@ -50,7 +53,7 @@ def names_in(spec: Iterable[Names]) -> Names:
 
 
 def without(spec: Spec, taken: Names) -> Spec:
-    """A mesh axis can split only one axis of an array."""
+    """Removes the mesh axes that are taken, since each can split only one axis of an array."""
     return tuple(tuple(name for name in names if name not in taken) for names in spec)
 
 
@@ -58,8 +61,8 @@ def as_partition_spec(spec: Spec) -> PartitionSpec:
     return PartitionSpec(*(names or None for names in spec))
 
 
-def mesh_of(tree: object) -> AbstractMesh:
-    """Arrays that came from the host are on an empty one."""
+def mesh_of(tree: Pytree[Typed]) -> AbstractMesh:
+    """The arrays' mesh, or else the current one. Arrays from the host have an empty mesh."""
     meshes = (_sharding_of(array).mesh for array in jax.tree.leaves(tree))
     return next((m.abstract_mesh for m in meshes if not m.empty), jax.sharding.get_abstract_mesh())
 
@@ -72,30 +75,33 @@ def shards_along(array: Typed, axis: int) -> int:
     return shard_count(mesh_of(array), spec_of(array)[axis])
 
 
-def fitted(mesh: AbstractMesh, spec: Spec, shape: Sequence[int]) -> Spec:
-    """For an array that has only the first of the spec's axes, or broadcasts along some."""
+def _fitted(mesh: AbstractMesh, spec: Spec, shape: Sequence[int]) -> Spec:
+    """Cuts or pads the spec to the rank of `shape`, and leaves broadcast axes unsplit."""
     pairs = zip(shape, spec + ((),) * len(shape), strict=False)
     return tuple(() if n == 1 and shard_count(mesh, names) != 1 else names for n, names in pairs)
 
 
+def named_sharding(mesh: AbstractMesh, spec: Spec, shape: Sequence[int]) -> NamedSharding:
+    return NamedSharding(mesh, as_partition_spec(_fitted(mesh, spec, shape)))
+
+
 def resharded(array: jax.Array, spec: Spec, mesh: AbstractMesh | None = None) -> jax.Array:
-    """Does nothing to an array that has that spec, as all do outside explicit meshes."""
+    """Does nothing if the array already has that spec, which always holds off explicit meshes."""
     mesh = mesh or mesh_of(array)
-    spec = fitted(mesh, spec, array.shape)
-    if spec == spec_of(array):
+    if _fitted(mesh, spec, array.shape) == spec_of(array):
         return array
-    return jax.sharding.reshard(array, NamedSharding(mesh, as_partition_spec(spec)))
+    return jax.sharding.reshard(array, named_sharding(mesh, spec, array.shape))
 
 
-def sharded_like(tree: _Tree, like: Typed) -> _Tree:
-    """For arrays whose axes are the first of `like`'s, or broadcast to them."""
-    mesh = mesh_of((like, tree))
+def sharded_like(tree: Tree, like: Typed) -> Tree:
+    """Reshards arrays whose axes match the leading axes of `like`, or broadcast to them."""
+    mesh = mesh_of([like, *jax.tree.leaves(tree)])
     return jax.tree.map(lambda array: resharded(array, spec_of(like), mesh), tree)
 
 
-def batched_like(tree: _Tree, like: Typed) -> _Tree:
-    """vmap wants axis 0 of all its arrays to be sharded alike."""
-    mesh, spec = mesh_of((like, tree)), spec_of(like)
+def batched_like(tree: Tree, like: Typed) -> Tree:
+    """Shards axis 0 of each array like that of `like`, as vmap requires."""
+    mesh, spec = mesh_of([like, *jax.tree.leaves(tree)]), spec_of(like)
 
     def batched(array: jax.Array) -> jax.Array:
         rest = spec[1:] if array.ndim == like.ndim else without(spec_of(array)[1:], spec[0])
@@ -104,40 +110,39 @@ def batched_like(tree: _Tree, like: Typed) -> _Tree:
     return jax.tree.map(batched, tree)
 
 
-def replicated(tree: _Tree) -> _Tree:
+def replicated(tree: Tree) -> Tree:
     return jax.tree.map(lambda array: resharded(array, ()), tree)
 
 
 def reshaped(array: jax.Array, shape: Sequence[int], spec: Spec) -> jax.Array:
-    """JAX infers the result's sharding only for the simplest reshapes."""
+    """Takes the result's spec, which JAX infers only for the simplest reshapes."""
     if not any(spec_of(array)):
         return array.reshape(shape)
-    mesh = mesh_of(array)
-    sharding = NamedSharding(mesh, as_partition_spec(fitted(mesh, spec, shape)))
+    sharding = named_sharding(mesh_of(array), spec, shape)
     return lax.reshape(array, tuple(shape), out_sharding=sharding)
 
 
 def call_with_auto_axes(
-    function: Callable[[_Tree], list[jax.Array]],
-    operands: _Tree,
+    function: Callable[[Tree], list[jax.Array]],
+    operands: Tree,
     results: Sequence[Typed],
     recompute: bool = False,
 ) -> list[jax.Array]:
-    """`function(operands)`, sharded like `results`, with explicit axes left to XLA inside.
+    """Calls the function with explicit mesh axes set to Auto. Its results are sharded as given.
 
-    Inside a shard_map over only some axes, JAX fails on a residual that was made in there. With
-    `recompute`, a backward pass keeps none.
+    Under a shard_map over only some mesh axes, JAX fails on any residual that the function saves.
+    With `recompute`, the backward pass needs none.
     """
-    mesh = mesh_of(operands)
+    mesh = mesh_of(jax.tree.leaves(operands))
     if not mesh.explicit_axes:
         return function(operands)
-    shardings = [NamedSharding(mesh, as_partition_spec(spec_of(result))) for result in results]
+    shardings = [named_sharding(mesh, spec_of(result), result.shape) for result in results]
     inner = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=shardings)
     return (jax.checkpoint(inner) if recompute else inner)(operands)
 
 
 def take(vector: jax.Array, indices: jax.Array) -> jax.Array:
-    """Sharded like the indices, which JAX does not infer. Those out of range are clipped."""
+    """`vector[indices]` with clipping, sharded like the indices. JAX does not infer that."""
 
     def gather(operands: tuple[jax.Array, jax.Array]) -> list[jax.Array]:
         return [operands[0].at[operands[1]].get(mode="clip", wrap_negative_indices=False)]

@@ -3,25 +3,29 @@
 In every pytree here, a zero tangent or cotangent is None.
 """
 
+import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.interpreters import mlir
+from jax.tree_util import PyTreeDef
 
 from .._backends.backend import Backend
 from .._backends.choice import Request, check_named, lower_on_backend, uses_plugin_norms
 from .._backends.host import CPU
 from .._backends.mps import MPS
 from .._policy import automatic_backend
+from .arrays import Pytree, Tree
 from .operation import Inputs, Operation, Outputs, Saved, Target
 from .partition import batch_spec, item_types, on_shards, split_as
-from .primitive import Lowered, Shaped, batch_shape, map_items, operand_types
+from .primitive import Lowered, batch_shape, map_items, operand_types
 from .sharding import (
+    Typed,
     call_with_auto_axes,
     mesh_of,
     shard_count,
@@ -31,47 +35,37 @@ from .sharding import (
 )
 from .workarounds import declare_cost
 
-_Tree = TypeVar("_Tree")
+Results = TypeVar("Results")
+_Mask = TypeVar("_Mask")  # a pytree of any kind
 
 
-def structure_of(tree: object) -> Any:
-    """jaxlib's type stubs give a tree's structure no methods."""
-    return jax.tree.structure(tree)
-
-
-def _is_none(value: object) -> bool:
-    return value is None
-
-
-def only_where(flags: object, tree: _Tree) -> _Tree:
-    """The tree with None wherever `flags`, which has its form, has None or False."""
+def only_where(mask: _Mask, tree: Tree) -> Tree:
+    """The tree with None wherever `mask`, a pytree prefix of it, has None or False."""
     return jax.tree.map(
-        lambda flag, x: None if flag is None or flag is False else x, flags, tree, is_leaf=_is_none
+        lambda flag, x: None if flag is None or flag is False else x, mask, tree, is_leaf=_is_none
     )
 
 
-def overlay(base: _Tree, changes: _Tree) -> _Tree:
+def overlay(base: Tree, changes: Tree) -> Tree:
+    """The leaves of `changes`, and those of `base` wherever `changes` has None."""
     return jax.tree.map(
         lambda new, old: old if new is None else new, changes, base, is_leaf=_is_none
     )
 
 
-def _floating(tree: _Tree) -> _Tree:
+def _is_none(node: Pytree[jax.Array]) -> bool:
+    return node is None
+
+
+def _floating(tree: Tree) -> Tree:
     return jax.tree.map(lambda y: y if jnp.issubdtype(y.dtype, jnp.inexact) else None, tree)
-
-
-def _floating_outputs(
-    operation: Operation[Inputs, Outputs, Saved], inputs: Inputs, saved: Saved, changes: Inputs
-) -> Outputs:
-    outputs = operation.resume(overlay(inputs, changes), saved)
-    return vary_together((_floating(outputs), inputs))[0]
 
 
 @functools.lru_cache(maxsize=4096)
 def _reference_types(
     operation: Operation[Inputs, Outputs, Saved], inputs: Inputs
 ) -> tuple[Outputs, Saved]:
-    """The other stages' types follow from these. Tracing their derivatives would take longer."""
+    """Every stage's types follow from these. Tracing the derivatives would take longer."""
     bare = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
     types = jax.eval_shape(operation.reference, bare)
     if not (mesh := mesh_of(inputs)).explicit_axes:
@@ -80,116 +74,119 @@ def _reference_types(
 
 
 @dataclasses.dataclass(frozen=True)
-class Forward:
-    operation: Operation[Any, Any, Any]
-    save: bool
+class Stage(abc.ABC, Generic[Inputs, Outputs, Saved, Results]):
+    """The static parameter of a primitive. Its arguments always start with the inputs."""
 
-    def types(self, inputs: Hashable) -> object:
-        outputs, saved = _reference_types(self.operation, inputs)
-        return outputs, saved if self.save else None
+    operation: Operation[Inputs, Outputs, Saved]
+    request: Request
+    # The structure of the arguments, whose leaves are the primitive's operands. Binding sets it.
+    structure: PyTreeDef = dataclasses.field(default=jax.tree.structure(()), kw_only=True)
 
-    def wanted_names(self, inputs: object) -> set[str]:
-        return set()
+    @abc.abstractmethod
+    def types(self, inputs: Inputs) -> Results:
+        """The shapes, dtypes and shardings of one item's results, given those of its inputs."""
 
-    def reference(self, inputs: object) -> object:
-        outputs, saved = self.operation.reference(inputs)
-        return outputs, saved if self.save else None
+    def item_inputs(self, batch_rank: int, operands: Sequence[Typed]) -> Inputs:
+        return jax.tree.unflatten(self.structure, item_types(operands, batch_rank))[0]
 
-    def kernels(self, target: Target, inputs: object) -> object:
-        outputs, saved = self.operation.forward(target, inputs, self.save)
-        return outputs, saved if self.save else None
+    def item_results(self, batch_rank: int, operands: Sequence[Typed]) -> Results:
+        return self.types(self.item_inputs(batch_rank, operands))
+
+    def on_items(
+        self, function: Callable[..., Tree], batch_rank: int, *operands: jax.Array
+    ) -> Tree:
+        """Calls the function with the arguments of each item."""
+        return map_items(
+            lambda *item: function(*jax.tree.unflatten(self.structure, item)), batch_rank, *operands
+        )
+
+    def floating_outputs(self, inputs: Inputs, saved: Saved, changes: Inputs) -> Outputs:
+        """The function of `changes` that JAX differentiates when no kernels run."""
+        outputs = self.operation.resume(overlay(inputs, changes), saved)
+        return vary_together((_floating(outputs), inputs))[0]
 
 
 @dataclasses.dataclass(frozen=True)
-class Tangent:
-    operation: Operation[Any, Any, Any]
+class Forward(Stage[Inputs, Outputs, Saved, tuple[Outputs, Saved]]):
+    save: bool
 
-    def types(self, inputs: Hashable, *_: object) -> object:
+    def _kept(self, results: tuple[Outputs, Saved]) -> tuple[Outputs, Saved]:
+        return only_where((True, self.save), results)
+
+    def types(self, inputs: Inputs) -> tuple[Outputs, Saved]:
+        return self._kept(_reference_types(self.operation, inputs))
+
+    def reference(self, inputs: Inputs) -> tuple[Outputs, Saved]:
+        return self._kept(self.operation.reference(inputs))
+
+    def kernels(self, target: Target, inputs: Inputs) -> tuple[Outputs, Saved]:
+        return self._kept(self.operation.forward(target, inputs, self.save))
+
+
+class Tangent(Stage[Inputs, Outputs, Saved, Outputs]):
+    def types(self, inputs: Inputs) -> Outputs:
         return _floating(_reference_types(self.operation, inputs)[0])
 
-    def reference(self, inputs: Inputs, saved: object, tangents: Inputs) -> object:
-        function = functools.partial(_floating_outputs, self.operation, inputs, saved)
+    def reference(self, inputs: Inputs, saved: Saved, tangents: Inputs) -> Outputs:
+        function = functools.partial(self.floating_outputs, inputs, saved)
         return jax.jvp(function, (only_where(tangents, inputs),), (tangents,))[1]
 
 
 @dataclasses.dataclass(frozen=True)
-class Backward:
-    operation: Operation[Any, Any, Any]
-    wanted: tuple[bool, ...]  # for each leaf of the inputs
+class Backward(Stage[Inputs, Outputs, Saved, Inputs]):
+    wanted: frozenset[str]  # the inputs whose gradients it returns
 
-    def types(self, inputs: Hashable, *_: object) -> object:
-        return only_where(structure_of(inputs).unflatten(self.wanted), inputs)
+    def _only_wanted(self, inputs: Inputs, values: Mapping[str, jax.Array]) -> Inputs:
+        return inputs._make(values[n] if n in self.wanted else None for n in inputs._fields)
 
-    def reference(self, inputs: Inputs, saved: object, cotangents: object) -> object:
-        def function(varied: Inputs) -> object:
-            return only_where(cotangents, _floating_outputs(self.operation, inputs, saved, varied))
+    def types(self, inputs: Inputs) -> Inputs:
+        return self._only_wanted(inputs, inputs._asdict())
 
-        wanted = structure_of(inputs).unflatten(self.wanted)
-        return jax.vjp(function, only_where(wanted, inputs))[1](cotangents)[0]
+    def reference(self, inputs: Inputs, saved: Saved, cotangents: Outputs) -> Inputs:
+        def function(changes: Inputs) -> Outputs:
+            return only_where(cotangents, self.floating_outputs(inputs, saved, changes))
 
-    def kernels(self, target: Target, inputs: Inputs, saved: object, cotangents: object) -> object:
-        wanted = self.wanted_names(inputs)
-        found = self.operation.backward(target, inputs, saved, cotangents, wanted)
-        return inputs._make(found[name] if name in wanted else None for name in inputs._fields)
+        return jax.vjp(function, self._only_wanted(inputs, inputs._asdict()))[1](cotangents)[0]
 
-    def wanted_names(self, inputs: object) -> set[str]:
-        flags = structure_of(inputs).unflatten(self.wanted)
-        return {name for name, flag in flags._asdict().items() if flag}
+    def kernels(self, target: Target, inputs: Inputs, saved: Saved, cotangents: Outputs) -> Inputs:
+        found = self.operation.backward(target, inputs, saved, cotangents, self.wanted)
+        return self._only_wanted(inputs, found)
 
 
-Stage = Forward | Tangent | Backward
+AnyStage = Forward | Tangent | Backward
 
 
-@dataclasses.dataclass(frozen=True)
-class StageCall:
-    """A stage, with the structure of its arguments and the backend that was asked for."""
+def _run_kernels(
+    stage: Forward | Backward, target: Target, batch_rank: int, *operands: jax.Array
+) -> Pytree[jax.Array]:
+    target = functools.reduce(Target.mapped, batch_shape(operands, batch_rank), target)
+    return stage.on_items(functools.partial(stage.kernels, target), batch_rank, *operands)
 
-    stage: Stage
-    arguments: Any
-    request: Request
 
-    def of(self, operation: Operation[Any, Any, Any]) -> "StageCall":
-        return dataclasses.replace(self, stage=dataclasses.replace(self.stage, operation=operation))
+def _run_kernels_on_shards(
+    stage: Forward | Backward, target: Target, batch_rank: int, *operands: jax.Array
+) -> Pytree[jax.Array]:
+    mesh, batch = mesh_of(operands), batch_spec(operands, batch_rank)
+    given = jax.tree.unflatten(stage.structure, item_types(operands, batch_rank))
+    inputs, outputs, saved, across, *_ = stage.operation.partition(given[0])
+    arguments = split_as((inputs, saved, outputs)[: len(given)], given, mesh)
+    in_specs, out_specs = (
+        [batch + spec_of(x) for x in jax.tree.leaves(types)]
+        for types in (arguments, stage.types(arguments[0]))
+    )
+    local = dataclasses.replace(
+        target,
+        devices=target.devices // shard_count(mesh, mesh.explicit_axes),
+        across=tuple(name for name in across if mesh.shape[name] > 1),
+    )
+    function = functools.partial(_run_kernels, stage, local, batch_rank)
+    return on_shards(function, operands, in_specs, out_specs, across)
 
-    def reference(self, batch_rank: int, *leaves: jax.Array) -> object:
-        if batch_rank == 0:
-            return self.stage.reference(*self.arguments.unflatten(leaves))
-        return map_items(functools.partial(self.reference, batch_rank - 1), leaves)
 
-    def kernels(self, target: Target, batch_rank: int, *leaves: jax.Array) -> object:
-        assert not isinstance(self.stage, Tangent)
-        if batch_rank == 0:
-            return self.stage.kernels(target, *self.arguments.unflatten(leaves))
-        item_target = target.mapped(*batch_shape(leaves, 1))
-        return map_items(functools.partial(self.kernels, item_target, batch_rank - 1), leaves)
-
-    def kernels_on_shards(self, target: Target, batch_rank: int, *leaves: jax.Array) -> object:
-        """On an explicit mesh."""
-        mesh, batch = mesh_of(leaves), batch_spec(leaves, batch_rank)
-        given = self.arguments.unflatten(item_types(leaves, batch_rank))
-        inputs, outputs, saved, across, *_ = self.stage.operation.partition(given[0])
-        arguments = split_as((inputs, saved, outputs)[: len(given)], given, mesh)
-        in_specs, out_specs = (
-            [batch + spec_of(x) for x in jax.tree.leaves(types)]
-            for types in (arguments, self.stage.types(*arguments))
-        )
-        local = dataclasses.replace(
-            target,
-            devices=target.devices // shard_count(mesh, mesh.explicit_axes),
-            across=tuple(name for name in across if mesh.shape[name] > 1),
-        )
-        function = functools.partial(self.kernels, local, batch_rank)
-        return on_shards(function, leaves, in_specs, out_specs, across)
-
-    def fits_shards(self, batch_rank: int, operands: Sequence[Shaped]) -> bool:
-        assert not isinstance(self.stage, Tangent)
-        inputs, *_ = self.arguments.unflatten(item_types(operands, batch_rank))
-        partition, wanted = self.stage.operation.partition(inputs), self.stage.wanted_names(inputs)
-        return partition.kernels_fit and wanted.isdisjoint(partition.plain_gradients)
-
-    def results(self, batch_rank: int, operands: Sequence[Shaped]) -> object:
-        """The shapes, dtypes and shardings of one item's results."""
-        return self.stage.types(*self.arguments.unflatten(item_types(operands, batch_rank)))
+def _fits_shards(stage: Forward | Backward, batch_rank: int, types: Sequence[Typed]) -> bool:
+    partition = stage.operation.partition(stage.item_inputs(batch_rank, types))
+    needs_reference = isinstance(stage, Backward) and stage.wanted & partition.plain_gradients
+    return partition.kernels_fit and not needs_reference
 
 
 def automatic_devices(ctx: mlir.LoweringRuleContext) -> int:
@@ -204,68 +201,59 @@ def automatic_devices(ctx: mlir.LoweringRuleContext) -> int:
 def lower_stage(
     ctx: mlir.LoweringRuleContext,
     *operands: mlir.ir.Value,
-    call: StageCall,
+    stage: AnyStage,
     batch_rank: int,
     platform: str | None,
 ) -> Lowered:
-    operation, types = call.stage.operation, operand_types(ctx)
+    operation, request, types = stage.operation, stage.request, operand_types(ctx)
     is_explicit = bool(mesh_of(types).explicit_axes)
     is_exported = ctx.module_context.lowering_parameters.for_export
 
-    def lower(function: Callable[..., object]) -> Lowered:
+    def lower(function: Callable[..., Pytree[jax.Array]]) -> Lowered:
         def run(*leaves: jax.Array) -> list[jax.Array]:
             pairs = zip(jax.tree.leaves(function(*leaves)), ctx.avals_out, strict=True)
             return [sharded_like(result.astype(aval.dtype), aval) for result, aval in pairs]
 
         return mlir.lower_fun(run)(ctx, *operands)
 
-    def reference(call: StageCall, *leaves: jax.Array) -> list[jax.Array]:
-        return call_with_auto_axes(
-            lambda leaves: jax.tree.leaves(call.reference(batch_rank, *leaves)),
-            leaves,
-            ctx.avals_out,
-        )
+    def lower_reference(stage: AnyStage) -> Lowered:
+        def run(leaves: Sequence[jax.Array]) -> list[jax.Array]:
+            return jax.tree.leaves(stage.on_items(stage.reference, batch_rank, *leaves))
+
+        return lower(lambda *leaves: call_with_auto_axes(run, leaves, ctx.avals_out))
+
+    # A tangent runs as plain JAX, so its types are no obstacle to any backend.
+    arrays = [] if isinstance(stage, Tangent) else [*types, *ctx.avals_out]
+    named = check_named(request, platform, arrays) if isinstance(request, Backend) else None
+    # With an empty array there is nothing to launch, and the results are constants.
+    if isinstance(stage, Tangent) or any(0 in aval.shape for aval in types):
+        return lower_reference(stage)
+    if is_explicit and not _fits_shards(stage, batch_rank, types):
+        return lower_reference(stage)
 
     def lower_kernels(backend: Backend | None) -> Lowered:
-        target = Target(
-            backend,
-            automatic_devices(ctx),
-            is_on_cpu=platform == CPU.platform,
-            is_on_plugin=platform == MPS.platform,
-        )
-        kernels = call.kernels_on_shards if is_explicit else call.kernels
-        return lower(functools.partial(kernels, target, batch_rank))
+        on_cpu, on_plugin = platform == CPU.platform, platform == MPS.platform
+        target = Target(backend, automatic_devices(ctx), is_on_cpu=on_cpu, is_on_plugin=on_plugin)
+        run = _run_kernels_on_shards if is_explicit else _run_kernels
+        return lower(functools.partial(run, stage, target, batch_rank))
 
     def lower_plainly() -> Lowered:
         if operation.IS_COMPOSITE:
             return lower_kernels(None)
         # JAX refuses to export the plugin's calls, and they have no batched form.
         variant = None if is_exported or batch_rank else operation.with_plugin_calls()
-        if variant and uses_plugin_norms(call.request, platform):
-            return lower(functools.partial(reference, call.of(variant)))
-        return lower(functools.partial(reference, call))
+        if variant and uses_plugin_norms(request, platform):
+            return lower_reference(dataclasses.replace(stage, operation=variant))
+        return lower_reference(stage)
 
-    # A tangent runs as plain JAX, so its types are no obstacle to any backend.
-    is_tangent = isinstance(call.stage, Tangent)
-    arrays = [] if is_tangent else [*types, *ctx.avals_out]
-    named = (
-        check_named(call.request, platform, arrays) if isinstance(call.request, Backend) else None
-    )
-    # With an empty array there is nothing to launch, and the results are constants.
-    is_empty = any(0 in aval.shape for aval in types)
-    if is_tangent or is_empty or (is_explicit and not call.fits_shards(batch_rank, types)):
-        return lower(functools.partial(reference, call))
-    backend = (
-        named
-        if call.request
-        else automatic_backend(operation.name, platform, arrays, batch_rank, is_exported)
-    )
+    backend = named
+    if request is None:
+        backend = automatic_backend(operation.name, platform, arrays, batch_rank, is_exported)
     if backend is None:
         return lower_plainly()
     if not is_exported:
         backend = backend.tailored()
     if not backend.is_plugin:
         forward_flops, backward_flops = operation.FLOPS
-        is_forward = isinstance(call.stage, Forward)
-        declare_cost(ctx, arrays, forward_flops if is_forward else backward_flops)
-    return lower_on_backend(operation.name, backend, call.request, lower_kernels, lower_plainly)
+        declare_cost(ctx, arrays, forward_flops if isinstance(stage, Forward) else backward_flops)
+    return lower_on_backend(operation.name, backend, request, lower_kernels, lower_plainly)

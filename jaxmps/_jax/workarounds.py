@@ -1,13 +1,12 @@
 """Code that only steers a compiler or a tool, and computes nothing.
 
-tests/_jax/test_workarounds.py shows what goes wrong without each piece. When one of those tests
-finds that nothing does any more, the piece can go.
+tests/_jax/test_workarounds.py shows what goes wrong without each workaround. When one of those
+tests finds that nothing does any more, the workaround can go.
 """
 
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +15,15 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import ad, mlir
 
-from .arrays import broadcast_together
-from .primitive import Lowered, batch_first, define_batching, new_primitive, operand_types
+from .arrays import Tree
+from .primitive import (
+    Lowered,
+    define_batching,
+    define_elementwise_batching,
+    new_primitive,
+    operand_types,
+)
 from .sharding import take
-
-_Results = TypeVar("_Results")
 
 # Barriers: identities that keep a compiler from one kind of optimisation.
 
@@ -38,7 +41,7 @@ def simplification_barrier(x: jax.Array, beside: jax.Array | None = None) -> jax
 
 
 def fusion_barrier(tangent: jax.Array) -> jax.Array:
-    """For a tangent that is to be multiplied. Transposed, it separates a product from its sum.
+    """Wraps a tangent so that the backward pass keeps a multiplication apart from its reduction.
 
     On a CPU, XLA would fuse the two into one long chain of additions, and lose the fifth digit.
     """
@@ -46,7 +49,7 @@ def fusion_barrier(tangent: jax.Array) -> jax.Array:
 
 
 def cse_barrier(x: jax.Array, uses: int = 1) -> jax.Array:
-    """Makes a small x differ from its earlier `uses`, to common subexpression elimination.
+    """Hides a small x from CSE, which would merge this use with that many earlier `uses`.
 
     MLX then recomputes what follows from x, where it would store a full-size temporary.
     """
@@ -57,8 +60,8 @@ def _lower_barrier(*operands: jax.Array, against: str, is_on_cpu: bool) -> list[
     x, compared = operands[0], operands[-1]
     if against == ("cse" if is_on_cpu else "fusion"):
         return [x]
-    # Every platform has a select, and can fuse it. But it can slow a CPU's loop threefold, and
-    # there XLA drops its own barriers after simplifying, in time to fuse.
+    # A select works on every platform, but can slow a CPU's loop threefold. On a CPU, XLA's own
+    # barrier is better, since XLA removes it after simplification and before fusion.
     if is_on_cpu and against == "simplification":
         return [lax.optimization_barrier(x)]
     return [jnp.where(compared == compared, x, -x)]
@@ -77,10 +80,7 @@ def _barrier_jvp(
 _barrier_p.def_abstract_eval(lambda x, *_, against: [x])
 ad.deflinear2(_barrier_p, lambda cotangents, _, **kind: _barrier_p.bind(*cotangents, **kind))
 ad.primitive_jvps[_barrier_p] = _barrier_jvp
-define_batching(
-    _barrier_p,
-    lambda x, axes, **kind: _barrier_p.bind(*broadcast_together(*batch_first(x, axes)), **kind),
-)
+define_elementwise_batching(_barrier_p)
 for _platform in None, "cpu":
     _rule = functools.partial(_lower_barrier, is_on_cpu=bool(_platform))
     mlir.register_lowering(_barrier_p, mlir.lower_fun(_rule), _platform)
@@ -88,7 +88,7 @@ for _platform in None, "cpu":
 # Dead code, for tools that understand only JAX's own primitives. XLA removes it.
 
 
-def show_to_checkify(results: _Results) -> _Results:
+def show_to_checkify(results: Tree) -> Tree:
     """checkify looks for NaN only after JAX's own arithmetic, so each result is multiplied by 1."""
     jax.tree.map(lambda y: y * 1 if jnp.issubdtype(y.dtype, jnp.floating) else y, results)
     return results
@@ -111,7 +111,7 @@ def _jaxmps_cost_estimate(elements: int, dtype: np.dtype, flops: int) -> jax.Arr
 
 
 def declare_cost(ctx: mlir.LoweringRuleContext, arrays: Sequence[ShapedArray], flops: int) -> None:
-    """Gives a kernel's work a place in `Lowered.cost_analysis()`.
+    """Makes a kernel's work count in `Lowered.cost_analysis()`.
 
     XLA counts -1 for every custom call, so an unused function with about the same work is called
     beside it. `flops` is for each element of the largest array, which counts as moved twice.
@@ -127,8 +127,8 @@ def declare_cost(ctx: mlir.LoweringRuleContext, arrays: Sequence[ShapedArray], f
     mlir.lower_fun(estimate, multiple_results=False)(alone)
 
 
-# Text for Shardy, XLA's partitioner. JAX can say these things only given a mesh, and on an Auto
-# mesh a call does not know its own.
+# Annotations for Shardy, XLA's partitioner, written as text. JAX's functions for them need a mesh,
+# and a call on an Auto mesh does not know which mesh it is on.
 
 
 def uses_shardy() -> bool:
@@ -148,7 +148,8 @@ def sharding_rule(
     shared = len(sizes)
 
     def factor(axis: int, size: int) -> str:
-        # Also for a shared operand's fewer copies. If two operands stayed whole, all would.
+        # A shared operand gets the batch's factors too, although it has fewer copies. If two
+        # operands were left unsplit, Shardy would split none.
         if axis < len(batch) and batch[axis] != 1:
             return _factor_name(axis - batch[:axis].count(1))
         sizes.append(size)
@@ -171,7 +172,7 @@ _keep_whole_p.def_abstract_eval(lambda array, whole: [array])
 
 
 def keep_whole(array: jax.Array, axes: Iterable[int]) -> jax.Array:
-    """The array, not sharded along those axes. The others are left to XLA."""
+    """Forbids XLA to shard the array along those axes, and leaves the other axes to it."""
     whole = frozenset(axis % array.ndim for axis in axes)
     return _keep_whole_p.bind(array, whole=whole)[0] if uses_shardy() else array
 

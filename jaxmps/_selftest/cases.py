@@ -17,7 +17,7 @@ from .._ops.norm.row_api import rms_norm
 from .formulas import USUAL, UsualFormula
 
 SIDE = CHANNELS = 32
-# More than any device holds in one threadgroup.
+# No device holds a row of this length in one threadgroup.
 _LONG_ROW = 20000
 
 
@@ -26,7 +26,10 @@ class Case(NamedTuple):
     function: Callable[..., jax.Array]  # takes arrays of numbers between 0 and 1, and `backend`
     shapes: Sequence[tuple[int, ...]]
     dtype: str = "float32"
-    usual: UsualFormula | None = None  # the same, as flax or optax computes it
+    usual: UsualFormula | None = None  # the same function, as flax or optax computes it
+
+    def on(self, backend: str | None) -> Callable[..., jax.Array]:
+        return functools.partial(self.function, backend=backend)
 
 
 def _case(entry: Entry, sizes: Sizes, variant: str = "", dtype: str = "float32") -> Case:
@@ -44,13 +47,13 @@ def _case(entry: Entry, sizes: Sizes, variant: str = "", dtype: str = "float32")
 
 
 def _classify(logits: jax.Array, backend: str) -> jax.Array:
-    """The last class is ruled out, since Metal's fast functions promise nothing for infinity."""
+    """The last logit is -inf, since Metal's fast math promises nothing for infinity."""
     labels = jnp.arange(len(logits))
     return loss(logits.at[:, -1].set(-jnp.inf), labels, kind=SOFTMAX, backend=backend)
 
 
 def _square(x: jax.Array, backend: str) -> jax.Array:
-    """Binds one buffer to two slots, which Metal's specification frowns on."""
+    """Binds one buffer to two slots, which Metal's specification does not promise to support."""
     return multiply(x, x, backend=backend)
 
 

@@ -29,27 +29,23 @@ from .._runtime import native
 from .._runtime.cache import cache_directory, store
 from .trial import cpu_device, run_times
 
-# No further size is started after this many seconds, so that all takes about two.
+# No further size is started after this many seconds, so that the measurement takes about two.
 _LAST_START = 1.5
 _SECONDS_PER_TIMING = 0.03
-# Metal must take at most this share of the CPU's time: between real calls the GPU goes idle.
+# Metal must take at most this fraction of the CPU's time: between real calls the GPU goes idle.
 _MARGIN = 0.8
 # A Metal that is this many times slower on the smallest size is not tried on the others.
 _HOPELESS = 10
 _CHANNELS = 64
 
 
-def _add(x: jax.Array, other: jax.Array, backend: str) -> object:
-    return add(x, other, backend=backend)
-
-
-def _batch_norm(x: jax.Array, cotangent: jax.Array, backend: str) -> object:
+def _batch_norm(x: jax.Array, cotangent: jax.Array, backend: str) -> tuple[jax.Array, ...]:
     y, pullback = jax.vjp(lambda x: batch_norm(x, activation="relu", backend=backend)[0], x)
-    return y, pullback(cotangent)
+    return y, *pullback(cotangent)
 
 
-# Metal must win both: the least work for each byte mapped, and reductions over several launches.
-_PROBES = {"add": _add, "batch_norm": _batch_norm}
+# Metal must win both. The first does the least work per byte, and the second has several launches.
+_PROBES: dict[str, Callable] = {"add": add, "batch_norm": _batch_norm}
 
 
 class Timing(NamedTuple):
@@ -65,7 +61,7 @@ class Crossover(NamedTuple):
 
 
 def _time(probe: str, array_bytes: int) -> Timing:
-    """The CPU's best against Metal's median, so that a busy machine does not favour Metal."""
+    """Compares the CPU's best time with Metal's median, so that load does not favour Metal."""
     block = np.random.default_rng(0).normal(size=(16, _CHANNELS)).astype(np.float32)
     tiles = (array_bytes // block.nbytes, 1)
     arrays = jax.device_put([np.tile(rows, tiles) for rows in (block, block[::-1])], cpu_device())
@@ -80,7 +76,7 @@ def _time(probe: str, array_bytes: int) -> Timing:
 
 
 def measure(timer: Callable[[str, int], Timing] = _time) -> Crossover:
-    """Works down from the largest size, so Metal has won at every size from the one it gives."""
+    """Works down from the largest size, so Metal has won at the returned size and all above it."""
     start = time.perf_counter()
     timings: dict[tuple[str, int], Timing] = {}
     probes = list(_PROBES)
@@ -108,7 +104,7 @@ def measure(timer: Callable[[str, int], Timing] = _time) -> Crossover:
 
 
 def saved_path() -> Path:
-    """Its name stands for all that could change the answer, such as Metal's validators."""
+    """The file's name hashes all that could change the answer, such as Metal's validation flags."""
     conditions = [
         METAL.gpu()[0],
         platform.platform(),

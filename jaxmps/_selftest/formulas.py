@@ -58,7 +58,7 @@ def _dense_cross_entropy(
     return -(labels * jax.nn.log_softmax(predictions, channel_axis)).sum(channel_axis).mean()
 
 
-# By the names of the catalogue's entries, whose arguments they take.
+# The keys name entries of the catalogue, and each formula takes its entry's arguments.
 USUAL: dict[str, UsualFormula] = {
     **dict.fromkeys(["batch_norm", "batch_norm_inference"], functools.partial(_norm, (0, 1, 2))),
     **dict.fromkeys(["instance_norm", "group_norm"], functools.partial(_norm, None)),

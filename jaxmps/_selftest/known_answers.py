@@ -21,16 +21,17 @@ def check_known_answers(backend: Backend, cases: Sequence[Case]) -> None:
     """Raises a RuntimeError for a wrong answer, or if no case compiles.
 
     The reference runs on the backend's own device, since JAX_PLATFORMS may have left no other.
-    A kernel that is refused says nothing about the others, and its own calls will go elsewhere.
+    A kernel that does not compile is no failure: only the calls that need it will fall back.
     """
     device, refusals = backend.jax_devices()[0], []
     for case in cases:
         trial = Trial(case)
         try:
-            found, expected = (trial.compile(b.name, device)() for b in (backend, REFERENCE))
+            found = trial.compile(case.on(backend.name), device)()
         except CompileError as refusal:
             refusals.append(refusal)
             continue
+        expected = trial.compile(case.on(REFERENCE.name), device)()
         if not trial.accepts(error := trial.error(found, expected)):
             raise RuntimeError(
                 f"it gave a wrong answer for {case.name} (relative error {error:.1e})"

@@ -1,12 +1,10 @@
 """What `python -m jaxmps` prints: Markdown, to be pasted into a bug report."""
 
-import dataclasses
-import functools
 import importlib.metadata
 import os
 import platform
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -14,17 +12,19 @@ import jaxlib
 import numpy as np
 
 from .._backends import choice
-from .._backends.backend import REFERENCE, Backend, devices_on
+from .._backends.backend import REFERENCE, devices_on
 from .._backends.mps import MPS
 from .._backends.registry import BACKENDS
 from .._policy import metal_min_bytes_setting
 from .._version import __version__
 from . import crossover
-from .cases import CHANNELS, SIDE, Case, all_cases
+from .cases import CHANNELS, SIDE, all_cases
 from .trial import Trial, run_times
 
 _SETTINGS = ("JAX", "XLA_FLAGS", "MTL_")
 _SECONDS_OF_TIMING = 0.1
+# The package that provides each of these JAX platforms.
+_OTHER_PLUGINS = {"mtl": "jax-graft", "metal": "metaljax", "METAL": "jax-metal"}
 
 
 def print_machine() -> None:
@@ -67,9 +67,9 @@ class Outcome(NamedTuple):
     cells: tuple[str, str] = ("", "")  # the error and the time
 
 
-def measure(trial: Trial, backend: str | None, device: jax.Device) -> Outcome:
+def _measure(trial: Trial, function: Callable[..., jax.Array], device: jax.Device) -> Outcome:
     try:
-        run = trial.compile(backend, device)
+        run = trial.compile(function, device)
         error = trial.error(run())
         seconds = statistics.median(run_times(run, _SECONDS_OF_TIMING))
     except (RuntimeError, ValueError) as failure:
@@ -78,31 +78,35 @@ def measure(trial: Trial, backend: str | None, device: jax.Device) -> Outcome:
     return Outcome(result, f"error {error:.1e}", (f"{error:.1e}", _milliseconds(seconds)))
 
 
-def check_operations(backends: Sequence[Backend], batch: int) -> list[str]:
-    """Prints a row for each case on each backend, and returns what went wrong."""
+def check_cases(
+    devices: Mapping[str, jax.Device], batch: int, is_plugin: bool = False
+) -> list[str]:
+    """Prints a row for each case on each named device, and returns what went wrong.
+
+    The names are those of backends, or else of a plugin. On a plugin's device the backend is chosen
+    automatically, plain JAX must be right too, and flax's and optax's formulas are timed as well.
+    """
+    widths = dict(case=35, backend=9, error=7, ms=9, plain_error=11, plain_ms=9)
+    widths |= dict(flax_error=10, flax_ms=9) if is_plugin else {}
     table = Table(
         f"Forward and backward, on {batch}x{SIDE}x{SIDE}x{CHANNELS} arrays except in the first "
         f"two cases. Errors are relative, against float64.",
-        case=35,
-        backend=9,
-        error=7,
-        ms=9,
-        XLA_error=9,
-        XLA_ms=8,
+        **widths,
         result=8,
     )
     failures = []
     for case in all_cases(batch):
         trial = Trial(case)
-        plain: dict[jax.Device, Sequence[str]] = {}
-        for backend in backends:
-            device = backend.jax_devices()[0]
-            if device not in plain:
-                plain[device] = measure(trial, REFERENCE.name, device).cells
-            result, reason, cells = measure(trial, backend.name, device)
-            table.row(case.name, backend.name, *cells, *plain[device], result)
-            if result != "ok":
-                failures.append(f"{case.name} on {backend.name}: {reason}")
+        plain = {d: _measure(trial, case.on(REFERENCE.name), d) for d in set(devices.values())}
+        for name, device in devices.items():
+            ours = _measure(trial, case.on(None if is_plugin else name), device)
+            checked, cells = {name: ours}, [*ours.cells, *plain[device].cells]
+            if is_plugin:
+                checked[f"{name}, as plain JAX"] = plain[device]
+                cells += _measure(trial, case.usual, device).cells if case.usual else ("", "")
+            wrong = {where: outcome for where, outcome in checked.items() if outcome.result != "ok"}
+            table.row(case.name, name, *cells, next(iter(wrong.values()), ours).result)
+            failures += [f"{case.name} on {where}: {wrong[where].reason}" for where in wrong]
     return failures
 
 
@@ -123,76 +127,29 @@ def print_crossover() -> list[str]:
         table.row(probe, str(array_bytes), *map(_milliseconds, seconds))
     min_bytes = measured.min_bytes if setting is None else setting
     when = "never" if min_bytes is None else f"for arrays of {min_bytes} bytes or more"
-    print(f"\nMetal is chosen unasked: {when}{'' if setting is None else ', as set'}.")
+    print(f"\nMetal is chosen automatically: {when}{'' if setting is None else ', as set'}.")
     return []
 
 
-# By JAX's name for the platform.
-_OTHER_PLUGINS = {"mtl": "jax-graft", "metal": "metaljax", "METAL": "jax-metal"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Plugin:
-    package: str
-    device: jax.Device
-
-    @property
-    def title(self) -> str:
-        versions = [d.version for d in importlib.metadata.distributions(name=self.package)]
-        return " ".join([self.package, *versions[:1]])
-
-    def routes(self) -> Iterator[str]:
-        """What a call that names no backend gets there, and why."""
-        if self.device not in MPS.jax_devices():
-            yield "Calls run as plain JAX, because this plugin has no way to run a kernel."
-        elif reason := choice.why_no_plugin_kernels():
-            yield f"Calls run as plain JAX, because {reason}."
-            reason = choice.why_no_plugin_norms()
-            yield f"Layer and RMS norm {'do not ' * bool(reason)}use the plugin's fused calls" + (
-                f", because {reason}." if reason else "."
-            )
-        else:
-            yield "Calls run jaxmps's kernels: the plugin has the call, and it passed the check."
-
-
-def find_plugins() -> list[Plugin]:
+def find_plugins() -> dict[str, jax.Device]:
+    """One device of each plugin that gives JAX an Apple GPU, by the name of its package."""
     packages = {MPS.platform: "jax-mps"} | _OTHER_PLUGINS
-    return [Plugin(p, device) for name, p in packages.items() for device in devices_on(name)[:1]]
+    return {name: device for key, name in packages.items() for device in devices_on(key)[:1]}
 
 
-def _as_usual(case: Case, *arrays: jax.Array, backend: str | None) -> jax.Array:
-    assert case.usual
-    return case.usual(*arrays)
+def _what_runs_on(device: jax.Device) -> str:
+    """What a call that names no backend gets on a plugin's device, and why."""
+    if device not in MPS.jax_devices():
+        return "Calls run as plain JAX, because this plugin has no way to run a kernel."
+    if not (reason := choice.why_no_plugin_kernels()):
+        return "Calls run jaxmps's kernels: the plugin has the call, and it passed the check."
+    norms = "use the plugin's fused calls"
+    if why_not := choice.why_no_plugin_norms():
+        norms = f"do not {norms}, because {why_not}"
+    return f"Calls run as plain JAX, because {reason}. Layer and RMS norm {norms}."
 
 
-def check_plugin(plugin: Plugin, batch: int) -> list[str]:
-    """Prints a row for each case, and returns what went wrong."""
-    print(f"\nOn the device of {plugin.title}:", *plugin.routes())
-    table = Table(
-        f"Forward and backward there, on {batch}x{SIDE}x{SIDE}x{CHANNELS} arrays: as jaxmps "
-        "chooses, with the reference backend, and by the formulas of flax and optax.",
-        case=35,
-        error=7,
-        ms=9,
-        plain_error=11,
-        plain_ms=9,
-        flax_error=10,
-        flax_ms=9,
-        result=8,
-    )
-    failures = []
-    for case in all_cases(batch):
-        trial = Trial(case)
-        ours = {name: measure(trial, name, plugin.device) for name in (None, REFERENCE.name)}
-        cells = [cell for outcome in ours.values() for cell in outcome.cells]
-        if case.usual:
-            usual = trial.of(functools.partial(_as_usual, case))
-            cells += measure(usual, None, plugin.device).cells
-        wrong = {name: outcome for name, outcome in ours.items() if outcome.result != "ok"}
-        result = next((outcome.result for outcome in wrong.values()), "ok")
-        table.row(case.name, *cells, *[""] * (6 - len(cells)), result)
-        failures += [
-            f"{case.name} on {plugin.package}, with backend={name!r}: {outcome.reason}"
-            for name, outcome in wrong.items()
-        ]
-    return failures
+def check_plugin(package: str, device: jax.Device, batch: int) -> list[str]:
+    versions = [d.version for d in importlib.metadata.distributions(name=package)]
+    print(f"\nOn the device of {' '.join([package, *versions[:1]])}: {_what_runs_on(device)}")
+    return check_cases({package: device}, batch, is_plugin=True)

@@ -9,7 +9,7 @@ from plans import launches_of, with_gradient
 from jaxmps._backends.registry import BACKENDS
 from jaxmps._msl.installed import SOURCE_OF_KERNEL
 from jaxmps._selftest.cases import all_cases
-from jaxmps._selftest.trial import Trial
+from jaxmps._selftest.trial import Trial, cpu_device
 
 # Kernels that no operation launches, except on an NVIDIA GPU.
 _NOT_LAUNCHED = {"fill", "norm_tiles", "norm_tiles_backward"}
@@ -50,5 +50,6 @@ def check_remaining_kernels(backend, kernels_run):
         types = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
         if missed() & {x.kernel for x in launches_of(BACKENDS[backend].device, function, *types)}:
             trial = Trial(case)
-            assert trial.accepts(trial.error(trial.compile(backend)())), case.name
+            run = trial.compile(case.on(backend), cpu_device())
+            assert trial.accepts(trial.error(run())), case.name
     assert not missed()

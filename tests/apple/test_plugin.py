@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import runpy
 import sys
 
@@ -126,10 +127,10 @@ def test_what_the_plugins_norms_cannot_do_stays_plain(install, rng):
         assert_close(transform(cubes)(x), plain)
 
 
-def test_a_kernel_that_is_refused_later_costs_only_its_own_operation(install, rng):
+def test_a_kernel_that_is_refused_later_costs_only_its_own_operation(install, rng, all_kernels):
     plugin = install(fails="^elementwise")
     x = normal(rng, (8, 8))
-    with pytest.warns(RuntimeWarning, match="plain JAX for arithmetic, because jax-mps cannot run"):
+    with pytest.warns(RuntimeWarning, match="plain JAX for multiply, because jax-mps cannot run"):
         assert_close(jaxmps.multiply(x, x), wide(x) ** 2)
     with pytest.raises(RuntimeError, match=r"(?s)kernel elementwise.*Unable to build"):
         jaxmps.multiply(x, x, backend="mps")
@@ -187,15 +188,14 @@ def test_accelerate(install, rng, has_call):
 )
 def test_the_report(install, monkeypatch, capsys, behaviour, status, sentence):
     install(**behaviour)
-    for module in report, report:
-        monkeypatch.setattr(module, "all_cases", lambda batch: cases.all_cases(1)[2:3])
+    monkeypatch.setattr(report, "all_cases", lambda batch: cases.all_cases(1)[2:3])
     monkeypatch.setattr(report, "_SECONDS_OF_TIMING", 1e-9)
     monkeypatch.setattr(sys, "argv", ["jaxmps"])
     with pytest.raises(SystemExit) as stopped:
         runpy.run_module("jaxmps", run_name="__main__")
     text = capsys.readouterr().out.partition("On the device of jax-mps")[2]
-    assert stopped.value.code == status and sentence in text
-    (row,) = (line.split("|")[2:-1] for line in text.splitlines() if "| batch_norm" in line)
+    assert stopped.value.code == status and re.search(sentence, text)
+    (row,) = (line.split("|")[3:-1] for line in text.splitlines() if "| batch_norm" in line)
     assert all(0 < float(error) < 1e-4 for error in row[:6:2]) and row[6].strip() == "ok"
     assert all(float(milliseconds) > 0 for milliseconds in row[1:6:2])
 
