@@ -17,8 +17,8 @@ from ._ops.arithmetic import add as add
 from ._ops.arithmetic import divide as divide
 from ._ops.arithmetic import multiply as multiply
 from ._ops.arithmetic import subtract as subtract
+from ._ops.loss.api import cross_entropy as cross_entropy
 from ._ops.loss.api import loss as loss
-from ._ops.loss.cross_entropy import cross_entropy as cross_entropy
 from ._ops.loss.head_api import linear_cross_entropy as linear_cross_entropy
 from ._ops.norm.channel_api import batch_norm as batch_norm
 from ._ops.norm.channel_api import batch_norm_inference as batch_norm_inference

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from .._backends.choice import requested_backend
-from .._ops.loss.arguments import EntropyCall, as_int32
+from .._ops.loss.api import parsed_loss
+from .._ops.loss.arguments import LossCall, as_int32
 from .._ops.loss.class_shards import keeps_any_split
-from .._ops.loss.cross_entropy import parsed_cross_entropy
 from .._ops.loss.spec import SOFTMAX, LossInputs, LossSpec
 from .graph import Arrays, JaxprNode, JaxprValue
 from .patterns import Match, Pattern, Use, either, label, matches
@@ -138,7 +138,7 @@ class LossSite(Site):
     def keeps_splits(self, devices: int) -> bool:
         return self.channel_axis == len(self.losses.shape) and keeps_any_split(self.shape, devices)
 
-    def call(self, reduction: str, channel_axis: int, soft_cap: float | None = None) -> EntropyCall:
+    def call(self, reduction: str, channel_axis: int, soft_cap: float | None = None) -> LossCall:
         """Builds the loss with the original's conventions, where our functions' differ."""
         spec = LossSpec(
             kind=SOFTMAX,
@@ -152,7 +152,7 @@ class LossSite(Site):
             caps_minus_infinity=True,
             allows_any_index=self._keeps_softmax,
         )
-        return EntropyCall(spec, reduction, (), requested_backend("accelerate", None))
+        return LossCall(spec, reduction, (), requested_backend("accelerate", None))
 
     @property
     def _keeps_softmax(self) -> bool:
@@ -184,10 +184,10 @@ class LossSite(Site):
         if self.is_dense:
             labels = self.given_labels(arrays)
             labels = _masking_zeros(labels) if self.masks_labels else labels
-            losses = parsed_cross_entropy(call, LossInputs(logits, labels))
+            losses = parsed_loss(call, LossInputs(logits, labels))
         else:
             indices, weights, nan_or_zero = self.given_indices(arrays, call.spec.real)
-            losses = parsed_cross_entropy(call, LossInputs(logits, indices, weights)) + nan_or_zero
+            losses = parsed_loss(call, LossInputs(logits, indices, weights)) + nan_or_zero
         return [losses if self.sign > 0 else -losses]
 
 

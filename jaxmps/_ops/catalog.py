@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .arithmetic import add, divide, multiply, subtract
-from .loss.api import loss
-from .loss.cross_entropy import cross_entropy
+from .loss.api import cross_entropy, loss
 from .loss.head_api import linear_cross_entropy
 from .loss.spec import KINDS
 from .norm.channel_api import batch_norm, batch_norm_inference, group_norm, instance_norm

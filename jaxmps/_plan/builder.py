@@ -8,8 +8,8 @@ from numpy.typing import DTypeLike
 from .._msl.installed import SOURCE_OF_KERNEL
 from .._msl.params import Fields
 from .._msl.source import Source
-from .device import Setting
-from .plan import Buffer, Grid, Launch, Params, Plan, Role, UserKernel
+from .device import Setting, ceil_div
+from .plan import Buffer, Grid, Launch, Plan, Role, UserKernel, frozen
 
 _MAX_THREADGROUPS = 2**31 - 1
 _DTYPE_OPTIONS = {
@@ -48,14 +48,14 @@ class PlanBuilder:
         return self._buffers[name]
 
     def input(self, name: str, shape: Sequence[int], dtype: DTypeLike) -> Buffer:
-        """It is left out of the plan unless a launch binds it, or it is kept."""
+        """An input is left out of the plan unless a launch binds it or it is passed to `keep`."""
         return self._add(name, shape, dtype, Role.INPUT)
 
     def keep(self, buffer: Buffer) -> None:
         self._needed.add(buffer.name)
 
     def output(self, name: str, shape: Sequence[int], dtype: DTypeLike | None = None) -> Buffer:
-        """The dtype is by default that of the arithmetic."""
+        """The default dtype is that of the arithmetic."""
         return self._add(name, shape, dtype, Role.OUTPUT)
 
     def scratch(self, name: str, shape: Sequence[int], dtype: DTypeLike | None = None) -> Buffer:
@@ -76,10 +76,10 @@ class PlanBuilder:
         buffers: Mapping[str, Buffer | None],
         threadgroup_reals: int = 0,
     ) -> None:
-        """Adds a built-in kernel. Buffers go by its parameters' names; it must touch no other."""
+        """Adds a launch of a built-in kernel. `buffers` are keyed by its parameters' names."""
         device = self.setting.device
         # Metal wants a multiple of 16 bytes.
-        memory = -(-threadgroup_reals * self.setting.real.itemsize // 16) * 16
+        memory = ceil_div(threadgroup_reals * self.setting.real.itemsize, 16) * 16
         memory = 0 if device.is_cpu else memory
         most = device.tile_bytes if "tiling" in params else device.threadgroup_bytes
         if grid.threads > device.max_threads or memory > most:
@@ -113,7 +113,7 @@ class PlanBuilder:
         )
         writes = tuple(pair for pair in bound.items() if pair not in reads)
         launch = Launch(
-            source, kernel, grid, threadgroup_bytes, Params(params), reads, writes, user_kernel
+            source, kernel, grid, threadgroup_bytes, frozen(params), reads, writes, user_kernel
         )
         self._check_inputs_are_intact(launch)
         self._needed.update(bound.values())

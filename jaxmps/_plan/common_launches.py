@@ -1,4 +1,4 @@
-"""The launch that finishes sums from their partial results. See native/kernels/lib/sum.metal."""
+"""Launches that many operations use: summing partial results, and filling a buffer."""
 
 import math
 from collections.abc import Sequence
@@ -10,20 +10,24 @@ from .device import Setting, ceil_div, power_of_two_above
 from .geometry import cpu
 from .plan import Buffer, Grid
 
+# A GPU's team gets one thread for this many partial results.
 _PARTIALS_PER_THREAD = 4
-# A partial result costs a CPU as much as this many elements.
+# A partial result takes a CPU as long as this many elements of an array.
 _COST = 4
-# In the least that a GPU fetches.
+# float32 elements in a sector, the smallest unit of memory that a GPU fetches.
 _SECTOR_ELEMENTS = 8
+# Each thread of a fill writes this many words of eight bytes.
+_WORDS_ON_CPU = 8192
+_WORDS_ON_GPU = 4
 
 
 def gather(
     setting: Setting, shape: tuple[int, ...], group_size: int = 1, reads_whole_sectors: bool = False
 ) -> tuple[Grid, Fields]:
-    """The grid and `Partials` struct for one output per `group_size` planes.
+    """The grid and `Partials` struct to merge partial results, for each `group_size` planes.
 
-    `shape` is (blocks, rows, planes, columns per plane). With `reads_whole_sectors` a GPU's
-    teams are smaller and more stand side by side, which pays where the partial results are many.
+    `shape` is (blocks, rows, planes, columns per plane). With `reads_whole_sectors`, a GPU uses
+    more and smaller teams so that its reads coalesce, which is faster for many partial results.
     """
     blocks, rows, planes, plane_columns = shape
     outputs, columns = planes // group_size, plane_columns * group_size
@@ -48,11 +52,6 @@ def gather(
         team_outputs=team_outputs,
     )
     return grid, params
-
-
-# Words of eight bytes that each thread fills.
-_WORDS_ON_CPU = 8192
-_WORDS_ON_GPU = 4
 
 
 def add_fill(plan: PlanBuilder, buffer: Buffer, value: bytes) -> None:

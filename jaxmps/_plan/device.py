@@ -1,4 +1,4 @@
-"""All that planning may ask about a processor, and the setting that a launch is shaped for."""
+"""Describes a processor, with everything about it that can affect a plan."""
 
 import dataclasses
 import math
@@ -10,10 +10,10 @@ from .._msl.installed import SOURCES
 from .._msl.translate import MAX_THREADS
 from .._msl.variants import CPU_PACK_SIZE, Layout, Variant
 
-# The least that the geometry can work with on a GPU.
+# The smallest limits on a GPU's threadgroups that the geometry can work with.
 _FEWEST_THREADS = 64
 _FEWEST_THREADGROUP_BYTES = 4 << 10
-# Of the threadgroups that `Device.resident_threadgroups` counts.
+# A multiprocessor usually runs this many threadgroups of 256 threads at once.
 _USUAL_PER_MULTIPROCESSOR = 4
 # A multiprocessor has registers for this many threadgroups that hold a tile, of this many threads.
 TILES_PER_MULTIPROCESSOR, TILE_THREADS = 3, 256
@@ -28,7 +28,7 @@ class Device:
     threadgroup_bytes: int  # the most that one launch may use
     resident_threadgroups: int  # how many of 256 threads run at once
     has_float64: bool
-    tile_bytes: int = 0  # the most for a launch that holds its tiles; with 0 there are none
+    tile_bytes: int = 0  # the same limit for a launch that holds tiles; 0 if none may
     can_wait: bool = False  # whether a threadgroup may wait for the others of its launch
 
     def __post_init__(self) -> None:
@@ -68,11 +68,11 @@ CPU = Device("CPU", max_threads=1, threadgroup_bytes=0, resident_threadgroups=1,
 
 # An H100.
 NVIDIA_GPU = nvidia_gpu(132, 227 << 10)
-# For a program that may run on another GPU than those at hand.
+# For a program that may run on a different GPU from this machine's.
 ANY_NVIDIA_GPU = dataclasses.replace(NVIDIA_GPU, tile_bytes=48 << 10, can_wait=False)
 
 # Metal promises a kernel only the threads that it was compiled for, and its validators count
-# threadgroup memory twice against 32 KiB. Residency is unmeasured, and taken from the H100.
+# threadgroup memory twice against 32 KiB. `resident_threadgroups` is the H100's, not measured.
 APPLE_GPU = Device(
     "Apple GPU",
     max_threads=MAX_THREADS,
@@ -82,9 +82,9 @@ APPLE_GPU = Device(
 )
 
 
-# Stands in for a symbolic batch size. Any value gives right results.
+# Plans assume this for a symbolic batch size. It affects only their speed.
 TYPICAL_BATCH = 32
-# The most numbers that a thread brings to a reduction over its team.
+# The most numbers that each thread contributes to one reduction over its team.
 REDUCED_REALS = 5
 SIMD_WIDTH = 32
 
@@ -107,11 +107,6 @@ def power_of_two_below(n: int) -> int:
     return 1 << (max(n, 1).bit_length() - 1)
 
 
-def pack_size_of(element_bytes: int) -> int:
-    """Elements for a GPU thread."""
-    return 8 if element_bytes < 4 else 4
-
-
 def folds_for(row: int, pack_size: int) -> int:
     """The fewest rows of this length that fill whole packs when joined."""
     return pack_size // math.gcd(row, pack_size)
@@ -119,9 +114,11 @@ def folds_for(row: int, pack_size: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
+    """What a launch's geometry depends on, apart from the shapes."""
+
     device: Device
     real: np.dtype  # of the arithmetic
-    items: int = 1  # that run together on the device
+    items: int = 1  # how many run together on the device
 
     def threads_with(self, reals: int) -> int:
         """The largest threadgroup, a power of two, in which each thread has that much memory."""
@@ -130,11 +127,11 @@ class Setting:
 
     @property
     def threads(self) -> int:
-        """In a usual threadgroup."""
+        """The usual size of a threadgroup."""
         return min(MAX_THREADS, self.threads_with(REDUCED_REALS))
 
     def variant(self, pack_size: int = 1, layout: Layout = Layout.STRIDED) -> Variant:
-        """The nearest that the device has."""
+        """The closest variant that is compiled for the device."""
         real = "double" if self.real.itemsize == 8 else "float"
         if self.device.is_cpu:
             return Variant(real, CPU_PACK_SIZE, Layout.SOLO)

@@ -6,12 +6,13 @@ It describes one item. A backend repeats it over the leading batch axes of the a
 import dataclasses
 import enum
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import Self
 
 import numpy as np
 
-from .._msl.params import Fields, Value
+from .._msl.params import Fields
 from .._msl.source import Source
 from .._msl.variants import Variant
 
@@ -29,8 +30,8 @@ class Buffer:
     dtype: np.dtype
     role: Role
     shared: bool = False  # an input of which one copy serves every item
-    # An input whose memory this result may take. The kernel must be right either way: it writes
-    # every element, each after the last read of the input's element in that place.
+    # The input whose memory XLA may reuse for this result. The kernel must work either way, so it
+    # writes every element, each after its last read of the input's element in that place.
     aliases: str | None = None
 
     @property
@@ -42,11 +43,11 @@ class Buffer:
         return self.size * self.dtype.itemsize
 
     def view(self, shape: Sequence[int]) -> Self:
-        """The same buffer, for a launch that takes it to have another shape."""
+        """The same buffer, for a launch that treats it as having another shape."""
         return dataclasses.replace(self, shape=tuple(shape))
 
     def as_input(self) -> Self:
-        """An earlier launch's result, for one that only reads it, through a writable pointer."""
+        """Marks a result as read-only, for a later launch that binds it to a writable pointer."""
         return dataclasses.replace(self, role=Role.INPUT)
 
 
@@ -62,41 +63,20 @@ class Grid:
 
 @dataclasses.dataclass(frozen=True)
 class UserKernel:
-    """What only the launch of a user's kernel has."""
+    """The extra settings of a launch of a user's kernel."""
 
     grid: tuple[int, ...]  # in threads, along x, y and z; threadgroups at its edges may be partial
     threadgroup: tuple[int, ...]
     definition: str  # encoded, so that any process can compile the kernel
     fast_math: bool
-    order_dependent: bool  # by design, through atomics
+    order_dependent: bool  # it uses atomics, so its results may depend on the threads' order
 
 
-class Params(Mapping[str, Value]):
-    """The fields of a parameter struct, frozen."""
-
-    def __init__(self, fields: Fields) -> None:
-        self._fields = {name: _frozen(value) for name, value in fields.items()}
-
-    def __getitem__(self, name: str) -> Value:
-        return self._fields[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._fields)
-
-    def __len__(self) -> int:
-        return len(self._fields)
-
-    def __hash__(self) -> int:
-        return hash(frozenset(self._fields.items()))
-
-    def __repr__(self) -> str:
-        return repr(self._fields)
-
-
-def _frozen(value: Value) -> Value:
-    if isinstance(value, Mapping):
-        return Params(value)
-    return tuple(value) if isinstance(value, list) else value
+def frozen(fields: Fields) -> Fields:
+    """Returns a read-only copy."""
+    return MappingProxyType(
+        {name: frozen(x) if isinstance(x, Mapping) else x for name, x in fields.items()}
+    )
 
 
 # Pairs of a kernel's parameter and the name of its buffer.
@@ -109,7 +89,7 @@ class Launch:
     kernel: str
     grid: Grid
     threadgroup_bytes: int
-    params: Params
+    params: Fields = dataclasses.field(hash=False)  # the kernel's parameter struct
     reads: Bindings
     writes: Bindings
     user_kernel: UserKernel | None = None
@@ -136,12 +116,12 @@ class Plan:
         return [buffer for buffer in self.buffers if buffer.role is not Role.INPUT]
 
     def shared_parameters(self, launch: Launch) -> list[str]:
-        """Those to which the launch binds a shared buffer."""
+        """The parameters to which the launch binds a shared buffer."""
         shared = {buffer.name for buffer in self.buffers if buffer.shared}
         return [parameter for parameter, name in launch.reads if name in shared]
 
     def sharing(self, inputs: Collection[str]) -> "Plan":
-        """Marks as shared those of the named inputs that every launch can take so."""
+        """Marks each named input as shared, if all the launches that read it support that."""
         needed_per_item = {buffer.aliases for buffer in self.buffers} | {
             name
             for launch in self.launches

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 
 from .._ops.arithmetic import multiply
 from .._ops.catalog import CATALOG, Entry, Sizes
-from .._ops.loss.api import loss
-from .._ops.loss.cross_entropy import cross_entropy
+from .._ops.loss.api import cross_entropy, loss
 from .._ops.loss.spec import SOFTMAX
 from .._ops.norm.channel_api import batch_norm, instance_norm, shifted_group_norm
 from .._ops.norm.row_api import rms_norm

@@ -54,14 +54,17 @@ def test_each_shape_is_in_its_regime(device, name):
     assert_regime(softmax_launches(device, shape, axis)[:1], on_cpu if device.is_cpu else on_gpu)
 
 
-@pytest.mark.parametrize(("classes", "regime"), [(16, "padded"), (24, "staged"), (25, "loss_rows")])
-def test_a_gpu_stages_only_the_shortest_rows_with_dense_labels(classes, regime):
-    assert_regime(softmax_launches(NVIDIA_GPU, (70, classes), -1, dense=True)[:1], regime)
-
-
-@pytest.mark.parametrize(("classes", "regime"), [(512, "end_to_end"), (513, "loss_rows")])
-def test_a_cpu_lays_only_shorter_rows_end_to_end_with_dense_labels(classes, regime):
-    assert_regime(softmax_launches(CPU, (5, classes), -1, dense=True)[:1], regime)
+@pytest.mark.parametrize(
+    ("device", "name", "regime"),
+    [
+        (NVIDIA_GPU, "the same, short enough for dense labels", "padded"),
+        (CPU, "the longest dense rows that lie end to end", "end_to_end"),
+        (CPU, "the shortest dense rows that do not", "loss_rows"),
+    ],
+)
+def test_each_shape_for_dense_labels_is_in_its_regime(device, name, regime):
+    shape, axis, *_ = CLASS_SHAPES[name]
+    assert_regime(softmax_launches(device, shape, axis, dense=True)[:1], regime)
 
 
 @pytest.mark.parametrize("name", CLASS_SHAPES)

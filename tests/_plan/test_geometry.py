@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from jaxmps._msl.variants import VARIANTS, Layout
 from jaxmps._plan.common_launches import gather
-from jaxmps._plan.device import APPLE_GPU, CPU, NVIDIA_GPU, REDUCED_REALS, Device, Setting
+from jaxmps._plan.device import APPLE_GPU, NVIDIA_GPU, REDUCED_REALS, Device, Setting
 from jaxmps._plan.geometry.choice import choose_walk, whole_plane_walk
-from jaxmps._plan.geometry.classes import ClassGeometry, Regime
+from jaxmps._plan.geometry.classes import ClassGeometry
 from jaxmps._plan.geometry.walk import MAX_CHAIN, Extent, Purpose, axis_blocks, summing_extent
 
 FLOAT = np.dtype("float32")
@@ -103,21 +103,6 @@ def test_a_loss_fits_the_device(setting, outer, classes, inner, element_bytes):
     geometry = ClassGeometry(setting, outer, classes, inner, element_bytes, pack_size=8)
     for walk, reduces in [(geometry.forward_walk(), True), (geometry.backward_walk(), False)]:
         assert_fits(setting, walk.grid, geometry.threadgroup_reals(walk, reduces))
-
-
-@pytest.mark.parametrize(
-    ("device", "classes", "regime"),
-    [
-        (NVIDIA_GPU, 128, Regime.STAGED),
-        (NVIDIA_GPU, 129, Regime.ROWS),
-        (CPU, 4, Regime.POSITIONS),
-        (CPU, 5, Regime.END_TO_END),
-        (CPU, 512, Regime.END_TO_END),
-        (CPU, 513, Regime.ROWS),
-    ],
-)
-def test_the_regimes_of_rows(device, classes, regime):
-    assert ClassGeometry(Setting(device, FLOAT), 1000, classes, 1, 4, 4).regime is regime
 
 
 @pytest.mark.parametrize("resident", [40, 528, 4000])

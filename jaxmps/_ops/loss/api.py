@@ -1,43 +1,33 @@
-"""The public loss function."""
+"""The public `loss` and `cross_entropy`."""
 
+import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Hashable
+from typing import Literal, Unpack, overload
 
 import jax
 from jax.typing import ArrayLike
 
-from ..._backends.choice import Request
-from ..._checks import Checker, compute_dtype
+from ..._checks import Checker
 from ..._jax.derivatives import apply
-from ..._jax.workarounds import checked_indices
 from . import arguments
 from .operation import ClassLoss, ElementwiseLoss
-from .reference import reduced
-from .spec import COSINE, KINDS, REDUCTIONS, SOFTMAX, LossInputs, LossOutputs, LossSpec, has_indices
+from .spec import COSINE, KINDS, SOFTMAX, Inputs, LossInputs, LossSpec, Outputs
 
 _Shape = tuple[int, ...]
 
-
-class _KindOptions(NamedTuple):
-    """Those that apply to only some kinds, with their defaults."""
-
-    channel_axis: int = -1
-    label_smoothing: float = 0.0
-    ignore_index: int | None = None
-    epsilon: float = 1e-7
-    delta: float = 1.0
+# The options of `loss` that apply to only some kinds. The other kinds must leave them at these.
+_DEFAULTS = dict(channel_axis=-1, label_smoothing=0.0, ignore_index=None, epsilon=1e-7, delta=1.0)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _loss(
-    spec: LossSpec, reduction: str, backend: Request, inputs: LossInputs[jax.Array]
-) -> jax.Array:
-    if has_indices(inputs):
-        classes = inputs.predictions.shape[spec.channel_axis]
-        inputs = inputs._replace(labels=checked_indices(inputs.labels, classes, spec.ignore_index))
-    operation = ClassLoss(spec) if spec.kind in (SOFTMAX, COSINE) else ElementwiseLoss(spec)
-    outputs: LossOutputs[jax.Array] = apply(operation, inputs, backend)  # type: ignore[misc]
-    return reduced(reduction, outputs, spec.terms_shape(inputs.predictions.shape))
+@functools.partial(jax.jit, static_argnums=0)
+def parsed_loss(call: arguments.LossCall, inputs: Inputs) -> arguments.LossResult:
+    def run(spec: LossSpec, inputs: Inputs) -> Outputs:
+        if spec.kind in (SOFTMAX, COSINE):
+            return apply(ClassLoss(spec), inputs, call.backend)
+        return apply(ElementwiseLoss(spec), inputs, call.backend)
+
+    return call.evaluate(run, inputs)
 
 
 def _weights(
@@ -56,21 +46,13 @@ def _weights(
     return {"weights": check.broadcasts(f"weights{hint}", array, terms, "the terms' shape")}
 
 
-def _options(check: Checker, kind: str, given: _KindOptions) -> _KindOptions:
-    options = _KindOptions(
-        channel_axis=check.integer("channel_axis", given.channel_axis),
-        label_smoothing=check.number("label_smoothing", given.label_smoothing, 0, 1),
-        ignore_index=arguments.parse_ignore_index(check, given.ignore_index),
-        epsilon=check.number("epsilon", given.epsilon, low=0),
-        delta=check.number("delta", given.delta, low=0),
-    )
-    for name, value in options._asdict().items():
-        if value != _KindOptions._field_defaults[name] and name not in KINDS[kind]:
+def _check_options_apply(check: Checker, kind: str, **options: float | None) -> None:
+    for name, value in options.items():
+        if value != _DEFAULTS[name] and name not in KINDS[kind]:
             kinds = " and ".join(repr(other) for other in KINDS if name in KINDS[other])
             raise check.value_error(
                 f"{name} applies only to {kinds}; got {name}={value} with kind={kind!r}"
             )
-    return options
 
 
 def loss(
@@ -87,7 +69,7 @@ def loss(
     delta: float = 1.0,
     backend: str | None = None,
 ) -> jax.Array:
-    """A weighted loss, differentiable in the predictions, float labels and weights.
+    """A weighted loss, differentiable with respect to the predictions, float labels and weights.
 
     Softmax cross entropy and cosine distance give one term per position, summed over
     `channel_axis`. The other kinds give one per element.
@@ -118,30 +100,116 @@ def loss(
     """
     check = Checker("loss")
     kind = check.choice("kind", kind, KINDS)
-    reduction = check.choice("reduction", reduction, REDUCTIONS)
-    given = _KindOptions(channel_axis, label_smoothing, ignore_index, epsilon, delta)
-    options = _options(check, kind, given)
+    channel_axis = check.integer("channel_axis", channel_axis)
+    epsilon, delta = check.number("epsilon", epsilon, low=0), check.number("delta", delta, low=0)
+    _check_options_apply(check, kind, channel_axis=channel_axis, epsilon=epsilon, delta=delta)
     predictions = check.floating("predictions", predictions)
     shape = terms = predictions.shape
     axis = 0
     if kind in (SOFTMAX, COSINE):
         axis = arguments.class_axis(check, "predictions", channel_axis, shape)
         terms = shape[:axis] + shape[axis + 1 :]
+    labels = arguments.labels(check, kind, labels, shape, terms)
+    inputs = LossInputs(predictions, labels, **_weights(check, kind, weights, shape, terms))
+    spec = arguments.parse_spec(check, kind, inputs, axis, reduction, label_smoothing, ignore_index)
+    _check_options_apply(
+        check, kind, label_smoothing=spec.smoothing, ignore_index=spec.ignore_index
+    )
+    spec = dataclasses.replace(spec, epsilon=epsilon, delta=delta)
+    call = arguments.LossCall(spec, reduction, (), check.backend(backend))
+    return parsed_loss(call, arguments.narrowed(spec.real, inputs))
+
+
+@overload
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    channel_axis: int = ...,
+    return_logsumexp: Literal[False] = ...,
+    **options: Unpack[arguments.EntropyOptions],
+) -> jax.Array: ...
+
+
+@overload
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    channel_axis: int = ...,
+    return_logsumexp: Literal[True],
+    **options: Unpack[arguments.EntropyOptions],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    channel_axis: int = ...,
+    return_logsumexp: bool,
+    **options: Unpack[arguments.EntropyOptions],
+) -> arguments.LossResult: ...
+
+
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    channel_axis: int = -1,
+    weights: ArrayLike | None = None,
+    class_weights: ArrayLike | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    ignore_index: int | None = None,
+    z_loss: float = 0.0,
+    soft_cap: float | None = None,
+    return_logsumexp: bool = False,
+    axis_name: Hashable | None = None,
+    backend: str | None = None,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Softmax cross entropy, differentiable with respect to the logits, dense labels and weights.
+
+    A position's term is `weight * (z_loss * logsumexp**2 - sum(class_weights * labels * log p))`.
+
+    Args:
+        logits: A logit of -inf rules its class out.
+        labels: Integer class indices, of the logits' shape without `channel_axis`; one out of range
+            gives NaN. Or floats of the logits' shape.
+        channel_axis: The axis of the classes.
+        weights: One per position, or a shape that broadcasts to that. A weight of 0 gives a term of
+            0, whatever the logits and the label hold.
+        class_weights: Of shape (classes,).
+        reduction: "none", "sum", "mean" (over the positions that are not ignored) or
+            "sum_by_nonzero_weights", as in `loss`. For a mean over a mask, use the last.
+        label_smoothing: The fraction of each label that is spread over all classes.
+        ignore_index: A class index whose terms are 0 and not counted.
+        z_loss: Keeps the logits from drifting; 1e-4 is usual.
+        soft_cap: With `c`, the logits become `c * tanh(logits / c)`, except that -inf stays -inf.
+        return_logsumexp: Whether to return each position's log-sum-exp too, after any cap.
+        axis_name: The shard_map axis over which the classes are split, in order. Indices count
+            through all shards; dense labels are split like the logits; class weights may be either.
+        backend: One of `jaxmps.backends()`; by default JAXMPS_BACKEND, or else the best here.
+
+    Returns:
+        A scalar, or the terms for "none": float32, or float64 if an input is. With
+        `return_logsumexp`, a pair of that and the log-sum-exp. Both are differentiable.
+    """
+    check = Checker("cross_entropy")
+    logits = check.floating("logits", logits)
+    shape = logits.shape
+    axis = arguments.class_axis(check, "logits", channel_axis, shape)
+    terms = shape[:axis] + shape[axis + 1 :]
     inputs = LossInputs(
-        predictions,
-        arguments.labels(check, kind, labels, shape, terms, options.ignore_index),
-        **_weights(check, kind, weights, shape, terms),
+        logits,
+        arguments.labels(check, SOFTMAX, labels, shape, terms),
+        *arguments.parse_weights(check, weights, class_weights, axis_name, shape, axis),
     )
-    spec = LossSpec(
-        kind=kind,
-        real=compute_dtype(*inputs),
-        summed=reduction != "none",
-        counts=arguments.counts(reduction, weights is not None, ignore_index),
-        channel_axis=axis,
-        smoothing=options.label_smoothing,
-        ignore_index=options.ignore_index,
-        epsilon=options.epsilon,
-        delta=options.delta,
+    spec = arguments.parse_spec(
+        check, SOFTMAX, inputs, axis, reduction, label_smoothing, ignore_index
     )
-    inputs = arguments.narrowed(spec.real, inputs)
-    return _loss(spec, reduction, check.backend(backend), inputs)
+    call = arguments.parse_entropy(
+        check, spec, reduction, z_loss, soft_cap, return_logsumexp, axis_name, backend
+    )
+    return parsed_loss(call, arguments.narrowed(spec.real, inputs))

@@ -3,8 +3,8 @@
 Each shard takes the softmax of its own classes. The shards then exchange a few numbers for each
 position, in one maximum and one sum.
 
-With `axis_name` the shards are the caller's, and JAX differentiates the exchange. On a mesh they
-are `Slices`, inside the operation, whose backward pass needs no exchange.
+With `axis_name`, the caller has made the shards, and JAX differentiates the exchange. On a mesh,
+`ClassShards` handles them inside the operation, and its backward pass needs no exchange.
 """
 
 import dataclasses
@@ -21,42 +21,54 @@ from ..._jax.pointwise import pointwise, times
 from ..._jax.sharding import Names, take
 from ..._policy import FEWEST_SLICE_CLASSES
 from . import launches, reference
-from .spec import SOFTMAX, LossInputs, LossOutputs, LossSpec, SoftmaxSaved, Targets, has_indices
+from .spec import (
+    SOFTMAX,
+    Inputs,
+    LossInputs,
+    LossOutputs,
+    LossSpec,
+    Outputs,
+    Statistics,
+    has_indices,
+)
 
-# A shorter slice is worth keeping apart only in logits of up to this many elements.
+# Logits of up to this many elements are cut into shards however few classes each shard gets.
 _SMALL_LOGITS = 2**20
 
 
 def _shard_spec(spec: LossSpec, all_classes: int) -> LossSpec:
-    """For one shard, whose terms are unweighted, and whose labels may lie in another."""
+    """The loss of one shard. Its terms are unweighted, and a label may lie in another shard."""
     return dataclasses.replace(
         spec, summed=False, counts=None, ignore_index=None, all_classes=all_classes
     )
 
 
 def _own_indices(labels: jax.Array, first: jax.Array, classes: int) -> jax.Array:
-    """Counted from a shard's first class. An index of another shard becomes -1."""
+    """Counts from a shard's first class. An index in another shard becomes -1."""
     return jnp.where((labels >= first) & (labels < first + classes), labels - first, -1)
 
 
-def _is_one_hot(spec: LossSpec, inputs: LossInputs[jax.Array]) -> bool:
-    """Whether the kernels' fastest form serves, with a weight of 0 for other shards' labels."""
-    return has_indices(inputs) and spec.smoothing == 0 and inputs.class_weights is None
+def _for_fast_path(shard: LossSpec, own: Inputs) -> tuple[LossSpec, Inputs]:
+    """One-hot labels keep the kernels' fast path, if those of other shards get a weight of 0."""
+    if not shard.is_one_hot(own):
+        return shard, own
+    return dataclasses.replace(shard, all_classes=None), own._replace(weights=own.labels >= 0)
 
 
 def _merge(
     spec: LossSpec,
-    inputs: LossInputs[jax.Array],
+    inputs: Inputs,
     all_classes: int,
-    own: LossOutputs[jax.Array],
+    own: Outputs,
     masses: jax.Array,
     axis_name: Names,
-) -> tuple[LossOutputs[jax.Array], jax.Array]:
-    """The whole loss, and the sum of each position's labels, from those of each shard.
+) -> tuple[Outputs, jax.Array]:
+    """Returns the whole loss and each position's mass, given those of each shard.
 
     The shards lie along axis 0 of `own` and `masses`, and over the named axes. With z a shard's
-    log-sum-exp, its term lacks `mass * (logsumexp(z) - z)`. That is measured from the top shard,
-    which has the largest logit, so that a confident position's small loss and gradient stay exact.
+    log-sum-exp, its term lacks `mass * (logsumexp(z) - z)`. That is computed relative to the top
+    shard, which has the largest logit, so that a confident position's small loss and gradient stay
+    accurate.
     """
 
     def over_devices(values: jax.Array) -> jax.Array:
@@ -91,56 +103,39 @@ def _merge(
     return outputs._replace(maxima=shift, logarithms=top + beyond_top), mass
 
 
-def _masses(spec: LossSpec, own: LossInputs[jax.Array]) -> jax.Array:
-    """Each position's smoothed labels, times the class weights, summed over this shard."""
+def _masses(spec: LossSpec, own: Inputs) -> jax.Array:
+    """Each position's mass in this shard: its smoothed labels times the class weights, summed."""
     if not has_indices(own):
         return reference.targets(spec, own).sum(spec.channel_axis)
     classes = own.predictions.shape[spec.channel_axis]
-    by_class = jnp.ones(classes, spec.real)
+    per_class = jnp.ones(classes, spec.real)
     if own.class_weights is not None:
-        by_class = own.class_weights.reshape(classes).astype(spec.real)
-    at_label = jnp.where(own.labels >= 0, take(by_class, jnp.maximum(own.labels, 0)), 0)
-    return (1 - spec.smoothing) * at_label + times(spec.smoothed_floor(classes), by_class.sum())
+        per_class = own.class_weights.reshape(classes).astype(spec.real)
+    at_label = jnp.where(own.labels >= 0, take(per_class, jnp.maximum(own.labels, 0)), 0)
+    return (1 - spec.smoothing) * at_label + times(spec.smoothed_floor(classes), per_class.sum())
 
 
 def over_named_axes(
-    measure: Callable[[LossSpec, Targets], LossOutputs[jax.Array]],
-    axis_name: Names,
-    shape: tuple[int, ...],
-    spec: LossSpec,
-    targets: Targets,
-) -> LossOutputs[jax.Array]:
-    """`measure(spec, targets)` as if it had every shard's logits. `shape` is that of its own."""
-    classes = shape[spec.channel_axis]
-    all_classes = classes * math.prod(map(lax.axis_size, axis_name))
-    sliced = dataclasses.replace(_shard_spec(spec, all_classes), z_loss=0.0, returns_logsumexp=True)
-    given = LossInputs(reference.stand_in(shape), *targets)
-
-    own = targets._replace(weights=None)
-    if has_indices(given):
+    run: Callable[[LossSpec, Inputs], Outputs], axis_name: Names, spec: LossSpec, inputs: Inputs
+) -> Outputs:
+    """Calls `run` on this device's shard, and returns the outputs for all the shards' classes."""
+    classes = inputs.predictions.shape[spec.channel_axis]
+    all_classes = classes * lax.axis_size(axis_name)
+    shard = dataclasses.replace(_shard_spec(spec, all_classes), z_loss=0.0, returns_logsumexp=True)
+    own = inputs._replace(weights=None)
+    if has_indices(inputs):
         first = lax.axis_index(axis_name) * classes
         own = own._replace(labels=_own_indices(own.labels, first, classes))
-    if _is_one_hot(spec, given):
-        local = measure(
-            dataclasses.replace(sliced, all_classes=None), own._replace(weights=own.labels >= 0)
-        )
-    else:
-        local = measure(sliced, own)
-    masses = _masses(sliced, LossInputs(given.predictions, *own))
-
-    own_outputs = jax.tree.map(lambda x: x[None], local)
-    outputs, _ = _merge(spec, given, all_classes, own_outputs, masses[None], axis_name)
+    local = run(*_for_fast_path(shard, own))
+    local, masses = jax.tree.map(lambda x: x[None], (local, _masses(shard, own)))
+    outputs, _ = _merge(spec, inputs, all_classes, local, masses, axis_name)
     return outputs if spec.returns_logsumexp else LossOutputs(*outputs[:2])
 
 
-_Inputs = LossInputs[jax.Array]
-_Saved = SoftmaxSaved[jax.Array]
-
-
 def keeps_any_split(shape: tuple[int, ...], devices: int) -> bool:
-    """Whether an Auto mesh of that size can split any axis of such logits without a gather.
+    """Whether an Auto mesh of that size can shard any axis of such logits without a gather.
 
-    The classes are last. With fewer, the slices or the pieces of the positions would be too short.
+    The classes are last. With too few, a shard or a piece of the positions would be too small.
     """
     return shape[-1] % devices == 0 and shape[-1] >= max(
         FEWEST_SLICE_CLASSES * devices, launches.LONG_ROW
@@ -148,112 +143,104 @@ def keeps_any_split(shape: tuple[int, ...], devices: int) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Slices:
-    """A slice is a device's shard on an explicit mesh, and one of `count` pieces on an Auto mesh.
+class ClassShards:
+    """The shards of the classes on a mesh. The kernels treat each as a separate position.
 
-    The kernels take each slice for a position of its own.
+    On an explicit mesh, a device has one. An Auto mesh's sharding is unknown while tracing, so the
+    classes are cut into `count` pieces, which XLA may put on different devices.
     """
 
     target: Target
     whole: LossSpec
     count: int  # on this device
-    size: int
+    size: int  # classes in each
 
     @classmethod
-    def of(cls, target: Target, spec: LossSpec, shape: tuple[int, ...]) -> "Slices | None":
-        """None if the classes are sure to be whole, or too few to be worth keeping apart."""
+    def of(cls, target: Target, spec: LossSpec, shape: tuple[int, ...]) -> "ClassShards | None":
+        """Returns None if the classes cannot be sharded, or are few enough for XLA to gather."""
         classes = shape[spec.channel_axis]
         count = most = target.piece_count(classes)
         size = math.prod(shape)
         fewest = 1 if isinstance(size, int) and size <= _SMALL_LOGITS else FEWEST_SLICE_CLASSES
         while count > 1 and (most % count or classes // count < fewest):
             count -= 1
-        is_sliced = spec.kind == SOFTMAX and (count > 1 or target.across)
-        return cls(target, spec, count, classes // count) if is_sliced else None
+        is_sharded = spec.kind == SOFTMAX and (count > 1 or target.across)
+        return cls(target, spec, count, classes // count) if is_sharded else None
 
     @property
     def axis(self) -> int:
-        """Of the slices. The classes of each follow it."""
+        """The axis that counts the shards. The next axis has each shard's classes."""
         return self.whole.channel_axis
 
     @property
     def _classes(self) -> int:
-        return self.count * self.size * math.prod(map(lax.axis_size, self.target.across))
+        return self.count * self.size * lax.axis_size(self.target.across)
 
     @property
     def spec(self) -> LossSpec:
-        sliced = _shard_spec(self.whole, self.whole.all_classes or self._classes)
-        return dataclasses.replace(sliced, channel_axis=self.axis + 1)
+        shard = _shard_spec(self.whole, self.whole.all_classes or self._classes)
+        return dataclasses.replace(shard, channel_axis=self.axis + 1)
 
     def _cut(self, array: jax.Array) -> jax.Array:
         sizes = (1, 1) if array.shape[self.axis] == 1 else (self.count, self.size)
         return array.reshape(*array.shape[: self.axis], *sizes, *array.shape[self.axis + 1 :])
 
-    def _repeated(self, per_position: jax.Array, inputs: _Inputs) -> jax.Array:
-        """The same for each slice."""
+    def _repeated(self, per_position: jax.Array, inputs: Inputs) -> jax.Array:
+        """Gives every shard a copy."""
         terms = self.whole.terms_shape(inputs.predictions.shape)
         shape = (*terms[: self.axis], self.count, *terms[self.axis :])
         return jnp.broadcast_to(
             jnp.expand_dims(jnp.broadcast_to(per_position, terms), self.axis), shape
         )
 
-    def _sliced(self, inputs: _Inputs) -> _Inputs:
-        """Without the positions' weights. An index of another slice becomes -1."""
-        sliced = jax.tree.map(self._cut, (inputs.predictions, inputs.class_weights))
+    def _sharded(self, inputs: Inputs) -> Inputs:
+        """Cuts the inputs into shards, and drops the positions' weights."""
+        logits, class_weights = jax.tree.map(self._cut, (inputs.predictions, inputs.class_weights))
         if not has_indices(inputs):
-            return LossInputs(sliced[0], self._cut(inputs.labels), None, sliced[1])
+            return LossInputs(logits, self._cut(inputs.labels), None, class_weights)
         labels = self._repeated(inputs.labels, inputs)
         index = lax.broadcasted_iota("int32", labels.shape, self.axis)
         if self.target.across:
             index += lax.axis_index(self.target.across) * self.count
         own = _own_indices(labels, index * self.size, self.size)
-        return LossInputs(sliced[0], own, None, sliced[1])
+        return LossInputs(logits, own, None, class_weights)
 
-    def _measure(self, sliced: _Inputs) -> tuple[jax.Array, _Saved]:
-        """Each slice's unweighted terms, and what it saves."""
-        spec = dataclasses.replace(self.spec, z_loss=0.0, returns_logsumexp=False)
+    def forward(self, inputs: Inputs) -> tuple[Outputs, Statistics]:
+        spec, shards = self.whole, self._sharded(inputs)
+        of_shard = dataclasses.replace(self.spec, z_loss=0.0, returns_logsumexp=False)
         if self.target.backend is None:
-            outputs, saved = reference.over_classes(spec, sliced)
-        elif _is_one_hot(spec, sliced):
-            is_own, spec = sliced.labels >= 0, dataclasses.replace(spec, all_classes=None)
-            own = sliced._replace(weights=is_own)
-            outputs, saved = launches.run_forward(self.target, spec, own, True)
-            saved = saved and saved._replace(masses=is_own.astype(spec.real))
+            own, found = reference.over_classes(of_shard, shards)
         else:
-            outputs, saved = launches.run_forward(self.target, spec, sliced, True)
-        assert saved is not None
-        return outputs.value, saved
-
-    def forward(self, inputs: _Inputs) -> tuple[LossOutputs[jax.Array], _Saved]:
-        spec = self.whole
-        terms, found = self._measure(self._sliced(inputs))
-        parts = LossOutputs(terms, None, found.maxima, jnp.log1p(found.other_exps)), found.masses
-        own, masses = jax.tree.map(lambda x: jnp.moveaxis(x, self.axis, 0), parts)
+            own, found = launches.run_forward(self.target, *_for_fast_path(of_shard, shards), True)
+        assert found is not None
+        own = own._replace(maxima=found.maxima, logarithms=jnp.log1p(found.other_exps))
+        masses = (shards.labels >= 0).astype(spec.real) if found.masses is None else found.masses
+        own, masses = jax.tree.map(lambda x: jnp.moveaxis(x, self.axis, 0), (own, masses))
         outputs, masses = _merge(spec, inputs, self._classes, own, masses, self.target.across)
         # The backward kernels give NaN for a position whose saved numbers are NaN.
         masses = jnp.where(jnp.isinf(masses), jnp.nan, masses)
-        is_spoiled = jnp.isnan(masses) & (reference.position_weights(spec, inputs) != 0)
-        others = jnp.where(is_spoiled, jnp.nan, jnp.expm1(required(outputs.logarithms)))
-        saved = SoftmaxSaved(
+        is_invalid = jnp.isnan(masses) & (reference.position_weights(spec, inputs) != 0)
+        others = jnp.where(is_invalid, jnp.nan, jnp.expm1(required(outputs.logarithms)))
+        saved = Statistics(
             required(outputs.maxima), others, masses if spec.has_masses(inputs) else None
         )
         return LossOutputs(*outputs[:2]), saved
 
     def backward(
-        self, inputs: _Inputs, saved: _Saved, cotangents: LossOutputs[jax.Array], wanted: Set[str]
+        self, inputs: Inputs, saved: Statistics, cotangents: Outputs, wanted: Set[str]
     ) -> dict[str, jax.Array]:
         found = {}
-        if by_slices := wanted - {"weights"}:
+        if from_kernels := wanted - {"weights"}:
             if saved.masses is None:
                 saved = saved._replace(masses=jnp.ones_like(saved.maxima))
             weights = reference.position_weights(self.whole, inputs)
             per_position = weights, saved, cotangents
-            weights, saved, of_slices = jax.tree.map(
+            weights, saved, of_shards = jax.tree.map(
                 lambda x: self._repeated(x, inputs), per_position
             )
-            sliced = self._sliced(inputs)._replace(weights=weights)
+            shards = self._sharded(inputs)._replace(weights=weights)
             found = launches.run_backward(
-                self.target, self.spec, sliced, saved, of_slices, by_slices
+                self.target, self.spec, shards, saved, of_shards, from_kernels
             )
             found = {name: x.reshape(getattr(inputs, name).shape) for name, x in found.items()}
         if "class_weights" in found and found["class_weights"].shape[self.axis] == 1:
@@ -262,6 +249,6 @@ class Slices:
             # This gradient is seldom wanted, so the unweighted terms are computed again, not saved.
             each = dataclasses.replace(self, whole=dataclasses.replace(self.whole, summed=False))
             terms = times(cotangents.value, each.forward(inputs._replace(weights=None))[0].value)
-            wrt_weight = summed_to(terms, inputs.weights.shape)
-            found["weights"] = wrt_weight.astype(inputs.weights.dtype)
+            dweights = summed_to(terms, inputs.weights.shape)
+            found["weights"] = dweights.astype(inputs.weights.dtype)
         return found

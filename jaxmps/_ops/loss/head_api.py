@@ -1,4 +1,4 @@
-"""The public language-model head."""
+"""The public `linear_cross_entropy`: a language model's output layer, or *head*, with its loss."""
 
 import functools
 from collections.abc import Hashable
@@ -8,40 +8,37 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from ..._checks import Checker, compute_dtype
+from ..._checks import Checker
 from ..._jax.derivatives import apply
 from ..._jax.sharding import sharded_like
 from . import arguments
 from .head_operation import HeadOperation
 from .head_spec import HeadInputs, HeadSpec, Precision
 from .reference import counted
-from .spec import LossOutputs, LossSpec, Targets
+from .spec import SOFTMAX, Inputs, LossSpec, Outputs
 
 
-def _shares_of_mean(loss: LossSpec, inputs: HeadInputs) -> jax.Array:
-    """The weights over the divisor. Dividing afterwards would take a pass over the gradients."""
+def _weights_of_mean(loss: LossSpec, inputs: HeadInputs) -> jax.Array:
+    """Divides the weights by the mean's divisor, which saves dividing the large gradients later."""
     counts = counted(loss, inputs.of_loss) if loss.counts else jnp.ones(inputs.positions, bool)
     divisor = jnp.maximum(counts.sum(dtype=loss.real), 1)
-    return inputs.real_weights(loss.real) / divisor
+    return inputs.rows(loss.real).weights / divisor
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def parsed_head(
-    call: arguments.EntropyCall, precision: Precision, inputs: HeadInputs
-) -> arguments.EntropyResult:
-    def measure(loss: LossSpec, targets: Targets) -> LossOutputs[jax.Array]:
-        own = inputs._replace(**targets._asdict())
+    call: arguments.LossCall, precision: Precision, inputs: HeadInputs
+) -> arguments.LossResult:
+    def run(loss: LossSpec, of_loss: Inputs) -> Outputs:
+        local = inputs._replace(labels=of_loss.labels, weights=of_loss.weights)
         if loss.summed and call.reduction != "sum":
-            own = own._replace(weights=_shares_of_mean(loss, own))
-        kept = 0 if loss.summed else own.labels.ndim
-        spec = HeadSpec(loss, kept, precision)
-        return apply(HeadOperation(spec), own, call.backend)._replace(
-            divisor=jnp.ones((), loss.real)
-        )
+            local = local._replace(weights=_weights_of_mean(loss, local))
+        spec = HeadSpec(loss, 0 if loss.summed else len(local.positions), precision)
+        outputs = apply(HeadOperation(spec), local, call.backend)
+        return outputs._replace(divisor=jnp.ones((), loss.real))
 
     labels, weights = sharded_like((inputs.labels, inputs.weights), inputs.hidden)
-    targets = Targets(labels, weights, inputs.class_weights)
-    return call.evaluate(measure, inputs.of_loss.predictions.shape, targets)
+    return call.evaluate(run, inputs._replace(labels=labels, weights=weights).of_loss)
 
 
 def _linear_layer(
@@ -100,7 +97,7 @@ def linear_cross_entropy(
     bias: ArrayLike | None = ...,
     return_logsumexp: bool,
     **options: Unpack[arguments.EntropyOptions],
-) -> arguments.EntropyResult: ...
+) -> arguments.LossResult: ...
 
 
 def linear_cross_entropy(
@@ -122,30 +119,19 @@ def linear_cross_entropy(
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """`cross_entropy(hidden @ kernel + bias, labels)`, without ever holding all the logits.
 
-    The logits are made a block of rows at a time. With a scalar result, each block's gradients are
-    made at once too, so no product is computed twice. The keywords and the results are those of
-    `cross_entropy`.
+    The logits are computed one block of rows at a time. With a scalar result, the forward pass also
+    computes each block's gradients, so no matmul runs twice. The keywords and the results are those
+    of `cross_entropy`.
 
     Args:
         hidden: Of shape (..., D).
-        kernel: Of shape (D, classes); for a tied head, the embedding's transpose. The logits have
-            the promoted type of hidden and kernel, so cast both to bfloat16 for fast matmuls.
-            The kernel's gradient is summed in at least float32 either way.
+        kernel: The layer's weights, of shape (D, classes); for a tied head, the embedding's
+            transpose. The logits have the promoted type of hidden and kernel, so cast both to
+            bfloat16 for fast matmuls. The gradient is summed in at least float32 either way.
         labels: Integer class indices, of shape (...).
         bias: Of shape (classes,). It is rounded to the logits' type.
     """
     check = Checker("linear_cross_entropy")
-    given = arguments.EntropyOptions(
-        weights=weights,
-        class_weights=class_weights,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-        ignore_index=ignore_index,
-        z_loss=z_loss,
-        soft_cap=soft_cap,
-        axis_name=axis_name,
-        backend=backend,
-    )
     hidden, kernel, bias = _linear_layer(check, hidden, kernel, bias)
     shape = (*hidden.shape[:-1], kernel.shape[1])
     axis = arguments.class_axis(check, "kernel", -1, shape)
@@ -155,8 +141,13 @@ def linear_cross_entropy(
             f"labels must be integer class indices of shape {shape[:-1]}; got {indices.dtype} of "
             f"shape {indices.shape}"
         )
-    weighting = arguments.parse_weights(check, given, shape, axis)
+    weighting = arguments.parse_weights(check, weights, class_weights, axis_name, shape, axis)
     inputs = HeadInputs(hidden, kernel, bias, arguments.as_int32(indices), *weighting)
-    real = compute_dtype(*inputs)
-    call = arguments.parse_entropy(check, given, return_logsumexp, real, axis)
-    return parsed_head(call, jax.default_matmul_precision.value, arguments.narrowed(real, inputs))
+    spec = arguments.parse_spec(
+        check, SOFTMAX, inputs, axis, reduction, label_smoothing, ignore_index
+    )
+    call = arguments.parse_entropy(
+        check, spec, reduction, z_loss, soft_cap, return_logsumexp, axis_name, backend
+    )
+    precision = jax.default_matmul_precision.value
+    return parsed_head(call, precision, arguments.narrowed(spec.real, inputs))

@@ -1,207 +1,172 @@
-"""The steps that a head takes for one block of logits, whose rows may lie along several axes."""
+"""What a head does for each block of rows.
+
+XLA computes the block's logits, a kernel turns them into their gradient, dlogits, and XLA
+multiplies that by the layer's weights and by the hidden states. On an Auto mesh, the rows of a
+block lie along several axes.
+"""
 
 import dataclasses
-import math
-from collections.abc import Set
-from typing import NamedTuple
+from collections.abc import Sequence, Set
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
+from ..._jax.arrays import is_static, present
 from ..._jax.operation import Target
 from ..._jax.sharding import vary_together
-from . import reference as loss_reference
-from .head_spec import HeadInputs, HeadRows, HeadSpec, aligned_classes, block_rows
+from ..._jax.workarounds import keep_whole
+from . import reference
+from .head_spec import HeadInputs, HeadRows, HeadSpec
 from .launches import ClassLossCall
 from .operation import ClassLoss
-from .spec import LossInputs, LossOutputs, LossSpec, SoftmaxSaved
+from .spec import LossOutputs, Outputs, Statistics
+
+# A GPU's wide loads and matrix units need the number of classes to be a multiple of the first. If
+# it is not, it is padded to a multiple of the second, which is faster still.
+_NEEDED_ALIGNMENT = 8
+_PADDED_ALIGNMENT = 64
+
+Gradients = dict[str, jax.Array]
 
 
-def differentiate_in_place(
-    target: Target,
-    spec: LossSpec,
-    logits: jax.Array,
-    rows: HeadRows,
-    class_weights: jax.Array | None,
-    unpadded_classes: int,
-) -> tuple[LossOutputs[jax.Array], jax.Array | None]:
-    """Each row's results and, if the rows have a cotangent, the logits' gradient."""
-    by_class = None if class_weights is None else class_weights[None]
-    inputs = LossInputs(logits, rows.labels, rows.weights, by_class)
-    call = ClassLossCall(target, spec, inputs, in_place_classes=unpadded_classes)
-    results = {
-        name: call.output(name, call.terms_shape) for name in ("terms", "maxima", "other_exps")
-    }
-    if rows.cotangent is not None:
-        results["dy"] = call.output_in_place("dlogits", call.given.predictions)
-    cotangents = dict(cotangent=rows.cotangent, logsumexp_cotangent=rows.logsumexp_cotangent)
-    flags = dict(
-        y_gradient="dy" in results, has_logsumexp_cotangent=rows.logsumexp_cotangent is not None
-    )
-    buffers = results | call.operands(cotangents)
-    call.launch_forward(flags, weights=call.given.weights, **buffers)
-    found = call.run(results)
-    outputs = LossOutputs(found["terms"], None, found["maxima"], jnp.log1p(found["other_exps"]))
-    return outputs, found.get("dy")
-
-
-class Classes(NamedTuple):
-    """What a head has for each class, with any padding."""
-
-    kernel: jax.Array
-    bias: jax.Array | None
-    weights: jax.Array | None
-    indices: jax.Array  # among all shards' classes; negative in the padding
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
 class Matmuls:
-    target: Target
-    spec: HeadSpec
-    classes: Classes
-    unpadded_classes: int  # on this device, without the padding
+    """Holds the per-class parameters, padded to an aligned number of classes."""
 
-    @classmethod
-    def of(cls, target: Target, spec: HeadSpec, inputs: HeadInputs) -> "Matmuls":
-        count, dtype, padding = inputs.kernel.shape[-1], inputs.logits_dtype, 0
-        if target.backend:
-            padding = aligned_classes(target.backend.device, count) - count
-        weights = inputs.class_weights
-        if weights is None and padding and spec.loss.smoothing:
-            weights = jnp.ones(count, bool)  # so that none is spread to the padding
+    def __init__(
+        self, target: Target, spec: HeadSpec, inputs: HeadInputs, wanted: Set[str]
+    ) -> None:
+        self.target, self.spec, self.wanted = target, spec, wanted
+        self.is_on_auto_mesh = target.devices > 1 and is_static(inputs.positions)
+        self.classes = classes = inputs.kernel.shape[-1]  # on this device, without the padding
+        is_on_gpu = target.backend and not target.backend.device.is_cpu
+        padding = -classes % _PADDED_ALIGNMENT if is_on_gpu and classes % _NEEDED_ALIGNMENT else 0
 
-        def filled(vector: jax.Array) -> jax.Array:
-            return jnp.pad(vector.reshape(count), (0, padding))
+        def padded(vector: jax.Array) -> jax.Array:
+            return jnp.pad(vector.reshape(classes), (0, padding))
 
-        first = lax.axis_index(target.across) * count if target.across else 0
-        classes = Classes(
-            jnp.pad(inputs.kernel.astype(dtype).reshape(-1, count), ((0, 0), (0, padding))),
-            None if inputs.bias is None else filled(inputs.bias.astype(dtype)),
-            None if weights is None else filled(weights),
-            jnp.pad(first + jnp.arange(count, dtype="int32"), (0, padding), constant_values=-1),
-        )
-        return cls(target, spec, classes, count)
+        dtype, class_weights = inputs.logits_dtype, inputs.class_weights
+        if class_weights is None and padding and spec.loss.smoothing:
+            class_weights = jnp.ones(classes, bool)  # so that smoothing gives the padding no label
+        self.class_weights = None if class_weights is None else padded(class_weights)
+        self.bias = None if inputs.bias is None else padded(inputs.bias.astype(dtype))
+        weights = jnp.pad(inputs.kernel.astype(dtype).reshape(-1, classes), ((0, 0), (0, padding)))
+        self.layer_weights = self._gathered(weights)
+
+    def _gathered(self, weights: jax.Array) -> jax.Array:
+        """Undoes any sharding along the hidden axis, as in FSDP, so that no step has to."""
+        return keep_whole(weights, [0]) if self.is_on_auto_mesh else weights
+
+    def scan(self, blocks: HeadRows) -> tuple[Gradients, tuple[Outputs, Gradients]]:
+        """Returns the parameters' gradients, and each block's outputs and gradient of `hidden`."""
+
+        def step(sums: Gradients, rows: HeadRows) -> tuple[Gradients, tuple[Outputs, Gradients]]:
+            weights = self.layer_weights
+            logits = jnp.dot(
+                rows.hidden.astype(weights.dtype), weights, precision=self.spec.precision
+            )
+            if self.bias is not None:
+                logits += jnp.expand_dims(self.bias, range(logits.ndim - 1))
+            outputs, dlogits = self._cross_entropy(logits, rows)
+            found = {} if dlogits is None else self._gradients(rows, dlogits)
+            sums = {name: total + found.pop(name) for name, total in sums.items()}
+            if "kernel" in sums:
+                sums["kernel"] = self._gathered(sums["kernel"])
+            return sums, (outputs, found)
+
+        parameters = present(dict(kernel=self.layer_weights, bias=self.bias))
+        real = self.spec.loss.real
+        zeros = {
+            name: jnp.zeros_like(x, real) for name, x in parameters.items() if name in self.wanted
+        }
+        # Under shard_map, a loop's carry must vary over the same mesh axes from the start.
+        others = parameters, self.class_weights, self._first_class
+        zeros, blocks, _ = vary_together((zeros, blocks, others))
+        return lax.scan(step, zeros, blocks)
 
     @property
-    def real(self) -> np.dtype:
-        return self.spec.loss.real
+    def _first_class(self) -> jax.Array:
+        """The index of this device's first class, among those of all devices."""
+        across = self.target.across
+        return lax.axis_index(across) * self.classes if across else jnp.int32(0)
 
-    @property
-    def block_rows(self) -> int:
-        """The most that a device takes at once."""
-        kernel, target = self.classes.kernel, self.target
-        row_bytes = kernel.shape[1] * kernel.dtype.itemsize
-        return block_rows(target.is_on_cpu, row_bytes, target.items_per_device)
-
-    def logits(self, rows: HeadRows) -> jax.Array:
-        kernel, bias = self.classes.kernel, self.classes.bias
-        logits = jnp.dot(rows.hidden.astype(kernel.dtype), kernel, precision=self.spec.precision)
-        return logits if bias is None else logits + _along_classes(bias, logits)
-
-    def _loss(self, logits: jax.Array, rows: HeadRows) -> tuple[LossSpec, LossInputs[jax.Array]]:
-        weights = jax.tree.map(lambda x: _along_classes(x, logits), self.classes.weights)
-        spec = dataclasses.replace(self.spec.of_block, channel_axis=logits.ndim - 1)
-        return spec, LossInputs(logits, rows.labels, rows.weights, weights)
-
-    def measure(
-        self, logits: jax.Array, rows: HeadRows
-    ) -> tuple[LossOutputs[jax.Array], SoftmaxSaved[jax.Array]]:
-        """Each row's results, over the classes of all devices."""
-        spec, inputs = self._loss(logits, rows)
-        logits, weights = jax.tree.map(
-            lambda x: x[..., : self.unpadded_classes], (logits, inputs.class_weights)
-        )
-        inputs = inputs._replace(predictions=logits, class_weights=weights)
-        if self.target.backend or self.target.across:
-            outputs, saved = ClassLoss(spec).forward(self.target, inputs, True)
+    def _cross_entropy(self, logits: jax.Array, rows: HeadRows) -> tuple[Outputs, jax.Array | None]:
+        """Returns each row's outputs over all devices' classes, and dlogits if it is needed."""
+        target = self.target
+        if target.backend and not target.across and not self.is_on_auto_mesh:
+            return self._in_one_launch(logits, rows)
+        unpadded = jax.tree.map(lambda x: x[..., : self.classes], (logits, self.class_weights))
+        spec, inputs = self.spec.block_loss(unpadded[0], rows, unpadded[1])
+        if target.backend or target.across:
+            outputs, saved = ClassLoss(spec).forward(target, inputs, True)
         else:
             outputs, saved = ClassLoss(spec).reference(inputs)
-        assert saved is not None
-        return outputs, saved
+        return outputs, self._dlogits(logits, rows, saved) if self.wanted else None
 
-    def by_logits(
-        self, logits: jax.Array, rows: HeadRows, saved: SoftmaxSaved[jax.Array]
-    ) -> jax.Array:
-        """The gradient of any of the classes. XLA writes it over the logits, in one pass."""
-        spec, inputs = self._loss(logits, rows)
-        shards = math.prod(map(lax.axis_size, self.target.across))
-        indices = _along_classes(self.classes.indices, logits)
-        assert rows.cotangent is not None
-        gradient = loss_reference.gradient_from_saved(
-            dataclasses.replace(
-                spec, all_classes=spec.all_classes or shards * self.unpadded_classes
-            ),
-            inputs,
-            rows.labels[..., None] == indices,
-            saved,
-            LossOutputs(rows.cotangent, logarithms=rows.logsumexp_cotangent),
+    def _in_one_launch(self, logits: jax.Array, rows: HeadRows) -> tuple[Outputs, jax.Array | None]:
+        """One kernel runs the forward and backward passes, and writes dlogits over the logits."""
+        spec, inputs = self.spec.block_loss(logits, rows, self.class_weights)
+        call = ClassLossCall(self.target, spec, inputs, in_place_classes=self.classes)
+        results = {
+            name: call.output(name, call.terms_shape) for name in ("terms", "maxima", "other_exps")
+        }
+        if self.wanted:
+            results["dy"] = call.output_in_place("dlogits", call.given.predictions)
+        cotangents = dict(cotangent=rows.cotangent, logsumexp_cotangent=rows.logsumexp_cotangent)
+        flags = dict(
+            y_gradient="dy" in results, has_logsumexp_cotangent=rows.logsumexp_cotangent is not None
         )
-        return jnp.where(indices >= 0, gradient, 0)
+        call.launch_forward(
+            flags, weights=call.given.weights, **results, **call.operands(cotangents)
+        )
+        found = call.run(results)
+        outputs = LossOutputs(found["terms"], None, found["maxima"], jnp.log1p(found["other_exps"]))
+        return outputs, found.get("dy")
 
-    def differentiate(
-        self, logits: jax.Array, rows: HeadRows
-    ) -> tuple[LossOutputs[jax.Array], jax.Array | None]:
-        """For a matrix: each row's results and, if the rows have a cotangent, the gradient."""
-        if self.target.backend and not self.target.across:
-            spec, weights = self.spec.of_block, self.classes.weights
-            return differentiate_in_place(
-                self.target, spec, logits, rows, weights, self.unpadded_classes
-            )
-        outputs, saved = self.measure(logits, rows)
-        return outputs, None if rows.cotangent is None else self.by_logits(logits, rows, saved)
+    def _dlogits(self, logits: jax.Array, rows: HeadRows, saved: Statistics | None) -> jax.Array:
+        """Given `saved`, the reference's gradient is elementwise, so XLA computes it in place."""
+        spec, inputs = self.spec.block_loss(logits, rows, self.class_weights)
+        weights = reference.position_weights(spec, inputs)
+        inputs = inputs._replace(labels=rows.labels - self._first_class, weights=weights)
+        all_classes = spec.all_classes or self.classes * lax.axis_size(self.target.across)
+        spec = dataclasses.replace(spec, ignore_index=None, all_classes=all_classes)
+        saved, _ = vary_together((saved, logits))
 
-    def _product(self, left: jax.Array, right: jax.Array, axes: tuple[range, range]) -> jax.Array:
-        """In the arithmetic's type."""
-        if self.target.is_on_plugin:
-            # jax-mps ignores the result type that a matmul asks for, and float16 would overflow.
-            left, right = left.astype(self.real), right.astype(self.real)
-        return lax.dot_general(left, right, (axes, ((), ())), self.spec.precision, self.real)
+        def used_outputs(logits: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+            outputs = reference.resume(spec, inputs._replace(predictions=logits), saved)
+            return outputs.value, None if rows.logsumexp_cotangent is None else outputs.logarithms
 
-    def _by_hidden(self, dlogits: jax.Array) -> jax.Array:
-        classes = range(dlogits.ndim - 1, dlogits.ndim)
-        return self._product(dlogits, self.classes.kernel, (classes, range(1, 2)))
+        (dlogits,) = jax.vjp(used_outputs, logits)[1]((rows.cotangent, rows.logsumexp_cotangent))
+        is_class = lax.broadcasted_iota("int32", logits.shape, spec.channel_axis) < self.classes
+        return jnp.where(is_class, dlogits, 0)
 
-    def by_parameters(
-        self, rows: HeadRows, dlogits: jax.Array, wanted: Set[str]
-    ) -> dict[str, jax.Array]:
-        found, axes = {}, range(dlogits.ndim - 1)
-        if "kernel" in wanted:
-            # A row that does not count may hold NaN.
-            used = jnp.where(self._counts(rows)[..., None], rows.hidden.astype(dlogits.dtype), 0)
-            found["kernel"] = self._product(used, dlogits, (axes, axes))
-        if "bias" in wanted:
-            found["bias"] = dlogits.sum(axes, self.real)
+    def _gradients(self, rows: HeadRows, dlogits: jax.Array) -> Gradients:
+        found, row_axes = {}, range(dlogits.ndim - 1)
+        if "hidden" in self.wanted:
+            found["hidden"] = self._matmul(dlogits, self.layer_weights, ([dlogits.ndim - 1], [1]))
+        if "kernel" in self.wanted:
+            # A row with no gradient may hold NaN, which a matmul would not cancel with its zeros.
+            hidden = rows.hidden.astype(dlogits.dtype)
+            hidden = jnp.where(self._has_gradient(rows)[..., None], hidden, 0)
+            found["kernel"] = self._matmul(hidden, dlogits, (row_axes, row_axes))
+        if "bias" in self.wanted:
+            found["bias"] = dlogits.sum(row_axes, self.spec.loss.real)
         return found
 
-    def start(self, rows: HeadRows, wanted: Set[str]) -> tuple[dict[str, jax.Array], HeadRows]:
-        """The first sums of a loop over blocks of rows, and those blocks."""
-        names = sorted(wanted - {"hidden"})
-        zeros = {name: jnp.zeros_like(getattr(self.classes, name), self.real) for name in names}
-        return vary_together((zeros, rows, self.classes))[:2]
+    def _matmul(
+        self, left: jax.Array, right: jax.Array, axes: tuple[Sequence[int], Sequence[int]]
+    ) -> jax.Array:
+        """Contracts the given axes of each operand. The result has the arithmetic's type."""
+        real = self.spec.loss.real
+        if self.target.is_on_plugin:
+            # jax-mps ignores the result type that a matmul asks for, and float16 would overflow.
+            left, right = left.astype(real), right.astype(real)
+        return lax.dot_general(left, right, (axes, ((), ())), self.spec.precision, real)
 
-    def accumulate(
-        self,
-        sums: dict[str, jax.Array],
-        rows: HeadRows,
-        dlogits: jax.Array | None,
-        wanted: Set[str],
-    ) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
-        """The sums with a block's part added, and the block's own gradients."""
-        if dlogits is None:
-            return sums, {}
-        own = dict(hidden=self._by_hidden(dlogits)) if "hidden" in wanted else {}
-        return jax.tree.map(jnp.add, sums, self.by_parameters(rows, dlogits, wanted)), own
-
-    def _counts(self, rows: HeadRows) -> jax.Array:
-        counts = (rows.weights != 0) & (rows.cotangent != 0)
+    def _has_gradient(self, rows: HeadRows) -> jax.Array:
+        is_used = (rows.weights != 0) & (rows.cotangent != 0)
         if self.spec.loss.ignore_index is not None:
-            counts &= rows.labels != self.spec.loss.ignore_index
+            is_used &= rows.labels != self.spec.loss.ignore_index
         if rows.logsumexp_cotangent is None:
-            return counts
-        return counts | (rows.logsumexp_cotangent != 0)
-
-
-def _along_classes(vector: jax.Array, logits: jax.Array) -> jax.Array:
-    return jnp.expand_dims(vector, range(logits.ndim - 1))
+            return is_used
+        return is_used | (rows.logsumexp_cotangent != 0)

@@ -2,51 +2,25 @@
 
 import dataclasses
 import math
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._plan.device import Device, ceil_div
-from .reference import stand_in
-from .spec import LossInputs, LossOutputs, LossSpec
+from ..._plan.device import ceil_div
+from .spec import Inputs, LossInputs, LossOutputs, LossSpec, Outputs
 
-# Each block reads and writes the kernel's whole gradient. With this many rows, that takes little
-# time beside its products.
-_ROWS_ON_CPU = 512
-_ROWS_ON_ACCELERATOR = 4096
-_FEWEST_ROWS = 128
-_FEWEST_SHARDED_BLOCKS = 4
-_MOST_BYTES = 5 << 28
-# A GPU's wide loads and matrix units need rows of a multiple of the first, and prefer the second.
-_NEEDED_ALIGNMENT = 8
-_ALIGNMENT = 64
+# Matmuls are fastest with a multiple of this many rows.
+ROW_ALIGNMENT = 128
 
-
-def block_rows(is_on_cpu: bool, row_bytes: int, items: int) -> int:
-    """The most in a block of one item. It does not grow with the number of rows."""
-    wanted = min(_ROWS_ON_CPU if is_on_cpu else _ROWS_ON_ACCELERATOR, _MOST_BYTES // row_bytes)
-    return max(1, wanted // items // _FEWEST_ROWS) * _FEWEST_ROWS
-
-
-def sharded_block_rows(most: int, rows: int) -> int:
-    """Of a device's rows, where XLA also holds a copy or two of each block."""
-    return max(1, min(most, rows // _FEWEST_SHARDED_BLOCKS))
-
-
-def aligned_classes(device: Device, classes: int) -> int:
-    if device.is_cpu or classes % _NEEDED_ALIGNMENT == 0:
-        return classes
-    return classes + -classes % _ALIGNMENT
-
-
+_Tree = TypeVar("_Tree")
 Precision = str | lax.Precision | lax.DotAlgorithmPreset | None
 
 
 class MatmulGradients(NamedTuple):
-    """Those that follow from the logits' gradient, in the arithmetic's type."""
+    """The gradients that follow from dlogits, in the arithmetic's type."""
 
     hidden: jax.Array | None = None
     kernel: jax.Array | None = None
@@ -56,13 +30,23 @@ class MatmulGradients(NamedTuple):
 MATMUL_INPUTS = frozenset(MatmulGradients._fields)
 
 
+class HeadRows(NamedTuple):
+    """The arrays that have an entry for each position, which is one row of the logits."""
+
+    hidden: jax.Array
+    labels: jax.Array
+    weights: jax.Array  # 0 in the rows that pad the last block
+    cotangent: jax.Array | None = None
+    logsumexp_cotangent: jax.Array | None = None
+
+
 class HeadInputs(NamedTuple):
-    """Axes before the last two of the kernel, or the last of a vector, have size 1."""
+    """`kernel`, `bias` and `class_weights` may have extra leading axes of size 1."""
 
     hidden: jax.Array  # (..., D)
-    kernel: jax.Array  # (D, classes)
+    kernel: jax.Array  # the layer's weights, (D, classes)
     bias: jax.Array | None
-    labels: jax.Array  # broadcasts to (...), as do the weights
+    labels: jax.Array  # broadcasts to (...), as do the positions' weights
     weights: jax.Array | None
     class_weights: jax.Array | None
 
@@ -75,66 +59,61 @@ class HeadInputs(NamedTuple):
         with jax.numpy_dtype_promotion("standard"):
             return jnp.promote_types(self.hidden.dtype, self.kernel.dtype)
 
-    def real_weights(self, real: np.dtype) -> jax.Array:
-        if self.weights is None:
-            return jnp.ones((1,) * len(self.positions), real)
-        return self.weights.astype(real)
+    def rows(self, real: np.dtype) -> HeadRows:
+        weights = (
+            jnp.ones((1,) * len(self.positions), real) if self.weights is None else self.weights
+        )
+        return HeadRows(self.hidden, self.labels, weights.astype(real))
 
     @property
-    def of_loss(self) -> LossInputs[jax.Array]:
-        """Those of the cross entropy, with a stand-in for the logits."""
-        logits = stand_in((*self.positions, self.kernel.shape[-1]))
+    def of_loss(self) -> Inputs:
+        """The inputs of the cross entropy. The logits are never whole, so they are only a shape."""
+        logits = jax.ShapeDtypeStruct((*self.positions, self.kernel.shape[-1]), "float32")
         labels = jnp.broadcast_to(self.labels, self.positions)
-        return LossInputs(logits, labels, self.weights, self.class_weights)
+        return LossInputs(cast(jax.Array, logits), labels, self.weights, self.class_weights)
 
 
 @dataclasses.dataclass(frozen=True)
 class HeadSpec:
     loss: LossSpec
-    kept_axes: int  # the leading ones of the positions; the terms are summed over the rest
+    kept_axes: int  # how many leading axes of the positions the terms are not summed over
     precision: Precision  # of the matmuls, fixed when the call is traced
-    # The inputs whose gradients the forward pass makes, for a cotangent of 1.
-    anticipated: frozenset[str] = frozenset()
+    # The inputs whose gradients the forward pass computes, for a cotangent of 1.
+    forward_gradients: frozenset[str] = frozenset()
 
-    @property
-    def of_block(self) -> LossSpec:
-        """For a matrix of logits."""
-        return dataclasses.replace(
-            self.loss, summed=False, counts=None, channel_axis=1, returns_logsumexp=True
+    def block_loss(
+        self, logits: jax.Array, rows: HeadRows, class_weights: jax.Array | None
+    ) -> tuple[LossSpec, Inputs]:
+        """The cross entropy of one block of logits, which gives each row's term and log-sum-exp."""
+        axis = logits.ndim - 1
+        spec = dataclasses.replace(
+            self.loss, summed=False, counts=None, channel_axis=axis, returns_logsumexp=True
         )
+        weights = None if class_weights is None else jnp.expand_dims(class_weights, range(axis))
+        return spec, LossInputs(logits, rows.labels, rows.weights, weights)
 
-
-_Tree = TypeVar("_Tree")
-
-# Matmuls are fastest with a multiple of this many rows.
-_ROW_ALIGNMENT = 128
-
-
-class HeadRows(NamedTuple):
-    """What a head has for each row."""
-
-    hidden: jax.Array
-    labels: jax.Array
-    weights: jax.Array  # 0 in the rows that only fill the last block
-    cotangent: jax.Array | None = None
-    logsumexp_cotangent: jax.Array | None = None
+    def reduce(self, per_row: Outputs) -> Outputs:
+        value = per_row.value.sum(range(self.kept_axes, per_row.value.ndim))
+        return per_row._replace(value=value) if self.loss.returns_logsumexp else LossOutputs(value)
 
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
+    """Flattens the positions, and cuts them into equal blocks of rows. The last is padded."""
+
     positions: tuple[int, ...]
     size: int  # in rows
 
     @classmethod
     def of_at_most(cls, most: int, positions: tuple[int, ...]) -> "Blocks":
-        """Even ones, so that the last is nearly full."""
+        """Chooses the size so that the last block needs little padding."""
         rows = math.prod(positions)
         if not isinstance(rows, int):
             return cls(positions, most)
         if rows <= most:
             return cls(positions, max(rows, 1))
         size = ceil_div(rows, ceil_div(rows, most))
-        return cls(positions, min(most, size + -size % _ROW_ALIGNMENT))
+        return cls(positions, min(most, size + -size % ROW_ALIGNMENT))
 
     @property
     def count(self) -> int:
@@ -148,8 +127,8 @@ class Blocks:
             rest = array.shape[len(self.positions) :]
             flat = jnp.broadcast_to(array, self.positions + rest).reshape(rows, *rest)
             padding = [(0, self.count * self.size - rows, 0), *[(0, 0, 0)] * len(rest)]
-            filled = jax.lax.pad(flat, jnp.zeros_like(flat, shape=()), padding)
-            return filled.reshape(self.count, self.size, *rest)
+            padded = lax.pad(flat, jnp.zeros_like(flat, shape=()), padding)
+            return padded.reshape(self.count, self.size, *rest)
 
         return jax.tree.map(cut_one, tree)
 
@@ -160,12 +139,3 @@ class Blocks:
             return flat.reshape(self.positions + rest)
 
         return jax.tree.map(join_one, tree)
-
-
-def rows_of(spec: HeadSpec, inputs: HeadInputs) -> HeadRows:
-    return HeadRows(inputs.hidden, inputs.labels, inputs.real_weights(spec.loss.real))
-
-
-def reduced(spec: HeadSpec, per_position: LossOutputs[jax.Array]) -> LossOutputs[jax.Array]:
-    value = per_position.value.sum(range(spec.kept_axes, per_position.value.ndim))
-    return per_position._replace(value=value) if spec.loss.returns_logsumexp else LossOutputs(value)

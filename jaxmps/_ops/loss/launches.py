@@ -1,7 +1,4 @@
-"""Runs the kernels of the losses over classes, on pieces of the positions.
-
-The kernels are in native/kernels/loss/.
-"""
+"""Launches the kernels of the losses over classes, which are in native/kernels/loss/."""
 
 import dataclasses
 import math
@@ -26,7 +23,17 @@ from ..._plan.geometry.classes import ClassGeometry, Regime
 from ..._plan.geometry.walk import Extent, Walk, describe_broadcast
 from ..._plan.plan import Buffer
 from ..elementwise import launch_sum
-from .spec import COSINE, LossInputs, LossOutputs, LossSpec, SoftmaxSaved, has_indices
+from .spec import (
+    COSINE,
+    Inputs,
+    LossInputs,
+    LossOutputs,
+    LossSpec,
+    Outputs,
+    SoftmaxSaved,
+    Statistics,
+    has_indices,
+)
 
 
 class ClassLossCall(Call):
@@ -34,19 +41,18 @@ class ClassLossCall(Call):
         self,
         target: Target,
         spec: LossSpec,
-        inputs: LossInputs[jax.Array],
+        inputs: Inputs,
         in_place_classes: int | None = None,
     ) -> None:
-        """With `in_place_classes`, one launch makes both passes; further classes are padding."""
+        """With `in_place_classes`, one launch runs the forward and backward passes, and any classes
+        beyond that number are padding."""
         super().__init__(target, spec.real)
         self.spec = spec
         self.given: LossInputs[Buffer] = LossInputs(**self.operands(inputs._asdict()))
         self.has_masses = spec.has_masses(inputs)
         self.shape = inputs.predictions.shape
         self.terms_shape = spec.terms_shape(self.shape)
-        self.is_one_hot = (
-            has_indices(inputs) and spec.smoothing == 0 and inputs.class_weights is None
-        )
+        self.is_one_hot = spec.is_one_hot(inputs)
         has_options = spec.soft_cap is not None or spec.z_loss != 0 or spec.all_classes is not None
         self.geometry = ClassGeometry(
             self.setting,
@@ -64,16 +70,16 @@ class ClassLossCall(Call):
     def _params(self, walk: Walk, weights: Buffer | None, flags: Fields) -> Fields:
         spec, given, geometry = self.spec, self.given, self.geometry
         is_dense = geometry.has_dense_labels
-        class_broadcast, by_class = describe_broadcast(
+        class_broadcast, per_class = describe_broadcast(
             given.class_weights, self.shape, walk.variant
         )
-        broadcast_kind, by_position = describe_broadcast(weights, self.terms_shape, walk.variant)
+        broadcast_kind, per_position = describe_broadcast(weights, self.terms_shape, walk.variant)
         is_aligned = walk.variant.layout is Layout.ALIGNED
         adds_softmax = spec.z_loss != 0 or flags.get("has_logsumexp_cotangent", False)
         has_extras = spec.soft_cap is not None or adds_softmax
         one_hot = self.is_one_hot
         if spec.all_classes is not None:
-            # Only this kernel's fast form allows for an index beyond the slice.
+            # Only the fast path of loss_rows_backward accepts an index outside the shard.
             one_hot &= "cotangent_broadcast" in flags and geometry.regime is Regime.ROWS
         options: Fields = dict(
             cosine=spec.kind == COSINE,
@@ -98,8 +104,8 @@ class ClassLossCall(Call):
         return dict(
             options=options,
             walk=walk.params,
-            class_weights=by_class,
-            weights=by_position,
+            class_weights=per_class,
+            weights=per_position,
             positions=geometry.positions,
             inner=geometry.inner,
             classes=geometry.classes,
@@ -158,7 +164,7 @@ class ClassLossCall(Call):
             terms = self.output("terms", self.terms_shape)
             self.launch_forward(flags, terms=terms, **buffers)
             return LossOutputs(terms), saved
-        partials_shape = (1, self.geometry.concluding_walk().grid.threadgroups, 1, 1)
+        partials_shape = (1, self.geometry.terms_walk().grid.threadgroups, 1, 1)
         sums, counts = (self.scratch(name, partials_shape) for name in ("sums", "counts"))
         self.launch_forward(flags, terms=sums, counts=counts, **buffers)
         total = self.output("sum", ())
@@ -168,9 +174,9 @@ class ClassLossCall(Call):
 
     def backward(
         self,
-        saved: SoftmaxSaved[jax.Array] | None,
+        saved: Statistics | None,
         cotangent: jax.Array,
-        of_logsumexp: jax.Array | None,
+        logsumexp_cotangent: jax.Array | None,
         wanted: Set[str],
     ) -> dict[str, Buffer]:
         incoming = self.operand("cotangent", cotangent)
@@ -197,7 +203,7 @@ class ClassLossCall(Call):
             self.geometry.backward_walk(),
             dict(
                 cotangent_broadcast="scalar" if self.spec.summed else "full",
-                has_logsumexp_cotangent=of_logsumexp is not None,
+                has_logsumexp_cotangent=logsumexp_cotangent is not None,
                 y_gradient="predictions" in wanted,
                 label_gradient="labels" in wanted,
                 class_weight_gradient="class_weights" in wanted,
@@ -209,19 +215,17 @@ class ClassLossCall(Call):
             dlabels=out.get("labels"),
             dclass_weights=per_element,
             **self.operands(saved._asdict() if saved else {}),
-            **self.operands(dict(logsumexp_cotangent=of_logsumexp)),
+            **self.operands(dict(logsumexp_cotangent=logsumexp_cotangent)),
         )
         if per_element is not None:
             launch_sum(self, per_element, out["class_weights"])
         return out
 
 
-_Inputs = LossInputs[jax.Array]
-_Outputs = LossOutputs[jax.Array]
-_Saved = SoftmaxSaved[jax.Array] | None
+_Saved = Statistics | None
 _Tree = TypeVar("_Tree")
 
-# A row of this many classes is enough work for one item.
+# A row of this many classes is enough work to be an item by itself.
 LONG_ROW = 256
 
 
@@ -230,7 +234,7 @@ def _piece_counts(target: Target, shape: tuple[int, ...], class_axis: int) -> tu
         return ()
 
     def count(size: int) -> int:
-        # Only single entries can follow an uneven split, such as that of `logits[:, :-1]`.
+        # Only pieces of size 1 fit an uneven sharding, such as that of `logits[:, :-1]`.
         is_uneven = size > target.devices and size % target.devices
         return size if is_uneven and shape[class_axis] >= LONG_ROW else target.piece_count(size)
 
@@ -238,16 +242,19 @@ def _piece_counts(target: Target, shape: tuple[int, ...], class_axis: int) -> tu
 
 
 class _Positions:
-    """Arrays of the terms' rank get a class axis of size 1 for the cut, and lose it afterwards."""
+    """Cuts the positions into `Pieces`, for an Auto mesh or a symbolic batch size.
 
-    def __init__(self, target: Target, spec: LossSpec, inputs: _Inputs) -> None:
+    All arrays need the same rank for that, so per-position ones get a class axis of size 1.
+    """
+
+    def __init__(self, target: Target, spec: LossSpec, inputs: Inputs) -> None:
         self.spec, self.shape = spec, inputs.predictions.shape
         self.terms_shape = spec.terms_shape(self.shape)
         counts = _piece_counts(target, self.shape, spec.channel_axis)
         if len(counts) > 1 and inputs.weights is not None:
-            # They are few, and rows that are all alike need no copy.
+            # The weights are small. If no array broadcasts, the logits are cut without a copy.
             inputs = inputs._replace(weights=jnp.broadcast_to(inputs.weights, self.terms_shape))
-        self.inputs = self.ranked(inputs)
+        self.inputs = self.with_class_axis(inputs)
         if spec.channel_axis < len(counts):
             self.pieces = Pieces(target, self.shape[: len(counts)], counts)
         else:
@@ -256,33 +263,32 @@ class _Positions:
         joined = len(self.shape) - len(self.pieces.piece_shape(self.shape))
         self.of_piece = dataclasses.replace(spec, channel_axis=spec.channel_axis - joined)
 
-    def ranked_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def shape_with_class_axis(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         axis, is_terms = self.spec.channel_axis, len(shape) == len(self.terms_shape) > 0
         return (*shape[:axis], 1, *shape[axis:]) if is_terms else shape
 
-    def ranked(self, tree: _Tree) -> _Tree:
-        return jax.tree.map(lambda x: x.reshape(self.ranked_shape(x.shape)), tree)
+    def with_class_axis(self, tree: _Tree) -> _Tree:
+        return jax.tree.map(lambda x: x.reshape(self.shape_with_class_axis(x.shape)), tree)
 
-    def per_position(self, tree: _Tree) -> _Tree:
-        """Undoes `ranked` in a piece."""
+    def without_class_axis(self, tree: _Tree) -> _Tree:
         axis = self.of_piece.channel_axis
         return jax.tree.map(lambda x: x.squeeze(axis) if x.ndim else x, tree)
 
-    def call(self, target: Target, piece: _Inputs) -> ClassLossCall:
+    def call(self, target: Target, piece: Inputs) -> ClassLossCall:
         names = ["weights", "labels"] if has_indices(piece) else ["weights"]
-        squeezed = {name: self.per_position(getattr(piece, name)) for name in names}
+        squeezed = {name: self.without_class_axis(getattr(piece, name)) for name in names}
         return ClassLossCall(target, self.of_piece, piece._replace(**squeezed))
 
     def join(self, stacked: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        return self.pieces.join(stacked, self.ranked_shape(shape)).reshape(shape)
+        return self.pieces.join(stacked, self.shape_with_class_axis(shape)).reshape(shape)
 
 
 def run_forward(
-    target: Target, spec: LossSpec, inputs: _Inputs, save: bool
-) -> tuple[_Outputs, _Saved]:
+    target: Target, spec: LossSpec, inputs: Inputs, save: bool
+) -> tuple[Outputs, _Saved]:
     cut = _Positions(target, spec, inputs)
 
-    def run(target: Target, piece: _Inputs) -> tuple[_Outputs, _Saved]:
+    def run(target: Target, piece: Inputs) -> tuple[Outputs, _Saved]:
         call = cut.call(target, piece)
         return call.run(call.forward(save))
 
@@ -296,21 +302,22 @@ def run_forward(
 def run_backward(
     target: Target,
     spec: LossSpec,
-    inputs: _Inputs,
+    inputs: Inputs,
     saved: _Saved,
-    cotangents: _Outputs,
+    cotangents: Outputs,
     wanted: Set[str],
 ) -> dict[str, jax.Array]:
     cut = _Positions(target, spec, inputs)
 
-    def run(target: Target, operands: tuple[_Inputs, _Saved, _Outputs]) -> dict[str, jax.Array]:
-        call, (saved, cotangents) = cut.call(target, operands[0]), cut.per_position(operands[1:])
+    def run(target: Target, operands: tuple[Inputs, _Saved, Outputs]) -> dict[str, jax.Array]:
+        call = cut.call(target, operands[0])
+        saved, cotangents = cut.without_class_axis(operands[1:])
         return call.run(call.backward(saved, cotangents.value, cotangents.logarithms, wanted))
 
-    of_positions = cut.ranked((saved, cotangents._replace(divisor=None, maxima=None)))
+    of_positions = cut.with_class_axis((saved, cotangents._replace(divisor=None, maxima=None)))
     stacked = cut.pieces.map(run, (cut.inputs, *of_positions))
     found = {name: cut.join(x, getattr(cut.inputs, name).shape) for name, x in stacked.items()}
     if "weights" in found and inputs.weights is not None:
-        ranked_shape = cut.ranked_shape(inputs.weights.shape)
-        found["weights"] = summed_to(found["weights"], ranked_shape).reshape(inputs.weights.shape)
+        summed = summed_to(found["weights"], cut.shape_with_class_axis(inputs.weights.shape))
+        found["weights"] = summed.reshape(inputs.weights.shape)
     return found

@@ -14,15 +14,13 @@ from ..._jax.partition import Partition, Split
 from ..._jax.sharding import names_in, spec_of, without
 from ..elementwise import Formula, Operands, Result, evaluate
 from . import launches, reference
-from .class_shards import Slices
-from .spec import COSINE, SOFTMAX, LossInputs, LossOutputs, LossSpec, SoftmaxSaved, has_indices
+from .class_shards import ClassShards
+from .spec import COSINE, SOFTMAX, Inputs, LossInputs, LossSpec, Outputs, Statistics, has_indices
 
-_Inputs = LossInputs[jax.Array]
-_Outputs = LossOutputs[jax.Array]
-_Saved = SoftmaxSaved[jax.Array] | None
+_Saved = Statistics | None  # cosine distance saves nothing
 
 _DERIVATIVES = dict(predictions="wrt_first", labels="wrt_second", weights="wrt_weight")
-# Beside the weights. Each is linear while the other inputs are fixed.
+# Every loss is linear in its weights. These kinds are also linear in these inputs, one at a time.
 _LINEAR_INPUTS = {
     SOFTMAX: ("labels",),
     COSINE: ("predictions", "labels"),
@@ -33,8 +31,8 @@ _LINEAR_INPUTS = {
 }
 
 
-def bad_indices(spec: LossSpec, inputs: _Inputs) -> list[str]:
-    """A sentence on the first class index that is out of range, if one is."""
+def bad_indices(spec: LossSpec, inputs: Inputs) -> list[str]:
+    """Describes the first class index that is out of range, if there is one."""
     has_weight = inputs.weights is None or inputs.weights != 0
     invalid = np.asarray(reference.invalid_indices(spec, inputs) & has_weight)
     if not invalid.any():
@@ -48,7 +46,7 @@ def bad_indices(spec: LossSpec, inputs: _Inputs) -> list[str]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _LossOperation(Operation[_Inputs, _Outputs, Saved]):
+class _LossOperation(Operation[Inputs, Outputs, Saved]):
     spec: LossSpec
 
     @property
@@ -59,8 +57,8 @@ class _LossOperation(Operation[_Inputs, _Outputs, Saved]):
         linear = {"weights", "class_weights", *_LINEAR_INPUTS.get(self.spec.kind, ())}
         return len(names) == 1 and names <= linear
 
-    def fold_vmap_axis(self, item: _Inputs, unmapped: Set[str]) -> Self | None:
-        """A loss that is written for one example has one term, which is its own sum."""
+    def fold_vmap_axis(self, item: Inputs, unmapped: Set[str]) -> Self | None:
+        """This needs an unsummed loss, or a loss of one example, whose only term is its sum."""
         spec, shape = self.spec, item.predictions.shape
         has_sum = spec.summed and bool(spec.terms_shape(shape) or spec.counts)
         if has_sum or unmapped & {"predictions", "labels"} or not _policy.joins_items(shape):
@@ -68,7 +66,7 @@ class _LossOperation(Operation[_Inputs, _Outputs, Saved]):
         stacked = dataclasses.replace(spec, summed=False, channel_axis=spec.channel_axis + 1)
         return dataclasses.replace(self, spec=stacked)
 
-    def partition(self, inputs: _Inputs) -> Partition:
+    def partition(self, inputs: Inputs) -> Partition:
         spec = spec_of(inputs.predictions)
         elements, terms = Split(*spec), Split(*self.spec.terms_shape(spec))
         labels = terms if has_indices(inputs) else elements
@@ -82,13 +80,13 @@ class ElementwiseLoss(_LossOperation[None]):
 
     FLOPS = (4, 4)
 
-    def reference(self, inputs: _Inputs) -> tuple[_Outputs, None]:
+    def reference(self, inputs: Inputs) -> tuple[Outputs, None]:
         return reference.elementwise(self.spec, inputs), None
 
     def _evaluate(
         self,
         target: Target,
-        inputs: _Inputs,
+        inputs: Inputs,
         cotangent: jax.Array | None,
         results: Mapping[str, Result],
     ) -> dict[str, jax.Array]:
@@ -99,15 +97,15 @@ class ElementwiseLoss(_LossOperation[None]):
         formula = Formula(spec.kind, constants)
         return evaluate(target, spec.real, formula, full, operands, results, may_copy=True)
 
-    def forward(self, target: Target, inputs: _Inputs, save: bool) -> tuple[_Outputs, None]:
+    def forward(self, target: Target, inputs: Inputs, save: bool) -> tuple[Outputs, None]:
         shape = () if self.spec.summed else inputs.predictions.shape
         results = {"value": Result("value", shape, self.spec.real)}
         if self.spec.counts:
             results["divisor"] = Result("has_weight", shape, self.spec.real)
-        return LossOutputs(**self._evaluate(target, inputs, None, results)), None
+        return Outputs(**self._evaluate(target, inputs, None, results)), None
 
     def backward(
-        self, target: Target, inputs: _Inputs, saved: None, cotangents: _Outputs, wanted: Set[str]
+        self, target: Target, inputs: Inputs, saved: None, cotangents: Outputs, wanted: Set[str]
     ) -> Gradients:
         results = {
             name: Result(_DERIVATIVES[name], x.shape, x.dtype)
@@ -122,20 +120,20 @@ class ClassLoss(_LossOperation[_Saved]):
 
     FLOPS = (4, 3)
 
-    def reference(self, inputs: _Inputs) -> tuple[_Outputs, _Saved]:
+    def reference(self, inputs: Inputs) -> tuple[Outputs, _Saved]:
         return reference.over_classes(self.spec, inputs)
 
-    def resume(self, inputs: _Inputs, saved: _Saved) -> _Outputs:
+    def resume(self, inputs: Inputs, saved: _Saved) -> Outputs:
         return reference.resume(self.spec, inputs, saved)
 
-    def causes_of_nan(self, inputs: _Inputs) -> list[str]:
+    def causes_of_nan(self, inputs: Inputs) -> list[str]:
         return bad_indices(self.spec, inputs) or super().causes_of_nan(inputs)
 
-    def forward(self, target: Target, inputs: _Inputs, save: bool) -> tuple[_Outputs, _Saved]:
+    def forward(self, target: Target, inputs: Inputs, save: bool) -> tuple[Outputs, _Saved]:
         spec = self.spec
         saved: _Saved
-        if slices := Slices.of(target, spec, inputs.predictions.shape):
-            outputs, saved = slices.forward(inputs)
+        if shards := ClassShards.of(target, spec, inputs.predictions.shape):
+            outputs, saved = shards.forward(inputs)
         else:
             outputs, saved = launches.run_forward(
                 target, spec, inputs, save or spec.returns_logsumexp
@@ -145,12 +143,12 @@ class ClassLoss(_LossOperation[_Saved]):
         return outputs, saved
 
     def backward(
-        self, target: Target, inputs: _Inputs, saved: _Saved, cotangents: _Outputs, wanted: Set[str]
+        self, target: Target, inputs: Inputs, saved: _Saved, cotangents: Outputs, wanted: Set[str]
     ) -> Gradients:
         spec, shape = self.spec, inputs.predictions.shape
         if cotangents.value is None:
             zeros = jnp.zeros(() if spec.summed else spec.terms_shape(shape), spec.real)
             cotangents = cotangents._replace(value=zeros)
-        if saved and (slices := Slices.of(target, spec, shape)):
-            return slices.backward(inputs, saved, cotangents, wanted)
+        if saved and (shards := ClassShards.of(target, spec, shape)):
+            return shards.backward(inputs, saved, cotangents, wanted)
         return launches.run_backward(target, spec, inputs, saved, cotangents, wanted)

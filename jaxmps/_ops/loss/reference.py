@@ -4,9 +4,8 @@ First derivatives are written out as in the kernels, so that the two agree at in
 """
 
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,24 +14,15 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from ..._jax.arrays import total
-from ..._jax.pointwise import known_as, pointwise, product_or_zero, times, with_derivatives
+from ..._jax.pointwise import known_as, pointwise, times, with_derivatives
 from ..._jax.workarounds import cse_barrier, simplification_barrier
-from .spec import (
-    COSINE,
-    SOFTMAX,
-    LossInputs,
-    LossOutputs,
-    LossSpec,
-    SoftmaxSaved,
-    has_indices,
-)
+from .spec import COSINE, Inputs, LossOutputs, LossSpec, Outputs, Statistics, has_indices
 
-_Saved = SoftmaxSaved[jax.Array]
-# A value, and its derivatives by the prediction and the label.
+# A term, and its derivatives with respect to the prediction y and the label t.
 _Term = tuple[jax.Array, jax.Array, jax.Array]
 
 
-def _of_gap(value: jax.Array, derivative: jax.Array) -> _Term:
+def _of_difference(value: jax.Array, derivative: jax.Array) -> _Term:
     return value, derivative, -derivative
 
 
@@ -43,8 +33,8 @@ def _sigmoid_cross_entropy(spec: LossSpec, y: jax.Array, t: jax.Array) -> _Term:
     lesser = small / (1 + small)
     wrong = jnp.where(positive, 1 - t, t) * (1 - spec.smoothing) + spec.smoothing / 2
     linear = jnp.where(positive, wrong, -wrong)
-    by_y = linear + jnp.where(positive, -lesser, lesser)
-    return times(linear, y) + jnp.log1p(small), by_y, (spec.smoothing - 1) * y
+    dy = linear + jnp.where(positive, -lesser, lesser)
+    return times(linear, y) + jnp.log1p(small), dy, (spec.smoothing - 1) * y
 
 
 def _categorical_cross_entropy(spec: LossSpec, y: jax.Array, t: jax.Array) -> _Term:
@@ -61,11 +51,11 @@ def _hinge(spec: LossSpec, y: jax.Array, t: jax.Array) -> _Term:
 def _huber(spec: LossSpec, y: jax.Array, t: jax.Array) -> _Term:
     gap, delta = y - t, spec.delta
     derivative = jnp.where(gap > delta, delta, jnp.where(gap < -delta, -delta, gap))
-    return _of_gap(derivative * (gap - derivative / 2), derivative)
+    return _of_difference(derivative * (gap - derivative / 2), derivative)
 
 
 def _log_near_one(value: jax.Array, excess: jax.Array) -> jax.Array:
-    """`excess` is value - 1, with the digits that rounding took from a value near 1."""
+    """`excess` is value - 1, which still has the low bits that `value` lost to rounding."""
     lost = excess - (simplification_barrier(value) - 1)
     return jnp.log(value) + jnp.where(jnp.abs(excess) < 0.5, lost, 0)
 
@@ -84,8 +74,8 @@ def _kl_divergence(spec: LossSpec, y: jax.Array, t: jax.Array) -> _Term:
 
 
 _ELEMENTWISE: dict[str, Callable[[LossSpec, jax.Array, jax.Array], _Term]] = {
-    "mean_absolute_error": lambda spec, y, t: _of_gap(jnp.abs(y - t), jnp.sign(y - t)),
-    "mean_squared_error": lambda spec, y, t: _of_gap(jnp.square(y - t), 2 * (y - t)),
+    "mean_absolute_error": lambda spec, y, t: _of_difference(jnp.abs(y - t), jnp.sign(y - t)),
+    "mean_squared_error": lambda spec, y, t: _of_difference(jnp.square(y - t), 2 * (y - t)),
     "sigmoid_cross_entropy": _sigmoid_cross_entropy,
     "categorical_cross_entropy": _categorical_cross_entropy,
     "hinge": _hinge,
@@ -95,14 +85,15 @@ _ELEMENTWISE: dict[str, Callable[[LossSpec, jax.Array, jax.Array], _Term]] = {
 }
 
 
-def conclude(spec: LossSpec, terms: jax.Array, counted: ArrayLike) -> LossOutputs[jax.Array]:
+def conclude(spec: LossSpec, terms: jax.Array, counted: ArrayLike) -> Outputs:
+    """Sums the weighted terms, if the spec asks for that, and counts the divisor of their mean."""
     if not spec.summed:
         return LossOutputs(terms)
     divisor = jnp.broadcast_to(counted, terms.shape).astype(spec.real).sum()
     return LossOutputs(terms.sum(), divisor if spec.counts else None)
 
 
-def elementwise(spec: LossSpec, inputs: LossInputs[jax.Array]) -> LossOutputs[jax.Array]:
+def elementwise(spec: LossSpec, inputs: Inputs) -> Outputs:
     def formula(y: jax.Array, t: jax.Array) -> _Term:
         return _ELEMENTWISE[spec.kind](spec, simplification_barrier(y), simplification_barrier(t))
 
@@ -114,26 +105,29 @@ def elementwise(spec: LossSpec, inputs: LossInputs[jax.Array]) -> LossOutputs[ja
 
 
 class _Softmax(NamedTuple):
-    """Logits, and what is saved of them. All keep the axis of the classes."""
+    """Logits and their saved statistics. All three keep the axis of the classes."""
 
     y: jax.Array
     maximum: jax.Array
     other_exps: jax.Array
 
 
-def _measure(spec: LossSpec, y: jax.Array, one_hot: jax.Array | None) -> _Softmax:
-    """Without derivatives. `other_exps` must be exact only beside a confident prediction."""
+def _statistics(
+    spec: LossSpec, y: jax.Array, one_hot: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the maximum and `other_exps`, which must stay accurate when it is far below 1."""
     y, axis = lax.stop_gradient(y), spec.channel_axis
-    maximum = y.max(axis, keepdims=True, initial=jnp.finfo(y.dtype).min)
-    e = jnp.exp(y - maximum)
+    maximum = y.max(axis, initial=jnp.finfo(y.dtype).min)
+    e = jnp.exp(y - jnp.expand_dims(maximum, axis))
     if one_hot is not None:
-        # If the label's logit is not the largest, the term is too large to need them.
-        return _Softmax(y, maximum, (e - one_hot.astype(e.dtype)).sum(axis, keepdims=True))
-    # This drops the 1 of each largest logit. The rough sum says whether there was just one: XLA may
-    # even compute y cse_barrier for each use, with other rounding, so that none equals the maximum.
-    rough = e.sum(axis, keepdims=True) - 1
-    exact = (e - jnp.floor(e)).sum(axis, keepdims=True)
-    return _Softmax(y, maximum, jnp.where(jnp.abs(exact - rough) < 0.5, exact, rough))
+        # Subtract the 1 at the label. That is accurate, because the term can only be small when the
+        # label has the largest logit.
+        return maximum, (e - one_hot.astype(e.dtype)).sum(axis)
+    # `exact` drops the 1 of each largest logit, and `rough` shows whether there was just one. There
+    # may be ties, or none: XLA may recompute y for each use, with different rounding.
+    rough = e.sum(axis) - 1
+    exact = (e - jnp.floor(e)).sum(axis)
+    return maximum, jnp.where(jnp.abs(exact - rough) < 0.5, exact, rough)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -143,10 +137,10 @@ def _maximum(axis: int, y: jax.Array, known: jax.Array) -> jax.Array:
 
 @_maximum.defjvp
 def _maximum_jvp(
-    axis: int, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, object]
+    axis: int, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
     # Any tangent would do, since a softmax ignores shifts. This one keeps a confident row's small
-    # second derivatives from cancelling, and unlike JAX's own it is finite beside NaN.
+    # second derivatives from cancelling, and unlike JAX's own it is finite in a row with NaN.
     largest = primals[0] == primals[1]
     count = jnp.maximum(largest.sum(axis, keepdims=True), 1).astype(primals[1].dtype)
     tangent = jnp.where(largest, tangents[0], 0).sum(axis, keepdims=True) / count
@@ -154,10 +148,10 @@ def _maximum_jvp(
 
 
 def _with_derivatives(axis: int, known: _Softmax) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The logits less their maximum, the exponentials of those, and `other_exps`."""
-    gaps = known.y - _maximum(axis, known.y, cse_barrier(known.maximum))
-    exponentials = pointwise(jnp.exp, gaps)
-    return gaps, exponentials, known_as(known.other_exps, exponentials.sum(axis, keepdims=True))
+    """Returns y - maximum, its exponential and `other_exps`, as functions of y for autodiff."""
+    shifted = known.y - _maximum(axis, known.y, cse_barrier(known.maximum))
+    exponentials = pointwise(jnp.exp, shifted)
+    return shifted, exponentials, known_as(known.other_exps, exponentials.sum(axis, keepdims=True))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -177,33 +171,36 @@ def _cross_entropy(
     return (linear + logarithm).squeeze(axis)
 
 
-def _by_logits(
+def _dlogits(
     e: jax.Array, a: jax.Array, other_exps: jax.Array, mass: jax.Array | None = None
 ) -> jax.Array:
     if mass is not None:
-        # With no label, a row may hold anything.
+        # A row whose labels are all 0 may hold anything, even NaN.
         e, other_exps = times(mass, e), jnp.where((mass == 0) & ~(other_exps > -1), 0, other_exps)
     return ((e - a) - a * other_exps) / (1 + other_exps)
 
 
+_EntropyArguments = tuple[_Softmax, jax.Array, jax.Array | None, jax.Array | None]
+
+
 @functools.partial(_cross_entropy.defjvp, symbolic_zeros=True)
 def _cross_entropy_jvp(
-    axis: int, primals: tuple[Any, ...], tangents: tuple[Any, ...]
+    axis: int, primals: _EntropyArguments, tangents: _EntropyArguments
 ) -> tuple[jax.Array, jax.Array]:
     (known, a, mass, _), ((dy, *_), da, *_) = primals, tangents
-    gaps, exponentials, other_exps = _with_derivatives(axis, known)
+    shifted, exponentials, other_exps = _with_derivatives(axis, known)
     terms = []
     if not isinstance(dy, SymbolicZero):
         masses = [] if mass is None else [known_as(mass, a.sum(axis, keepdims=True))]
-        terms.append(times(dy, pointwise(_by_logits, exponentials, a, other_exps, *masses)))
+        terms.append(times(dy, pointwise(_dlogits, exponentials, a, other_exps, *masses)))
     if not isinstance(da, SymbolicZero):
-        terms.append(times(da, pointwise(jnp.log1p, other_exps) - gaps))
+        terms.append(times(da, pointwise(jnp.log1p, other_exps) - shifted))
     return _cross_entropy(axis, *primals), total(terms).sum(axis)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _logarithm(axis: int, known: _Softmax) -> jax.Array:
-    """The log-sum-exp, less a maximum that counts as a constant."""
+    """The log-sum-exp minus the maximum, which is treated as a constant."""
     return jnp.log1p(known.other_exps).squeeze(axis)
 
 
@@ -217,7 +214,7 @@ def _logarithm_jvp(
 
 
 def _capped(spec: LossSpec, y: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """And the derivative, in a form that keeps its digits where it is small."""
+    """Returns the capped logits, and their derivative in a form that stays accurate when small."""
     cap = spec.soft_cap
     assert cap is not None
     e = jnp.exp(jnp.where(y >= 0, -y, y) * (2 / cap))
@@ -225,25 +222,21 @@ def _capped(spec: LossSpec, y: jax.Array) -> tuple[jax.Array, jax.Array]:
     return value, 4 * e / jnp.square(1 + e)
 
 
-def stand_in(shape: tuple[int, ...]) -> jax.Array:
-    """For predictions that do not exist, where only their shape matters."""
-    return cast(jax.Array, jax.ShapeDtypeStruct(shape, "float32"))
-
-
-def _ignored(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
+def _ignored(spec: LossSpec, inputs: Inputs) -> jax.Array:
     if spec.ignore_index is None:
         return jnp.zeros(spec.terms_shape(inputs.predictions.shape), bool)
     return inputs.labels == spec.ignore_index
 
 
-def position_weights(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
+def position_weights(spec: LossSpec, inputs: Inputs) -> jax.Array:
+    """The weights, with 0 at the positions that are ignored."""
     w = jnp.ones((), spec.real) if inputs.weights is None else inputs.weights.astype(spec.real)
     return jnp.where(_ignored(spec, inputs), 0, w)
 
 
 def counted(
     spec: LossSpec,
-    inputs: LossInputs[jax.Array],
+    inputs: Inputs,
     total: Callable[[jax.Array], jax.Array] = lambda own: own,
 ) -> jax.Array:
     """Whether each position adds 1 to the divisor. Only the predictions' shape matters.
@@ -261,11 +254,11 @@ def counted(
 
 def invalid_indices(
     spec: LossSpec,
-    inputs: LossInputs[jax.Array],
+    inputs: Inputs,
     all_classes: int | None = None,
     total: Callable[[jax.Array], jax.Array] = lambda own: own,
 ) -> jax.Array:
-    """The positions whose class index is out of range, unless ignored or without class weights.
+    """Whether each class index is out of range, unless it is ignored or all class weights are 0.
 
     If the classes are sharded, there are `all_classes` in all, and `total` sums over the shards.
     """
@@ -279,12 +272,12 @@ def invalid_indices(
     return invalid & (total((inputs.class_weights != 0).sum(spec.channel_axis)) != 0)
 
 
-def _one_hot(spec: LossSpec, inputs: LossInputs[jax.Array], indices: jax.Array) -> jax.Array:
+def _one_hot(spec: LossSpec, inputs: Inputs, indices: jax.Array) -> jax.Array:
     axis, shape = spec.channel_axis, inputs.predictions.shape
     return jnp.expand_dims(indices, axis) == lax.broadcasted_iota("int32", shape, axis)
 
 
-def targets(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
+def targets(spec: LossSpec, inputs: Inputs) -> jax.Array:
     """The smoothed labels, of the predictions' shape, times the class weights."""
     axis, shape, t = spec.channel_axis, inputs.predictions.shape, inputs.labels
     if has_indices(inputs):
@@ -296,58 +289,15 @@ def targets(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
     return t if inputs.class_weights is None else times(inputs.class_weights.astype(spec.real), t)
 
 
-def gradient_from_saved(
-    spec: LossSpec,
-    inputs: LossInputs[jax.Array],
-    one_hot: jax.Array,
-    saved: _Saved,
-    cotangents: LossOutputs[jax.Array],
-) -> jax.Array:
-    """By logits whose classes are last, and are any of those that `saved` covers."""
-    y, slopes = inputs.predictions.astype(spec.real), None
-    if spec.soft_cap is not None:
-        y, slopes = _capped(spec, y)
-    factor = product_or_zero(position_weights(spec, inputs), cotangents.value)[..., None]
-    maxima, other_exps, masses = jax.tree.map(lambda x: x[..., None], saved)
-    exponentials, a = jnp.exp(y - maxima), targets(spec, inputs._replace(labels=one_hot))
-    gradient = times(factor, _by_logits(exponentials, a, other_exps, masses))
-    of_logsumexp = [] if cotangents.logarithms is None else [cotangents.logarithms[..., None]]
-    if spec.z_loss:
-        of_logsumexp.append(
-            product_or_zero(factor, 2 * spec.z_loss * (maxima + jnp.log1p(other_exps)))
-        )
-    if of_logsumexp:
-        gradient += times(total(of_logsumexp), exponentials / (1 + other_exps))
-    gradient = gradient if slopes is None else product_or_zero(gradient, slopes)
-    return gradient.astype(inputs.predictions.dtype)
-
-
-def _logits(spec: LossSpec, inputs: LossInputs[jax.Array]) -> jax.Array:
+def _logits(spec: LossSpec, inputs: Inputs) -> jax.Array:
     y = inputs.predictions.astype(spec.real)
     if spec.soft_cap is None:
         return y
     return with_derivatives(functools.partial(_capped, spec), y)
 
 
-def measure(spec: LossSpec, inputs: LossInputs[jax.Array]) -> _Saved:
-    """What softmax cross entropy saves for each position."""
-    axis, has_masses = spec.channel_axis, spec.has_masses(inputs)
-    is_by_label = spec.checks_indices and not (has_masses or spec.z_loss or spec.returns_logsumexp)
-    one_hot = _one_hot(spec, inputs, inputs.labels) if is_by_label else None
-    maxima, other_exps = (
-        x.squeeze(axis) for x in _measure(spec, _logits(spec, inputs), one_hot)[1:]
-    )
-    spoiled = invalid_indices(spec, inputs) & (position_weights(spec, inputs) != 0)
-    saved = SoftmaxSaved(maxima, jnp.where(spoiled, jnp.nan, other_exps))
-    if not has_masses:
-        return saved
-    masses = lax.stop_gradient(targets(spec, inputs)).sum(axis)
-    return saved._replace(masses=jnp.where(spoiled | jnp.isinf(masses), jnp.nan, masses))
-
-
-def resume(
-    spec: LossSpec, inputs: LossInputs[jax.Array], saved: _Saved | None
-) -> LossOutputs[jax.Array]:
+def resume(spec: LossSpec, inputs: Inputs, saved: Statistics | None) -> Outputs:
+    """Computes the outputs from what `over_classes` saved, which is None for cosine distance."""
     axis, y, a = spec.channel_axis, _logits(spec, inputs), targets(spec, inputs)
     w, counts = position_weights(spec, inputs), counted(spec, inputs)
     if saved is None:
@@ -371,26 +321,21 @@ def resume(
     return outputs
 
 
-def over_classes(
-    spec: LossSpec, inputs: LossInputs[jax.Array]
-) -> tuple[LossOutputs[jax.Array], _Saved | None]:
-    """Softmax cross entropy or cosine distance, and what is saved for each position."""
-    assert spec.kind in (SOFTMAX, COSINE)
-    saved = measure(spec, inputs) if spec.kind == SOFTMAX else None
+def over_classes(spec: LossSpec, inputs: Inputs) -> tuple[Outputs, Statistics | None]:
+    """Softmax cross entropy or cosine distance, and what it saves for each position."""
+    if spec.kind == COSINE:
+        return resume(spec, inputs, None), None
+    has_masses = spec.has_masses(inputs)
+    is_plain = spec.checks_indices and not (has_masses or spec.z_loss or spec.returns_logsumexp)
+    one_hot = _one_hot(spec, inputs, inputs.labels) if is_plain else None
+    maxima, other_exps = _statistics(spec, _logits(spec, inputs), one_hot)
+    invalid = invalid_indices(spec, inputs) & (position_weights(spec, inputs) != 0)
+    saved = Statistics(maxima, jnp.where(invalid, jnp.nan, other_exps))
+    if has_masses:
+        masses = lax.stop_gradient(targets(spec, inputs)).sum(spec.channel_axis)
+        saved = saved._replace(masses=jnp.where(invalid | jnp.isinf(masses), jnp.nan, masses))
     return resume(spec, inputs, saved), saved
 
 
 def z_terms(spec: LossSpec, logsumexp: jax.Array) -> jax.Array:
     return pointwise(lambda value: spec.z_loss * value * value, logsumexp)
-
-
-def reduced(
-    reduction: str, outputs: LossOutputs[jax.Array], terms_shape: Sequence[int]
-) -> jax.Array:
-    """The loss that the caller gets."""
-    if reduction in ("none", "sum"):
-        return outputs.value
-    divisor = outputs.divisor
-    if divisor is None:
-        divisor = jnp.asarray(math.prod(terms_shape) * 1.0, outputs.value.dtype)
-    return outputs.value / jnp.maximum(lax.stop_gradient(divisor), 1)

@@ -1,4 +1,8 @@
-"""What describes a loss: its static options, and its arrays."""
+"""What describes a loss: its static options, and its arrays.
+
+A loss is a weighted sum of *terms*. An elementwise loss has one term for each element. Softmax
+cross entropy and cosine distance sum over an axis of classes, and have one for each *position*.
+"""
 
 import dataclasses
 from typing import Generic, NamedTuple, TypeVar
@@ -25,7 +29,6 @@ KINDS = {
 
 REDUCTIONS = ("none", "sum", "mean", "sum_by_nonzero_weights")
 
-
 _T = TypeVar("_T")
 
 
@@ -36,33 +39,31 @@ class LossInputs(NamedTuple, Generic[_T]):
     class_weights: _T | None = None  # of the predictions' rank; softmax only
 
 
-class Targets(NamedTuple):
-    """The inputs of softmax cross entropy, other than the logits."""
-
-    labels: jax.Array
-    weights: jax.Array | None
-    class_weights: jax.Array | None
-
-
-def has_indices(inputs: LossInputs[jax.Array]) -> bool:
-    return inputs.labels.dtype == np.int32
-
-
 class LossOutputs(NamedTuple, Generic[_T]):
     value: _T  # the terms, or their sum
-    divisor: _T | None = None  # where it depends on the data
-    # Each position's log-sum-exp is their sum. The maxima have no derivative: they are a shift,
-    # kept apart so that the logarithms keep their digits.
+    divisor: _T | None = None  # of a mean, if it depends on the data
+    # Each position's log-sum-exp is the sum of these two. The maxima are a shift with no
+    # derivative, and are kept separate so that the logarithms stay accurate.
     maxima: _T | None = None
     logarithms: _T | None = None
 
 
 class SoftmaxSaved(NamedTuple, Generic[_T]):
-    """For each position. native/kernels/loss/class_loss.h has the formulas."""
+    """What the forward pass saves for each position. native/kernels/loss/class_loss.h says why."""
 
     maxima: _T
-    other_exps: _T
-    masses: _T | None = None  # if `LossSpec.has_masses`
+    other_exps: _T  # sum(exp(logits - maximum)) - 1
+    masses: _T | None = None  # sum(labels * class_weights), if `LossSpec.has_masses`
+
+
+# Only the code that builds a plan has buffers in these tuples. Elsewhere they hold arrays.
+Inputs = LossInputs[jax.Array]
+Outputs = LossOutputs[jax.Array]
+Statistics = SoftmaxSaved[jax.Array]
+
+
+def has_indices(inputs: Inputs) -> bool:
+    return inputs.labels.dtype == np.int32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +71,8 @@ class LossSpec:
     kind: str
     real: np.dtype
     summed: bool
-    counts: str | None  # "terms" that are not ignored, those with non-zero "weights", or None
+    # What the divisor counts: the "terms" that are not ignored, or those with non-zero "weights".
+    counts: str | None
     channel_axis: int
     smoothing: float
     ignore_index: int | None
@@ -79,19 +81,23 @@ class LossSpec:
     z_loss: float = 0.0
     soft_cap: float | None = None
     returns_logsumexp: bool = False
-    # If the predictions have only a slice of the classes, how many there are in all. An index
-    # outside the slice is then no error.
+    # The total number of classes, if the predictions are only a shard of them. An index outside the
+    # shard is then not an error.
     all_classes: int | None = None
-    # `accelerate` must mean what the formulas of JAX and optax mean. There a soft cap turns -inf
-    # into -cap, and a class index out of range still has the log-sum-exp's gradient. Its term is
-    # then undefined, and the caller supplies it.
+    # These two let `accelerate` match JAX's and optax's formulas. There a soft cap turns -inf into
+    # -cap, and a class index out of range still has the log-sum-exp's gradient. The term of such an
+    # index is undefined here, and the caller supplies it.
     caps_minus_infinity: bool = False
     allows_any_index: bool = False  # only without smoothing, class weights and `axis_name`
 
-    def has_masses(self, inputs: LossInputs[jax.Array]) -> bool:
+    def has_masses(self, inputs: Inputs) -> bool:
         """Whether a position's labels, times the class weights, may sum to anything but 1."""
-        is_sliced = self.all_classes is not None
-        return not has_indices(inputs) or inputs.class_weights is not None or is_sliced
+        is_shard = self.all_classes is not None
+        return not has_indices(inputs) or inputs.class_weights is not None or is_shard
+
+    def is_one_hot(self, inputs: Inputs) -> bool:
+        """Whether the labels are plain class indices, for which the kernels have a fast path."""
+        return has_indices(inputs) and self.smoothing == 0 and inputs.class_weights is None
 
     @property
     def capped_minus_infinity(self) -> float:
@@ -103,6 +109,7 @@ class LossSpec:
         return self.all_classes is None and not self.allows_any_index
 
     def smoothed_floor(self, classes: int) -> float:
+        """What label smoothing adds to each class's label."""
         return self.smoothing / max(self.all_classes or classes, 1)
 
     def terms_shape(self, shape: tuple[_T, ...]) -> tuple[_T, ...]:

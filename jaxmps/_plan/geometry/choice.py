@@ -2,27 +2,29 @@
 
 from collections.abc import Iterable
 
-from ..device import Setting, pack_size_of
+from ..device import Setting
 from ..plan import Buffer
 from . import cpu, gpu
 from .walk import MAX_CHAIN, Extent, Purpose, Walk
 
-# Runs shorter than these are better read as columns: any, and unaligned ones.
+# A column walk beats a planar walk for runs shorter than these. The last applies if a run does not
+# fill whole packs on a GPU, or whole cache lines on a CPU.
 _SHORT_RUN = 64
 _SHORT_RUN_ON_CPU = 272
 _SHORT_UNALIGNED_RUN = 1024
-# Each column leaves partial results, so it needs enough rows to keep them small beside the array.
+# But it also needs this many rows, so that its work and partial results for each column stay small.
 _ENOUGH_ROWS = 64
 _ENOUGH_ROWS_TO_REDUCE_ON_CPU = 96
-# A column's number must fit 32 bits, even after rows are joined.
+# A column's index must fit 32 bits, even after rows are folded.
 _MAX_COLUMNS = 2**28
-# Planes that take a GPU's team more steps are too few to fill it, and overflow its cache.
+# Planes that take a GPU's team more steps than this are too few to fill the GPU, and too large to
+# stay in its cache for a second read.
 _MAX_GPU_PLANE_STEPS = 16
 
 
 def pack_size_for(buffers: Iterable[Buffer | None]) -> int:
-    """Elements for a GPU thread: 16 bytes of the narrowest of the large arrays."""
-    return pack_size_of(min((b.dtype.itemsize for b in buffers if b is not None), default=4))
+    """Elements in a GPU thread's pack: 16 bytes of the narrowest buffer, and at least 4."""
+    return 8 if any(b is not None and b.dtype.itemsize < 4 for b in buffers) else 4
 
 
 def _suits_columns(setting: Setting, extent: Extent, pack_size: int, purpose: Purpose) -> bool:
@@ -43,13 +45,12 @@ def choose_walk(setting: Setting, extent: Extent, pack_size: int, purpose: Purpo
     if extent.planes == 1:
         extent = extent._replace(outer=1, inner=extent.outer * extent.inner)
     by_columns = _suits_columns(setting, extent, pack_size, purpose)
-    if setting.device.is_cpu:
-        return cpu.choose(setting, extent, pack_size, purpose, by_columns)
-    return gpu.choose_on_gpu(setting, extent, pack_size, purpose, by_columns)
+    choose = cpu.choose if setting.device.is_cpu else gpu.choose
+    return choose(setting, extent, pack_size, purpose, by_columns)
 
 
 def whole_plane_walk(setting: Setting, extent: Extent, pack_size: int) -> Walk | None:
-    """The walk in which one team goes over a plane twice, if that beats separate launches."""
+    """The walk in which one team reads a plane twice, if that beats separate launches."""
     if not choose_walk(setting, extent, pack_size, Purpose.REDUCE).planar:
         return None
     walk = choose_walk(setting, extent, pack_size, Purpose.PLANES)

@@ -17,31 +17,32 @@ from . import cpu
 from .choice import choose_walk
 from .walk import Extent, Purpose, Walk
 
-# Up to this many adjacent classes, one thread takes a whole row.
+# Rows of up to this many classes are short: one thread takes a whole row, instead of a team.
 _SHORT_ROW_ON_CPU = 512
 _SHORT_ROW_ON_GPU = 128
-# Plain cross entropy gains from lying end to end for as long as a row fits a CPU's pack.
-_SHORT_PLAIN_ROW_ON_CPU = 1024
-# Dense labels are not staged, so each thread reads its own row of them from device memory.
+# Plain cross entropy is faster end to end whenever a row fits a CPU's pack.
+_SHORT_PLAIN_ROW_ON_CPU = cpu.LARGEST_PACK
+# Dense labels are not staged, so their reads do not coalesce, and the limit is lower.
 _SHORT_DENSE_ROW_ON_GPU = 24
 # With fewer classes than this, a CPU gathers them faster than it sums along rows.
 _FEWEST_END_TO_END = 5
-# More would leave room for fewer threadgroups at once.
+# The most threadgroup memory for staged rows. With more, fewer threadgroups would run at once.
 _STAGE_BYTES = 22 << 10
-# Rows of a multiple of this many bytes would start in few banks of threadgroup memory.
+# Staged rows of a multiple of this many bytes would have bank conflicts, so each gets padding.
 _BANK_CONFLICT_BYTES = 32
 _PADDING_BYTES = 16
-# With fewer positions than this, a GPU needs a thread for each.
+# With fewer positions than this, it takes a thread for each to fill a GPU.
 _POSITIONS_FOR_FULL_PACKS = 1 << 18
 _PART_STEPS = int(header_constant("PART_STEPS"))
-# Sizes for a team that works in place, each with the packs that a row must have for it.
+# Larger teams for the in-place kernel: each size, and the fewest packs in a row that gets it.
 _IN_PLACE_TEAMS = {1024: 12288, 512: 2048}
-# Steps for each thread of a GPU's team, where the rows are enough to fill it. Forward, a thread has
-# much to do after its last step.
+# Steps for each thread of a GPU's team, if there are enough rows to fill the GPU. The forward pass
+# takes more, to amortise the reduction that follows a thread's last step.
 _ROW_STEPS = {Purpose.ROWS: 20, Purpose.MAP: 4}
-# Backward with dense labels, a team that takes less than a cache line is up to twice as slow.
+# The smallest team for a backward pass with dense labels. A smaller one covers less than a cache
+# line, and is up to twice as slow.
 _DENSE_WRITING_TEAM = 8
-# Fewer steps would not repay a slice.
+# On a GPU, a slice of a row needs this many steps to be worth merging.
 _SLICE_STEPS = 8
 
 
@@ -62,8 +63,8 @@ class ClassGeometry:
     pack_size: int
     has_dense_labels: bool = False
     is_plain: bool = False  # class indices, with no option that changes the formula
-    in_place: bool = False  # one launch makes both passes, over rows of any length
-    # What the kernels allow for these operands: `ragged` and `overhangs` in class_loss.h.
+    in_place: bool = False  # one launch runs the forward and backward passes, always as ROWS
+    # Whether these operands allow the options `ragged` and `overhangs` of class_loss.h.
     may_be_ragged: bool = False
     may_overhang: bool = False
 
@@ -127,17 +128,17 @@ class ClassGeometry:
         if walk.variant.layout is not Layout.ALIGNED or self.in_place:
             return walk
         setting, packs = self.setting, length // walk.pack_elements
-        filling = (
+        to_fill_gpu = (
             setting.device.resident_threadgroups * setting.threads // (self.outer * setting.items)
         )
         is_writing_dense = purpose is Purpose.MAP and self.has_dense_labels
         fewest = _DENSE_WRITING_TEAM if is_writing_dense else 2 if packs < 32 else 4
         across = max(power_of_two_below(packs // _ROW_STEPS[purpose]), fewest)
-        across = min(walk.across, max(across, power_of_two_below(filling)))
+        across = min(walk.across, max(across, power_of_two_below(to_fill_gpu)))
         down = min(setting.threads // across, power_of_two_above(self.outer))
         walk = dataclasses.replace(walk, across=across, down=down)
         is_whole = purpose is Purpose.ROWS or (
-            filling <= across and walk.steps < 2 * _ROW_STEPS[purpose] + 2
+            to_fill_gpu <= across and walk.steps < 2 * _ROW_STEPS[purpose] + 2
         )
         return walk.sliced(walk.steps if is_whole else walk.slice_steps)
 
@@ -169,15 +170,15 @@ class ClassGeometry:
 
     @property
     def slices(self) -> int:
-        """Of a row, in the forward pass."""
+        """How many slices the forward pass cuts each row into."""
         return self.forward_walk().slices if self.regime is Regime.ROWS else 1
 
     def merging_walk(self) -> Walk:
-        """Over the results of each row's slices."""
+        """The walk of the second launch, which merges the partial results of each row's slices."""
         return choose_walk(self.setting, Extent(1, self.outer, self.slices), 1, Purpose.ROWS)
 
-    def concluding_walk(self) -> Walk:
-        """That of the launch that makes the terms."""
+    def terms_walk(self) -> Walk:
+        """The walk of the launch that computes the terms."""
         return self.merging_walk() if self.slices > 1 else self.forward_walk()
 
     def _in_place_walk(self) -> Walk:
@@ -208,7 +209,7 @@ class ClassGeometry:
         return dataclasses.replace(self._position_walk(), streams=streams)
 
     def threadgroup_reals(self, walk: Walk, reduces: bool) -> int:
-        """The stage and the reduction use the same memory, one after the other."""
+        """The staged rows and the reduction use the same memory, one after the other."""
         staged = walk.across * self._staged_row_bytes if self.regime is Regime.STAGED else 0
         per_thread = REDUCED_REALS if self.regime is Regime.ROWS else 2
         reduced = per_thread * walk.threads if reduces else 0

@@ -6,27 +6,27 @@ import math
 from ..device import Setting, ceil_div
 from .walk import MAX_CHAIN, Extent, Purpose, Walk
 
-# A short pack lets loads, arithmetic and stores overlap.
+# Packs of about this many elements let loads, arithmetic and stores overlap.
 SHORT_PACK = 128
-# A longer one spreads the fixed costs of a pack: summing it, and part cache lines at its ends.
+# Longer packs amortise the fixed costs: summing the pack, and partial cache lines at its ends.
 _LONG_PACK = 256
-# A row is read whole if it can be: a part of each row defeats the processor's prefetching.
-_ROW_PACK = 1024
+# The largest pack. A row that fits is read whole, as reading part of each row defeats prefetching.
+LARGEST_PACK = 1024
 # float32 elements in a cache line, and in the widest vector.
 _LINE = 16
-# Steps that repay a threadgroup's set-up.
+# A slice needs this many steps to be worth a threadgroup's set-up.
 SLICE_STEPS = 128
-# A reduction is cut into about this many threadgroups, to share among the cores.
+# Work is cut into about this many threadgroups, for the cores to share.
 THREADGROUPS = 16
-# The next threadgroup takes another image, so only a slice's own steps profit from its prefetches.
-_POSITION_STEPS = 64
-# A step over positions is long, so these are shared finely among the cores.
+# A step over positions loops over all the classes, so such a walk is cut into more threadgroups.
 _POSITION_THREADGROUPS = 128
-# Joining rows must leave at least this many, since it multiplies the set-up.
+# Its slices still take up to this many steps, since a prefetch helps only within its own slice.
+_POSITION_STEPS = 64
+# Folding adds columns to set up, so it should leave at least this many rows.
 _FEWEST_FOLDED_ROWS = 64
 # A step costs as much as setting up this many columns.
 _STEP_COST = 3
-# From this many elements on, an output would not be in cache for its reader anyway.
+# Stores bypass the cache from this many elements on, as the output would not stay in it anyway.
 _STREAM_ELEMENTS = 1 << 21
 
 
@@ -36,23 +36,23 @@ def line_of(pack_size: int) -> int:
 
 
 def even_pack(length: int, most: int, line: int = _LINE) -> int:
-    """Cuts a length into nearly equal packs of whole lines."""
+    """Cuts a length into nearly equal packs of whole cache lines."""
     return ceil_div(ceil_div(length, ceil_div(length, most)), line) * line
 
 
 def _columns(setting: Setting, extent: Extent, line: int) -> Walk:
     row = extent.planes * extent.inner
-    # For a few rows with part lines, this balances the cost of the steps against the set-up's.
+    # If rows end within a cache line, this many folds balance the costs of steps and of set-up.
     balanced = math.isqrt(_STEP_COST * extent.outer // row) if row % line else 1
-    most = max(1, min(_ROW_PACK // row, max(balanced, extent.outer // _FEWEST_FOLDED_ROWS)))
-    # Whole cache lines matter most: streaming part of one is slow.
+    most = max(1, min(LARGEST_PACK // row, max(balanced, extent.outer // _FEWEST_FOLDED_ROWS)))
+    # Whole cache lines matter most: a store that bypasses the cache is slow for part of one.
     folds = min(range(1, most + 1), key=lambda n: (n * row % line != 0, abs(n * row - SHORT_PACK)))
-    elements = even_pack(folds * row, _ROW_PACK, line)
+    elements = even_pack(folds * row, LARGEST_PACK, line)
     return Walk(extent, setting.variant(), False, 1, 1, elements, folds)
 
 
 def _planar(setting: Setting, extent: Extent, purpose: Purpose, line: int) -> Walk:
-    # A run is followed to its end, or is one pack: a part of each run would defeat prefetching.
+    # Follow a run to its end unless it fits one pack. Reading part of each defeats prefetching.
     along_runs = extent.outer == 1 or extent.inner > _LONG_PACK
     is_short = along_runs and purpose in (Purpose.MAP, Purpose.REDUCE) and extent.inner % line == 0
     elements = even_pack(extent.inner, SHORT_PACK if is_short else _LONG_PACK, line)
@@ -60,9 +60,9 @@ def _planar(setting: Setting, extent: Extent, purpose: Purpose, line: int) -> Wa
 
 
 def streams(setting: Setting, elements: int, run: int, line: int, in_order: bool) -> bool:
-    """Whether to write past the cache, given the size of an item and of the runs that are written.
+    """Whether stores should bypass the cache, given the sizes of an item and of its runs.
 
-    The parts of a line must then come one right after the other, in whole words.
+    If a run ends within a cache line, the rest of that line must be written next, in whole words.
     """
     has_whole_lines = run % line == 0 or (in_order and run % (line // _LINE) == 0)
     return has_whole_lines and elements * setting.items >= _STREAM_ELEMENTS
@@ -82,7 +82,7 @@ def choose(
         Purpose.POSITIONS: min(_POSITION_STEPS, all_steps // _POSITION_THREADGROUPS),
     }.get(purpose, min(MAX_CHAIN, max(SLICE_STEPS, all_steps // THREADGROUPS)))
     run = walk.row if by_columns else extent.inner
-    # A single run has only one end.
+    # If the whole launch is one run, only its last cache line can be partial.
     run = line if run == math.prod(extent) * setting.items else run
     in_order = walk.tiles == 1 if by_columns else walk.along_runs
     is_streamed = streams(setting, math.prod(extent), run, line, in_order)

@@ -6,27 +6,28 @@ from ..._msl.variants import Layout, Variant
 from ..device import Setting, ceil_div, folds_for, power_of_two_above, power_of_two_below
 from .walk import MAX_CHAIN, Extent, Purpose, Walk
 
-# Most reductions use no more threadgroups than run at once, so that they have no straggling wave.
-# Those of a column walk need more registers, and only this share of them fit.
+# A wave is as many threadgroups as run at once. Most reductions launch one, so that no last few
+# threadgroups run alone. A column walk needs more registers, so its wave is only this fraction.
 _COLUMN_RESIDENCY = 0.75
-# Steps for each thread of a team, and of a launch that reduces nothing.
+# Threads are added to a team only while each still gets this many steps.
 _TEAM_STEPS = 4
+# The most steps in a slice of a launch that reduces nothing.
 _MAP_STEPS = 4
-# Planes without wide loads do better in shorter slices: this many steps, or waves of a reduction.
+# Planes without wide loads are faster in shorter slices: this many steps, or in a reduction this
+# many waves. But a single run of up to `_UNSLICED_STEPS` is not worth a second slice's set-up.
 _UNALIGNED_MAP_STEPS = 2
 _UNALIGNED_WAVES = 4
-# But one image's plane of up to this many steps is too short to repay a second slice's set-up.
 _UNSLICED_STEPS = 8
-# Threads side by side in a row; fewer where each column leaves a partial result.
+# The most threads side by side in a row. A reduction has fewer: each column leaves a partial sum.
 _MAP_ACROSS = 32
 _REDUCE_ACROSS = 16
-# Threads side by side that read whole cache lines.
+# How many threads side by side it takes to read whole cache lines.
 _LINE_THREADS = {Layout.ALIGNED: 8, Layout.STRIDED: 32}
-# Slices get more steps only once there are this many threadgroups.
+# Slices get more steps only once there are this many threadgroups to keep the GPU busy.
 _ENOUGH_THREADGROUPS = {Purpose.REDUCE: 256, Purpose.MAP: 1024, Purpose.POSITIONS: 2048}
 # A slice of a reduction takes this many steps if there are enough, to leave fewer partial results.
 _REDUCE_STEPS = 16
-# The numbers in Moments, which is the most that a walk's threads exchange.
+# The fields of the kernels' `Moments`, the largest value that a walk's threads exchange.
 _MOMENTS = 4
 
 
@@ -64,7 +65,7 @@ def _columns(setting: Setting, extent: Extent, pack_size: int, purpose: Purpose)
 def _planar(setting: Setting, extent: Extent, pack_size: int, purpose: Purpose) -> Walk:
     variant = variant_for(setting, pack_size, extent.inner)
     packs = ceil_div(extent.inner, variant.pack_size)
-    # Larger threadgroups mean fewer planes in flight, so that they stay in cache for a second pass.
+    # Larger threadgroups mean fewer planes in flight, so that they stay in cache for a second read.
     most = setting.threads_with(_MOMENTS) if purpose is Purpose.PLANES else setting.threads
     across = min(most, power_of_two_above(packs))
     along_runs = extent.outer == 1 or packs >= extent.outer * setting.threads
@@ -79,7 +80,7 @@ def _planar(setting: Setting, extent: Extent, pack_size: int, purpose: Purpose) 
     return Walk(extent, variant, True, across, down, variant.pack_size, along_runs=along_runs)
 
 
-def choose_on_gpu(
+def choose(
     setting: Setting, extent: Extent, pack_size: int, purpose: Purpose, by_columns: bool
 ) -> Walk:
     walk = (_columns if by_columns else _planar)(setting, extent, pack_size, purpose)

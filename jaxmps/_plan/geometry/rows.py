@@ -14,34 +14,37 @@ from ..plan import Grid
 from . import cpu, gpu
 from .walk import MAX_CHAIN
 
-# MOST_PACKS in row_norm.h.
+# The most packs that a thread holds, as MOST_PACKS in row_norm.h.
 _MOST_PACKS = 4
 _MOST_FLOAT32_PACKS_ON_CPU = 8
 # A larger team would leave a thread too few registers for its packs.
 _LARGEST_TEAM = 512
-# What `sum_over_team` needs for each thread.
+# The threadgroup memory that the kernels' `sum_over_team` needs for each thread.
 _SUMMING_REALS = 4
-_CPU_PACK = 1024
+# A CPU prefetches the row that is at least this many elements ahead.
 _CPU_PREFETCH_ELEMENTS = 768
 _ROW_SLACK = int(header_constant("ROW_SLACK"))
+# A CPU lays rows of up to this length end to end. Singly, they would mostly wait for their sums.
 _LONGEST_END_TO_END = 64
-# Fewer steps would leave partial results as large as the array.
+# A CPU thread takes at least this many steps, or the partial results would rival the array.
 _FEWEST_SUMMING_STEPS = 8
+# The most rows for a team in a GPU's small threadgroup, unless it sums the parameters' gradients.
+_STEPS = 4
 
 
 class Work(enum.Enum):
     FORWARD = enum.auto()
-    ADDING_FORWARD = enum.auto()  # with a branch
+    ADDING_FORWARD = enum.auto()  # it also adds a residual branch
     BACKWARD = enum.auto()
-    SUMMING_BACKWARD = enum.auto()  # with gradients of parameters
+    SUMMING_BACKWARD = enum.auto()  # it also sums the parameters' gradients
 
 
 class _Tuning(NamedTuple):
-    """For one pass on a GPU."""
+    """What is fastest for one kind of `Work` on a GPU."""
 
-    elements: int  # that a thread would best hold
-    threads: int  # likewise, in a threadgroup
-    # On a multiprocessor, with registers for 8, 16, 24 and 32 float32 elements in each.
+    elements: int  # in a thread's registers
+    threads: int  # in a threadgroup
+    # How many threads fit a multiprocessor if each holds 8, 16, 24 or 32 float32 elements.
     resident_threads: tuple[int, ...]
 
 
@@ -54,7 +57,6 @@ _TUNING = {
     Work.BACKWARD: _BACKWARD,
     Work.SUMMING_BACKWARD: _BACKWARD,
 }
-_STEPS = 4
 
 
 class Rows(NamedTuple):
@@ -64,7 +66,7 @@ class Rows(NamedTuple):
 
 
 def _lanes(threads: int) -> int:
-    """Threads take up whole SIMD groups."""
+    """Rounds up to whole SIMD groups, which is what the threads occupy."""
     return ceil_div(threads, SIMD_WIDTH) * SIMD_WIDTH
 
 
@@ -74,8 +76,8 @@ class Teams(NamedTuple):
     variant: Variant
     pack_elements: int
     packs: int  # for each thread
-    size: int
-    together: int  # in a threadgroup
+    size: int  # threads in a team
+    together: int  # teams in a threadgroup
     resident_threads: int = 0  # as in `Grid`
 
     @property
@@ -88,7 +90,7 @@ class Teams(NamedTuple):
 
     @property
     def per_multiprocessor(self) -> int:
-        """Threadgroups that run there at once."""
+        """How many threadgroups a multiprocessor runs at once."""
         return self.resident_threads // _lanes(self.threads)
 
 
@@ -97,7 +99,7 @@ class RowWalk:
     rows: Rows
     teams: Teams
     steps: int
-    ahead: int  # in elements
+    ahead: int  # how many elements ahead to prefetch
     is_interleaved: bool  # teams take rows in turn, so that the launch sweeps memory once
     reversed: bool = False
     streams: bool = False
@@ -108,12 +110,12 @@ class RowWalk:
 
     @property
     def stage(self) -> str:
-        """Of a launch that writes the results."""
+        """The kernel's `stage` option, in the launch that writes the results."""
         return "whole" if self.tiles == 1 else "apply"
 
     @property
     def team_count(self) -> int:
-        """In one tile."""
+        """How many teams share the rows of one tile."""
         return ceil_div(self.rows.count // self.rows.period, self.steps) * self.rows.period
 
     @property
@@ -129,6 +131,7 @@ class RowWalk:
 
     @property
     def is_pooled(self) -> bool:
+        """Whether a threadgroup's teams add up their parameter gradients before writing them."""
         return self.rows.period == 1 and self.teams.together > 1
 
     @property
@@ -194,11 +197,11 @@ class _EndToEndWalk(RowWalk):
 
 
 def _end_to_end(setting: Setting, rows: Rows) -> RowWalk:
-    most = min((_CPU_PACK - _ROW_SLACK) // rows.length, rows.count)
+    most = min((cpu.LARGEST_PACK - _ROW_SLACK) // rows.length, rows.count)
     bands = ceil_div(rows.period, most)
     band = most - most % rows.period if bands == 1 else ceil_div(rows.period, bands)
-    share = rows.count * setting.items // (band * cpu.THREADGROUPS)
-    steps = min(max(share, _FEWEST_SUMMING_STEPS), MAX_CHAIN, ceil_div(rows.count, band))
+    per_threadgroup = rows.count * setting.items // (band * cpu.THREADGROUPS)
+    steps = min(max(per_threadgroup, _FEWEST_SUMMING_STEPS), MAX_CHAIN, ceil_div(rows.count, band))
     teams = Teams(setting.variant(), band * rows.length, 1, 1, 1)
     return _EndToEndWalk(rows, teams, steps, ahead=0, is_interleaved=False)
 
@@ -210,15 +213,15 @@ def _even_steps(rows: Rows, most: int) -> int:
 
 def _on_cpu(setting: Setting, rows: Rows, line: int) -> RowWalk:
     most = _MOST_FLOAT32_PACKS_ON_CPU if setting.real.itemsize == 4 else _MOST_PACKS
-    tiles = ceil_div(rows.length, most * _CPU_PACK)
-    elements = cpu.even_pack(ceil_div(rows.length, tiles), _CPU_PACK, line)
+    tiles = ceil_div(rows.length, most * cpu.LARGEST_PACK)
+    elements = cpu.even_pack(ceil_div(rows.length, tiles), cpu.LARGEST_PACK, line)
     teams = Teams(setting.variant(), elements, ceil_div(rows.length, tiles * elements), 1, 1)
-    share = rows.count * tiles * setting.items // cpu.THREADGROUPS
+    per_threadgroup = rows.count * tiles * setting.items // cpu.THREADGROUPS
     pitch, in_order = rows.period * rows.length, rows.period == 1
     return RowWalk(
         rows,
         teams,
-        _even_steps(rows, max(share, _FEWEST_SUMMING_STEPS)),
+        _even_steps(rows, max(per_threadgroup, _FEWEST_SUMMING_STEPS)),
         ahead=pitch * ceil_div(_CPU_PREFETCH_ELEMENTS, rows.length),
         is_interleaved=False,
         streams=cpu.streams(setting, rows.count * rows.length, rows.length, line, in_order),
@@ -246,10 +249,11 @@ def _gpu_teams(setting: Setting, rows: Rows, pack_size: int, tuning: _Tuning) ->
         return Teams(variant, variant.pack_size, packs, size, together, resident)
 
     def cost(teams: Teams) -> float:
+        # This counts idle threads first, and then the distance from the tuned sizes.
         useful = teams.per_multiprocessor * teams.together * needed / teams.packs
         elements = abs(math.log2(teams.packs * variant.pack_size / best_elements))
         threads = abs(math.log2(teams.threads / tuning.threads))
-        # Narrow loads are adjacent only across a team.
+        # Narrow loads coalesce only within a team, so a small team wastes bandwidth.
         is_scattered = variant.layout is Layout.STRIDED and teams.size < SIMD_WIDTH // 2
         scattering = is_scattered * teams.packs
         return teams.resident_threads / useful + elements / 8 + threads / 16 + scattering
@@ -257,7 +261,7 @@ def _gpu_teams(setting: Setting, rows: Rows, pack_size: int, tuning: _Tuning) ->
     fitting = []
     for packs in range(1, _MOST_PACKS + 1):
         size = 1 if needed <= packs else ceil_div(needed, 4 * packs) * 4
-        # A team that is short of registers still beats tiles, up to a point.
+        # A team that is somewhat short of registers still beats cutting the row into tiles.
         fits = size <= largest and size <= 1.5 * usual_resident(packs)
         most = max(1, min(most_pooled // size, MAX_CHAIN, rows.count)) if fits else 0
         candidates = (teams_with(packs, size, together + 1) for together in range(most))
@@ -273,13 +277,13 @@ def _on_gpu(setting: Setting, rows: Rows, pack_size: int, work: Work) -> RowWalk
     at_once = max(1, multiprocessors * teams.per_multiprocessor * teams.together // columns)
     steps = ceil_div(rows.count // rows.period, at_once)
     if work is Work.SUMMING_BACKWARD:
-        # Each threadgroup leaves partial results, so there are no more than run at once.
+        # Each threadgroup leaves partial results, so launch only as many as run at once.
         steps = max(steps, 2)
     elif teams.threads <= MAX_THREADS:
-        # Several small threadgroups share a multiprocessor, and cover each other's start.
+        # Several small threadgroups share a multiprocessor, and hide each other's start-up.
         steps = min(steps, _STEPS)
     walk = RowWalk(rows, teams, _even_steps(rows, steps), 0, True, reversed=is_backward)
-    # With two arrays to read and two to write, enough is under way without prefetching.
+    # With two arrays to read and two to write, enough loads are in flight without prefetching.
     prefetches = work is not Work.ADDING_FORWARD or teams.threads > MAX_THREADS
     return dataclasses.replace(walk, ahead=prefetches * walk.team_count * rows.length)
 

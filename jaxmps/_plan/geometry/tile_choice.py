@@ -1,6 +1,6 @@
-"""Chooses among a norm's tilings, or split launches, by a linear model of their times.
+"""Chooses a norm's tiling, or separate launches with no tiles, by a linear model of their times.
 
-A time is a multiple of what moving each byte once would take. benchmarks/tile_model.py measures
+A time is in units of reading or writing each byte once. benchmarks/tile_model.py measures
 launches on an H100, and fits the weights in tile_weights.json to them.
 """
 
@@ -17,8 +17,9 @@ from .walk import Extent
 WEIGHTS_FILE = Path(__file__).with_name("tile_weights.json")
 WEIGHTS: Mapping[str, float] = json.loads(WEIGHTS_FILE.read_bytes())
 
-# No multiprocessor runs more threadgroups at once.
+# No multiprocessor runs more threadgroups than this at once.
 _MOST_RESIDENT = 32
+# A GPU's DRAM transfers this many bytes at a time.
 _BURST_BYTES = 64
 
 
@@ -59,7 +60,7 @@ def tiled_features(tiling: Tiling) -> dict[str, float]:
 
 
 def split_features(setting: Setting, extent: Extent, load: Load) -> dict[str, float]:
-    """Split launches read x twice, and have a cost for starting, each channel and each item."""
+    """Split launches read x twice, and have fixed costs for each launch, channel and item."""
     moved = math.prod(extent) * load.moved_bytes
     return dict(
         split=1, launches=1 / setting.items / moved, channels=extent.planes / moved, items=1 / moved
@@ -72,7 +73,7 @@ def predicted_time(features: Mapping[str, float], weights: Mapping[str, float] =
 
 @functools.lru_cache(maxsize=1024)
 def choose_tiling(setting: Setting, extent: Extent, pack_size: int, load: Load) -> Tiling | None:
-    """None if split launches are better."""
+    """Returns None if split launches, which hold no tiles, are predicted to be faster."""
     options: dict[Tiling | None, dict[str, float]] = {None: split_features(setting, extent, load)}
     options |= {one: tiled_features(one) for one in tilings(setting, extent, pack_size, load)}
     return min(options, key=lambda option: predicted_time(options[option]))

@@ -1,4 +1,4 @@
-"""Tiles that a GPU holds while it goes over them twice. See native/kernels/lib/tile.h."""
+"""Tiles that a GPU holds in threadgroup memory to read twice. See native/kernels/lib/tile.h."""
 
 import dataclasses
 import functools
@@ -24,23 +24,26 @@ from ..plan import Grid
 from . import gpu
 from .walk import MAX_CHAIN, Extent, Walk
 
-# The arrays of `Cells` in norm_tiles.metal.
+# The number of arrays in `Cells`, in norm_tiles.metal.
 _CELL_ARRAYS = 6
+# The search tries tiles of up to this many packs in width, and this many steps.
 _MOST_ACROSS = 64
 _MOST_STEPS = 64
+# `sum_cells` first reduces a cell to at most this many partial sums, which one thread then adds.
 _MOST_PARTS = 16
+# The smallest unit of memory that a GPU fetches.
 SECTOR_BYTES = 32
-# A thread loads this many entries at once.
+# A thread loads this many entries of the exchange buffer at once.
 _ENTRIES_PER_THREAD = 4
 
 
 class Load(NamedTuple):
-    """What a pass holds."""
+    """What a norm's forward or backward pass has to hold in a tile."""
 
     element_bytes: tuple[int, ...]  # of x, and in the backward pass of dy
-    group_size: int
-    has_residual: bool = False  # forward: it is read, and ReLU mask written, without being held
-    is_shifted: bool = False  # forward: each channel is measured by itself
+    group_size: int  # channels in a statistic
+    has_residual: bool = False  # forward: a residual is added, but is not held
+    is_shifted: bool = False  # forward: each channel has a shift, and so its own moments
 
     @property
     def is_forward(self) -> bool:
@@ -48,17 +51,17 @@ class Load(NamedTuple):
 
     @property
     def moved_bytes(self) -> int:
-        """For each element: read, and written."""
+        """The bytes that are read and written for each element."""
         return sum(self.element_bytes) + self.element_bytes[0]
 
     @property
     def entry_reals(self) -> int:
-        """In `Moments`, or in `Sums`."""
+        """The size of an entry in the exchange buffer: the kernels' `Moments`, or their `Sums`."""
         return 4 if self.is_forward else 2
 
 
-def _quads(reals: int) -> int:
-    """Wide accesses need that alignment."""
+def _aligned(reals: int) -> int:
+    """Rounds up to a multiple of 4, the alignment that wide accesses need."""
     return ceil_div(reals, 4) * 4
 
 
@@ -82,7 +85,7 @@ class Tiling:
 
     @property
     def cluster_cells(self) -> int:
-        """The fewest whole tiles that are also whole statistics."""
+        """The fewest cells that make up both whole tiles and whole statistics."""
         whole = math.lcm(self.tile_cells, self.channel_cells * self.load.group_size)
         divides = whole == self.tile_cells or self.all_cells % whole == 0
         return min(whole, self.all_cells) if divides and self.walk.folds == 1 else self.all_cells
@@ -134,24 +137,24 @@ class Tiling:
 
     @functools.cached_property
     def _regions(self) -> dict[str, int]:
-        """The sizes in threadgroup memory, in order."""
+        """The size of each region of threadgroup memory, in the order of `TileMemory`."""
         walk, load = self.walk, self.load
         elements = walk.threads * walk.slice_steps * walk.pack_elements
         held = [ceil_div(elements * n, self.setting.real.itemsize) for n in load.element_bytes]
         rows = walk.down if walk.planar else walk.pack_elements
         matrix = walk.threads * (1 if walk.planar else rows) + rows * self._lanes
         groups = self.cluster_channels // (1 if load.is_shifted else load.group_size)
-        pools = not load.is_forward and load.group_size > 1
+        sums_groups = not load.is_forward and load.group_size > 1
         sizes = dict(
             first_held=held[0],
             second_held=sum(held[1:]),
-            cells=_CELL_ARRAYS * _quads(self.tile_cells),
+            cells=_CELL_ARRAYS * _aligned(self.tile_cells),
             exchange=self.tile_cells * load.entry_reals * (self.members == 1),
-            totals=load.entry_reals * (groups + pools * self.cluster_channels),
+            totals=load.entry_reals * (groups + sums_groups * self.cluster_channels),
             missing_entry=2,
             work=max(matrix, walk.threads * load.entry_reals),
         )
-        return {name: _quads(size) for name, size in sizes.items()}
+        return {name: _aligned(size) for name, size in sizes.items()}
 
     @property
     def threadgroup_reals(self) -> int:
@@ -169,7 +172,7 @@ class Tiling:
         extent = self.walk.extent
         return dict(
             self.reductions,
-            memory=dict(memory, cell_pitch=_quads(self.tile_cells)),
+            memory=dict(memory, cell_pitch=_aligned(self.tile_cells)),
             tile_cells=self.tile_cells,
             clusters=self.clusters,
             cluster_cells=self.cluster_cells,
@@ -187,7 +190,7 @@ class Tiling:
 
     @property
     def per_multiprocessor(self) -> int:
-        """Threadgroups that run there at once."""
+        """How many threadgroups a multiprocessor runs at once."""
         memory = TILES_PER_MULTIPROCESSOR * (self.setting.device.tile_bytes + RESERVED_BYTES)
         own = self.threadgroup_reals * self.setting.real.itemsize + RESERVED_BYTES
         simd_groups = TILES_PER_MULTIPROCESSOR * TILE_THREADS // SIMD_WIDTH
@@ -225,7 +228,7 @@ def _column_walks(setting: Setting, extent: Extent, pack_size: int, load: Load) 
     fewest = min(packs, ceil_div(SECTOR_BYTES, size * min(load.element_bytes)))
     widths = {n for n in range(fewest, _MOST_ACROSS + 1) if packs % n == 0}
     widths |= {n for n in (4, 8, 16, 32) if n <= packs}
-    # A wider tile pays only if it holds whole groups, and so has no other tile to meet.
+    # A wider tile pays only if it holds whole groups, and so exchanges nothing with others.
     whole_groups = math.lcm(load.group_size, size) // size
     if extent.inner == folds == 1 and whole_groups > _MOST_ACROSS:
         widths.add(whole_groups)
@@ -239,7 +242,7 @@ def _planar_walks(setting: Setting, extent: Extent, pack_size: int, load: Load) 
     packs = ceil_div(extent.inner, variant.pack_size)
     if variant.layout is Layout.STRIDED:
         return
-    # Planes in a tile: powers of two, and whole parts of a group.
+    # The number of planes in a tile is a power of two, or divides a group.
     counts = {1 << n for n in range(8)} | {n for n in range(3, 33) if load.group_size % n == 0}
     for threads in (64, 128, TILE_THREADS):
         for down in sorted(n for n in counts if n <= min(extent.planes, threads // 2)):
@@ -254,7 +257,7 @@ def _planar_walks(setting: Setting, extent: Extent, pack_size: int, load: Load) 
 
 
 def tilings(setting: Setting, extent: Extent, pack_size: int, load: Load) -> Iterator[Tiling]:
-    """All that are worth weighing."""
+    """Yields the candidates for tile_choice.py."""
     if not setting.device.tile_bytes:
         return
     walks = [*_planar_walks(setting, extent, pack_size, load)] if extent.inner > 1 else []

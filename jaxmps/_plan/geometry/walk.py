@@ -15,10 +15,13 @@ from ..._msl.variants import Variant
 from ..device import ceil_div
 from ..plan import Buffer, Grid
 
-# The most numbers added one after another, which keeps a float32 sum's first five digits.
+# The most numbers added one after another, so that a float32 sum stays accurate to five digits.
 MAX_CHAIN = 256
+# A CPU prefetches about this many elements ahead, or at least the second if it steps between runs.
 _PREFETCH_ELEMENTS = 1024
 _PREFETCH_ACROSS_RUNS = 128
+# The most blocks that the kernels' `Broadcast` struct can describe.
+MAX_BLOCKS = 8
 
 
 class Extent(NamedTuple):
@@ -38,7 +41,7 @@ class Purpose(enum.Enum):
     MAP = enum.auto()  # each element on its own
     REDUCE = enum.auto()  # each slice leaves partial results, for a second launch
     ROWS = enum.auto()  # one team reduces a whole plane, so there is no second launch
-    PLANES = enum.auto()  # like ROWS, and the team then goes over its plane again
+    PLANES = enum.auto()  # like ROWS, and the team then reads its plane again
     POSITIONS = enum.auto()  # the walk is over positions, and each step loops over the classes
 
 
@@ -53,9 +56,9 @@ class Walk:
     folds: int = 1  # rows of the array that are joined as one row of the walk
     slice_steps: int = 1
     slices_alternate: bool = False  # they take steps in turn, so the launch sweeps memory once
-    reversed: bool = False
-    along_runs: bool = False
-    streams: bool = False
+    reversed: bool = False  # start at the array's end, which the previous launch left in the cache
+    along_runs: bool = False  # if planar: steps go along a run, and not from run to run
+    streams: bool = False  # a CPU's stores bypass the cache
 
     @property
     def row(self) -> int:
@@ -75,7 +78,7 @@ class Walk:
 
     @property
     def steps(self) -> int:
-        """In each line."""
+        """The steps that it takes to cover one line."""
         if self.along_runs:
             return ceil_div(self.extent.inner, self.tile_size)
         return ceil_div(self.extent.outer, 1 if self.planar else self.folds * self.down)
@@ -95,7 +98,7 @@ class Walk:
         return self.extent.blocks * self.tiles * self.lines
 
     def sliced(self, steps: int) -> "Walk":
-        """Cut into even slices of at most that many steps."""
+        """Cuts the walk into even slices of at most that many steps."""
         even = ceil_div(self.steps, ceil_div(self.steps, max(steps, 1)))
         return dataclasses.replace(self, slice_steps=even)
 
@@ -149,9 +152,6 @@ class Walk:
         )
 
 
-MAX_BLOCKS = 8
-
-
 def axis_blocks(shape: Sequence[int], full: Sequence[int]) -> list[tuple[bool, int]]:
     """`full` as blocks of adjacent axes, innermost first: (whether `shape` has it, its size)."""
     padded = (1,) * (len(full) - len(shape)) + tuple(shape)
@@ -174,14 +174,14 @@ def describe_broadcast(
         broadcast_kind = "full" if has_first else "scalar"
     else:
         broadcast_kind = "in_runs" if run % variant.pack_size == 0 else "scattered"
-    sizes = [size for _, size in blocks]
+    sizes = tuple(size for _, size in blocks)
     return broadcast_kind, dict(
         size=operand.size, block=sizes, blocks=len(blocks), has_first=has_first
     )
 
 
 def summing_extent(shape: Sequence[int], full: Sequence[int]) -> Extent:
-    """What one walk can sum of `full` towards `shape`: the two innermost blocks that it lacks."""
+    """The extent for a walk that sums `full` over the two innermost blocks that `shape` lacks."""
     blocks = axis_blocks(shape, full)
     sizes = [size for _, size in blocks]
     if blocks and blocks[0][0]:
