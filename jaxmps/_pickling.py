@@ -10,7 +10,7 @@ _REMOVED_MODULES = {
     "jaxmps": (
         *("_arithmetic", "_custom.api", "_loss.api", "_norm.api", "_norm.statistics"),
         *("_ops.arithmetic.api", "_ops.head.api", "_ops.norm.api", "_ops.norm.statistics"),
-        *("_ops.row_norm.api", "_runtime.backends"),
+        *("_ops.loss.cross_entropy", "_ops.row_norm.api", "_runtime.backends"),
     ),
     "jaxmps.mps": ("_loss_data",),
 }
