@@ -17,9 +17,9 @@ from jax.typing import ArrayLike, DTypeLike
 from ._backends.backend import REFERENCE
 from ._checks import Checker
 from ._jax.sharding import batched_like, replicated
-from ._ops.activation import Activation, plain_activation
+from ._ops.activation import Activation
 from ._ops.axes import Folding, sorted_axes
-from ._ops.norm import row_api, row_spec
+from ._ops.norm import row_api
 from ._ops.norm.channel_api import (
     UNBOUND_ADVICE,
     batch_norm_inference,
@@ -27,9 +27,9 @@ from ._ops.norm.channel_api import (
     instance_norm,
     norm_over_shards,
 )
-from ._ops.norm.channel_spec import NormKeywords, parse
 from ._ops.norm.moments import Moments
 from ._ops.norm.named_axes import Shards
+from ._ops.norm.spec import NormKeywords, RowKeywords, parse, parse_rows, shaped_as_x
 
 _Affine = tuple[jax.Array | None, jax.Array | None]  # scale and bias
 _Axes = int | Iterable[int]
@@ -60,11 +60,7 @@ def elements(
 ) -> Elements:
     x = check.array("x", x)
     if residual is not None:
-        residual = check.array("residual", residual)
-        if residual.shape != x.shape:
-            raise check.value_error(
-                f"residual must have x's shape, {x.shape}; got shape {residual.shape}"
-            )
+        residual = shaped_as_x(check, "residual", check.array("residual", residual), x.shape)
     if mask is not None:
         mask = check.broadcasts("mask", check.array("mask", mask), x.shape, "x's shape")
         mask = mask.astype(bool)
@@ -129,9 +125,8 @@ class LayerCall:
         batch, axis = _fold_batch(features, self.given)
         vectors = self._vectors(features, mean=mean, var=variance)
         statistics = features.flatten(mean), features.flatten(variance)
-        y = batch_norm_inference(
-            batch.x, *vectors, *statistics, **self._keywords(batch, axis)._asdict()
-        )
+        keywords = self._keywords(batch, axis)._asdict()
+        y = batch_norm_inference(batch.x, *vectors, *statistics, **keywords)
         return _unfold_batch(features, y)
 
     def batch_norm(self, features: Folding) -> tuple[jax.Array, Moments]:
@@ -169,26 +164,15 @@ class LayerCall:
             if array is not None and array.shape not in (sizes, (math.prod(sizes),)):
                 raise self._shape_error(name, array, sizes)
         shape = [size if axis in features else 1 for axis, size in enumerate(x.shape)]
-        scale, bias = jax.tree.map(lambda array: array.reshape(shape), (self.scale, self.bias))
-        spec, inputs = row_spec.parse(
-            check,
-            x,
-            None,
-            scale,
-            bias,
-            reduced,
-            centred=centred,
-            epsilon=self.layer.epsilon,
-            activation=self.layer.activation,
-            mask=self.given.mask,
-            dtype=self.dtype,
-        )
-        backend = check.backend(self.layer.backend)
+        arrays = jax.tree.map(lambda a: a.reshape(shape), dict(gamma=self.scale, beta=self.bias))
+        layer, mask = self.layer, self.given.mask
+        keywords = RowKeywords(layer.epsilon, 0, layer.activation, mask, self.dtype, layer.backend)
+        spec, inputs = parse_rows(check, centred, x, arrays, reduced, keywords)
+        backend = check.backend(layer.backend)
         if self.axis_name is None:
             return row_api.row_norm(spec, reduced, backend, inputs).y
-        across = self.shards._asdict()
         with _explaining_index_groups(check):
-            return row_api.normalize_along(spec, reduced, backend, inputs, across).y
+            return row_api.normalize_along(spec, reduced, backend, inputs, self.shards._asdict()).y
 
     def _shape_error(self, name: str, array: jax.Array, sizes: tuple[int, ...]) -> ValueError:
         return self.check.value_error(
@@ -196,12 +180,10 @@ class LayerCall:
             f"has features of shape {sizes}"
         )
 
-    def _keywords(self, folded: Elements, channel_axis: int) -> NormKeywords:
+    def _keywords(self, folded: Elements, axis: int) -> NormKeywords:
         layer, backend = self.layer, backend_for(self.check, self.layer.backend, self.given.x.ndim)
         arrays = folded.residual, folded.mask
-        return NormKeywords(
-            layer.epsilon, channel_axis, layer.activation, *arrays, self.dtype, backend
-        )
+        return NormKeywords(layer.epsilon, axis, layer.activation, *arrays, self.dtype, backend)
 
     def _vectors(self, features: Folding, **statistics: jax.Array) -> _Affine:
         """Returns the scale and bias, flattened. It also checks the shapes of any statistics."""
@@ -279,8 +261,3 @@ def requires(name: str, module: str) -> Iterator[None]:
             raise
         message = f"{module} needs {name}, which is not installed: pip install {name}"
         raise ModuleNotFoundError(message, name=name) from None
-
-
-def checked_activation(layer: str, activation: Activation) -> Activation:
-    """Validates an activation when the layer is built, and returns it in a hashable form."""
-    return plain_activation(Checker(layer), activation)

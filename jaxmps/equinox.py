@@ -6,8 +6,8 @@ adds `activation` and `backend` to the constructor and, except in layer and RMS 
 the call, as in `jaxmps.batch_norm`.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Literal, TypeVar, cast, overload
+from collections.abc import Hashable, Sequence
+from typing import ClassVar, Literal, TypeVar, cast, overload
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from . import _layers
 from ._checks import Checker
-from ._ops.activation import Activation
+from ._ops.activation import Activation, plain_activation
 from ._ops.norm.channel_api import batch_norm, batch_norm_inference, group_norm
-from ._ops.norm.channel_spec import NormKeywords
 from ._ops.norm.moments import Moments
 from ._ops.norm.row_api import layer_norm, rms_norm
+from ._ops.norm.spec import NormKeywords
 
 with _layers.requires("equinox", __name__):
     import equinox as eqx
@@ -29,6 +29,14 @@ __all__ = ["BatchNorm", "GroupNorm", "LayerNorm", "RMSNorm"]
 _State = TypeVar("_State")
 
 _NO_STATE = object()
+
+
+class _FusedModule(eqx.Module):
+    """Adds `activation` and `backend` to the fields of the equinox layer that follows it."""
+
+    _check: ClassVar[Checker]
+    activation: Activation = eqx.field(static=True)
+    backend: str | None = eqx.field(static=True)
 
 
 def _batch_of_one(
@@ -45,24 +53,20 @@ def _batch_of_one(
 
 
 def _keywords(
-    check: Checker,
-    layer: "BatchNorm | GroupNorm",
-    given: _layers.Elements,
-    *promoted: jax.Array | None,
+    layer: "BatchNorm | GroupNorm", given: _layers.Elements, *promoted: jax.Array | None
 ) -> NormKeywords:
     dtype = _layers.result_type(given.x, given.residual, *promoted)
-    backend = _layers.backend_for(check, layer.backend, given.x.ndim - 1)
+    backend = _layers.backend_for(layer._check, layer.backend, given.x.ndim - 1)
     return NormKeywords(layer.eps, 1, layer.activation, given.residual, None, dtype, backend)
 
 
-class BatchNorm(eqx.nn.BatchNorm):
+class BatchNorm(_FusedModule, eqx.nn.BatchNorm):
     """`equinox.nn.BatchNorm`, computing `activation(norm(x) + residual)`.
 
     Prefer `mode="batch"`: the default, "ema", trains on the running statistics.
     """
 
-    activation: Activation = eqx.field(static=True)
-    backend: str | None = eqx.field(static=True)
+    _check = Checker("equinox.BatchNorm")
 
     def __init__(
         self,
@@ -78,11 +82,10 @@ class BatchNorm(eqx.nn.BatchNorm):
         activation: Activation = None,
         backend: str | None = None,
     ) -> None:
-        super().__init__(
-            input_size, axis_name, eps, channelwise_affine, momentum, inference, dtype, mode
+        eqx.nn.BatchNorm.__init__(
+            self, input_size, axis_name, eps, channelwise_affine, momentum, inference, dtype, mode
         )
-        self.activation = _layers.checked_activation("equinox.BatchNorm", activation)
-        self.backend = backend
+        self.activation, self.backend = plain_activation(self._check, activation), backend
 
     def __call__(
         self,
@@ -94,22 +97,21 @@ class BatchNorm(eqx.nn.BatchNorm):
         residual: ArrayLike | None = None,
     ) -> tuple[jax.Array, eqx.nn.State]:
         """Returns the result and the state. Training updates the state's running statistics."""
-        check = Checker("equinox.BatchNorm")
-        given = _batch_of_one(check, x, residual, self.input_size)
+        given = _batch_of_one(self._check, x, residual, self.input_size)
         affine = (self.weight, self.bias)
         if self.inference if inference is None else inference:
             statistics = self._running_statistics(state)
         else:
             advice = f"Call it under jax.vmap(..., axis_name={self.axis_name!r}), or in inference."
-            check.named_axes(self.axis_name, advice)
-            keywords = _keywords(check, self, given, *affine)._asdict()
+            self._check.named_axes(self.axis_name, advice)
+            keywords = _keywords(self, given, *affine)._asdict()
             y, moments = batch_norm(given.x, *affine, axis_name=self.axis_name, **keywords)
             state = self._updated(state, moments)
             if self.mode == "batch":
                 return y[0], state
             statistics = self._running_statistics(state)
 
-        keywords = _keywords(check, self, given, *affine, *statistics)._asdict()
+        keywords = _keywords(self, given, *affine, *statistics)._asdict()
         return batch_norm_inference(given.x, *affine, *statistics, **keywords)[0], state
 
     def _indices(self) -> tuple[eqx.nn.StateIndex, eqx.nn.StateIndex]:
@@ -142,14 +144,13 @@ class BatchNorm(eqx.nn.BatchNorm):
         return state.set(progress_index, jnp.where(has_elements, after, progress))
 
 
-class GroupNorm(eqx.nn.GroupNorm):
+class GroupNorm(_FusedModule, eqx.nn.GroupNorm):
     """`equinox.nn.GroupNorm`, computing `activation(norm(x) + residual)`.
 
     `groups=channels` is instance norm.
     """
 
-    activation: Activation = eqx.field(static=True)
-    backend: str | None = eqx.field(static=True)
+    _check = Checker("equinox.GroupNorm")
 
     def __init__(
         self,
@@ -162,9 +163,8 @@ class GroupNorm(eqx.nn.GroupNorm):
         activation: Activation = None,
         backend: str | None = None,
     ) -> None:
-        super().__init__(groups, channels, eps, channelwise_affine, dtype)
-        self.activation = _layers.checked_activation("equinox.GroupNorm", activation)
-        self.backend = backend
+        eqx.nn.GroupNorm.__init__(self, groups, channels, eps, channelwise_affine, dtype)
+        self.activation, self.backend = plain_activation(self._check, activation), backend
 
     @overload
     def __call__(
@@ -190,18 +190,45 @@ class GroupNorm(eqx.nn.GroupNorm):
         residual: ArrayLike | None = None,
     ) -> jax.Array | tuple[jax.Array, object]:
         """Returns the result, or `(result, state)` if a state is passed."""
-        check = Checker("equinox.GroupNorm")
-        given = _batch_of_one(check, x, residual, None if self.weight is None else self.channels)
-        keywords = _keywords(check, self, given)._asdict()
+        channels = None if self.weight is None else self.channels
+        given = _batch_of_one(self._check, x, residual, channels)
+        keywords = _keywords(self, given)._asdict()
         y = group_norm(given.x, self.weight, self.bias, num_groups=self.groups, **keywords)[0]
         return y if state is _NO_STATE else (y, state)
 
 
-class LayerNorm(eqx.nn.LayerNorm):
+class _TokenNorm(_FusedModule):
+    """The call that layer norm and RMS norm share."""
+
+    @overload
+    def __call__(self, x: ArrayLike, *, key: jax.Array | None = None) -> jax.Array: ...
+
+    @overload
+    def __call__(
+        self, x: ArrayLike, state: _State, *, key: jax.Array | None = None
+    ) -> tuple[jax.Array, _State]: ...
+
+    def __call__(
+        self, x: ArrayLike, state: object = _NO_STATE, *, key: jax.Array | None = None
+    ) -> jax.Array | tuple[jax.Array, object]:
+        """Returns the result, or `(result, state)` if a state is passed."""
+        assert isinstance(self, LayerNorm | RMSNorm)
+        x = self._check.floating("x", x)
+        if x.shape != self.shape:
+            raise self._check.value_error(
+                f"x must be one token, of shape {self.shape}; got shape {x.shape}. Map the layer "
+                "over further axes with jax.vmap."
+            )
+        norm = layer_norm if isinstance(self, LayerNorm) else rms_norm
+        row = jax.tree.map(jnp.ravel, (x, self.weight, self.bias))
+        y = norm(*row, epsilon=self.eps, activation=self.activation, backend=self.backend)
+        return y.reshape(x.shape) if state is _NO_STATE else (y.reshape(x.shape), state)
+
+
+class LayerNorm(_TokenNorm, eqx.nn.LayerNorm):
     """`equinox.nn.LayerNorm`, computing `activation(norm(x))`."""
 
-    activation: Activation = eqx.field(static=True)
-    backend: str | None = eqx.field(static=True)
+    _check = Checker("equinox.LayerNorm")
 
     def __init__(
         self,
@@ -215,33 +242,16 @@ class LayerNorm(eqx.nn.LayerNorm):
         activation: Activation = None,
         backend: str | None = None,
     ) -> None:
-        super().__init__(
-            shape, eps, use_weight, use_bias, dtype, elementwise_affine=elementwise_affine
+        eqx.nn.LayerNorm.__init__(
+            self, shape, eps, use_weight, use_bias, dtype, elementwise_affine=elementwise_affine
         )
-        self.activation = _layers.checked_activation("equinox.LayerNorm", activation)
-        self.backend = backend
-
-    @overload
-    def __call__(self, x: ArrayLike, *, key: jax.Array | None = None) -> jax.Array: ...
-
-    @overload
-    def __call__(
-        self, x: ArrayLike, state: _State, *, key: jax.Array | None = None
-    ) -> tuple[jax.Array, _State]: ...
-
-    def __call__(
-        self, x: ArrayLike, state: object = _NO_STATE, *, key: jax.Array | None = None
-    ) -> jax.Array | tuple[jax.Array, object]:
-        """Returns the result, or `(result, state)` if a state is passed."""
-        y = _normalize_token(Checker("equinox.LayerNorm"), layer_norm, self, x)
-        return y if state is _NO_STATE else (y, state)
+        self.activation, self.backend = plain_activation(self._check, activation), backend
 
 
-class RMSNorm(eqx.nn.RMSNorm):
+class RMSNorm(_TokenNorm, eqx.nn.RMSNorm):
     """`equinox.nn.RMSNorm`, computing `activation(norm(x))`."""
 
-    activation: Activation = eqx.field(static=True)
-    backend: str | None = eqx.field(static=True)
+    _check = Checker("equinox.RMSNorm")
 
     def __init__(
         self,
@@ -254,35 +264,5 @@ class RMSNorm(eqx.nn.RMSNorm):
         activation: Activation = None,
         backend: str | None = None,
     ) -> None:
-        super().__init__(shape, eps, use_weight, use_bias, dtype)
-        self.activation = _layers.checked_activation("equinox.RMSNorm", activation)
-        self.backend = backend
-
-    @overload
-    def __call__(self, x: ArrayLike, *, key: jax.Array | None = None) -> jax.Array: ...
-
-    @overload
-    def __call__(
-        self, x: ArrayLike, state: _State, *, key: jax.Array | None = None
-    ) -> tuple[jax.Array, _State]: ...
-
-    def __call__(
-        self, x: ArrayLike, state: object = _NO_STATE, *, key: jax.Array | None = None
-    ) -> jax.Array | tuple[jax.Array, object]:
-        """Returns the result, or `(result, state)` if a state is passed."""
-        y = _normalize_token(Checker("equinox.RMSNorm"), rms_norm, self, x)
-        return y if state is _NO_STATE else (y, state)
-
-
-def _normalize_token(
-    check: Checker, norm: Callable[..., jax.Array], layer: LayerNorm | RMSNorm, x: ArrayLike
-) -> jax.Array:
-    x = check.floating("x", x)
-    if x.shape != layer.shape:
-        raise check.value_error(
-            f"x must be one token, of shape {layer.shape}; got shape {x.shape}. Map the layer over "
-            "further axes with jax.vmap."
-        )
-    row = jax.tree.map(jnp.ravel, (x, layer.weight, layer.bias))
-    y = norm(*row, epsilon=layer.eps, activation=layer.activation, backend=layer.backend)
-    return y.reshape(x.shape)
+        eqx.nn.RMSNorm.__init__(self, shape, eps, use_weight, use_bias, dtype)
+        self.activation, self.backend = plain_activation(self._check, activation), backend

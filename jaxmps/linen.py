@@ -17,6 +17,7 @@ from . import _layers
 from ._checks import Checker
 from ._ops.activation import Activation
 from ._ops.axes import sorted_axes
+from ._ops.norm.spec import channel_divisor
 
 with _layers.requires("flax", __name__):
     from flax import linen as nn
@@ -24,6 +25,11 @@ with _layers.requires("flax", __name__):
 __all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm"]
 
 _Layer: TypeAlias = "BatchNorm | InstanceNorm | GroupNorm | LayerNorm | RMSNorm"
+
+
+class _AddedFields(nn.Module):
+    activation: Activation = None
+    backend: str | None = None
 
 
 def _call(
@@ -45,11 +51,8 @@ def _call(
     return _layers.LayerCall(check, layer, given, scale, bias, dtype, axis_name)
 
 
-class BatchNorm(nn.BatchNorm):
+class BatchNorm(_AddedFields, nn.BatchNorm):
     """`flax.linen.BatchNorm`, computing `activation(norm(x) + residual)`."""
-
-    activation: Activation = None
-    backend: str | None = None
 
     @nn.compact
     def __call__(
@@ -88,11 +91,8 @@ class BatchNorm(nn.BatchNorm):
         return y
 
 
-class InstanceNorm(nn.InstanceNorm):
+class InstanceNorm(_AddedFields, nn.InstanceNorm):
     """`flax.linen.InstanceNorm`, computing `activation(norm(x) + residual)`."""
-
-    activation: Activation = None
-    backend: str | None = None
 
     @nn.compact
     def __call__(
@@ -105,11 +105,8 @@ class InstanceNorm(nn.InstanceNorm):
         return _call(check, self, given, features.sizes, self.axis_name).instance_norm(features)
 
 
-class GroupNorm(nn.GroupNorm):
+class GroupNorm(_AddedFields, nn.GroupNorm):
     """`flax.linen.GroupNorm`, computing `activation(norm(x) + residual)`."""
-
-    activation: Activation = None
-    backend: str | None = None
 
     @nn.compact
     def __call__(
@@ -133,19 +130,12 @@ def _count_groups(
             f"{group_size}. With group_size, pass num_groups=None, since its default is 32."
         )
     name, value = ("num_groups", num_groups) if group_size is None else ("group_size", group_size)
-    divisor = check.integer(name, value)
-    if divisor < 1 or channels % divisor != 0:
-        raise check.value_error(
-            f"{name} must be a positive divisor of the {channels} channels; got {value}"
-        )
+    divisor = channel_divisor(check, name, value, channels)
     return divisor if group_size is None else channels // divisor
 
 
-class LayerNorm(nn.LayerNorm):
+class LayerNorm(_AddedFields, nn.LayerNorm):
     """`flax.linen.LayerNorm`, computing `activation(norm(x))`."""
-
-    activation: Activation = None
-    backend: str | None = None
 
     @nn.compact
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:
@@ -153,11 +143,8 @@ class LayerNorm(nn.LayerNorm):
         return _normalize_rows(Checker("linen.LayerNorm"), self, x, mask)
 
 
-class RMSNorm(nn.RMSNorm):
+class RMSNorm(_AddedFields, nn.RMSNorm):
     """`flax.linen.RMSNorm`, computing `activation(norm(x))`."""
-
-    activation: Activation = None
-    backend: str | None = None
 
     @nn.compact
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array:

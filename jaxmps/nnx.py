@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from . import _layers
 from ._checks import Checker
-from ._ops.activation import Activation
+from ._ops.activation import Activation, plain_activation
 
 with _layers.requires("flax", __name__):
     from flax import nnx
@@ -40,7 +40,7 @@ class _FusedNorm(nnx.Module):
         **flax_arguments: object,
     ) -> None:
         super().__init__(num_features, **flax_arguments)  # type: ignore[call-arg]
-        self.activation = _layers.checked_activation(self._check.function, activation)
+        self.activation = plain_activation(self._check, activation)
         self.backend = backend
 
 
@@ -59,10 +59,8 @@ def _call(
     dtype = layer.dtype
     if dtype is None:
         dtype = _layers.result_type(x, given.residual, scale, bias, *(() if is_custom else values))
-    given = given._replace(x=x)
-    return _layers.LayerCall(
-        layer._check, layer, given, scale, bias, dtype, layer.axis_name
-    ), values
+    given, check = given._replace(x=x), layer._check
+    return _layers.LayerCall(check, layer, given, scale, bias, dtype, layer.axis_name), values
 
 
 class BatchNorm(_FusedNorm, nnx.BatchNorm):

@@ -24,15 +24,14 @@ _GELU_B = 0.044715 * _GELU_A
 
 
 def _named(function: object) -> object:
-    """What stands for a `jax.nn` function, or a partial one with its option. Others come back."""
+    """Converts a `jax.nn` function, or a partial one, to its name. Anything else is unchanged."""
     base, options = function, {}
     if isinstance(function, functools.partial) and not function.args:
         base, options = function.func, function.keywords
     name = next((name for name in _FUNCTIONS if getattr(jax.nn, name) is base), None)
     # jax-mps replaces jax.nn.gelu as it starts, which may be after flax has taken the original.
-    if getattr(base, "__name__", "") == "gelu" and getattr(base, "__module__", "").startswith(
-        "jax."
-    ):
+    is_from_jax = (getattr(base, "__module__", None) or "").startswith("jax.")
+    if is_from_jax and getattr(base, "__name__", "") == "gelu":
         name = "gelu"
     if name == "gelu" and options.keys() == {"approximate"}:
         return name if options["approximate"] else "gelu_exact"
@@ -44,7 +43,7 @@ def _named(function: object) -> object:
 
 
 def parse_activation(check: Checker, activation: object) -> tuple[str, float]:
-    """The activation's name, and its slope below zero if it is leaky."""
+    """Returns the activation's name, and its negative slope, which is 0 unless it is leaky."""
     given = _named(activation)
     if given is None:
         return "identity", 0.0
@@ -69,12 +68,12 @@ def plain_activation(check: Checker, activation: Activation) -> Activation:
 
 
 def _sigmoid(z: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """And its derivative."""
+    """Returns the sigmoid and its derivative."""
     s = lax.logistic(z)
     return s, s * (1 - s)
 
 
-def passes(name: str, z: jax.Array) -> jax.Array:
+def has_unit_slope(name: str, z: jax.Array) -> jax.Array:
     """For the piecewise linear activations: whether the derivative at z is 1."""
     if name == "leaky_relu":
         return z >= 0
@@ -88,7 +87,7 @@ def _value_and_derivative(
         s, slope = _sigmoid(z)
         return z * s, s + z * slope
     if name == "gelu":
-        # The tanh form, without the 1 + tanh that would lose small results.
+        # The tanh form, written as a sigmoid: 1 + tanh would round small results to 0.
         s, slope = _sigmoid(z * (_GELU_A + _GELU_B * z * z))
         return z * s, s + times(slope, z * (_GELU_A + 3 * _GELU_B * z * z))
     if name == "gelu_exact":
@@ -97,7 +96,7 @@ def _value_and_derivative(
     if name == "hard_swish":
         slope = jnp.where(z <= -3, 0, jnp.where(z >= 3, 1, z / 3 + 0.5))
         return z * (jnp.clip(z + 3, 0, 6) / 6), slope
-    slope = jnp.where(passes(name, z), 1, negative_slope).astype(z.dtype)
+    slope = jnp.where(has_unit_slope(name, z), 1, negative_slope).astype(z.dtype)
     return z * slope, slope
 
 
@@ -110,7 +109,7 @@ def _rectified(name: str, z: jax.Array) -> jax.Array:
 def _rectified_jvp(
     name: str, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    return _rectified(name, *primals), jnp.where(passes(name, *primals), tangents[0], 0)
+    return _rectified(name, *primals), jnp.where(has_unit_slope(name, *primals), tangents[0], 0)
 
 
 def activate(name: str, negative_slope: float, z: jax.Array) -> jax.Array:

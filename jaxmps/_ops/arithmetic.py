@@ -25,7 +25,7 @@ from .elementwise import Formula, Operands, Result, evaluate
 
 class ArithmeticInputs(NamedTuple):
     primary: jax.Array
-    secondary: jax.Array  # of the same rank
+    secondary: jax.Array  # has the same rank
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,20 +44,20 @@ class ArithmeticSpec:
 
     @property
     def slopes(self) -> tuple[float, ...]:
-        """The derivatives by the two operands if those are constants, and otherwise empty."""
+        """The derivatives with respect to the operands, if they are constants. Otherwise empty."""
         if self.name not in ("add", "subtract") or (self.minimum, self.maximum) != (None, None):
             return ()
         return self.primary_scale, self.secondary_scale * (-1 if self.name == "subtract" else 1)
 
 
-# A value, and its derivatives by the two operands.
+# A value, and its derivatives with respect to the two operands.
 _Term = tuple[jax.Array, ArrayLike, ArrayLike]
 
 
 def _division(a: jax.Array, b: jax.Array, is_broadcast: bool) -> _Term:
     # XLA would multiply by the reciprocal of a broadcast, which can be subnormal.
     divisor = simplification_barrier(b, beside=a) if is_broadcast else b
-    # Dividing twice, since b * b can overflow where the derivative does not. Negating first keeps
+    # Divide twice, since b * b can overflow where the derivative does not. Negating a first keeps
     # XLA from reading the stored quotient as well as a.
     return a / divisor, 1 / b, simplification_barrier(-a / divisor) / divisor
 
@@ -69,60 +69,60 @@ _OPERATORS: dict[str, Callable[[jax.Array, jax.Array], _Term]] = {
 }
 
 
-def _scaled(x: jax.Array, scale: float, is_hidden: bool) -> jax.Array:
+def _scaled(x: jax.Array, scale: float, is_safe: bool) -> jax.Array:
+    """Barriers stop XLA from regrouping constants. A safe operand needs none unless scaled."""
     if scale != 1:
         return simplification_barrier(scale * simplification_barrier(x))
-    return x if is_hidden else simplification_barrier(x)
+    return x if is_safe else simplification_barrier(x)
 
 
 def _formula(
-    spec: ArithmeticSpec, are_hidden: tuple[bool, bool], a: jax.Array, b: jax.Array
+    spec: ArithmeticSpec, are_safe: tuple[bool, bool], a: jax.Array, b: jax.Array
 ) -> _Term:
-    a = _scaled(a, spec.primary_scale, are_hidden[0])
-    b = _scaled(b, spec.secondary_scale, are_hidden[1])
+    a = _scaled(a, spec.primary_scale, are_safe[0])
+    b = _scaled(b, spec.secondary_scale, are_safe[1])
     if spec.name == "divide":
-        z, by_a, by_b = _division(a, b, is_broadcast=are_hidden[1])
+        z, wrt_a, wrt_b = _division(a, b, is_broadcast=are_safe[1])
     else:
-        z, by_a, by_b = _OPERATORS[spec.name](a, b)
+        z, wrt_a, wrt_b = _OPERATORS[spec.name](a, b)
     z = simplification_barrier(z) + spec.bias if spec.bias else z
-    term = z, by_a * spec.primary_scale, by_b * spec.secondary_scale
+    value, wrt_a, wrt_b = z, wrt_a * spec.primary_scale, wrt_b * spec.secondary_scale
     for limit, reaches in (spec.minimum, jnp.less_equal), (spec.maximum, jnp.greater_equal):
         if limit is not None:
-            flat = reaches(z, limit)
-            value, by_a, by_b = term
-            term = jnp.where(flat, limit, value), jnp.where(flat, 0, by_a), jnp.where(flat, 0, by_b)
-    return term
+            is_clamped = reaches(z, limit)
+            value = jnp.where(is_clamped, limit, value)
+            wrt_a, wrt_b = jnp.where(is_clamped, 0, wrt_a), jnp.where(is_clamped, 0, wrt_b)
+    return value, wrt_a, wrt_b
 
 
-def arithmetic(spec: ArithmeticSpec, inputs: ArithmeticInputs) -> jax.Array:
+def _reference(spec: ArithmeticSpec, inputs: ArithmeticInputs) -> jax.Array:
     a, b = (x.astype(spec.real) for x in inputs)
     full = jnp.broadcast_shapes(a.shape, b.shape)
-    # A broadcast hides an operand from XLA's algebra. Comparing one for a select would cost a
-    # pass for the mask.
-    are_hidden = a.shape != full, b.shape != full
-    # Without a constant of ours, or a single number, that algebra has nothing to gather.
+    # A broadcast already hides an operand from XLA's simplifier. A barrier there would compare
+    # the operand, and the resulting mask would cost a pass over memory.
+    are_safe = a.shape != full, b.shape != full
+    # Without a scale or a scalar operand, the simplifier has no constants to regroup.
     is_bare = spec.primary_scale == spec.secondary_scale == 1 and spec.name != "divide"
     if is_bare and a.size != 1 and b.size != 1:
-        are_hidden = True, True
-    formula = functools.partial(_formula, spec, are_hidden)
+        are_safe = True, True
+    formula = functools.partial(_formula, spec, are_safe)
     if spec.slopes and all(spec.slopes):
         return with_slopes(lambda a, b: formula(a, b)[0], spec.slopes, a, b).astype(spec.dtype)
     return with_derivatives(formula, a, b).astype(spec.dtype)
 
 
 _QUANTITIES = {"primary": "wrt_first", "secondary": "wrt_second"}
-# The inputs on which the derivative by each input depends, if there is no clamp.
+# The inputs that the derivative with respect to each input reads, if there is no clamp.
 _DERIVATIVE_READS = {
     "multiply": {"primary": {"secondary"}, "secondary": {"primary"}},
     "divide": {"primary": {"secondary"}, "secondary": {"primary", "secondary"}},
 }
 
 
-def inputs_read(spec: ArithmeticSpec, by: str) -> set[str]:
-    """The inputs that the derivative by the named one needs."""
+def _derivative_reads(spec: ArithmeticSpec, name: str) -> set[str]:
     if spec.minimum is not None or spec.maximum is not None:
         return set(ArithmeticInputs._fields)
-    return _DERIVATIVE_READS.get(spec.name, {}).get(by, set())
+    return _DERIVATIVE_READS.get(spec.name, {}).get(name, set())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,7 +136,7 @@ class ArithmeticOperation(Operation[ArithmeticInputs, jax.Array, None]):
         return self.spec.name
 
     def is_linear_in(self, names: Set[str]) -> bool:
-        return all(names.isdisjoint(inputs_read(self.spec, name)) for name in names)
+        return all(names.isdisjoint(_derivative_reads(self.spec, name)) for name in names)
 
     def fold_vmap_axis(self, item: ArithmeticInputs, unmapped: Set[str]) -> Self | None:
         is_small = _policy.joins_items(jnp.broadcast_shapes(*(x.shape for x in item)))
@@ -149,7 +149,7 @@ class ArithmeticOperation(Operation[ArithmeticInputs, jax.Array, None]):
         return Partition(split, split, split)
 
     def reference(self, inputs: ArithmeticInputs) -> tuple[jax.Array, None]:
-        return arithmetic(self.spec, inputs), None
+        return _reference(self.spec, inputs), None
 
     def _run(
         self, target: Target, operands: Operands[jax.Array], results: Mapping[str, Result]
@@ -187,7 +187,7 @@ class ArithmeticOperation(Operation[ArithmeticInputs, jax.Array, None]):
         }
         if not results:
             return found
-        read = {other for name in results for other in inputs_read(self.spec, name)}
+        read = {other for name in results for other in _derivative_reads(self.spec, name)}
         first, second = (x if name in read else None for name, x in arrays.items())
         return found | self._run(target, Operands(first, second, cotangent=cotangents), results)
 
@@ -200,7 +200,7 @@ def _arithmetic(spec: ArithmeticSpec, backend: Request, inputs: ArithmeticInputs
 def _prepare(
     check: Checker, primary: ArrayLike, secondary: ArrayLike
 ) -> tuple[np.dtype, ArithmeticInputs]:
-    """The result's dtype, and the operands with its rank."""
+    """Returns the result's dtype, and the operands as floats with the result's rank."""
     named = {"primary": primary, "secondary": secondary}
     arrays = [check.data(name, value) for name, value in named.items()]
     try:
@@ -258,7 +258,7 @@ def add(
     """`clamp((primary_scale * primary) + (secondary_scale * secondary) + bias)`.
 
     The operands broadcast as in NumPy, and the result's dtype follows `jax.numpy`. The gradient
-    passes where the result is strictly between `minimum` and `maximum`.
+    is 0 unless the result is strictly between `minimum` and `maximum`.
 
     Unless a backend is named this usually runs as plain JAX, which XLA fuses with its neighbours.
     For a skip connection, use a norm's `residual=`.

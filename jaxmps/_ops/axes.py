@@ -1,4 +1,4 @@
-"""Several axes, or none, may play the part that one axis plays in the kernels."""
+"""Merges any number of an array's axes into the one channel, row or class axis of a kernel."""
 
 import dataclasses
 import itertools
@@ -23,7 +23,7 @@ from .._jax.sharding import (
     without,
 )
 
-_Axis = tuple[int, Names]  # its size, and what splits it
+_Axis = tuple[int, Names]  # its size, and the mesh axes that shard it
 
 
 def sorted_axes(check: Checker, name: str, axes: object, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -33,10 +33,10 @@ def sorted_axes(check: Checker, name: str, axes: object, shape: tuple[int, ...])
 
 @dataclasses.dataclass(frozen=True)
 class Folding:
-    """Joins `axes` of `shape` into one axis at `position`. Only axes that lie apart cost a copy.
+    """Joins `axes` of `shape` into one axis at `position`. Only non-adjacent axes cost a copy.
 
     On an explicit mesh, each device's entries stay together on the joined axis. Their order then
-    differs from that of a reshape, so fold everything that must line up.
+    differs from that of a reshape, so every array that must line up has to be folded too.
     """
 
     shape: tuple[int, ...]
@@ -67,7 +67,7 @@ class Folding:
 
     @property
     def _factors(self) -> list[tuple[_Axis, _Axis]]:
-        """Each axis as its shards, and the entries of each."""
+        """Factors each folded axis into two: one counts its shards, and one a shard's entries."""
         counts = [shard_count(self.mesh, names) for names in self._names]
         return [
             ((count, names), (size // count, ()))
@@ -75,7 +75,7 @@ class Folding:
         ]
 
     def _join(self, array: jax.Array, start: int) -> jax.Array:
-        """The folded axes stand together at `start`."""
+        """Merges the folded axes, which are adjacent and begin at `start`."""
         count = len(self.axes)
         if count < 2 or not any(spec_of(array) + self._names):
             return lax.collapse(array, start, start + count)
@@ -87,7 +87,7 @@ class Folding:
         array = jnp.moveaxis(array, range(start, start + 2 * count, 2), range(start, start + count))
         return _replace_axes(array, start, 2 * count, [(self.size, names_in(self._names))])
 
-    def _part(self, array: jax.Array, start: int) -> jax.Array:
+    def _split(self, array: jax.Array, start: int) -> jax.Array:
         count = len(self.axes)
         if count < 2 or not any(spec_of(array) + self._names):
             return array.reshape(array.shape[:start] + self.sizes + array.shape[start + 1 :])
@@ -100,21 +100,21 @@ class Folding:
         return _replace_axes(array, start, 2 * count, [*zip(self.sizes, self._names, strict=True)])
 
     def fold(self, array: jax.Array) -> jax.Array:
-        """The array has the rank of `shape`, and may have size 1 where that does not."""
+        """The array must have the rank of `shape`, and broadcast to it."""
         if any(array.shape[axis] != 1 for axis in self.axes):
             full = [self.shape[i] if i in self.axes else n for i, n in enumerate(array.shape)]
             array = jnp.broadcast_to(array, full)
         return self._join(jnp.moveaxis(array, self.axes, self._places), self.position)
 
     def unfold(self, array: jax.Array) -> jax.Array:
-        return jnp.moveaxis(self._part(array, self.position), self._places, self.axes)
+        return jnp.moveaxis(self._split(array, self.position), self._places, self.axes)
 
     def flatten(self, array: jax.Array) -> jax.Array:
-        """For an array that has only the folded axes."""
+        """Folds an array that has only the folded axes, such as a parameter, into a vector."""
         return self._join(array, 0)
 
     def unflatten(self, vector: jax.Array) -> jax.Array:
-        return self._part(vector, 0)
+        return self._split(vector, 0)
 
 
 def _replace_axes(array: jax.Array, start: int, count: int, new: list[_Axis]) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Plans for formulas of broadcast operands. See native/kernels/elementwise/."""
+"""Launches elementwise formulas, whose operands may broadcast. See native/kernels/elementwise/."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ _T = TypeVar("_T")
 
 
 class Operands(NamedTuple, Generic[_T]):
-    """An absent one counts as 1."""
+    """The kernel reads an absent operand as 1."""
 
     first: _T | None = None
     second: _T | None = None
@@ -51,7 +51,7 @@ def _launch(
     operands: Operands[Buffer],
     outputs: Sequence[tuple[str, Buffer]],
 ) -> None:
-    """One pass for one or two outputs; those that are summed must have one shape."""
+    """Writes one or two outputs in one pass over memory. Summed outputs must have one shape."""
     size = math.prod(full)
     summed = [buffer for _, buffer in outputs if buffer.size != size]
     large = [b for b in [*operands, *(b for _, b in outputs)] if b is not None and b.size == size]
@@ -78,7 +78,7 @@ def _launch(
         launch_sums(plan, [(partials[buffer], buffer) for buffer in summed])
         return
     for buffer in summed:
-        # Broadcast axes remain further out: what is summed so far is a smaller array to sum.
+        # The walk summed only the inner broadcast axes, so sum its smaller result over the rest.
         blocks = axis_blocks(buffer.shape, full)
         outer = blocks[2 if blocks[0][0] else 3 :][::-1]
         rest = plan.scratch(f"{buffer.name}_rest", [*(n for _, n in outer), extent.planes])
@@ -122,9 +122,9 @@ def evaluate(
     results: Mapping[str, Result],
     may_copy: bool,
 ) -> dict[str, jax.Array]:
-    """One custom call for the named results. Arrays have the rank of `full`, or rank 0.
+    """Computes the named results in one custom call. Arrays have the rank of `full`, or rank 0.
 
-    `may_copy` allows copies of them where that keeps axes other than the first sharded.
+    With `may_copy`, arrays are copied if that lets axes other than the first stay sharded.
     """
     types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results.values()]
     counts = up_to_last_cut(map(target.piece_count, full))

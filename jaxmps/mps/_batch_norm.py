@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 
 from .._checks import Checker
 from .._ops.activation import Activation, plain_activation
-from .._ops.norm.channel_spec import NormInputs
 from .._ops.norm.moments import Moments, merge_stacked, reported
+from .._ops.norm.spec import NormInputs
 from . import _norm_passes as passes
 from ._immutable import checked_instance, is_traced
 from ._norm_kernel import NormKernel, NormState

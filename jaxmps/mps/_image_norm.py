@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .._checks import Checker
-from .._ops.norm.channel_spec import NormInputs
+from .._ops.norm.spec import NormInputs
 from . import _norm_passes as passes
 from ._immutable import checked_instance
 from ._norm_kernel import NormKernel, NormState

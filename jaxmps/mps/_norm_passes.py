@@ -26,8 +26,8 @@ from .._ops.norm.channel_operations import (
     NormalizeImage,
 )
 from .._ops.norm.channel_reference import deviation_of
-from .._ops.norm.channel_spec import NormInputs, NormKeywords, NormSpec, ReluMask, count_type, parse
 from .._ops.norm.moments import Moments, reported
+from .._ops.norm.spec import NormInputs, NormKeywords, NormSpec, ReluMask, count_type, parse
 from ._immutable import ArrayTree
 from ._norm_kernel import NormKernel
 

@@ -32,12 +32,12 @@ class Affine(NamedTuple):
     beta: jax.Array | None = None
 
     def multiply(self, tangent: jax.Array, factor: jax.Array) -> jax.Array:
-        """Padding may hold NaN, so with a mask a cotangent of 0 wins over any factor."""
+        """Padding may hold NaN, so with a mask a cotangent of 0 times anything is 0."""
         return tangent * factor if self.mask is None else times(tangent, factor)
 
     @property
     def multiply_statistic(self) -> _Multiply:
-        """The same on the way through a statistic. Only a row can be all padding."""
+        """Multiplies a statistic's tangent. Only a row can be all padding, and so needs care."""
         return self.multiply if self.over.is_row else jnp.multiply
 
     def scaled(self, values: jax.Array, multiply: _Multiply = jnp.multiply) -> jax.Array:
@@ -50,7 +50,7 @@ class Affine(NamedTuple):
         return multiply(values, self.gamma * rstd)
 
     def recomputed(self, uses: int = 1) -> "Affine":
-        """The same, for work that repeats what was done with it that many times before."""
+        """Hides the step from CSE with that many earlier `uses`, so that no temporary is stored."""
         if self.mean is None:
             return self._replace(deviation=cse_barrier(self.deviation, uses))
         return self._replace(mean=cse_barrier(self.mean, uses))
@@ -70,7 +70,7 @@ def _affine_jvp(primals: tuple[Affine], tangents: tuple[Affine]) -> tuple[jax.Ar
     (given,), moved = primals, varied(*tangents)
 
     def joint_tangent(parameter: str, statistic: str) -> list[jax.Array]:
-        """Of a parameter and the statistic that opposes it, so that one sum serves both."""
+        """Joins a parameter's tangent with a statistic's, so that one sum gives both gradients."""
         # XLA would merge a parameter's sum over images with that over pixels, in a further pass.
         terms = [simplification_barrier(moved[parameter])] if parameter in moved else []
         if statistic in moved:
@@ -96,7 +96,7 @@ class Statistics(NamedTuple):
 def statistics_tangents(
     given: Affine, count: jax.Array, dx: jax.Array, has_variance: bool
 ) -> Statistics:
-    """How x's own statistics move when x moves by dx. `count` is their number of elements."""
+    """Returns the tangents of x's statistics, each of which covers `count` elements."""
     over, x, mask, mean = given[:4]
     divisor = jnp.maximum(count, 1).astype(x.dtype)
 
@@ -116,7 +116,7 @@ def statistics_tangents(
 def own_statistics(
     over: StatisticAxes, x: jax.Array, mask: jax.Array | None, count: jax.Array, known: Statistics
 ) -> Statistics:
-    """Gives x's statistics, which are known already, their derivatives of every order."""
+    """Returns the `known` statistics of x, and attaches their derivatives of every order."""
     return known
 
 

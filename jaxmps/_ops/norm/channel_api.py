@@ -20,14 +20,27 @@ from ..._jax.sharding import batched_like, replicated, spec_of
 from ..activation import Activation
 from . import named_axes, shifted
 from .channel_operations import Normalize, NormalizeBatch, NormalizeImage
-from .channel_spec import NormInputs, NormKeywords, NormSpec, count_type, parse
 from .moments import Moments, reported
 from .named_axes import Shards
 from .row_operation import RowNorm
-from .row_spec import RowInputs, RowNormSpec
+from .spec import (
+    NormInputs,
+    NormKeywords,
+    NormSpec,
+    RowInputs,
+    RowNormSpec,
+    channel_divisor,
+    count_type,
+    parse,
+)
+
+UNBOUND_ADVICE = "Under plain jit leave it out: the statistics already cover every device."
+_EXAMPLES = "jaxmps_examples"  # the name of the vmap axis in `_map_examples`
+
+_Result = TypeVar("_Result")
 
 
-def suits_rows(spec: NormSpec, backend: Request, inputs: NormInputs) -> bool:
+def _suits_rows(spec: NormSpec, backend: Request, inputs: NormInputs) -> bool:
     shape, axis = inputs.x.shape, spec.channel_axis
     if inputs.mask is not None or inputs.residual is not None or inputs.per_example:
         return False
@@ -39,11 +52,11 @@ def suits_rows(spec: NormSpec, backend: Request, inputs: NormInputs) -> bool:
     return has_rows and _policy.runs_as_rows(backend, shape[0], before * after, is_contiguous)
 
 
-def normalize_as_rows(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:
-    """Instance or group norm of small images, as the layer norm that it is.
+def _normalize_as_rows(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:
+    """Runs instance or group norm of small images as a layer norm, with a row for each group.
 
-    The image kernels keep several numbers for each channel of each image, which outweigh a small
-    one. They also load each plane by itself, which is slow if it is unaligned.
+    The image kernels store several numbers for each channel of each image, which can be more than
+    a small image holds. They also load each plane separately, which is slow if it is unaligned.
     """
     x, axis = inputs.x, spec.channel_axis
     before, groups = math.prod(x.shape[1:axis]), x.shape[axis] // spec.group_size
@@ -57,17 +70,9 @@ def normalize_as_rows(spec: NormSpec, backend: Request, inputs: NormInputs) -> j
         return by_group(jnp.broadcast_to(along, (1, *x.shape[1:])))
 
     rows = RowInputs(by_group(x), gamma=per_element(inputs.gamma), beta=per_element(inputs.beta))
-    of_rows = RowNormSpec(
-        True, spec.real, spec.dtype, spec.epsilon, spec.activation, spec.negative_slope, False
-    )
-    y = apply(RowNorm(of_rows), rows, backend).y
+    options = RowNormSpec(spec.real, spec.dtype, spec.epsilon, spec.activation, spec.negative_slope)
+    y = apply(RowNorm(options), rows, backend).y
     return y.reshape(len(x), groups, before, -1).swapaxes(1, 2).reshape(x.shape)
-
-
-UNBOUND_ADVICE = "Under plain jit leave it out: the statistics already cover every device."
-_EXAMPLES = "jaxmps_examples"
-
-_Result = TypeVar("_Result")
 
 
 def _map_examples(
@@ -75,9 +80,9 @@ def _map_examples(
     inputs: NormInputs,
     out_axes: int | tuple[int, None] = 0,
 ) -> _Result:
-    """vmap over axis 0 of the inputs that have the batch."""
+    """Applies the function to each example, with a vmap over the inputs that have a batch axis."""
     mapped = ["x", "residual", *inputs.per_example]
-    if inputs.has_mask_per_example:
+    if inputs.mask is not None and inputs.mask.shape[0] != 1:
         mapped.append("mask")
     elif inputs.mask is not None:
         inputs = inputs._replace(mask=inputs.mask[0])
@@ -85,7 +90,7 @@ def _map_examples(
     return jax.vmap(function, (inputs.mapped_axes(*mapped),), out_axes, _EXAMPLES)(inputs)
 
 
-def _of_one_example(spec: NormSpec) -> NormSpec:
+def _for_one_example(spec: NormSpec) -> NormSpec:
     return dataclasses.replace(spec, channel_axis=spec.channel_axis - 1)
 
 
@@ -95,7 +100,7 @@ def _batch_norm(
 ) -> tuple[jax.Array, Moments]:
     if inputs.per_example:
         spanned = Shards((*shards.axis_name, _EXAMPLES))
-        one = functools.partial(named_axes.train, _of_one_example(spec), spanned, backend)
+        one = functools.partial(named_axes.train, _for_one_example(spec), spanned, backend)
         y, moments = _map_examples(one, inputs, out_axes=(0, None))
     elif shards.axis_name:
         y, moments = named_axes.train(spec, shards, backend, inputs)
@@ -108,30 +113,27 @@ def _batch_norm(
 def _batch_norm_inference(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:
     if not inputs.per_example:
         return apply(Normalize(spec), inputs, backend)
-    one = functools.partial(apply, Normalize(_of_one_example(spec)), backend=backend)
+    one = functools.partial(apply, Normalize(_for_one_example(spec)), backend=backend)
     return _map_examples(one, inputs)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _image_norm(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:
     if inputs.shift is not None:
-        is_rows = suits_rows(spec, backend, inputs._replace(shift=None))
-        if is_rows or not _policy.fuses_shift(spec.group_size):
+        as_rows = _suits_rows(spec, backend, inputs._replace(shift=None))
+        if as_rows or not _policy.fuses_shift(spec.group_size):
             inputs = shifted.added(spec, inputs)
-    if suits_rows(spec, backend, inputs):
-        return normalize_as_rows(spec, backend, inputs)
-    of_one = _of_one_example(spec)
-    if inputs.shift is None:
-        one = functools.partial(apply, NormalizeImage(of_one), backend=backend)
-    else:
-        one = functools.partial(apply, shifted.NormalizeShiftedImage(of_one), backend=backend)
+    if _suits_rows(spec, backend, inputs):
+        return _normalize_as_rows(spec, backend, inputs)
+    operation = NormalizeImage if inputs.shift is None else shifted.NormalizeShiftedImage
+    one = functools.partial(apply, operation(_for_one_example(spec)), backend=backend)  # type: ignore[misc]
     return _map_examples(one, inputs)
 
 
 def norm_over_shards(
     check: Checker, spec: NormSpec, inputs: NormInputs, shards: Shards, backend: str | None
 ) -> tuple[jax.Array, Moments]:
-    """Batch norm of parsed arguments. With named axes, channels may also be in groups."""
+    """Runs batch norm on parsed arguments. With named axes, the spec may also have groups."""
     others = [size for axis, size in enumerate(inputs.x.shape) if axis != spec.channel_axis]
     elements = math.prod([*others, *map(lax.axis_size, shards.axis_name), spec.group_size])
     spec = dataclasses.replace(spec, count_dtype=count_type(check, elements), elements=elements)
@@ -169,10 +171,10 @@ def batch_norm(
         channel_axis: Statistics are taken over every other axis.
         activation: "relu", "relu6", "leaky_relu", ("leaky_relu", slope), "silu" or "swish", "gelu",
             "gelu_exact" or "hard_swish", each as in `jax.nn`; or that function itself.
-        residual: Of x's shape; added before the activation.
+        residual: Has x's shape, and is added before the activation.
         mask: Broadcasts to x. False leaves an element out of the statistics, whatever it holds;
             it is still normalised, as in flax.
-        dtype: Of the result; by default x's.
+        dtype: The result's dtype; by default x's.
         backend: One of `jaxmps.backends()`; by default JAXMPS_BACKEND, or else the best here.
 
     Returns:
@@ -203,14 +205,13 @@ def batch_norm_inference(
 ) -> jax.Array:
     """`batch_norm` with given statistics, one per channel. Differentiable in all six arrays.
 
-    `mask` changes no result. It says that x has padding, which may hold NaN, and which a zero
-    cotangent must then keep out of every gradient.
+    `mask` does not change y. It declares that x has padding, which may hold NaN: an element whose
+    cotangent is zero then adds nothing to any gradient.
     """
     check = Checker("batch_norm_inference")
     keywords = NormKeywords(epsilon, channel_axis, activation, residual, mask, dtype, backend)
-    spec, inputs = parse(
-        check, x, dict(gamma=gamma, beta=beta, mean=mean, variance=variance), keywords
-    )
+    vectors = dict(gamma=gamma, beta=beta, mean=mean, variance=variance)
+    spec, inputs = parse(check, x, vectors, keywords)
     return _batch_norm_inference(spec, check.backend(backend), inputs)
 
 
@@ -223,11 +224,9 @@ def _normalize_images(
 ) -> jax.Array:
     spec, inputs = parse(check, x, vectors, keywords, per_image=True)
     channels = inputs.x.shape[spec.channel_axis]
-    if num_groups is not None and (num_groups < 1 or channels % num_groups != 0):
-        raise check.value_error(
-            f"num_groups must be a positive divisor of the {channels} channels; got {num_groups}"
-        )
-    group_size = 1 if num_groups is None else max(1, channels // num_groups)
+    group_size = 1
+    if num_groups is not None:
+        group_size = max(1, channels // channel_divisor(check, "num_groups", num_groups, channels))
     elements = math.prod(inputs.x.shape[1:]) // max(channels, 1) * group_size
     spec = dataclasses.replace(spec, group_size=group_size, count_dtype=count_type(check, elements))
     return _image_norm(spec, check.backend(keywords.backend), inputs)
@@ -288,14 +287,9 @@ def shifted_group_norm(
     *,
     shift: jax.Array,
     num_groups: int,
-    epsilon: float = 1e-5,
-    channel_axis: int = -1,
-    activation: Activation = None,
-    residual: jax.Array | None = None,
-    dtype: DTypeLike | None = None,
-    backend: str | None = None,
+    **keywords: object,
 ) -> jax.Array:
-    """`group_norm(x + shift)`, for a shift with a shape that gamma could have."""
-    keywords = NormKeywords(epsilon, channel_axis, activation, residual, None, dtype, backend)
+    """`group_norm(x + shift, ...)` without a mask. The shift has a shape that gamma could have."""
+    given = NormKeywords(mask=None, **keywords)  # type: ignore[arg-type]
     vectors = dict(gamma=gamma, beta=beta, shift=shift)
-    return _normalize_images(Checker("group_norm"), x, vectors, keywords, num_groups)
+    return _normalize_images(Checker("group_norm"), x, vectors, given, num_groups)

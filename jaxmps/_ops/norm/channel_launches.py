@@ -1,4 +1,4 @@
-"""The launches that the norms are made of. See native/kernels/norm/."""
+"""The kernel launches of batch, instance and group norm. See native/kernels/norm/."""
 
 from collections.abc import Mapping, Set
 
@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from ..._jax.call import Call
-from ..._jax.operation import Target
+from ..._jax.operation import Gradients, Target
 from ..._msl.params import Fields, Value
 from ..._plan.builder import dtype_option
 from ..._plan.common_launches import add_fill, gather
@@ -16,37 +16,37 @@ from ..._plan.geometry.tile_choice import choose_tiling
 from ..._plan.geometry.tiles import Load, Tiling
 from ..._plan.geometry.walk import Extent, Purpose, Walk, describe_broadcast
 from ..._plan.plan import Buffer, Grid
-from .channel_spec import NormInputs, NormSpec
 from .moments import Moments
+from .spec import NormInputs, NormSpec, ReluMask
 
 # The inputs that have one number for each channel, and those that have x's shape.
 PER_CHANNEL = ("gamma", "beta", "mean", "variance")
 PER_ELEMENT = ("x", "residual")
-# What the kernels sum for each channel.
+# The gradients that the kernels sum for each channel.
 _CHANNEL_GRADIENTS = ("gamma", "beta", "mean", "deviation")
 _ONE_LAUNCH = {Tiling: "norm_tiles", Walk: "norm_plane"}
 
-# By the kernels' names for them, or for gradients by the name of the input.
+# Keyed by the kernels' argument names. Gradients are keyed by the input's name, without the d.
 Buffers = dict[str, Buffer]
 
 
 class NormCall(Call):
-    """A plan over one x. Methods add launches, and note in `known` the arrays that they make."""
+    """One custom call on x. Each public method adds its launches, and runs them.
+
+    `known` holds the inputs, and the buffers that the launches so far have written.
+    """
 
     def __init__(
         self, target: Target, spec: NormSpec, inputs: NormInputs, **more: jax.Array | None
     ) -> None:
-        """`more` is for the backward pass: dy, ReLU mask, and the feedback's offsets and roots."""
+        """`more` adds or replaces arrays: dy, the ReLU mask, the `Feedback` of propagate.h."""
         super().__init__(target, spec.real)
         self.spec = spec
         self.known = self.operands(inputs._replace(deviation=None)._asdict() | more)
-        self.extent = Extent.around(inputs.x.shape, spec.channel_axis)
+        self.extent = Extent.around(self.known["x"].shape, spec.channel_axis)
 
     def _select(self, *names: str) -> Buffers:
         return {name: self.known[name] for name in names if name in self.known}
-
-    def result(self, name: str) -> Buffer | None:
-        return self.known.get(name)
 
     @property
     def _pack_size(self) -> int:
@@ -56,9 +56,9 @@ class NormCall(Call):
         return choose_walk(self.setting, self.extent, self._pack_size, purpose)
 
     def _in_one_launch(self, per_image: bool, *held: str) -> Tiling | Walk | None:
-        """The way to sum and write in one launch, if that beats separate ones.
+        """Returns a way to reduce and write in one launch, or None if separate launches are faster.
 
-        Either threadgroups hold the named arrays in tiles, or one team sees all of a statistic.
+        Either threadgroups hold tiles of the named arrays, or one team reads a whole plane.
         """
         setting, size = self.setting, self.spec.group_size
         if "mask" not in self.known:
@@ -80,16 +80,17 @@ class NormCall(Call):
         """`reduced` is how many numbers a walk's threads exchange for each column or team."""
         if isinstance(way, Tiling):
             walk, memory, tiling = way.walk, way.threadgroup_reals, dict(tiling=way.params)
-            flags["reduces_across_threadgroups"], uses = (
-                way.members > 1,
-                uses | self._clear_exchange_buffer(way),
-            )
+            flags["reduces_across_threadgroups"] = way.members > 1
+            if way.members > 1:
+                buffer = self.scratch("exchange_buffer", way.exchange_shape)
+                add_fill(self, buffer, b"\xff")  # marks every entry as not yet written
+                uses = uses | {"exchange_buffer": buffer}
         else:
             walk, memory, tiling = way, reduced and way.threadgroup_reals(reduced), {}
         x, result = self.known["x"], uses.get("y") or uses.get("dy")
         broadcast_kind, mask = describe_broadcast(uses.get("mask"), x.shape, walk.variant)
         is_direct = not walk.planar and self.extent.inner == walk.folds == 1
-        # Only what a launch uses enters its options, so that more launches share a compilation.
+        # Only what a launch uses enters its options, so that more launches share one binary.
         options: Fields = dict(
             planar=walk.planar,
             direct=is_direct and "gamma" in uses and not tiling,
@@ -113,13 +114,6 @@ class NormCall(Call):
         )
         self.launch(kernel, way.grid, params, uses, memory)
 
-    def _clear_exchange_buffer(self, tiling: Tiling) -> Buffers:
-        if tiling.members == 1:
-            return {}
-        exchange_buffer = self.scratch("exchange_buffer", tiling.exchange_shape)
-        add_fill(self, exchange_buffer, b"\xff")
-        return {"exchange_buffer": exchange_buffer}
-
     def _launch_finish(
         self,
         kernel: str,
@@ -137,22 +131,13 @@ class NormCall(Call):
         self.known |= {name: self._per_channel(name) for name in ("mean", "variance")}
         return self._select(*Moments._fields)
 
-    def add_result(self, save: bool) -> None:
+    def _add_y(self, save: bool) -> None:
         shape = self.known["x"].shape
         self.known["y"] = self.output("y", shape, self.spec.dtype)
         if save and (relu_mask_shape := self.spec.relu_mask_shape(shape, "residual" in self.known)):
             self.known["relu_mask"] = self.output("relu_mask", relu_mask_shape, np.uint8)
 
-    def run_forward(self) -> tuple[jax.Array, Moments, jax.Array | None]:
-        """y, the statistics that were measured, and the ReLU mask."""
-        found = self.run(self._select("y", "relu_mask", *Moments._fields))
-        return (
-            found["y"],
-            Moments(*(found[name] for name in Moments._fields)),
-            found.get("relu_mask"),
-        )
-
-    def measure(self) -> Buffers:
+    def _launch_measure(self) -> Buffers:
         walk = self._walk(Purpose.REDUCE)
         partials = {"partials": self.scratch("partials", (*walk.partials_shape, 4))}
         self._launch_walk("norm_measure", walk, self._select("x", "mask") | partials, reduced=4)
@@ -181,24 +166,41 @@ class NormCall(Call):
         params = dict(channels=channels, group_size=self.spec.group_size, threads=threads)
         self.launch("norm_shift_pool", grid, params, uses)
 
-    def apply(self) -> None:
+    def _launch_apply(self) -> None:
         uses = self._select(*PER_ELEMENT, *PER_CHANNEL, "y", "relu_mask")
         self._launch_walk("norm_apply", self._walk(Purpose.MAP), uses, reduced=0)
 
-    def measure_and_apply(self, per_image: bool) -> None:
+    def measure(self) -> Moments:
+        return Moments(**self.run(self._launch_measure()))
+
+    def normalize(self, save: bool) -> tuple[jax.Array, ReluMask]:
+        """Normalises by the statistics among the inputs."""
+        self._add_y(save)
+        self._launch_apply()
+        found = self.run(self._select("y", "relu_mask"))
+        return found["y"], found.get("relu_mask")
+
+    def measure_and_normalize(
+        self, save: bool, per_image: bool
+    ) -> tuple[jax.Array, Moments, ReluMask, jax.Array | None]:
+        """The last result is None unless there is a shift: see `mean_differences` in shifted.py."""
+        self._add_y(save)
         if is_shifted := "shift" in self.known:
             self.known["mean_differences"] = self._per_channel("mean_differences")
         if way := self._in_one_launch(per_image, "x"):
             self._add_statistics()
             self._launch_walk(_ONE_LAUNCH[type(way)], way, self.known, reduced=4)
         else:
-            moments = self.measure()
+            own = self._launch_measure()
             if is_shifted:
-                self._pool_shifted(moments)
-            self.apply()
+                self._pool_shifted(own)
+            self._launch_apply()
+        found = self.run(self._select("y", "relu_mask", "mean_differences", *Moments._fields))
+        moments = Moments(*(found[name] for name in Moments._fields))
+        return found["y"], moments, found.get("relu_mask"), found.get("mean_differences")
 
-    def element_gradients(self, wanted: Set[str]) -> Buffers:
-        """Outputs for the wanted gradients that have x's shape."""
+    def _element_gradients(self, wanted: Set[str]) -> Buffers:
+        """Adds an output for each wanted gradient that has x's shape."""
         arrays = self._select(*(name for name in PER_ELEMENT if name in wanted))
         return {name: self.output(f"d{name}", b.shape, b.dtype) for name, b in arrays.items()}
 
@@ -222,10 +224,10 @@ class NormCall(Call):
             through_statistics=through_statistics,
         )
 
-    def channel_gradients(self, also: Buffers, feeds_back: bool = False) -> Buffers:
-        """The gradients of gamma, beta and the statistics, and `also`, for fixed statistics.
+    def _channel_gradients(self, also: Buffers, feeds_back: bool = False) -> Buffers:
+        """Sums the per-channel gradients, and writes those in `also`, for constant statistics.
 
-        With `feeds_back`, the statistics' are turned into the feedback's offsets and roots.
+        With `feeds_back`, the statistics' gradients are stored as the `Feedback` instead.
         """
         walk = self._walk(Purpose.REDUCE)
         names = ("dbeta_partials", "dgamma_partials")
@@ -245,7 +247,7 @@ class NormCall(Call):
         return also | found
 
     def _pool(self, gradients: Buffers) -> Buffers:
-        """The feedback from the sums of the statistics' gradients over each group."""
+        """Sums the statistics' gradients over each group, and returns the `Feedback`."""
         feedback = {name: self._per_channel(name) for name in ("offsets", "slope_roots")}
         uses = {f"channel_d{name}": gradients[name] for name in ("mean", "deviation")}
         uses |= self._select("variance", "count") | feedback
@@ -255,26 +257,34 @@ class NormCall(Call):
         )
         return feedback
 
-    def propagate(self, out: Buffers) -> None:
-        """Writes `out`, with what reaches x through the statistics if their gradients are known."""
+    def _propagate(self, out: Buffers) -> None:
+        """Writes the gradients in `out`. x's includes the `Feedback`, if that is known."""
         feedback = self._select("offsets", "slope_roots")
         walk = self._walk(Purpose.MAP)
         self._launch_backward("norm_backward", walk, out, bool(feedback), feedback)
 
-    def gradients_through_statistics(self, wanted: Set[str], per_image: bool) -> Buffers:
-        """For statistics that are x's own: one pass that sums, and for x one that writes."""
-        out = self.element_gradients(wanted)
+    def gradients(self, wanted: Set[str]) -> Gradients:
+        """For statistics that are inputs. It reads x and dy once."""
+        out = self._element_gradients(wanted)
+        if not wanted <= {*PER_ELEMENT}:
+            return self.run(self._channel_gradients(out))
+        self._propagate(out)
+        return self.run(out)
+
+    def gradients_through_statistics(self, wanted: Set[str], per_image: bool) -> Gradients:
+        """For statistics measured from x. It sums their gradients, and then writes dx."""
+        out = self._element_gradients(wanted)
         if "x" not in wanted:
-            return self.channel_gradients(out)
+            return self.run(self._channel_gradients(out))
         if way := self._in_one_launch(per_image, "x", "dy"):
             out |= {name: self._per_channel(f"d{name}") for name in ("gamma", "beta")}
             self._launch_backward(f"{_ONE_LAUNCH[type(way)]}_backward", way, out, True, {})
-            return out
+            return self.run(out)
         if self.spec.group_size == 1:
-            sums = self.channel_gradients({}, feeds_back=True)
+            sums = self._channel_gradients({}, feeds_back=True)
             self.known |= dict(offsets=sums["mean"], slope_roots=sums["deviation"])
         else:
-            sums = self.channel_gradients({})
+            sums = self._channel_gradients({})
             self.known |= self._pool(sums)
-        self.propagate(out)
-        return out | dict(gamma=sums["gamma"], beta=sums["beta"])
+        self._propagate(out)
+        return self.run(out | dict(gamma=sums["gamma"], beta=sums["beta"]))

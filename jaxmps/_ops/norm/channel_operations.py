@@ -1,6 +1,10 @@
-"""The operations from which the norms are built."""
+"""The operations of batch, instance and group norm.
 
-import abc
+`NormalizeBatch` is batch norm, `NormalizeImage` is instance or group norm of one image, and
+`Normalize` is inference. Over named axes, and in jaxmps.mps, something happens between measuring
+and normalising, so `Measure` and `NormalizeAndContribute` offer those steps separately.
+"""
+
 import dataclasses
 from collections.abc import Callable, Set
 from typing import ClassVar, TypeVar
@@ -16,46 +20,44 @@ from ..._jax.pieces import Pieces
 from ..._jax.sharding import names_in, shards_along, spec_of
 from . import channel_reference as reference
 from .channel_launches import PER_ELEMENT, NormCall
-from .channel_spec import NormInputs, NormSpec, ReluMask
 from .exchange import merge_devices, merge_pieces
 from .moments import Moments, merge_named, pooled
+from .spec import NormInputs, NormSpec, ReluMask
 
-# The cotangents of a mean, a variance and a deviation, which are to be passed on to x.
+# The cotangents of the mean, the variance and the deviation, which are to be passed on to x.
 _Feedback = tuple[jax.Array | None, ...]
 _ResultAndShares = tuple[jax.Array | None, ...]
-_MomentsAndReluMask = tuple[Moments, ReluMask]
-_Arrays = dict[str, jax.Array | None]
+_ResultAndMoments = tuple[jax.Array, Moments]
+_Saved = tuple[Moments, ReluMask]
+# A pytree prefix that says which arrays are sharded like "x", and which like its "channels".
+_Layout = str | tuple["_Layout", ...]
 _Result = TypeVar("_Result")
 
-_WITH_RANK_OF_X = (*PER_ELEMENT, "mask")
+_HAVE_BATCH_AXIS = (*PER_ELEMENT, "mask", "dy", "relu_mask")
 
 
 @dataclasses.dataclass(frozen=True)
 class Norm(Operation[NormInputs, Outputs, Saved]):
     FLOPS = (7, 9)
+    LAYOUT: ClassVar[tuple[_Layout, _Layout]]  # for the outputs, and for what is saved
+    # The sets of inputs in which the result is linear, if there is no activation.
+    _LINEAR: ClassVar[tuple[Set[str], ...]] = ({"gamma", "beta", "residual"},)
 
     spec: NormSpec
-
-    # The inputs in which the result is linear, if there is no activation.
-    _LINEAR: ClassVar[tuple[Set[str], ...]] = ({"gamma", "beta", "residual"},)
 
     def is_linear_in(self, names: Set[str]) -> bool:
         return self.spec.activation == "identity" and any(names <= some for some in self._LINEAR)
 
     def partition(self, inputs: NormInputs) -> Partition:
         spec, axis = spec_of(inputs.x), self.spec.channel_axis
-        elements, channels = Split(*spec), Split(spec[axis])
-        of_inputs = (elements if name in _WITH_RANK_OF_X else channels for name in inputs._fields)
+        splits = dict(x=Split(*spec), channels=Split(spec[axis]))
+        of_inputs = (splits["x" if n in _HAVE_BATCH_AXIS else "channels"] for n in inputs._fields)
         across = names_in(spec[:axis] + spec[axis + 1 :])
         own_channels = inputs.x.shape[axis] // shards_along(inputs.x, axis)
         # The kernels need whole groups, and with a shift they need whole images.
         fits = own_channels % self.spec.group_size == 0 and (inputs.shift is None or not across)
-        outputs, saved = self._splits(elements, channels)
+        outputs, saved = jax.tree.map(splits.get, self.LAYOUT)
         return Partition(NormInputs._make(of_inputs), outputs, saved, across, kernels_fit=fits)
-
-    @abc.abstractmethod
-    def _splits(self, elements: Split, channels: Split) -> tuple[object, object]:
-        """Those of the outputs, and of what is saved."""
 
 
 class _BatchOperation(Norm[Outputs, Saved]):
@@ -66,33 +68,33 @@ class _BatchOperation(Norm[Outputs, Saved]):
     def _on_pieces(
         self,
         target: Target,
-        function: Callable[..., _Result],
         inputs: NormInputs,
-        **of_elements: jax.Array | None,
+        function: Callable[[NormCall], _Result],
+        **more: jax.Array | None,
     ) -> tuple[Pieces, _Result]:
-        """`function(target, inputs, **of_elements)` for each piece."""
+        """Makes one call for each piece of the batch, and stacks their results."""
         pieces = Pieces.along_axis_0(target, inputs.x.shape if self.spec.channel_axis else ())
+        cut = {name: x for name, x in (inputs._asdict() | more).items() if name in _HAVE_BATCH_AXIS}
 
-        def run(target: Target, cut: tuple[_Arrays, _Arrays]) -> _Result:
-            return function(target, inputs._replace(**cut[0]), **cut[1])  # type: ignore[arg-type]
+        def run(target: Target, piece: dict[str, jax.Array | None]) -> _Result:
+            return function(NormCall(target, self.spec, inputs, **(more | piece)))
 
-        cut = {name: getattr(inputs, name) for name in _WITH_RANK_OF_X}
-        return pieces, pieces.map(run, (cut, of_elements))
+        return pieces, pieces.map(run, cut)
 
     def _offsets_and_slope_roots(
         self, inputs: NormInputs, feedback: _Feedback
     ) -> dict[str, jax.Array]:
-        """The kernels' `Feedback`, for gradients that did not come straight from a kernel."""
+        """Converts the statistics' cotangents to the kernels' `Feedback`. See propagate.h."""
         count = jnp.maximum(required(inputs.count), 1).astype(self.spec.real)
-        by_mean, by_variance, by_deviation = (
+        dmean, dvariance, ddeviation = (
             jnp.zeros_like(count) if part is None else pooled(part, self.spec.group_size) / count
             for part in feedback
         )
         if feedback[2] is None:
-            return dict(offsets=by_mean, slope_roots=_signed_root(2 * by_variance))
+            return dict(offsets=dmean, slope_roots=_signed_root(2 * dvariance))
         deviation = reference.deviation_of(self.spec, inputs)
-        slope = by_deviation + 2 * by_variance * deviation
-        return dict(offsets=by_mean, slope_roots=_signed_root(slope) * lax.rsqrt(deviation))
+        slope = ddeviation + 2 * dvariance * deviation
+        return dict(offsets=dmean, slope_roots=_signed_root(slope) * lax.rsqrt(deviation))
 
     def _gradients(
         self,
@@ -103,29 +105,19 @@ class _BatchOperation(Norm[Outputs, Saved]):
         relu_mask: ReluMask = None,
         feedback: _Feedback = (),
     ) -> Gradients:
-        through = self._offsets_and_slope_roots(inputs, feedback) if feedback else {}
-
-        def run(target: Target, inputs: NormInputs, **more: jax.Array | None) -> Gradients:
-            call = NormCall(target, self.spec, inputs, **more, **through)
-            out = call.element_gradients(wanted)
-            if wanted <= {*PER_ELEMENT}:
-                call.propagate(out)
-                return call.run(out)
-            return call.run(call.channel_gradients(out))
-
-        pieces, stacked = self._on_pieces(target, run, inputs, dy=dy, relu_mask=relu_mask)
+        more = dict(dy=dy, relu_mask=relu_mask)
+        more |= self._offsets_and_slope_roots(inputs, feedback) if feedback else {}
+        pieces, stacked = self._on_pieces(target, inputs, lambda c: c.gradients(wanted), **more)
         sums = {name: pieces.total(x) for name, x in stacked.items() if name not in PER_ELEMENT}
         each = {name: pieces.join(x) for name, x in stacked.items() if name in PER_ELEMENT}
         return each | target.total(sums)
 
 
 class Measure(_BatchOperation[Moments, Moments]):
-    """(x, mask) -> Moments."""
+    """Measures each channel's moments from x and the mask."""
 
     FLOPS = (4, 3)
-
-    def _splits(self, elements: Split, channels: Split) -> tuple[object, object]:
-        return channels, channels
+    LAYOUT = "channels", "channels"
 
     def reference(self, inputs: NormInputs) -> tuple[Moments, Moments]:
         moments = reference.measure(self.spec, inputs)
@@ -135,11 +127,7 @@ class Measure(_BatchOperation[Moments, Moments]):
         return reference.with_statistics(self.spec, inputs, saved).moments
 
     def forward(self, target: Target, inputs: NormInputs, save: bool) -> tuple[Moments, Moments]:
-        def run(target: Target, inputs: NormInputs) -> Moments:
-            call = NormCall(target, self.spec, inputs)
-            return Moments(**call.run(call.measure()))
-
-        pieces, parts = self._on_pieces(target, run, inputs)
+        pieces, parts = self._on_pieces(target, inputs, NormCall.measure)
         moments = merge_devices(merge_pieces(parts) if pieces.shape else parts, target.across)
         return moments, moments
 
@@ -156,13 +144,11 @@ class Measure(_BatchOperation[Moments, Moments]):
 
 
 class Normalize(_BatchOperation[jax.Array, ReluMask]):
-    """(x, gamma, beta, residual, mean, variance) -> y. A mask marks padding that may be NaN."""
+    """Normalises x by a given mean and variance. A mask only marks padding, which may be NaN."""
 
     FLOPS = (3, 6)
     _LINEAR = ({"gamma", "beta", "residual"}, {"x", "mean", "beta", "residual"})
-
-    def _splits(self, elements: Split, channels: Split) -> tuple[object, object]:
-        return elements, elements
+    LAYOUT = "x", "x"
 
     def reference(self, inputs: NormInputs) -> tuple[jax.Array, ReluMask]:
         return reference.normalize(self.spec, reference.widened(self.spec, inputs))
@@ -171,13 +157,7 @@ class Normalize(_BatchOperation[jax.Array, ReluMask]):
         return reference.normalize(self.spec, reference.widened(self.spec, inputs), uses=1)[0]
 
     def forward(self, target: Target, inputs: NormInputs, save: bool) -> tuple[jax.Array, ReluMask]:
-        def run(target: Target, inputs: NormInputs) -> tuple[jax.Array, ReluMask]:
-            call = NormCall(target, self.spec, inputs)
-            call.add_result(save)
-            call.apply()
-            return call.run((call.result("y"), call.result("relu_mask")))
-
-        pieces, stacked = self._on_pieces(target, run, inputs)
+        pieces, stacked = self._on_pieces(target, inputs, lambda call: call.normalize(save))
         return jax.tree.map(pieces.join, stacked)
 
     def backward(
@@ -191,18 +171,17 @@ class Normalize(_BatchOperation[jax.Array, ReluMask]):
         found = self._gradients(target, inputs, wanted, cotangents, saved)
         if "variance" not in wanted:
             return found
-        by_variance = found["deviation"] * (0.5 / reference.deviation_of(self.spec, inputs))
-        return {**found, "variance": by_variance}
+        dvariance = found["deviation"] * (0.5 / reference.deviation_of(self.spec, inputs))
+        return {**found, "variance": dvariance}
 
 
 class NormalizeAndContribute(_BatchOperation[_ResultAndShares, ReluMask]):
-    """All that depends directly on x in batch norm: y, and x's `reference.shares`.
+    """Returns all that depends directly on x in batch norm: y, and x's `reference.shares`.
 
-    Only its derivatives by x and the residual are used. As one operation, they are one pass.
+    Only its derivatives are used. Since it is one operation, dx is written in one pass over memory.
     """
 
-    def _splits(self, elements: Split, channels: Split) -> tuple[object, object]:
-        return (elements, channels, channels, channels), elements
+    LAYOUT = ("x", "channels", "channels", "channels"), "x"
 
     def reference(self, inputs: NormInputs) -> tuple[_ResultAndShares, ReluMask]:
         inputs = reference.widened(self.spec, inputs)
@@ -212,8 +191,7 @@ class NormalizeAndContribute(_BatchOperation[_ResultAndShares, ReluMask]):
     def forward(
         self, target: Target, inputs: NormInputs, save: bool
     ) -> tuple[_ResultAndShares, ReluMask]:
-        y, relu_mask = Normalize(self.spec).forward(target, inputs, save)
-        return (y, *reference.shares(self.spec, inputs)), relu_mask
+        return self.reference(inputs)  # never lowered, since callers take only the tangent
 
     def backward(
         self,
@@ -226,41 +204,35 @@ class NormalizeAndContribute(_BatchOperation[_ResultAndShares, ReluMask]):
         dy, feedback = cotangents[0], cotangents[1:]
         if dy is not None:
             return self._gradients(target, inputs, wanted, dy, saved, feedback)
-        return {
-            **_zeros(inputs, wanted),
-            **self._gradients(target, inputs, {"x"}, feedback=feedback),
-        }
+        found = self._gradients(target, inputs, {"x"}, feedback=feedback)
+        return {**_zeros(inputs, wanted), **found}
 
 
-class NormalizeBatch(_BatchOperation[tuple[jax.Array, Moments], _MomentsAndReluMask]):
-    """(x, gamma, beta, residual, mask) -> (y, Moments), by the batch's own statistics.
+class NormalizeBatch(_BatchOperation[_ResultAndMoments, _Saved]):
+    """Normalises x by the batch's own statistics, and returns those too.
 
-    On one device each pass is a single call, which matters where every call waits for the GPU.
+    On one device the forward and backward pass are one custom call each. That matters on backends
+    where every call waits for the GPU.
     """
 
-    def _splits(self, elements: Split, channels: Split) -> tuple[object, object]:
-        return (elements, channels), (channels, elements)
+    LAYOUT = ("x", "channels"), ("channels", "x")
 
-    def reference(
-        self, inputs: NormInputs
-    ) -> tuple[tuple[jax.Array, Moments], _MomentsAndReluMask]:
+    def reference(self, inputs: NormInputs) -> tuple[_ResultAndMoments, _Saved]:
         moments = reference.measure(self.spec, inputs)
         inputs = reference.with_statistics(self.spec, inputs, moments)
         y, relu_mask = reference.normalize(self.spec, inputs)
         return (y, inputs.moments), (moments, relu_mask)
 
-    def resume(self, inputs: NormInputs, saved: _MomentsAndReluMask) -> tuple[jax.Array, Moments]:
+    def resume(self, inputs: NormInputs, saved: _Saved) -> _ResultAndMoments:
         inputs = reference.with_statistics(self.spec, inputs, saved[0])
         return reference.normalize(self.spec, inputs, uses=1)[0], inputs.moments
 
     def forward(
         self, target: Target, inputs: NormInputs, save: bool
-    ) -> tuple[tuple[jax.Array, Moments], _MomentsAndReluMask]:
+    ) -> tuple[_ResultAndMoments, _Saved]:
         if target.is_one_piece(inputs.x.shape):
             call = NormCall(target, self.spec, inputs)
-            call.add_result(save)
-            call.measure_and_apply(per_image=False)
-            y, moments, relu_mask = call.run_forward()
+            y, moments, relu_mask, _ = call.measure_and_normalize(save, per_image=False)
         else:
             moments, _ = Measure(self.spec).forward(target, inputs, save)
             y, relu_mask = Normalize(self.spec).forward(target, inputs.with_moments(moments), save)
@@ -270,80 +242,72 @@ class NormalizeBatch(_BatchOperation[tuple[jax.Array, Moments], _MomentsAndReluM
         self,
         target: Target,
         inputs: NormInputs,
-        saved: _MomentsAndReluMask,
+        saved: _Saved,
         cotangents: tuple[jax.Array | None, Moments],
         wanted: Set[str],
     ) -> Gradients:
-        (moments, relu_mask), (dy, of_moments) = saved, cotangents
+        (moments, relu_mask), (dy, dmoments) = saved, cotangents
         inputs = inputs.with_moments(moments)
-        by_mean, by_variance = of_moments[:2]
+        dmean, dvariance = dmoments[:2]
         if dy is None:
             measured = NormInputs(x=inputs.x, mask=inputs.mask)
-            found = Measure(self.spec).backward(target, measured, moments, of_moments, {"x"})
+            found = Measure(self.spec).backward(target, measured, moments, dmoments, {"x"})
             return {**_zeros(inputs, wanted), **found}
         if "x" not in wanted:
             return self._gradients(target, inputs, wanted, dy, relu_mask)
-        if target.is_one_piece(inputs.x.shape) and by_mean is None and by_variance is None:
+        if target.is_one_piece(inputs.x.shape) and dmean is None and dvariance is None:
             call = NormCall(target, self.spec, inputs, dy=dy, relu_mask=relu_mask)
-            return call.run(call.gradients_through_statistics(wanted, per_image=False))
+            return call.gradients_through_statistics(wanted, per_image=False)
 
-        # The statistics' gradients must be summed over shards, or added to, between the passes.
+        # Between the two calls, the statistics' gradients are summed over the shards, and any
+        # cotangents of the returned moments are added to them.
         sums = self._gradients(target, inputs, {"mean"}, dy, relu_mask)
-        by_mean = sums["mean"] if by_mean is None else sums["mean"] + by_mean
-        totals = by_mean, by_variance, sums["deviation"]
+        dmean = sums["mean"] if dmean is None else sums["mean"] + dmean
+        totals = dmean, dvariance, sums["deviation"]
         found = self._gradients(target, inputs, wanted & {*PER_ELEMENT}, dy, relu_mask, totals)
         return {**sums, **found}
 
 
-class NormalizeImage(Norm[jax.Array, _MomentsAndReluMask]):
-    """One image's (x, gamma, beta, residual, mask) -> y, by the statistics of its own groups."""
+class NormalizeImage(Norm[jax.Array, _Saved]):
+    """Normalises one image by the statistics of its own groups. A vmap adds the batch."""
 
     name = "instance or group norm"
+    LAYOUT = "x", ("channels", "x")
 
-    def _splits(self, elements: Split, channels: Split) -> tuple[object, object]:
-        return elements, (channels, elements)
-
-    def reference(self, inputs: NormInputs) -> tuple[jax.Array, _MomentsAndReluMask]:
+    def reference(self, inputs: NormInputs) -> tuple[jax.Array, _Saved]:
         (y, _), saved = NormalizeBatch(self.spec).reference(inputs)
         return y, saved
 
-    def resume(self, inputs: NormInputs, saved: _MomentsAndReluMask) -> jax.Array:
+    def resume(self, inputs: NormInputs, saved: _Saved) -> jax.Array:
         return NormalizeBatch(self.spec).resume(inputs, saved)[0]
 
-    def forward(
-        self, target: Target, inputs: NormInputs, save: bool
-    ) -> tuple[jax.Array, _MomentsAndReluMask]:
+    def forward(self, target: Target, inputs: NormInputs, save: bool) -> tuple[jax.Array, _Saved]:
         require_static(inputs)
         if target.across:
-            # With every shard's moments of every image, one collective could outgrow the images.
-            own, _ = Measure(self.spec).forward(
-                dataclasses.replace(target, across=()), inputs, save
-            )
+            # `merge_devices` would gather every shard's moments, which could outgrow the images.
+            local = dataclasses.replace(target, across=())
+            own, _ = Measure(self.spec).forward(local, inputs, save)
             moments = merge_named(own, target.across)
             y, relu_mask = Normalize(self.spec).forward(target, inputs.with_moments(moments), save)
-            return y, (moments, relu_mask)
-        call = NormCall(target, self.spec, inputs)
-        call.add_result(save)
-        call.measure_and_apply(per_image=True)
-        y, moments, relu_mask = call.run_forward()
+        else:
+            call = NormCall(target, self.spec, inputs)
+            y, moments, relu_mask, _ = call.measure_and_normalize(save, per_image=True)
         return y, (moments, relu_mask)
 
     def backward(
         self,
         target: Target,
         inputs: NormInputs,
-        saved: _MomentsAndReluMask,
+        saved: _Saved,
         cotangents: jax.Array,
         wanted: Set[str],
     ) -> Gradients:
         if target.across:
-            of_both = cotangents, Moments(None, None, None)  # type: ignore[arg-type]
-            return NormalizeBatch(self.spec).backward(target, inputs, saved, of_both, wanted)
-        moments, relu_mask = saved
-        call = NormCall(
-            target, self.spec, inputs.with_moments(moments), dy=cotangents, relu_mask=relu_mask
-        )
-        return call.run(call.gradients_through_statistics(wanted, per_image=True))
+            both = cotangents, Moments(None, None, None)  # type: ignore[arg-type]
+            return NormalizeBatch(self.spec).backward(target, inputs, saved, both, wanted)
+        inputs, relu_mask = inputs.with_moments(saved[0]), saved[1]
+        call = NormCall(target, self.spec, inputs, dy=cotangents, relu_mask=relu_mask)
+        return call.gradients_through_statistics(wanted, per_image=True)
 
 
 def _signed_root(value: jax.Array) -> jax.Array:

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..._jax.arrays import required
-from ..activation import activate, passes
+from ..activation import has_unit_slope
 from .affine import Affine, Statistics, affine, own_statistics, statistics_tangents
-from .channel_spec import NormInputs, NormSpec, ReluMask
 from .moments import Moments, StatisticAxes, measure_variance, standard_deviation
+from .spec import NormInputs, NormSpec, ReluMask
 
 
 def widened(spec: NormSpec, inputs: NormInputs) -> NormInputs:
-    """Converts x once for all its uses, so that its gradient is rounded once."""
+    """Converts x to the compute dtype once for all uses, so that its gradient is rounded once."""
     return inputs._replace(x=inputs.x.astype(spec.real))
 
 
@@ -23,12 +23,12 @@ def _statistic_axes(spec: NormSpec, x: jax.Array) -> StatisticAxes:
 
 
 def along_channels(spec: NormSpec, vector: jax.Array, x: jax.Array) -> jax.Array:
-    """Gives a vector with one number for each channel the rank of x."""
+    """Reshapes a per-channel vector so that it broadcasts to x."""
     return jnp.expand_dims(vector, _statistic_axes(spec, x).axes)
 
 
 def measure(spec: NormSpec, inputs: NormInputs) -> Moments:
-    """Without derivatives: `with_statistics` adds those."""
+    """The results have no derivatives until `with_statistics` attaches them."""
     x, over = lax.stop_gradient(inputs.x).astype(spec.real), _statistic_axes(spec, inputs.x)
     count = over.count(x, inputs.mask, spec.count_dtype)
     found = measure_variance(over, x, inputs.mask, count)
@@ -50,7 +50,7 @@ def _affine_of(spec: NormSpec, inputs: NormInputs) -> Affine:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def shares(spec: NormSpec, inputs: NormInputs) -> list[jax.Array]:
-    """Zeros, whose derivatives are those of the mean, the variance and the deviation."""
+    """Returns zeros, whose tangents are x's share of those of the mean, variance and deviation."""
     return [jnp.zeros_like(required(inputs.mean))] * 3
 
 
@@ -65,7 +65,7 @@ def _shares_jvp(
 
 
 def with_statistics(spec: NormSpec, inputs: NormInputs, known: Moments) -> NormInputs:
-    """Adds x's own statistics, taken from `known`, with their derivatives of every order."""
+    """Adds the `known` statistics of x to the inputs, with their derivatives of every order."""
     inputs = widened(spec, inputs)
     x, deviation = inputs.x, standard_deviation(known.variance, spec.variance_options)
     *statistics, count = (along_channels(spec, v, x) for v in (*known[:2], deviation, known.count))
@@ -74,12 +74,12 @@ def with_statistics(spec: NormSpec, inputs: NormInputs, known: Moments) -> NormI
 
 
 def normalize(spec: NormSpec, inputs: NormInputs, uses: int = 0) -> tuple[jax.Array, ReluMask]:
-    """The result for the statistics in `inputs`, which have served that many `uses` before."""
+    """Normalises by the statistics in `inputs`. For `uses`, see `Affine.recomputed`."""
     z = affine(_affine_of(spec, inputs).recomputed(uses))
     z = z if inputs.residual is None else z + inputs.residual.astype(spec.real)
-    y = activate(spec.activation, spec.negative_slope, z).astype(spec.dtype)
+    y = spec.activated(z)
     shape = spec.relu_mask_shape(z.shape, inputs.residual is not None)
     if shape is None:
         return y, None
-    bits = passes(spec.activation, z).reshape(shape[0], 8 * shape[1])
+    bits = has_unit_slope(spec.activation, z).reshape(shape[0], 8 * shape[1])
     return y, jnp.packbits(bits, axis=1, bitorder="little")

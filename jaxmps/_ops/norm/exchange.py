@@ -1,7 +1,7 @@
 """Merges the moments of several devices in one collective.
 
-Sums of the moments themselves would need a common pivot first, or would lose digits. So each device
-fills its own row of a table of zeros, one sum completes the table, and each merges its rows.
+Summing the moments directly would be inaccurate, unless a collective first agreed on a pivot. So
+each device fills its own row of a table of zeros, one psum completes it, and each merges the rows.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from ..._jax.primitive import reduce_over
 from ..._jax.sharding import call_with_auto_axes, spec_of
 from .moments import Moments, merge_named, merge_stacked
 
-# A count travels as two floats, which hold its halves exactly.
+# The table holds a count as two floats of this many bits each, so that it stays exact.
 _HALF_BITS = 16
 
 
@@ -43,7 +43,7 @@ def _merge_table(table: jax.Array, count_dtype: np.dtype) -> Moments:
 def merge_devices(
     part: Moments, axis_name: tuple[Hashable, ...], groups: Sequence[Sequence[int]] | None = None
 ) -> Moments:
-    """Over axes of a shard_map."""
+    """Merges over axes of a shard_map."""
     if not axis_name:
         return part
     own = _own_table(part, lax.axis_index(axis_name), lax.axis_size(axis_name))
@@ -51,7 +51,7 @@ def merge_devices(
 
 
 def merge_pieces(parts: Moments) -> Moments:
-    """Along an axis 0 that XLA may have sharded."""
+    """Merges along an axis 0 that XLA may have sharded."""
     count = parts.mean.shape[0]
     if not isinstance(count, int) or count == 1:
         return merge_stacked(parts)
@@ -61,7 +61,7 @@ def merge_pieces(parts: Moments) -> Moments:
 
 @dataclasses.dataclass(frozen=True)
 class _Merge(Operation[Moments, Moments, Moments]):
-    """Along axis 0. It is an operation so as to learn, when lowered, how that may be sharded."""
+    """Merges along axis 0. As an operation, it learns at lowering how that axis may be sharded."""
 
     name = "batch norm"
     IS_COMPOSITE = True
@@ -95,7 +95,7 @@ def _merge_examples(*stacked: jax.Array) -> Moments:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def merge_mapped(axis_name: Hashable, part: Moments) -> Moments:
-    """Over an axis of a vmap, which may itself be sharded."""
+    """Merges over an axis of a vmap, which may itself be sharded."""
     return Moments(*reduce_over(axis_name, _merge_examples, *part))
 
 

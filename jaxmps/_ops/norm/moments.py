@@ -1,4 +1,4 @@
-"""Means and variances in plain JAX, over a float's whole range: measuring them, and merging them.
+"""Measures and merges means and variances in plain JAX, over a float's whole range.
 
 A variance can overflow although its elements do not. Between the steps of a norm it is then stored
 as minus the standard deviation, which always fits, as in native/kernels/lib/moments.h.
@@ -19,15 +19,15 @@ from ..._plan.device import header_constant
 
 # A stored variance below this is minus a standard deviation.
 OVERFLOW_MARK = float.fromhex(header_constant("OVERFLOW_MARK"))
-# Merging sums the squares a second time, of the numbers times this, in case the first overflows.
+# In case a sum of squares overflows, `merge` also sums them with the numbers scaled by this.
 _SHRINK = float.fromhex(header_constant("SHRINK"))
-# Measuring divides elements that reach one of these sizes by its unit, so that float32 can hold
-# their squares. Powers of two round nothing.
+# Elements that reach a key's magnitude are measured in the unit that it maps to, so that float32
+# can hold their squares. Dividing by a power of two is exact.
 _UNITS = {2.0**30: 2.0**48, 2.0**70: 2.0**96}
-# A variance below this share of the mean square about the pivot is only that one's rounding error.
+# A variance below this fraction of the mean square about the pivot is rounding error, so it is 0.
 _NOISE = 2.0**-16
 
-# The keywords of JAX's collectives.
+# The keywords of JAX's collectives, for a statistic that spans named axes.
 Across = Mapping[str, Hashable] | None
 
 
@@ -43,7 +43,7 @@ export.register_namedtuple_serialization(Moments, serialized_name="jaxmps.Moment
 
 
 def finite_or_nan(statistic: jax.Array) -> jax.Array:
-    """An infinite variance would silently normalise everything to 0."""
+    """Turns infinity into NaN: an infinite variance would silently normalise everything to 0."""
     # A constant NaN would stop a healthy program under `jax.debug_nans` and `jax.disable_jit`.
     return statistic + lax.stop_gradient(statistic - statistic)
 
@@ -59,12 +59,12 @@ class VarianceOptions(NamedTuple):
 
 
 def standard_deviation(stored: jax.Array, options: VarianceOptions) -> jax.Array:
-    """With epsilon inside the root, from a stored variance."""
+    """Returns sqrt(variance + epsilon), given a `stored_variance`."""
     return jnp.where(stored < options.overflow_mark, -stored, jnp.sqrt(stored + options.epsilon))
 
 
 def reported(stored: Moments) -> Moments:
-    """As users get them: a variance that has overflowed is NaN."""
+    """Returns the moments as users see them: a variance that has overflowed is NaN."""
     nan_or_zero = jnp.sqrt(jnp.minimum(lax.stop_gradient(stored.variance), 0))
     return stored._replace(variance=stored.variance + nan_or_zero)
 
@@ -77,12 +77,12 @@ def merge(
     """The moments of the union of the parts, given a sum and a maximum over them."""
     count = total(parts.count)
     share = parts.count.astype(parts.mean.dtype) / jnp.maximum(count, 1).astype(parts.mean.dtype)
-    # Relative to one part's mean, so that equal means merge exactly and large ones lose nothing.
+    # One part's mean is the pivot, so that equal means merge exactly and large ones stay accurate.
     pivot = largest(lax.stop_gradient(jnp.where(parts.count > 0, parts.mean, -jnp.inf)))
     pivot = jnp.where(jnp.isfinite(pivot), pivot, 0)
     gap = jnp.where(parts.count > 0, parts.mean - pivot, 0)
     offset = total(share * gap)
-    # The share goes first, since a small part's square alone may overflow.
+    # Multiply by the share first, since the square alone may overflow for a small part.
     plain = share * parts.variance + share * (gap - offset) * (gap - offset)
     has_overflowed = parts.variance < OVERFLOW_MARK
     own = jnp.where(has_overflowed, parts.variance, jnp.sqrt(jnp.abs(parts.variance)))
@@ -96,7 +96,7 @@ def merge(
 
 
 def merge_named(part: Moments, axis_name: tuple[Hashable, ...]) -> Moments:
-    """In four collectives, none of them larger than the moments."""
+    """Merges over named axes in four collectives, whose size does not grow with the devices."""
     return merge(part, lambda a: lax.psum(a, axis_name), lambda a: lax.pmax(a, axis_name))
 
 
@@ -118,7 +118,7 @@ def masked(values: jax.Array, mask: jax.Array | None, other: float = 0) -> jax.A
 def pooled(
     values: jax.Array, group_size: int, reduce: Callable[..., jax.Array] = jnp.sum
 ) -> jax.Array:
-    """Given one number for each channel, gives each channel the sum over its group."""
+    """Replaces each channel's number by the sum, or another reduction, over its group."""
     if group_size == 1:
         return values
     groups = reduce(values.reshape(values.size // group_size, group_size), 1)
@@ -128,7 +128,7 @@ def pooled(
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class StatisticAxes:
-    """The elements that one statistic covers. Its results keep the array's rank."""
+    """Reduces over the elements that one statistic covers, keeping the array's rank."""
 
     axes: tuple[int, ...]
     group_size: int = 1  # adjacent entries of the one remaining axis
@@ -136,7 +136,7 @@ class StatisticAxes:
 
     @property
     def is_row(self) -> bool:
-        """The channel norms count their axes from the front."""
+        """Only a row norm has a negative axis: the channel norms count theirs from the front."""
         return self.axes == (-1,)
 
     def sum(self, values: jax.Array, mask: jax.Array | None) -> jax.Array:
@@ -169,7 +169,7 @@ class Measurement(NamedTuple):
         return stored_variance(self.variance, jnp.sqrt(self.in_units) * self.unit)
 
     def rstd(self, epsilon: float) -> jax.Array:
-        """1 / sqrt(variance + epsilon). Epsilon is lost beside a variance that overflows."""
+        """1 / sqrt(variance + epsilon). Epsilon is negligible if the variance overflows."""
         beyond_range = lax.rsqrt(self.in_units) / self.unit
         return jnp.where(
             jnp.isfinite(self.variance), lax.rsqrt(self.variance + epsilon), beyond_range
@@ -190,12 +190,11 @@ def measure_variance(
     count: jax.Array,
     centred: bool = True,
 ) -> Measurement:
-    """Unless it is `centred`, the mean is taken to be 0, as in RMS norm.
+    """Measures the mean and variance. Unless `centred`, the mean is taken to be 0, as in RMS norm.
 
-    A first round of reductions finds a rough mean and the unit. The second measures from that mean,
-    and corrects its rounding.
+    A first round of reductions finds the unit, and a rough mean to use as the pivot. The second
+    measures the distances from the pivot, which also corrects the mean's rounding error.
     """
-
     divisor = jnp.maximum(count, 1).astype(x.dtype)
 
     def average(values: jax.Array) -> jax.Array:
@@ -206,7 +205,7 @@ def measure_variance(
         square = average(jnp.square(x * (1 / unit)))
         return Measurement(jnp.zeros_like(unit), finite_or_nan(square), unit)
     rough, top = average(x), over.max(x, mask)
-    # A sum that overflows gives NaN, unless its terms are equal.
+    # If the sum overflows, the variance below is NaN, unless all the elements are equal.
     pivot = jnp.where(jnp.isfinite(rough), rough, top)
     # No element is further from 0 than 2 * count times this size.
     unit = _unit_for(jnp.maximum(jnp.abs(pivot), top))

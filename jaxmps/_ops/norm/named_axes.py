@@ -1,8 +1,8 @@
 """Batch norm over named axes: measure, merge across the axes, normalise.
 
 The steps are separate operations, so that JAX itself handles the collectives between them. Left to
-autodiff, x's gradient would be written twice and added; the rule here arranges the same derivative
-so that its transpose is one pass that sums and one that writes.
+autodiff, x's gradient would be written twice and added. The JVP rule here is arranged so that its
+transpose makes two passes over memory: one sums the per-channel gradients, and one writes dx.
 """
 
 import functools
@@ -20,13 +20,13 @@ from ..._jax.derivatives import apply, apply_and_save, tangent
 from ..._jax.sharding import call_with_auto_axes, vary_over
 from .channel_operations import Measure, Normalize, NormalizeAndContribute
 from .channel_reference import deviation_of
-from .channel_spec import NormInputs, NormSpec
 from .exchange import merge_devices, merge_mapped
 from .moments import Moments
+from .spec import NormInputs, NormSpec
 
 
 class Shards(NamedTuple):
-    """Those that share their statistics. The fields are keywords of JAX's collectives."""
+    """The shards that share their statistics. The fields are keywords of JAX's collectives."""
 
     axis_name: tuple[Hashable, ...]
     axis_index_groups: tuple[tuple[int, ...], ...] | None = None
@@ -34,18 +34,18 @@ class Shards(NamedTuple):
 
 def _measure(spec: NormSpec, shards: Shards, backend: Request, inputs: NormInputs) -> Moments:
     moments = apply(Measure(spec), NormInputs(x=inputs.x, mask=inputs.mask), backend)
-    # Each device merges its part of vmap's axes first.
-    meshed = jax.sharding.get_abstract_mesh().manual_axes
+    # Merge over vmap's axes first, which each device can do alone, and then over the mesh's.
+    mesh_axes = jax.sharding.get_abstract_mesh().manual_axes
     for name in shards.axis_name:
-        if name not in meshed:
+        if name not in mesh_axes:
             if shards.axis_index_groups:
                 raise NotImplementedError("axis_index_groups under vmap")
             moments = merge_mapped(name, moments)
-    names = tuple(name for name in shards.axis_name if name in meshed)
+    names = tuple(name for name in shards.axis_name if name in mesh_axes)
     mean, variance, count = merge_devices(moments, names, shards.axis_index_groups)
-    # The statistics' tangents come from the same call as y's, so vmap and shard_map take them to be
-    # mapped wherever gamma, beta or the residual is. JAX wants the values mapped alike, so they get
-    # a dependence on those arguments, which XLA folds away.
+    # The statistics' tangents come from the same call as y's, so vmap and shard_map see them vary
+    # wherever gamma, beta or the residual does. JAX requires the values to vary as their tangents
+    # do, so they get a false dependence on those arguments, which XLA folds away.
     arguments = jax.tree.leaves((inputs.gamma, inputs.beta, inputs.residual))
     anchor = _psum(shards, total([lax.stop_gradient(a).sum(dtype=spec.real) for a in arguments]))
     return Moments(jnp.where(True, mean, anchor), jnp.where(True, variance, anchor), count)
@@ -53,10 +53,10 @@ def _measure(spec: NormSpec, shards: Shards, backend: Request, inputs: NormInput
 
 def _psum(shards: Shards, share: jax.Array) -> jax.Array:
     # JAX sums over several mesh axes only if the value varies along all of them or none.
-    meshed = frozenset(shards.axis_name) & {*jax.sharding.get_abstract_mesh().manual_axes}
-    if meshed & jax.typeof(share).manual_axis_type.varying:
-        share = vary_over(share, meshed)
-    # JAX's psum over a vmap axis mistakes the explicit sharding of the other axes.
+    mesh_axes = frozenset(shards.axis_name) & {*jax.sharding.get_abstract_mesh().manual_axes}
+    if mesh_axes & jax.typeof(share).manual_axis_type.varying:
+        share = vary_over(share, mesh_axes)
+    # JAX's psum over a vmap axis gets the explicit sharding of the other axes wrong.
     return call_with_auto_axes(lambda x: [lax.psum(x, **shards._asdict())], share, [share])[0]
 
 
@@ -85,16 +85,14 @@ def _train_jvp(
         given = {name: getattr(tangents[0], name) for name in names}
         return {name: t for name, t in given.items() if not isinstance(t, SymbolicZero)}
 
+    tangent_of_y = functools.partial(tangent, Normalize(spec), inputs, relu_mask, backend=backend)
     constant = zero_from_primal(moments, symbolic_zeros=True)
     if not varied("x"):
-        dy = tangent(
-            Normalize(spec), inputs, relu_mask, varied("gamma", "beta", "residual"), backend
-        )
-        return (y, moments), (dy, constant)
+        return (y, moments), (tangent_of_y(varied("gamma", "beta", "residual")), constant)
     of_elements = varied("x", "residual")
     direct, *shares = tangent(NormalizeAndContribute(spec), inputs, relu_mask, of_elements, backend)
-    # One at a time, so that a tangent that nothing uses gets no cotangent, and no collective.
+    # Each has its own psum, so that an unused tangent gets no cotangent and costs no collective.
     dmean, dvariance, ddeviation = (_psum(shards, required(share)) for share in shares)
     of_channels = varied("gamma", "beta") | dict(mean=dmean, deviation=ddeviation)
-    dy = required(direct) + tangent(Normalize(spec), inputs, relu_mask, of_channels, backend)
+    dy = required(direct) + tangent_of_y(of_channels)
     return (y, moments), (dy, constant._replace(mean=dmean, variance=dvariance))

@@ -1,7 +1,6 @@
-"""The public row norms."""
+"""The public layer and RMS norm."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,19 +16,7 @@ from ..axes import Folding
 from . import row_reference as reference
 from .moments import Across
 from .row_operation import RowNorm
-from .row_spec import RowInputs, RowNormSpec, RowOutputs, parse, row_axes
-
-
-class _Row(NamedTuple):
-    """The keywords of all four functions."""
-
-    axis: int | Sequence[int]
-    epsilon: float
-    gamma_offset: float
-    activation: Activation
-    mask: ArrayLike | None
-    dtype: DTypeLike | None
-    backend: str | None
+from .spec import RowInputs, RowKeywords, RowNormSpec, RowOutputs, parse_rows
 
 
 def normalize_along(
@@ -39,16 +26,14 @@ def normalize_along(
     inputs: RowInputs,
     across: Across = None,
 ) -> RowOutputs:
-    """For parsed arguments, and any axes. With `across`, it runs as plain JAX."""
+    """Moves `axes` to the end, and normalises. Rows that span named axes run as plain JAX."""
     rows = Folding.of(inputs.x, axes, inputs.x.ndim - len(axes))
-
-    def whole(parameter: jax.Array | None) -> jax.Array | None:
-        if parameter is None:
-            return None
-        return jnp.broadcast_to(parameter, (*parameter.shape[:-1], rows.size))
-
     inputs = jax.tree.map(rows.fold, inputs)
-    inputs = inputs._replace(gamma=whole(inputs.gamma), beta=whole(inputs.beta))
+    gamma, beta = jax.tree.map(
+        lambda array: jnp.broadcast_to(array, (*array.shape[:-1], rows.size)),
+        (inputs.gamma, inputs.beta),
+    )
+    inputs = inputs._replace(gamma=gamma, beta=beta)
     if across:
         inputs = sharded_like(inputs, inputs.x)
         statistics = reference.measure(spec, inputs, across)
@@ -60,33 +45,25 @@ row_norm = jax.jit(normalize_along, static_argnums=(0, 1, 2))
 
 
 def _normalize(
-    check: Checker,
-    centred: bool,
+    name: str,
     x: ArrayLike,
-    branch: jax.Array | None,
-    gamma: ArrayLike | None,
-    beta: ArrayLike | None,
-    row: _Row,
+    axis: int | Sequence[int],
+    keywords: RowKeywords,
+    **others: ArrayLike | None,
 ) -> RowOutputs:
+    """The body of the public function `name`."""
+    check = Checker(name)
     x = check.floating("x", x)
-    axes = row_axes(check, row.axis, x.shape)
-    spec, inputs = parse(
-        check,
-        x,
-        branch,
-        gamma,
-        beta,
-        axes,
-        centred=centred,
-        epsilon=row.epsilon,
-        activation=row.activation,
-        mask=row.mask,
-        dtype=row.dtype,
-    )
-    offset = check.number("gamma_offset", row.gamma_offset)
-    if offset and inputs.gamma is not None:
-        inputs = inputs._replace(gamma=inputs.gamma + offset)
-    return row_norm(spec, axes, check.backend(row.backend), inputs)
+    if not x.shape:
+        raise check.value_error("x must have at least 1 axis; got a scalar")
+    given = axis if isinstance(axis, tuple | list | range) else (axis,)
+    axes = tuple(sorted(check.axis("axis", one, x.shape) for one in given))
+    if not axes or axes != tuple(range(axes[0], axes[0] + len(axes))):
+        raise check.value_error(
+            f"axis must be one axis or several adjacent ones; got {axis} for x of shape {x.shape}"
+        )
+    spec, inputs = parse_rows(check, name.endswith("layer_norm"), x, others, axes, keywords)
+    return row_norm(spec, axes, check.backend(keywords.backend), inputs)
 
 
 def layer_norm(
@@ -117,12 +94,11 @@ def layer_norm(
         activation: As in `batch_norm`.
         mask: Broadcasts to x. False leaves an element out of the statistics, whatever it holds;
             it is still normalised, as in flax.
-        dtype: Of the result; by default x's.
+        dtype: The result's dtype; by default x's.
         backend: One of `jaxmps.backends()`; by default JAXMPS_BACKEND, or else the best here.
     """
-    row = _Row(axis, epsilon, gamma_offset, activation, mask, dtype, backend)
-    check = Checker("layer_norm")
-    return _normalize(check, True, x, None, gamma, beta, row).y
+    options = RowKeywords(epsilon, gamma_offset, activation, mask, dtype, backend)
+    return _normalize("layer_norm", x, axis, options, gamma=gamma, beta=beta).y
 
 
 def rms_norm(
@@ -142,9 +118,8 @@ def rms_norm(
 
     `y = activation((gamma + gamma_offset) * x / sqrt(mean(x**2) + epsilon) + beta)`
     """
-    row = _Row(axis, epsilon, gamma_offset, activation, mask, dtype, backend)
-    check = Checker("rms_norm")
-    return _normalize(check, False, x, None, gamma, beta, row).y
+    options = RowKeywords(epsilon, gamma_offset, activation, mask, dtype, backend)
+    return _normalize("rms_norm", x, axis, options, gamma=gamma, beta=beta).y
 
 
 def add_layer_norm(
@@ -163,15 +138,14 @@ def add_layer_norm(
 ) -> tuple[jax.Array, jax.Array]:
     """`total = x + branch`, then `layer_norm(total)`, in one pass over memory.
 
-    `branch` has x's shape. The norm sees the total as rounded to its type, so the results are those
-    of the two separate steps.
+    `branch` has x's shape. The total is rounded to its dtype before it is normalised, so the
+    results equal those of the two separate steps.
 
     Returns:
         `y` and `total`. The total has the promoted type of x and branch, and by default so has y.
     """
-    row = _Row(axis, epsilon, gamma_offset, activation, mask, dtype, backend)
-    check = Checker("add_layer_norm")
-    y, total = _normalize(check, True, x, check.floating("branch", branch), gamma, beta, row)
+    options = RowKeywords(epsilon, gamma_offset, activation, mask, dtype, backend)
+    y, total = _normalize("add_layer_norm", x, axis, options, branch=branch, gamma=gamma, beta=beta)
     return y, required(total)
 
 
@@ -190,7 +164,6 @@ def add_rms_norm(
     backend: str | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """`total = x + branch`, then `rms_norm(total)`. It returns both, as `add_layer_norm` does."""
-    row = _Row(axis, epsilon, gamma_offset, activation, mask, dtype, backend)
-    check = Checker("add_rms_norm")
-    y, total = _normalize(check, False, x, check.floating("branch", branch), gamma, beta, row)
+    options = RowKeywords(epsilon, gamma_offset, activation, mask, dtype, backend)
+    y, total = _normalize("add_rms_norm", x, axis, options, branch=branch, gamma=gamma, beta=beta)
     return y, required(total)

@@ -14,17 +14,17 @@ from ..._plan.geometry.choice import pack_size_for
 from ..._plan.geometry.rows import Rows, RowWalk, Work, row_walk
 from ..._plan.geometry.walk import describe_broadcast
 from ..._plan.plan import Buffer
-from .row_spec import RowNormSpec
+from .spec import RowNormSpec
 
 PARAMETERS = ("gamma", "beta")
-# The numbers in RowMoments.
+# How many numbers the kernels' RowMoments holds.
 _MOMENTS = 5
 
 _Buffers = Mapping[str, Buffer | None]
 
 
 class RowNormCall(Call):
-    """For one item, whose arrays go by the kernels' names. See layout.py for their shapes."""
+    """One custom call. The arrays have the kernels' names, and the shapes of `RowLayout`."""
 
     def __init__(self, target: Target, spec: RowNormSpec, arrays: Mapping[str, jax.Array]) -> None:
         super().__init__(target, spec.real)
@@ -98,7 +98,7 @@ class RowNormCall(Call):
         return y | total | (statistics if save else {})
 
     def _row_sums(self) -> dict[str, Buffer]:
-        """The two sums that dx needs of each row, where that is cut into tiles."""
+        """Computes the two sums that dx needs for each row, if the rows are split into tiles."""
         walk, names = self._walk(Work.BACKWARD), ("slopes", "shifts")
         shape = (1, walk.tiles, self.rows.count, 1)
         partials = {name: self.scratch(f"{name}_partials", shape) for name in names}

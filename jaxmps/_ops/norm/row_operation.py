@@ -16,14 +16,17 @@ from ..._jax.sharding import sharded_like, shards_along, spec_of
 from ..._plan.plan import Buffer
 from . import row_reference as reference
 from .row_launches import PARAMETERS, RowNormCall
-from .row_reference import fused_norm
-from .row_spec import RowInputs, RowNormSpec, RowOutputs, RowStatistics
+from .spec import RowInputs, RowNormSpec, RowOutputs, RowStatistics
 
 
 @dataclasses.dataclass(frozen=True)
 class RowLayout:
-    """x's leading axes in three blocks: items, which each have their own parameters; axes along
-    which the parameters are constant; and a period, along which they vary again."""
+    """Reshapes the arrays for the kernels, by splitting x's leading axes into three blocks.
+
+    The first block counts the items, which each have their own parameters, as with a gamma of shape
+    (B, 1, D). Along the second the parameters are constant. The third is the period with which they
+    repeat, as with a gamma of shape (heads, D).
+    """
 
     shape: tuple[int, ...]
     items_end: int
@@ -47,13 +50,13 @@ class RowLayout:
         return math.prod(self.shape[: self.items_end])
 
     def _joined(self, array: jax.Array, *blocks: tuple[int, ...]) -> jax.Array:
-        """Broadcasts to the blocks, and makes each one axis. Items may still share the array."""
+        """Broadcasts to the blocks, and flattens each. What all items share is not repeated."""
         own = array.shape[: self.items_end]
         blocks = (own if math.prod(own) == 1 else self.shape[: self.items_end], *blocks)
         return jnp.broadcast_to(array, sum(blocks, ())).reshape([*map(math.prod, blocks)])
 
     def elements(self, array: jax.Array) -> jax.Array:
-        """As (items, rows, length)."""
+        """Reshapes to (items, rows, length)."""
         return array.reshape(self.items, -1, self.shape[-1])
 
     def per_row(self, array: jax.Array) -> jax.Array:
@@ -64,11 +67,11 @@ class RowLayout:
         return (1,) * (self.period_start - self.items_end) + self.shape[self.period_start : -1]
 
     def parameter(self, array: jax.Array) -> jax.Array:
-        """As (items or 1, period, length)."""
+        """Reshapes to (items or 1, period, length)."""
         return self._joined(array, self._parameter_rows, self.shape[-1:])
 
     def mask(self, array: jax.Array) -> jax.Array:
-        """As (items or 1, rows or 1, length or 1)."""
+        """Reshapes to (items or 1, rows or 1, length or 1)."""
         own = array.shape[self.items_end : -1]
         rows = own if math.prod(own) == 1 else self.shape[self.items_end : -1]
         return self._joined(array, rows, array.shape[-1:])
@@ -78,12 +81,9 @@ class RowLayout:
         return summed_to(full, shape)
 
 
-# By the names that the kernels give them.
+# Keyed by the kernels' argument names.
 _Arrays = dict[str, jax.Array]
-
-
-def _total_dtype(inputs: RowInputs) -> jnp.dtype:
-    return jax.eval_shape(reference.total_of, inputs).dtype
+_Plan = Callable[[RowNormCall], dict[str, Buffer]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +102,7 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
     def linearized(
         self, inputs: RowInputs, outputs: RowOutputs, tangents: RowInputs
     ) -> tuple[RowInputs, RowInputs]:
-        """The backward pass then keeps the total, and neither of its terms."""
+        """Takes the total as the input, so that the backward pass keeps neither x nor branch."""
         if inputs.branch is None or outputs.total is None:
             return inputs, tangents
         x = outputs.total
@@ -130,9 +130,7 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
     def with_plugin_calls(self) -> "RowNorm":
         return _PluginRowNorm(self.spec)
 
-    def _run_piece(
-        self, target: Target, arrays: _Arrays, plan: Callable[[RowNormCall], dict[str, Buffer]]
-    ) -> _Arrays:
+    def _run_piece(self, target: Target, arrays: _Arrays, plan: _Plan) -> _Arrays:
         layout = RowLayout.of(RowInputs._make(map(arrays.get, RowInputs._fields)))
         folds = dict.fromkeys(PARAMETERS, layout.parameter) | dict(mask=layout.mask)
         folds |= dict.fromkeys(RowStatistics._fields, layout.per_row)
@@ -151,10 +149,8 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
         own = {name: x for name, x in folded.items() if name not in shared}
         return {name: unfold(name, x) for name, x in (jax.vmap(run) if own else run)(own).items()}
 
-    def _run(
-        self, target: Target, arrays: _Arrays, plan: Callable[[RowNormCall], dict[str, Buffer]]
-    ) -> _Arrays:
-        """One custom call."""
+    def _run(self, target: Target, arrays: _Arrays, plan: _Plan) -> _Arrays:
+        """Makes one custom call, whose batch axes are the pieces and the items."""
         positions = arrays["x"].shape[:-1]
         pieces = Pieces.of(target, positions, tuple(map(target.piece_count, positions)), arrays)
         stacked = pieces.map(lambda target, piece: self._run_piece(target, piece, plan), arrays)
@@ -166,7 +162,7 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
     def forward(
         self, target: Target, inputs: RowInputs, save: bool
     ) -> tuple[RowOutputs, RowStatistics]:
-        dtype = _total_dtype(inputs)
+        dtype = jax.eval_shape(reference.total_of, inputs).dtype
         found = self._run(target, present(inputs._asdict()), lambda c: c.forward(dtype, save))
         outputs = RowOutputs(found["y"], found.get("total"))
         return outputs, RowStatistics._make(map(found.get, RowStatistics._fields))
@@ -189,7 +185,7 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
 
 
 class _PluginRowNorm(RowNorm):
-    """The plugin's calls take no mask. They need no statistics, so MLX seldom computes those."""
+    """Uses jax-mps's calls, unless there is a mask. MLX then skips the unused statistics."""
 
     def reference(self, inputs: RowInputs) -> tuple[RowOutputs, RowStatistics]:
         outputs, statistics = super().reference(inputs)
@@ -198,9 +194,5 @@ class _PluginRowNorm(RowNorm):
     def resume(self, inputs: RowInputs, saved: RowStatistics) -> RowOutputs:
         if inputs.mask is not None:
             return super().resume(inputs, saved)
-        spec = self.spec
-        return reference.finish(
-            spec,
-            inputs,
-            lambda x: fused_norm(x, inputs.gamma, inputs.beta, spec.centred, spec.epsilon),
-        )
+        options = inputs.gamma, inputs.beta, self.spec.centred, self.spec.epsilon
+        return reference.finish(self.spec, inputs, lambda x: reference.fused_norm(x, *options))

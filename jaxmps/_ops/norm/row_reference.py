@@ -12,10 +12,9 @@ from jax import lax
 
 from ..._backends.mps import plugin_call
 from ..._jax.workarounds import simplification_barrier
-from ..activation import activate
 from .affine import Affine, Statistics, affine, own_statistics
 from .moments import Across, StatisticAxes, measure_variance
-from .row_spec import RowInputs, RowNormSpec, RowOutputs, RowStatistics
+from .spec import RowInputs, RowNormSpec, RowOutputs, RowStatistics
 
 
 def total_of(inputs: RowInputs) -> jax.Array:
@@ -24,17 +23,14 @@ def total_of(inputs: RowInputs) -> jax.Array:
     with jax.numpy_dtype_promotion("standard"):
         exact = inputs.x + inputs.branch
     # XLA may otherwise skip a rounding that is followed by a widening.
+    if exact.dtype != jnp.bfloat16:
+        return simplification_barrier(exact)
     info = jnp.finfo(exact.dtype)
-    is_bfloat = exact.dtype == jnp.bfloat16
-    return (
-        lax.reduce_precision(exact, info.nexp, info.nmant)
-        if is_bfloat
-        else simplification_barrier(exact)
-    )
+    return lax.reduce_precision(exact, info.nexp, info.nmant)
 
 
 def measure(spec: RowNormSpec, inputs: RowInputs, across: Across = None) -> RowStatistics:
-    """Without derivatives: `normalize` adds those."""
+    """The results have no derivatives until `normalize` attaches them."""
     x, mask = lax.stop_gradient(total_of(inputs)).astype(spec.real), inputs.mask
     over = StatisticAxes((-1,), across=across)
     count = over.count(x, mask, "int32").astype(x.dtype)
@@ -47,17 +43,17 @@ def measure(spec: RowNormSpec, inputs: RowInputs, across: Across = None) -> RowS
 def finish(
     spec: RowNormSpec, inputs: RowInputs, normalized: Callable[[jax.Array], jax.Array]
 ) -> RowOutputs:
-    # Converted once for both uses, so that its gradient is rounded once.
+    # The total is converted once for both uses, so that its gradient is rounded once.
     stored = total_of(inputs)
     x = stored.astype(spec.real)
-    y = activate(spec.activation, spec.negative_slope, normalized(x)).astype(spec.dtype)
+    y = spec.activated(normalized(x))
     return RowOutputs(y, x.astype(stored.dtype) if spec.returns_total else None)
 
 
 def normalize(
     spec: RowNormSpec, inputs: RowInputs, known: RowStatistics, across: Across = None, uses: int = 0
 ) -> RowOutputs:
-    """`known` are the total's own statistics, which have served that many `uses` before."""
+    """`known` has the statistics of the total. For `uses`, see `Affine.recomputed`."""
     mean, rstd, counts = jax.tree.map(lambda of_rows: of_rows[..., None], known)
     over, mask = StatisticAxes((-1,), across=across), inputs.mask
 
@@ -70,8 +66,8 @@ def normalize(
     return finish(spec, inputs, normalized)
 
 
-# Beside rows this large epsilon is lost, and the cube of their size, which MLX's backward pass
-# divides by, still fits in float32.
+# Larger rows are scaled down to this magnitude. Epsilon is negligible beside it, and its cube,
+# which MLX's backward pass divides by, still fits in float32.
 _LARGEST = 2.0**28
 
 
@@ -96,9 +92,9 @@ _fused.defvjp(
 
 
 def _conditioned(x: jax.Array, centred: bool) -> jax.Array:
-    """Rows with the same norm, that the plugin's calls get right.
+    """Shifts and scales the rows, which leaves their normalised values as they were.
 
-    Those give zeros where a sum of squares overflows, and round the mean of a constant row.
+    jax-mps's calls give zeros if a sum of squares overflows, and round the mean of a constant row.
     A row of ordinary size that has both signs is left exactly as it is.
     """
     fixed = lax.stop_gradient(x)
@@ -111,7 +107,7 @@ def _conditioned(x: jax.Array, centred: bool) -> jax.Array:
 def fused_norm(
     x: jax.Array, gamma: jax.Array | None, beta: jax.Array | None, centred: bool, epsilon: float
 ) -> jax.Array:
-    """All are float32: the calls would sum a 16-bit parameter's gradient in its own type."""
+    """Takes float32 arrays, since the calls would sum a 16-bit parameter's gradient in 16 bits."""
 
     def is_one_row(parameter: jax.Array) -> bool:
         return parameter.size == x.shape[-1]
