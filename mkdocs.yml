@@ -14,7 +14,7 @@ nav:
   - Running:
       [backends.md, apple.md, performance.md, benchmark-results.md, troubleshooting.md, CHANGELOG.md]
   - API reference: [api/functions.md, api/layers.md, api/mps.md]
-  - Developing: [CONTRIBUTING.md, architecture.md, writing-kernels.md]
+  - Developing: [CONTRIBUTING.md, architecture.md, adding-an-operation.md, writing-kernels.md]
 
 validation:
   omitted_files: warn

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import jax
 
+from jaxmps._ops.catalog import CATALOG
+
 from .processes import Timer, in_turns
 from .results import Row
 from .steps import Model, Step, what_runs
@@ -15,7 +17,17 @@ from .sweep import sweep
 from .timing import copy_rate, jax_runner, median_milliseconds, on_gpu, seconds
 from .workloads import Workload, forward_and_backward
 
-SUITE_NAMES = ("first-call", *SUITES, "passes", "sweep", "steps", "transformers", "head", "compile")
+SUITE_NAMES = (
+    "first-call",
+    *SUITES,
+    "catalog",
+    "passes",
+    "sweep",
+    "steps",
+    "transformers",
+    "head",
+    "compile",
+)
 _WITH_TORCH = ("layers", "row-norms")
 
 
@@ -57,6 +69,37 @@ def _workload_rows(workloads: list[Workload], with_torch: bool) -> list[Row]:
 
     times = in_turns(functools.partial(_workload_timer, with_torch), workloads)
     return list(map(row, workloads, times))
+
+
+def _catalog_timer(name: str) -> Timer:
+    """Times an entry's kernels against its own reference, which XLA compiles."""
+    (entry,) = (entry for entry in CATALOG if entry.name == name)
+    sizes = dict(b=128 if on_gpu() else 16, l=128, w=64, c=64, d=4096, v=4096)
+    types = [jax.ShapeDtypeStruct(shape, "float32") for shape in entry.shapes(sizes).values()]
+
+    def call(*arrays: jax.Array, backend: str) -> jax.Array:
+        return entry(
+            backend, **dict(zip(entry.arrays, arrays, strict=True)), **entry.indices(sizes)
+        )
+
+    backends = {"jaxmps": "cuda" if on_gpu() else "cpu", "XLA": "reference"}
+    functions = {peer: functools.partial(call, backend=name) for peer, name in backends.items()}
+    arguments = types, (), jax.eval_shape(functions["XLA"], *types)
+    lowered = {peer: forward_and_backward(f).lower(*arguments) for peer, f in functions.items()}
+    programs = {peer: program.compile() for peer, program in lowered.items()}
+
+    def timer() -> Row:
+        key = jax.random.key(0)
+        arrays = jax.tree.map(lambda x: jax.random.uniform(key, x.shape, x.dtype, 0.1), arguments)
+        runners = {peer: jax_runner(program, *arrays) for peer, program in programs.items()}
+        label = Workload(name, types[0].shape).label
+        return {
+            "workload": label,
+            "ran": what_runs(lowered["jaxmps"]),
+            **median_milliseconds(runners),
+        }
+
+    return timer
 
 
 def _compared(label: str, steps: dict[str, Step]) -> Row:
@@ -147,6 +190,8 @@ def rows_of(suite: str, request: Request) -> list[Row]:
         return _pass_rows(request.only)
     if suite in ("steps", "transformers"):
         return in_turns(_step_timer, _models(suite, request.only))
+    if suite == "catalog":
+        return in_turns(_catalog_timer, [e.name for e in CATALOG if request.only in e.name])
     if suite == "compile":
         return _compile_rows(_models(suite, request.only))
     if suite == "head":

@@ -71,9 +71,10 @@ SECTIONS = {
         "These calls name no backend. In a model XLA also fuses plain JAX with its neighbours, "
         "which these figures do not show.",
     ),
-    "others-named": (
-        "Other losses and arithmetic with a named backend",
-        "These are the same calls with `cuda` or `cpu` named, so that their kernels run.",
+    "catalog": (
+        "Every kernel against its reference",
+        "Each operation runs with `cuda` or `cpu` named, so that its kernels run. Here *XLA* is "
+        "jaxmps's own `reference` backend, and the head's matmuls have the highest precision.",
     ),
     "plain": (
         "Without kernels",

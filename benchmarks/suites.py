@@ -54,11 +54,6 @@ def others(gpu: bool) -> list[Workload]:
     ]
 
 
-def others_named(gpu: bool) -> list[Workload]:
-    """The same with a backend named, so that their kernels run even where XLA is as fast."""
-    return [dataclasses.replace(w, backend="cuda" if gpu else "cpu") for w in others(gpu)]
-
-
 def small(gpu: bool) -> list[Workload]:
     shape = (8, 8, 8, 32)
     names = ["batch norm", "instance norm", "group norm", "cross entropy", "mean_squared_error"]
@@ -142,7 +137,6 @@ SUITES = {
     "row-norms": row_norms,
     "row-shapes": row_shapes,
     "others": others,
-    "others-named": others_named,
     "plain": plain,
     "small": small,
     "shapes": shapes,

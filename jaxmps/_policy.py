@@ -27,10 +27,10 @@ class Rules(NamedTuple):
     # Each item of a vmap takes a threadgroup, so this many items need this many elements each.
     many_items: int = 0
     item_elements: int = 0
-    # Instance and group norm run as layer norms for images of up to this many pixels: if each group
-    # is contiguous, and if XLA must first transpose it.
+    # Instance and group norm run as layer norms for images of up to this many pixels.
     row_pixels: int = 0
-    transposed_row_pixels: int = 0
+    unaligned_row_pixels: int = 0  # if that is no multiple of 4, which rules out wide loads
+    transposed_row_pixels: int = 0  # if XLA must first make each group contiguous
 
     # The rest is for `accelerate`, whose sites were timed in small networks, with gradients.
     # These are the least sizes that pay.
@@ -61,6 +61,7 @@ CPU_RULES = Rules(
     many_items=2**14,
     item_elements=32,
     row_pixels=512,
+    unaligned_row_pixels=1024,
     transposed_row_pixels=4,
     row_norm_elements=2**17,
     dense_norm_elements=2**17,
@@ -76,6 +77,7 @@ CUDA_RULES = Rules(
     many_items=2**10,
     item_elements=256,
     row_pixels=56,
+    unaligned_row_pixels=1024,
     transposed_row_pixels=4,
     row_norm_elements=2**18,
     dense_norm_elements=2**20,
@@ -88,7 +90,9 @@ CUDA_RULES = Rules(
 )
 # Metal works on XLA's CPU arrays, so its rival is the CPU, and the CPU's sizes hold. It must also
 # beat the CPU on the Mac at hand, at arithmetic and at a norm: see `_metal_is_faster`.
-METAL_RULES = CPU_RULES._replace(left_to_xla=frozenset(), row_pixels=0, transposed_row_pixels=0)
+METAL_RULES = CPU_RULES._replace(
+    left_to_xla=frozenset(), row_pixels=0, unaligned_row_pixels=0, transposed_row_pixels=0
+)
 # The rows for jax-mps come from counting MLX's launches. MLX fuses arithmetic but no reduction, so
 # the other kernels save launches at any size. The head is a loop, which only large logits repay.
 PLUGIN_RULES = Rules(left_to_xla=_ARITHMETIC, head_logits=2**26)
@@ -198,7 +202,9 @@ def runs_as_rows(request: Request, images: int, pixels: int, is_contiguous: bool
     """Whether an instance or group norm is faster as a layer norm."""
     if (rules := expected_rules(request)) is None or images < _FEWEST_ROW_IMAGES:
         return False
-    return pixels <= (rules.row_pixels if is_contiguous else rules.transposed_row_pixels)
+    if not is_contiguous:
+        return pixels <= rules.transposed_row_pixels
+    return pixels <= (rules.unaligned_row_pixels if pixels % 4 else rules.row_pixels)
 
 
 def fuses_shift(group_size: int) -> bool:

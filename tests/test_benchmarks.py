@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks import publish
+from benchmarks import publish, tile_model
 from benchmarks.measure import SUITE_NAMES
 from benchmarks.processes import in_turns
 from benchmarks.report import suite_table
@@ -18,6 +18,7 @@ from benchmarks.steps import Model, what_runs
 from benchmarks.sweep import sweep
 from benchmarks.transformers import Transformer, language_objective
 from benchmarks.workloads import OTHER_LOSSES, ROW_NORMS, Workload, forward_and_backward
+from jaxmps._plan.geometry.tile_choice import WEIGHTS
 
 OPERATIONS = ["batch norm", "instance norm", "group norm", "cross entropy", "divide", *OTHER_LOSSES]
 OPERATIONS += [*ROW_NORMS, "soft cross entropy"]
@@ -128,3 +129,9 @@ def test_the_manual_follows_a_new_run_without_pytorch():
 
 def test_every_suite_is_published():
     assert set(publish.SECTIONS) == set(SUITE_NAMES)
+
+
+def test_the_tile_weights_are_the_fit_to_the_saved_times():
+    passes = tile_model.read_times()
+    assert len(passes) == 2 * len(tile_model.NORMS)
+    assert tile_model.fit(passes) == pytest.approx(WEIGHTS, rel=0.01)

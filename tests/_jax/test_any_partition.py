@@ -25,7 +25,8 @@ def auto_axes_kept(name):
     """The table in docs/sharding.md."""
     if name in [*ROW_NORMS, "cosine_distance"]:
         return {BATCH, LENGTH}
-    return {BATCH} if "norm" in name or name == "divide" else set(SHAPE)
+    is_loss = "labels" in SUBJECTS[name].floats | SUBJECTS[name].fixed
+    return set(SHAPE) if is_loss else {BATCH}
 
 
 def runs_as_plain_jax(name, mesh, names):

@@ -16,7 +16,12 @@ _POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 _VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
 REQUIRED = "required"
 _ROOT = Path(__file__).parents[2]
-_FOR_CONTRIBUTORS = ("CONTRIBUTING.md", "architecture.md", "writing-kernels.md")
+_FOR_CONTRIBUTORS = (
+    "CONTRIBUTING.md",
+    "architecture.md",
+    "adding-an-operation.md",
+    "writing-kernels.md",
+)
 
 
 def _is_ours(cls):
