@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from ._backends.choice import BACKENDS
 from ._backends.host import CPU
 from ._backends.metal import METAL
-from ._backends.registry import BACKENDS
 from ._selftest import report
 
 # A plugin gets larger arrays, so that the cost of launches does not dominate the compared times.

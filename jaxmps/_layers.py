@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from ._backends.backend import REFERENCE
 from ._checks import Checker
 from ._jax.sharding import batched_like, replicated
 from ._ops.activation import Activation
@@ -30,6 +29,7 @@ from ._ops.norm.channel_api import (
 from ._ops.norm.moments import Moments
 from ._ops.norm.named_axes import Shards
 from ._ops.norm.spec import NormKeywords, RowKeywords, parse, parse_rows, shaped_as_x
+from ._policy import layer_backend
 
 _Affine = tuple[jax.Array | None, jax.Array | None]  # scale and bias
 _Axes = int | Iterable[int]
@@ -75,11 +75,6 @@ def result_type(*arrays: jax.Array | None) -> np.dtype:
 def blended(momentum: float, running: jax.Array, new: jax.Array, count: jax.Array) -> jax.Array:
     """Updates a running statistic with one batch. A channel with a count of 0 is unchanged."""
     return jnp.where(count > 0, momentum * running + (1 - momentum) * new, running)
-
-
-def backend_for(check: Checker, backend: str | None, rank: int) -> str | None:
-    """Leaves a rank-1 x to XLA. It comes from vmap, and is too little work for a kernel."""
-    return check.backend_name(backend) or (REFERENCE.name if rank == 1 else None)
 
 
 def batch_features(check: Checker, axis: _Axes, x: jax.Array) -> Folding:
@@ -181,7 +176,10 @@ class LayerCall:
         )
 
     def _keywords(self, folded: Elements, axis: int) -> NormKeywords:
-        layer, backend = self.layer, backend_for(self.check, self.layer.backend, self.given.x.ndim)
+        layer, backend = (
+            self.layer,
+            layer_backend(self.check.backend_name(self.layer.backend), self.given.x.ndim),
+        )
         arrays = folded.residual, folded.mask
         return NormKeywords(layer.epsilon, axis, layer.activation, *arrays, self.dtype, backend)
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ._backends import choice, first_use
-from ._backends.backend import ArrayTypes, Backend
+from ._backends.backend import REFERENCE, ArrayTypes, Backend
 from ._backends.choice import Request
 from ._backends.metal import METAL
 from ._backends.mps import MPS
@@ -30,7 +30,7 @@ class Rules(NamedTuple):
     # Instance and group norm run as layer norms for images of up to this many pixels.
     row_pixels: int = 0
     unaligned_row_pixels: int = 0  # if that is no multiple of 4, which rules out wide loads
-    transposed_row_pixels: int = 0  # if XLA must first make each group contiguous
+    channels_last_row_pixels: int = 0  # XLA must then transpose them, to make each group a row
 
     # The rest is for `accelerate`, whose sites were timed in small networks, with gradients.
     # These are the least sizes that pay.
@@ -59,10 +59,9 @@ _COSTLY_LOSSES = {
 CPU_RULES = Rules(
     left_to_xla=_ARITHMETIC | _CHEAP_LOSSES,
     many_items=2**14,
-    item_elements=32,
+    item_elements=128,
     row_pixels=512,
-    unaligned_row_pixels=1024,
-    transposed_row_pixels=4,
+    unaligned_row_pixels=512,
     row_norm_elements=2**17,
     dense_norm_elements=2**17,
     image_norm_elements=2**15,
@@ -78,7 +77,7 @@ CUDA_RULES = Rules(
     item_elements=256,
     row_pixels=56,
     unaligned_row_pixels=1024,
-    transposed_row_pixels=4,
+    channels_last_row_pixels=4,
     row_norm_elements=2**18,
     dense_norm_elements=2**20,
     image_norm_elements=2**20,
@@ -90,9 +89,7 @@ CUDA_RULES = Rules(
 )
 # Metal works on XLA's CPU arrays, so its rival is the CPU, and the CPU's sizes hold. It must also
 # beat the CPU on the Mac at hand, at arithmetic and at a norm: see `_metal_is_faster`.
-METAL_RULES = CPU_RULES._replace(
-    left_to_xla=frozenset(), row_pixels=0, unaligned_row_pixels=0, transposed_row_pixels=0
-)
+METAL_RULES = CPU_RULES._replace(left_to_xla=frozenset(), row_pixels=0, unaligned_row_pixels=0)
 # The rows for jax-mps come from counting MLX's launches. MLX fuses arithmetic but no reduction, so
 # the other kernels save launches at any size. The head is a loop, which only large logits repay.
 PLUGIN_RULES = Rules(left_to_xla=_ARITHMETIC, head_logits=2**26)
@@ -108,7 +105,7 @@ METAL_SIZES = (4 << 20, 16 << 20, 64 << 20)
 # Shorter slices of the classes would slow down every program that leaves its classes whole.
 FEWEST_SLICE_CLASSES = 64
 # As rows, gamma and beta grow to the size of an image, so enough images must share them.
-_FEWEST_ROW_IMAGES = 8
+_FEWEST_ROW_IMAGES = 4
 # Fusing a shift into a group norm takes a loop over the whole group for each channel.
 _LARGEST_SHIFTED_GROUP = 64
 # Under vmap, items of up to this many elements are better joined into one array.
@@ -193,22 +190,27 @@ def automatic_backend(
     return None
 
 
+def layer_backend(named: str | None, rank: int) -> str | None:
+    """A layer's rank-1 x is one example of a vmap, which is too little work for a kernel."""
+    return named or (REFERENCE.name if rank == 1 else None)
+
+
 def joins_items(shape: Sequence[int]) -> bool:
     """Whether a vmap over items of this shape should run as one larger call."""
     return _are_static(shape) and 0 < math.prod(shape) <= _LARGEST_JOINED_ITEM
 
 
-def runs_as_rows(request: Request, images: int, pixels: int, is_contiguous: bool) -> bool:
+def runs_as_rows(request: Request, images: int, pixels: int, has_planes: bool) -> bool:
     """Whether an instance or group norm is faster as a layer norm."""
     if (rules := expected_rules(request)) is None or images < _FEWEST_ROW_IMAGES:
         return False
-    if not is_contiguous:
-        return pixels <= rules.transposed_row_pixels
+    if not has_planes:
+        return pixels <= rules.channels_last_row_pixels
     return pixels <= (rules.unaligned_row_pixels if pixels % 4 else rules.row_pixels)
 
 
 def fuses_shift(group_size: int) -> bool:
-    """Whether a group norm's kernels should add its shift. See _ops/norm/shifted.py."""
+    """Whether a group norm's kernels should add its shift."""
     return group_size <= _LARGEST_SHIFTED_GROUP
 
 

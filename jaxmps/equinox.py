@@ -20,6 +20,7 @@ from ._ops.norm.channel_api import batch_norm, batch_norm_inference, group_norm
 from ._ops.norm.moments import Moments
 from ._ops.norm.row_api import layer_norm, rms_norm
 from ._ops.norm.spec import NormKeywords
+from ._policy import layer_backend
 
 with _layers.requires("equinox", __name__):
     import equinox as eqx
@@ -56,7 +57,7 @@ def _keywords(
     layer: "BatchNorm | GroupNorm", given: _layers.Elements, *promoted: jax.Array | None
 ) -> NormKeywords:
     dtype = _layers.result_type(given.x, given.residual, *promoted)
-    backend = _layers.backend_for(layer._check, layer.backend, given.x.ndim - 1)
+    backend = layer_backend(layer._check.backend_name(layer.backend), given.x.ndim - 1)
     return NormKeywords(layer.eps, 1, layer.activation, given.residual, None, dtype, backend)
 
 

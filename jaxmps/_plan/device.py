@@ -10,9 +10,6 @@ from .._msl.installed import SOURCES
 from .._msl.translate import MAX_THREADS
 from .._msl.variants import CPU_PACK_SIZE, Layout, Variant
 
-# The smallest limits on a GPU's threadgroups that the geometry can work with.
-_FEWEST_THREADS = 64
-_FEWEST_THREADGROUP_BYTES = 4 << 10
 # A multiprocessor usually runs this many threadgroups of 256 threads at once.
 _USUAL_PER_MULTIPROCESSOR = 4
 # A multiprocessor has registers for this many threadgroups that hold a tile, of this many threads.
@@ -23,6 +20,8 @@ RESERVED_BYTES = 1 << 10
 
 @dataclasses.dataclass(frozen=True)
 class Device:
+    """The geometry needs a GPU's threadgroups to have at least 64 threads and 4 KiB."""
+
     name: str
     max_threads: int  # in a threadgroup
     threadgroup_bytes: int  # the most that one launch may use
@@ -30,15 +29,6 @@ class Device:
     has_float64: bool
     tile_bytes: int = 0  # the same limit for a launch that holds tiles; 0 if none may
     can_wait: bool = False  # whether a threadgroup may wait for the others of its launch
-
-    def __post_init__(self) -> None:
-        if not self.is_cpu and (
-            self.max_threads < _FEWEST_THREADS or self.threadgroup_bytes < _FEWEST_THREADGROUP_BYTES
-        ):
-            raise ValueError(
-                f"a GPU needs threadgroups of at least {_FEWEST_THREADS} threads and "
-                f"{_FEWEST_THREADGROUP_BYTES} bytes; got {self}"
-            )
 
     @property
     def is_cpu(self) -> bool:

@@ -13,8 +13,8 @@ import numpy as np
 
 from .._backends import choice
 from .._backends.backend import REFERENCE, devices_on
+from .._backends.choice import BACKENDS
 from .._backends.mps import MPS
-from .._backends.registry import BACKENDS
 from .._policy import metal_min_bytes_setting
 from .._version import __version__
 from . import crossover

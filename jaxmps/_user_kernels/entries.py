@@ -5,7 +5,7 @@ import json
 import re
 
 from .._backends.backend import Backend, CompileError
-from .._backends.registry import BACKENDS
+from .._backends.choice import BACKENDS
 from .._msl.source import Parameter
 from .._msl.translate import Language
 from .._runtime.host_compiler import CompilerRefusal

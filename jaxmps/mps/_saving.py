@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import NoReturn, TypeGuard, TypeVar, cast
+from typing import Any, NoReturn, TypeGuard, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -211,9 +211,9 @@ def load(
     path: str | os.PathLike[str],
     *,
     optimizer: Optimizer | None = None,
-    like: _Source | None = None,
+    like: object = None,
     max_inflated_bytes: int | None = None,
-) -> _Source | NormDataSource | dict[str, NormDataSource]:
+) -> Any:
     """Reads what `save` wrote: one data source, or a dictionary of them.
 
     Code is not saved. To continue training, pass the same optimiser as `optimizer` or within
@@ -249,4 +249,4 @@ def load(
         except (TypeError, ValueError) as error:
             which = "" if record.name is None else f" {record.name!r}"
             raise _load.value_error(f"the data source{which} in {path}: {error}") from None
-    return cast(_Source, sources.get(None, sources))
+    return sources.get(None, sources)

@@ -4,7 +4,7 @@ import lone_kernels
 from harness import on
 from plans import assert_regime
 
-from jaxmps._backends.registry import BACKENDS
+from jaxmps._backends.choice import BACKENDS
 from jaxmps._msl.installed import SOURCE_OF_KERNEL
 
 # No plan gives these kernels another layout.

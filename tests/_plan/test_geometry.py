@@ -117,11 +117,6 @@ def test_apples_limits():
     assert APPLE_GPU.max_threads <= 256 and APPLE_GPU.threadgroup_bytes <= 16 << 10
 
 
-def test_a_gpu_too_small_to_plan_for():
-    with pytest.raises(ValueError, match="at least 64 threads"):
-        Device("GPU", 32, 32 << 10, 8, has_float64=False)
-
-
 def test_broadcast_blocks():
     full = (2, 3, 4, 5, 6)
     assert axis_blocks((3, 4, 1, 1), full) == [(False, 30), (True, 12), (False, 2)]

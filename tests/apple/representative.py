@@ -6,7 +6,7 @@ import jax
 from cases import SOFTMAX, check_arithmetic, check_head, check_loss, check_norm, check_row_norm
 from plans import launches_of, with_gradient
 
-from jaxmps._backends.registry import BACKENDS
+from jaxmps._backends.choice import BACKENDS
 from jaxmps._msl.installed import SOURCE_OF_KERNEL
 from jaxmps._selftest.cases import all_cases
 from jaxmps._selftest.trial import Trial, cpu_device

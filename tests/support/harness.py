@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import jaxmps
-from jaxmps._backends import registry
+from jaxmps._backends import choice
 from jaxmps._backends.host import Simulator
 from jaxmps._plan.device import APPLE_GPU, CPU, Device
 
@@ -39,8 +39,8 @@ needs_nvrtc = pytest.mark.skipif(
 def on(backend):
     """Places arrays for the backend, and gives the name that `backend=` takes."""
     changes = {"simulator": Simulator(SIMULATED[backend])} if backend in SIMULATED else {}
-    device = jax.devices(getattr(registry.BACKENDS.get(backend), "platform", "cpu"))[0]
-    with jax.default_device(device), mock.patch.dict(registry.BACKENDS, changes):
+    device = jax.devices(getattr(choice.BACKENDS.get(backend), "platform", "cpu"))[0]
+    with jax.default_device(device), mock.patch.dict(choice.BACKENDS, changes):
         yield "simulator" if changes else backend
 
 

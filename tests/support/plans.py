@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxmps._backends.backend import Backend
-from jaxmps._backends.registry import BACKENDS
+from jaxmps._backends.choice import BACKENDS
 from jaxmps._msl.installed import SOURCE_OF_KERNEL
 from jaxmps._msl.params import encode_params
 from jaxmps._plan.device import APPLE_GPU, CPU, NVIDIA_GPU

@@ -18,8 +18,14 @@ from ..._jax.arrays import is_static, required
 from ..._jax.derivatives import apply
 from ..._jax.sharding import batched_like, replicated, spec_of
 from ..activation import Activation
-from . import named_axes, shifted
-from .channel_operations import Normalize, NormalizeBatch, NormalizeImage
+from . import named_axes
+from .channel_operations import (
+    Normalize,
+    NormalizeBatch,
+    NormalizeImage,
+    NormalizeShiftedImage,
+    with_shift_added,
+)
 from .moments import Moments, reported
 from .named_axes import Shards
 from .row_operation import RowNorm
@@ -47,9 +53,8 @@ def _suits_rows(spec: NormSpec, backend: Request, inputs: NormInputs) -> bool:
     if not is_static(shape) or any(spec_of(inputs.x)[1:]):
         return False
     before, after = math.prod(shape[1:axis]), math.prod(shape[axis + 1 :])
-    is_contiguous = before == 1 or spec.group_size == shape[axis]
     has_rows = before * after * spec.group_size > 1 and inputs.x.size > 0
-    return has_rows and _policy.runs_as_rows(backend, shape[0], before * after, is_contiguous)
+    return has_rows and _policy.runs_as_rows(backend, shape[0], before * after, before == 1)
 
 
 def _normalize_as_rows(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Array:
@@ -122,10 +127,10 @@ def _image_norm(spec: NormSpec, backend: Request, inputs: NormInputs) -> jax.Arr
     if inputs.shift is not None:
         as_rows = _suits_rows(spec, backend, inputs._replace(shift=None))
         if as_rows or not _policy.fuses_shift(spec.group_size):
-            inputs = shifted.added(spec, inputs)
+            inputs = with_shift_added(spec, inputs)
     if _suits_rows(spec, backend, inputs):
         return _normalize_as_rows(spec, backend, inputs)
-    operation = NormalizeImage if inputs.shift is None else shifted.NormalizeShiftedImage
+    operation = NormalizeImage if inputs.shift is None else NormalizeShiftedImage
     one = functools.partial(apply, operation(_for_one_example(spec)), backend=backend)  # type: ignore[misc]
     return _map_examples(one, inputs)
 

@@ -183,7 +183,7 @@ class NormCall(Call):
     def measure_and_normalize(
         self, save: bool, per_image: bool
     ) -> tuple[jax.Array, Moments, ReluMask, jax.Array | None]:
-        """The last result is None unless there is a shift: see `mean_differences` in shifted.py."""
+        """The last result is None unless there is a shift: see `NormalizeShiftedImage`."""
         self._add_y(save)
         if is_shifted := "shift" in self.known:
             self.known["mean_differences"] = self._per_channel("mean_differences")

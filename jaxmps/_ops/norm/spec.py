@@ -118,7 +118,7 @@ class NormInputs(NamedTuple):
     # sqrt(variance + epsilon). If it is given, derivatives go through it and not the variance,
     # whose gradient is smaller by another such factor and can underflow.
     deviation: jax.Array | None = None
-    shift: jax.Array | None = None  # see shifted.py
+    shift: jax.Array | None = None  # see `NormalizeShiftedImage`
 
     @property
     def per_example(self) -> list[str]:

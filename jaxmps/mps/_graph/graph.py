@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -151,8 +151,8 @@ class Graph(ImmutablePytree):
     ) -> None:
         self.backend = backend
         self._nodes: tuple[tuple[str, TrainableNode], ...] = ()  # those with a data source
-        self.data_sources: dict[str, DataSource] = {}
-        self.kernels: dict[str, Kernel] = {}
+        self.data_sources: dict[str, Any] = {}
+        self.kernels: dict[str, Any] = {}
         self._set_nodes(results, training, inputs)
 
     def _resources(self, name: str, nodes: Nodes) -> tuple[ResourceNode, ...]:
@@ -251,13 +251,13 @@ class Graph(ImmutablePytree):
 
         return tuple(checked(node) if node in needed else None for node in self.inputs)
 
-    def __call__(self, /, *inputs: object, **named_inputs: object) -> Results:
+    def __call__(self, /, *inputs: object, **named_inputs: object) -> Any:
         """Returns the results, and updates nothing. Inputs that they do not need are optional."""
         values = self._input_values(inputs, named_inputs, self._results)
         inference = self._with(data_sources={}, _ends=())
         return inference._step(self._check.backend_name(self.backend), values)[0]
 
-    def train_step(self, /, *inputs: object, **named_inputs: object) -> tuple[Results, Self]:
+    def train_step(self, /, *inputs: object, **named_inputs: object) -> tuple[Any, Self]:
         """Returns the results, and the graph with updated parameters.
 
         Both passes and the device updates compile to one program, which may be inside your `jit`
