@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from ._backends.choice import BACKENDS
-from ._backends.host import CPU
+from ._backends.ffi import CPU
 from ._backends.metal import METAL
 from ._selftest import report
 

@@ -18,7 +18,7 @@ from ._checks import Checker
 from ._jax.sharding import batched_like, replicated
 from ._ops.activation import Activation
 from ._ops.axes import Folding, sorted_axes
-from ._ops.norm import row_api
+from ._ops.norm import row_norms
 from ._ops.norm.channel_api import (
     UNBOUND_ADVICE,
     batch_norm_inference,
@@ -165,9 +165,11 @@ class LayerCall:
         spec, inputs = parse_rows(check, centred, x, arrays, reduced, keywords)
         backend = check.backend(layer.backend)
         if self.axis_name is None:
-            return row_api.row_norm(spec, reduced, backend, inputs).y
+            return row_norms.row_norm(spec, reduced, backend, inputs).y
         with _explaining_index_groups(check):
-            return row_api.normalize_along(spec, reduced, backend, inputs, self.shards._asdict()).y
+            return row_norms.normalize_along(
+                spec, reduced, backend, inputs, self.shards._asdict()
+            ).y
 
     def _shape_error(self, name: str, array: jax.Array, sizes: tuple[int, ...]) -> ValueError:
         return self.check.value_error(

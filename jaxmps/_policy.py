@@ -17,6 +17,7 @@ from ._backends.backend import REFERENCE, ArrayTypes, Backend
 from ._backends.choice import Request
 from ._backends.metal import METAL
 from ._backends.mps import MPS
+from ._plan.device import is_static
 
 
 class Rules(NamedTuple):
@@ -144,15 +145,10 @@ def metal_min_bytes_setting() -> int | None:
     return int(text) if text else None
 
 
-def _are_static(sizes: Sequence[int]) -> bool:
-    """Whether no size is symbolic, as it may be under `jax.export`."""
-    return all(isinstance(size, int) for size in sizes)
-
-
 def _metal_is_faster(arrays: ArrayTypes) -> bool:
     sizes = [math.prod(array.shape) * array.dtype.itemsize for array in arrays]
     # A symbolic size may turn out small.
-    if not _are_static(sizes):
+    if not is_static(sizes):
         return False
     min_bytes, crossover = metal_min_bytes_setting(), first_use.METAL_CROSSOVER
     if min_bytes is None and max(sizes) >= METAL_SIZES[0] and choice.metal_passes(crossover):
@@ -165,7 +161,7 @@ def _kernel_pays(backend: Backend, name: str, arrays: ArrayTypes, batch_rank: in
     items = [math.prod(array.shape[:batch_rank]) for array in arrays]
     elements = [math.prod(array.shape[batch_rank:]) for array in arrays]
     has_tiny_items = (
-        _are_static(items + elements)
+        is_static(items + elements)
         and max(items) >= rules.many_items
         and max(elements) < rules.item_elements
     )
@@ -197,7 +193,7 @@ def layer_backend(named: str | None, rank: int) -> str | None:
 
 def joins_items(shape: Sequence[int]) -> bool:
     """Whether a vmap over items of this shape should run as one larger call."""
-    return _are_static(shape) and 0 < math.prod(shape) <= _LARGEST_JOINED_ITEM
+    return is_static(shape) and 0 < math.prod(shape) <= _LARGEST_JOINED_ITEM
 
 
 def runs_as_rows(request: Request, images: int, pixels: int, has_planes: bool) -> bool:

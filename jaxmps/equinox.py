@@ -18,7 +18,7 @@ from ._checks import Checker
 from ._ops.activation import Activation, plain_activation
 from ._ops.norm.channel_api import batch_norm, batch_norm_inference, group_norm
 from ._ops.norm.moments import Moments
-from ._ops.norm.row_api import layer_norm, rms_norm
+from ._ops.norm.row_norms import layer_norm, rms_norm
 from ._ops.norm.spec import NormKeywords
 from ._policy import layer_backend
 

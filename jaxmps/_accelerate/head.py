@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._jax.sharding import vary_together
-from .._ops.loss.head_api import parsed_head
+from .._ops.loss.head import parsed_head
 from .._ops.loss.head_spec import HeadInputs, Precision
 from .cross_entropy import LossSite
 from .graph import Arrays, JaxprNode, JaxprValue

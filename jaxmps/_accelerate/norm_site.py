@@ -17,7 +17,7 @@ from jax import lax
 
 from .._ops.activation import Activation
 from .._ops.norm import channel_api as norms
-from .._ops.norm import row_api as row_norms
+from .._ops.norm import row_norms as row_norms
 from .._ops.norm.moments import Moments
 from .graph import Arrays, JaxprValue
 from .sites import Operand, Property, Site, arithmetic_type, described, rearranged, reason_against

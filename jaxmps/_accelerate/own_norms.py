@@ -10,7 +10,7 @@ from .._jax.stages import Forward
 from .._ops.activation import Activation
 from .._ops.norm.channel_operations import Normalize, NormalizeBatch, NormalizeImage
 from .._ops.norm.moments import Moments
-from .._ops.norm.row_operation import RowNorm
+from .._ops.norm.row_norms import RowNorm
 from .graph import JaxprGraph, JaxprNode, JaxprValue
 from .norm_site import NormSite
 from .terms import axis_size

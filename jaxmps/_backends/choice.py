@@ -17,7 +17,7 @@ from .._runtime.native import extension
 from . import first_use
 from .backend import REFERENCE, ArrayTypes, Backend, CompileError, Reference
 from .cuda import CUDA
-from .host import CPU, SIMULATOR
+from .ffi import CPU, SIMULATOR
 from .metal import METAL
 from .mps import MPS
 

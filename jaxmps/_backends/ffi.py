@@ -6,10 +6,13 @@ from typing import ClassVar
 import jax
 
 from .._msl.installed import COMPAT, SOURCES
-from .._msl.translate import translate
+from .._msl.translate import Language, translate
+from .._plan import device
+from .._plan.device import NVIDIA_GPU
 from .._plan.plan import Plan
 from .._runtime.encoding import encode, text_records
-from .._runtime.native import extension
+from .._runtime.host_compiler import compile_library
+from .._runtime.native import HOST_KERNELS, extension, instruction_set
 from .backend import Backend, CallContext
 
 
@@ -41,3 +44,52 @@ class GpuBackend(FfiBackend):
 
     def load(self, source_id: str, text: str, purpose: str = "") -> None:
         extension.register_source(self.name, source_id, text)
+
+
+class HostBackend(FfiBackend):
+    """Runs libraries that a C++ compiler made. The built-in kernels come precompiled."""
+
+    platform = "cpu"
+    language = Language.HOST
+
+    def load(self, source_id: str, text: str, purpose: str) -> None:
+        extension.load_host_kernels(self.name, str(compile_library(text, purpose)))
+
+
+class Cpu(HostBackend):
+    name = "cpu"
+
+    def register(self) -> None:
+        super().register()
+        self.use_instruction_set(instruction_set())
+
+    def use_instruction_set(self, name: str) -> None:
+        """Every later call runs the kernels built for `name`."""
+        if name not in extension.instruction_sets():
+            raise ValueError(
+                f"jaxmps: JAXMPS_CPU_ISA is {name!r}, but this processor runs only "
+                f"{', '.join(extension.instruction_sets())}"
+            )
+        extension.load_host_kernels(self.name, str(HOST_KERNELS / f"{name}.so"))
+
+    def status(self) -> str:
+        return f"available, with {instruction_set()}"
+
+
+CPU = Cpu(device.CPU)
+
+
+class Simulator(HostBackend):
+    """Runs any device's plans thread by thread, and reports races and stray accesses."""
+
+    name = "simulator"
+    is_for_debugging = True
+
+    def register(self) -> None:
+        super().register()
+        # The first library has the kernel variants for GPU plans, and the second for CPU plans.
+        for library in "simulator", instruction_set():
+            extension.load_host_kernels(self.name, str(HOST_KERNELS / f"{library}.so"))
+
+
+SIMULATOR = Simulator(NVIDIA_GPU)

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -23,11 +23,6 @@ def required(array: jax.Array | None) -> jax.Array:
 def present(arrays: Mapping[str, _T | None]) -> dict[str, _T]:
     """Drops the entries that are None."""
     return {name: array for name, array in arrays.items() if array is not None}
-
-
-def is_static(shape: Iterable[int]) -> bool:
-    """Whether no size is symbolic, as it may be under `jax.export`."""
-    return all(isinstance(size, int) for size in shape)
 
 
 def total(terms: Sequence[jax.Array]) -> jax.Array:

@@ -15,9 +15,9 @@ from jax.typing import DTypeLike
 
 from .._backends.backend import CallContext
 from .._plan.builder import PlanBuilder
-from .._plan.device import Setting
+from .._plan.device import Setting, is_static
 from .._plan.plan import Buffer, Plan
-from .arrays import Pytree, is_static
+from .arrays import Pytree
 from .operation import Target
 from .primitive import (
     Lowered,

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._backends.backend import Backend
-from .._plan.device import TYPICAL_BATCH
-from .arrays import Pytree, Tree, is_static, present
+from .._plan.device import TYPICAL_BATCH, is_static
+from .arrays import Pytree, Tree, present
 from .partition import Partition, Split
 from .sharding import Names, spec_of
 

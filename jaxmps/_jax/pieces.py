@@ -16,7 +16,8 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from .arrays import Pytree, Tree, is_static, summed_to
+from .._plan.device import is_static
+from .arrays import Pytree, Tree, summed_to
 from .operation import Target, require_static
 from .primitive import map_items
 from .sharding import Typed

@@ -5,7 +5,6 @@ NaN. Here zero times anything is zero, in derivatives of every order and in both
 """
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -84,16 +83,6 @@ def with_derivatives(formula: Callable[..., Sequence[ArrayLike]], *args: jax.Arr
     return _chain(functools.partial(part, 0), derivative, args)
 
 
-def with_slopes(
-    function: Callable[..., jax.Array], slopes: Sequence[float], *args: jax.Array
-) -> jax.Array:
-    """Applies an elementwise function whose derivatives are finite constants other than 0.
-
-    Plain multiplication is then safe, and XLA can reduce a cotangent without storing a product.
-    """
-    return _chain(function, lambda index, *_: slopes[index], args, operator.mul)
-
-
 def pointwise(function: Callable[..., jax.Array], *args: jax.Array) -> jax.Array:
     """Applies an elementwise function, whose derivatives JAX works out."""
 
@@ -113,7 +102,6 @@ def _chain(
     function: Callable[..., jax.Array],
     derivative: Callable[..., ArrayLike],
     args: Sequence[jax.Array],
-    multiply: Callable[[jax.Array, ArrayLike], jax.Array] = product_or_zero,
 ) -> jax.Array:
     """Applies the function, with `derivative(i, *args)` as its i-th partial derivative."""
     differentiable = jax.custom_jvp(lambda *args: function(*args))
@@ -123,7 +111,7 @@ def _chain(
         primals: Sequence[jax.Array], tangents: Sequence[jax.Array | SymbolicZero]
     ) -> tuple[jax.Array, jax.Array]:
         terms = [
-            multiply(tangent, derivative(index, *primals))
+            product_or_zero(tangent, derivative(index, *primals))
             for index, tangent in enumerate(tangents)
             if not isinstance(tangent, SymbolicZero)
         ]

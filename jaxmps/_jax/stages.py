@@ -17,7 +17,7 @@ from jax.tree_util import PyTreeDef
 
 from .._backends.backend import Backend
 from .._backends.choice import Request, check_named, lower_on_backend, uses_plugin_norms
-from .._backends.host import CPU
+from .._backends.ffi import CPU
 from .._backends.mps import MPS
 from .._policy import automatic_backend
 from .arrays import Pytree, Tree

@@ -17,7 +17,8 @@ from .._jax.arrays import present
 from .._jax.derivatives import apply
 from .._jax.operation import Gradients, Operation, Target
 from .._jax.partition import Partition, Split
-from .._jax.pointwise import with_derivatives, with_slopes
+from .._jax.pointwise import with_derivatives
+from .._jax.primitive import broadcast_together
 from .._jax.sharding import names_in, spec_of, without
 from .._jax.workarounds import simplification_barrier
 from .elementwise import Formula, Operands, Result, evaluate
@@ -107,7 +108,8 @@ def _reference(spec: ArithmeticSpec, inputs: ArithmeticInputs) -> jax.Array:
         are_safe = True, True
     formula = functools.partial(_formula, spec, are_safe)
     if spec.slopes and all(spec.slopes):
-        return with_slopes(lambda a, b: formula(a, b)[0], spec.slopes, a, b).astype(spec.dtype)
+        # No derivative is 0, infinite or NaN, so JAX's own rules are safe.
+        return formula(*broadcast_together(a, b))[0].astype(spec.dtype)
     return with_derivatives(formula, a, b).astype(spec.dtype)
 
 

@@ -14,10 +14,10 @@ import numpy as np
 
 from .arithmetic import add, divide, multiply, subtract
 from .loss.api import cross_entropy, loss
-from .loss.head_api import linear_cross_entropy
+from .loss.head import linear_cross_entropy
 from .loss.spec import KINDS
 from .norm.channel_api import batch_norm, batch_norm_inference, group_norm, instance_norm
-from .norm.row_api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from .norm.row_norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 
 # A size for each letter that may name an axis: the batch b, a length or height l, an image's width
 # w and its channels c, which are even in number, a token's features d, and a vocabulary v.

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -126,3 +127,8 @@ class Setting:
         if self.device.is_cpu:
             return Variant(real, CPU_PACK_SIZE, Layout.SOLO)
         return Variant(real, min(pack_size, 4) if real == "double" else pack_size, layout)
+
+
+def is_static(shape: Iterable[int]) -> bool:
+    """Whether no size is symbolic, as it may be under `jax.export`."""
+    return all(isinstance(size, int) for size in shape)

@@ -15,7 +15,7 @@ from .._ops.catalog import CATALOG, Entry, Sizes
 from .._ops.loss.api import cross_entropy, loss
 from .._ops.loss.spec import SOFTMAX
 from .._ops.norm.channel_api import batch_norm, instance_norm, shifted_group_norm
-from .._ops.norm.row_api import rms_norm
+from .._ops.norm.row_norms import rms_norm
 
 UsualFormula = Callable[..., jax.Array]
 

@@ -8,7 +8,7 @@ from .._backends import first_use
 from .._backends.backend import REFERENCE, Backend, CompileError
 from .._backends.metal import METAL
 from .._backends.mps import MPS
-from .._ops.norm.row_api import layer_norm, rms_norm
+from .._ops.norm.row_norms import layer_norm, rms_norm
 from .._ops.norm.row_reference import fused_norm
 from . import crossover
 from .cases import Case, first_use_cases

@@ -6,7 +6,7 @@ import pytest
 from harness import assert_close, normal, on, run, wide
 
 from jaxmps._backends.choice import BACKENDS
-from jaxmps._backends.host import SIMULATOR
+from jaxmps._backends.ffi import SIMULATOR
 from jaxmps._jax.call import Call
 from jaxmps._jax.operation import Target
 from jaxmps._ops.elementwise import Formula, Operands, launch_formula

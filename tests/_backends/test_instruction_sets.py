@@ -6,7 +6,7 @@ from cases import SOFTMAX, check_arithmetic, check_loss, check_norm
 from harness import on, run
 
 import jaxmps
-from jaxmps._backends.host import CPU
+from jaxmps._backends.ffi import CPU
 from jaxmps._runtime import native
 
 CASES = {

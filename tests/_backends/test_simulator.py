@@ -10,7 +10,7 @@ from apple.representative import CASES
 from cases import SOFTMAX, check_loss, check_norm
 
 import jaxmps
-from jaxmps._backends.host import SIMULATOR
+from jaxmps._backends.ffi import SIMULATOR
 from jaxmps._jax.call import Call
 from jaxmps._jax.operation import Target
 from jaxmps._user_kernels.call import add_launch

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from apple.tools import HERE, ROOT, RUNTIME, cross_build, run
-from jaxmps._backends.host import CPU
+from jaxmps._backends.ffi import CPU
 from jaxmps._jax import call
 from jaxmps._runtime.encoding import encode
 

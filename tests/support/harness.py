@@ -15,7 +15,7 @@ import pytest
 
 import jaxmps
 from jaxmps._backends import choice
-from jaxmps._backends.host import Simulator
+from jaxmps._backends.ffi import Simulator
 from jaxmps._plan.device import APPLE_GPU, CPU, Device
 
 BACKENDS = os.environ.get("JAXMPS_TEST_BACKENDS", ",".join(jaxmps.backends())).split(",")

@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..._jax.arrays import is_static, present, required
+from ..._jax.arrays import present, required
 from ..._jax.operation import Target, require_static
 from ..._jax.pieces import Pieces
 from ..._jax.sharding import vary_together
 from ..._jax.workarounds import keep_whole
+from ..._plan.device import is_static
 from . import reference
+from .api import ClassLoss
 from .head_spec import ROW_ALIGNMENT, Blocks, HeadInputs, HeadRows, HeadSpec
 from .launches import ClassLossCall
-from .operation import ClassLoss
 from .spec import LossOutputs, Outputs, Statistics
 
 # A GPU's wide loads and matrix units need the number of classes to be a multiple of the first. If

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._jax.arrays import is_static, summed_to
+from ..._jax.arrays import summed_to
 from ..._jax.call import Call
 from ..._jax.operation import Target
 from ..._jax.pieces import Pieces, up_to_last_cut
@@ -17,7 +17,7 @@ from ..._msl.params import Fields
 from ..._msl.variants import Layout
 from ..._plan.builder import dtype_option
 from ..._plan.common_launches import launch_sums
-from ..._plan.device import REDUCED_REALS
+from ..._plan.device import REDUCED_REALS, is_static
 from ..._plan.geometry.choice import pack_size_for
 from ..._plan.geometry.classes import ClassGeometry, Regime
 from ..._plan.geometry.walk import Extent, Walk, describe_broadcast

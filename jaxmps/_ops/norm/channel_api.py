@@ -14,9 +14,10 @@ from jax.typing import ArrayLike, DTypeLike
 from ... import _policy
 from ..._backends.choice import Request
 from ..._checks import Checker
-from ..._jax.arrays import is_static, required
+from ..._jax.arrays import required
 from ..._jax.derivatives import apply
 from ..._jax.sharding import batched_like, replicated, spec_of
+from ..._plan.device import is_static
 from ..activation import Activation
 from . import named_axes
 from .channel_operations import (
@@ -28,7 +29,7 @@ from .channel_operations import (
 )
 from .moments import Moments, reported
 from .named_axes import Shards
-from .row_operation import RowNorm
+from .row_norms import RowNorm
 from .spec import (
     NormInputs,
     NormKeywords,
