@@ -24,7 +24,7 @@ import scipy.optimize
 
 import jaxmps
 from jaxmps._plan.device import NVIDIA_GPU, Setting
-from jaxmps._plan.geometry import tile_choice
+from jaxmps._plan.geometry import tiles
 from jaxmps._plan.geometry.tiles import Load, Tiling, tilings
 from jaxmps._plan.geometry.walk import Extent
 
@@ -127,7 +127,7 @@ def _pass_timer(task: tuple[Norm, bool]) -> Timer:
     setting, extent, pack_size, load = spy.call_args.args
     ranked = sorted(
         tilings(setting, extent, pack_size, load),
-        key=lambda tiling: tile_choice.predicted_time(tile_choice.tiled_features(tiling)),
+        key=lambda tiling: tiles.predicted_time(tiles.tiled_features(tiling)),
     )
     rest = ranked[_FAVOURITES : 5 * _FAVOURITES]
     chosen = [None, *ranked[:_FAVOURITES], *random.Random(0).sample(rest, min(_OTHERS, len(rest)))]
@@ -177,8 +177,8 @@ def read_times() -> list[Measured]:
         )
         load = Load(tuple(row["load"][0]), *row["load"][1:])
         possible = tilings(setting, extent, row["pack_size"], load)
-        features = {_key(tiling): tile_choice.tiled_features(tiling) for tiling in possible}
-        features["split"] = tile_choice.split_features(setting, extent, load)
+        features = {_key(tiling): tiles.tiled_features(tiling) for tiling in possible}
+        features["split"] = tiles.split_features(setting, extent, load)
         unit = (
             1e6 * math.prod(extent) * setting.items * load.moved_bytes / machine["bytes_per_second"]
         )
@@ -206,8 +206,7 @@ def fit(passes: list[Measured]) -> dict[str, float]:
 def regrets(passes: list[Measured], weights: Mapping[str, float]) -> np.ndarray:
     """For each pass, the time of the model's choice over that of the best option that was timed."""
     choices = (
-        np.argmin([tile_choice.predicted_time(row, weights) for row in one.features])
-        for one in passes
+        np.argmin([tiles.predicted_time(row, weights) for row in one.features]) for one in passes
     )
     return np.array(
         [one.times[i] / one.times.min() for one, i in zip(passes, choices, strict=True)]
@@ -221,7 +220,7 @@ def main() -> None:
         return measure()
     passes = read_times()
     weights = fit(passes)
-    tile_choice.WEIGHTS_FILE.write_text(json.dumps(weights, indent=1) + "\n")
+    tiles.WEIGHTS_FILE.write_text(json.dumps(weights, indent=1) + "\n")
     left_out = [regrets([one], fit(passes[:i] + passes[i + 1 :])) for i, one in enumerate(passes)]
     for title, found in [
         ("fitted", regrets(passes, weights)),

@@ -29,7 +29,7 @@ from ._ops.norm.row_norms import add_layer_norm as add_layer_norm
 from ._ops.norm.row_norms import add_rms_norm as add_rms_norm
 from ._ops.norm.row_norms import layer_norm as layer_norm
 from ._ops.norm.row_norms import rms_norm as rms_norm
-from ._selftest import known_answers as _known_answers
+from ._selftest import apple_checks as _apple_checks
 from ._user_kernels.api import metal_kernel as metal_kernel
 from ._version import __version__ as __version__
 
@@ -40,9 +40,9 @@ from ._ops.activation import Activation as Activation
 from ._user_kernels.api import MetalKernel as MetalKernel
 
 _pickling.register(__name__)
-_known_answers.install_plugin_checks()
+_apple_checks.install_plugin_checks()
 if sys.platform == "darwin":
-    _known_answers.install_metal_checks()
+    _apple_checks.install_metal_checks()
 
 if typing.TYPE_CHECKING:
     from . import equinox as equinox

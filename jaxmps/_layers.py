@@ -178,11 +178,8 @@ class LayerCall:
         )
 
     def _keywords(self, folded: Elements, axis: int) -> NormKeywords:
-        layer, backend = (
-            self.layer,
-            layer_backend(self.check.backend_name(self.layer.backend), self.given.x.ndim),
-        )
-        arrays = folded.residual, folded.mask
+        layer, arrays = self.layer, (folded.residual, folded.mask)
+        backend = layer_backend(self.check.backend_name(layer.backend), self.given.x.ndim)
         return NormKeywords(layer.epsilon, axis, layer.activation, *arrays, self.dtype, backend)
 
     def _vectors(self, features: Folding, **statistics: jax.Array) -> _Affine:

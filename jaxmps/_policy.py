@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ._backends import choice, first_use
 from ._backends.backend import REFERENCE, ArrayTypes, Backend
 from ._backends.choice import Request
-from ._backends.metal import METAL
+from ._backends.ffi import METAL
 from ._backends.mps import MPS
 from ._plan.device import is_static
 

@@ -18,7 +18,7 @@ from benchmarks.steps import Model, what_runs
 from benchmarks.sweep import sweep
 from benchmarks.transformers import Transformer, language_objective
 from benchmarks.workloads import OTHER_LOSSES, ROW_NORMS, Workload, forward_and_backward
-from jaxmps._plan.geometry.tile_choice import WEIGHTS
+from jaxmps._plan.geometry.tiles import WEIGHTS
 
 OPERATIONS = ["batch norm", "instance norm", "group norm", "cross entropy", "divide", *OTHER_LOSSES]
 OPERATIONS += [*ROW_NORMS, "soft cross entropy"]

@@ -76,13 +76,13 @@ def test_imports_run_one_way():
 @pytest.mark.parametrize(
     ("code", "part"),
     [
-        ("def late():\n from .._selftest import report", "_selftest"),
+        ("def late():\n from .._selftest import cases", "_selftest"),
         ("import jaxmps._jax.call", "_jax"),
         ("from .. import loss", "__init__"),
     ],
 )
 def test_a_seeded_upward_import_is_found(code, part):
-    assert upward_imports("_backends.metal", ast.parse(code)) == {part}
+    assert upward_imports("_backends.cuda", ast.parse(code)) == {part}
 
 
 def test_no_files_form_a_cycle():

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from .._jax.sharding import vary_together
 from .._ops.loss.head import parsed_head
-from .._ops.loss.head_spec import HeadInputs, Precision
+from .._ops.loss.spec import HeadInputs, Precision
 from .cross_entropy import LossSite
 from .graph import Arrays, JaxprNode, JaxprValue
 from .patterns import Match, either, label, matches

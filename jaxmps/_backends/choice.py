@@ -17,8 +17,7 @@ from .._runtime.native import extension
 from . import first_use
 from .backend import REFERENCE, ArrayTypes, Backend, CompileError, Reference
 from .cuda import CUDA
-from .ffi import CPU, SIMULATOR
-from .metal import METAL
+from .ffi import CPU, METAL, SIMULATOR
 from .mps import MPS
 
 BACKENDS: dict[str, Backend] = {b.name: b for b in (CPU, SIMULATOR, METAL, MPS, CUDA)}

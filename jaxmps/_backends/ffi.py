@@ -1,5 +1,6 @@
-"""The backends in our native extension, which run a whole plan in one FFI call."""
+"""The backends in our native extension, which run a whole plan in one FFI call. See cuda.py too."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -8,12 +9,12 @@ import jax
 from .._msl.installed import COMPAT, SOURCES
 from .._msl.translate import Language, translate
 from .._plan import device
-from .._plan.device import NVIDIA_GPU
+from .._plan.device import APPLE_GPU, NVIDIA_GPU
 from .._plan.plan import Plan
 from .._runtime.encoding import encode, text_records
 from .._runtime.host_compiler import compile_library
 from .._runtime.native import HOST_KERNELS, extension, instruction_set
-from .backend import Backend, CallContext
+from .backend import ArrayTypes, Backend, CallContext, CompileError
 
 
 class FfiBackend(Backend):
@@ -93,3 +94,43 @@ class Simulator(HostBackend):
 
 
 SIMULATOR = Simulator(NVIDIA_GPU)
+
+
+def compile_plan(text: str) -> None:
+    try:
+        extension.prepare_metal(text)
+    except RuntimeError as error:
+        raise CompileError(str(error)) from None
+
+
+class Metal(GpuBackend):
+    """Kernels compiled by Metal, and run on an Apple GPU over XLA's CPU arrays."""
+
+    name = "metal"
+    platform = "cpu"
+    language = Language.METAL
+
+    def gpu(self) -> tuple[str, int]:
+        """The GPU's name and its largest buffer size in bytes. Raises an error without a GPU."""
+        return extension.open_metal_gpu()
+
+    def problem(self, arrays: ArrayTypes = ()) -> str | None:
+        try:
+            self.gpu()
+        except RuntimeError as error:
+            return str(error)
+        return self.dtype_problem(arrays)
+
+    def status(self) -> str:
+        return "{}, for arrays of up to {} bytes".format(*self.gpu())
+
+    def prepare(self, plan: Plan) -> None:
+        compile_plan(encode(plan))
+
+    def emit(self, plan: Plan, operands: Sequence[jax.Array], call: CallContext) -> list[jax.Array]:
+        # MSL forbids a kernel's buffers to overlap, so every result gets its own memory.
+        unaliased = tuple(dataclasses.replace(buffer, aliases=None) for buffer in plan.buffers)
+        return super().emit(Plan(unaliased, plan.launches), operands, call)
+
+
+METAL = Metal(APPLE_GPU)

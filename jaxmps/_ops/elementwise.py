@@ -11,8 +11,7 @@ from .._jax.call import Call
 from .._jax.operation import Target
 from .._jax.pieces import Pieces, up_to_last_cut
 from .._msl.params import Value
-from .._plan.builder import PlanBuilder, dtype_option
-from .._plan.common_launches import launch_sums
+from .._plan.builder import PlanBuilder, dtype_option, launch_sums
 from .._plan.geometry.choice import choose_walk, pack_size_for
 from .._plan.geometry.walk import Extent, Purpose, axis_blocks, describe_broadcast, summing_extent
 from .._plan.plan import Buffer

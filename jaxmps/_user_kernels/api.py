@@ -11,8 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from . import arguments
 from .arguments import check
 from .call import KernelCall
-from .definition import Definition, Input, Output
-from .source import source_of
+from .source import Definition, Input, Output, source_of
 
 # MLX passes an array with fewer elements than this in the constant address space.
 _CONSTANT_SPACE_LIMIT = 8

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._checks import Checker, as_array, would_wrap
-from .definition import ELEMENT_TYPES, Size, TemplateArgument
-from .source import ATTRIBUTES
+from .source import ATTRIBUTES, ELEMENT_TYPES, Size, TemplateArgument
 
 check = Checker("metal_kernel")
 

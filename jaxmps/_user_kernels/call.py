@@ -19,13 +19,11 @@ from .._jax.operation import Target
 from .._jax.primitive import Lowered, new_primitive, operand_types, result_type
 from .._jax.workarounds import show_to_checkify
 from .._msl.params import Value
-from .._plan.builder import PlanBuilder
-from .._plan.common_launches import add_fill
+from .._plan.builder import PlanBuilder, add_fill
 from .._plan.device import ceil_div
 from .._plan.plan import Buffer, Grid, UserKernel
-from .definition import Definition, Size
 from .entries import compile_error, load
-from .source import VARIANT, source_of
+from .source import VARIANT, Definition, Size, source_of
 
 # What one thread of an unknown kernel is taken to cost, in elements visited.
 _COST_PER_THREAD = 16

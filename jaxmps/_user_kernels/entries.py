@@ -10,9 +10,8 @@ from .._msl.source import Parameter
 from .._msl.translate import Language
 from .._runtime.host_compiler import CompilerRefusal
 from .._runtime.native import extension
-from .definition import Definition
 from .dialect import user_text_to_cxx
-from .source import FAST_MATH, PARAMS, VARIANT, UserSource, library_text, source_of
+from .source import FAST_MATH, PARAMS, VARIANT, Definition, UserSource, library_text, source_of
 
 # The runtime defines these macros before the source, where they could clash with a user's names.
 _UNDEFINE = "".join(f"#undef {name}\n" for name in [*VARIANT.macros, "THREADS_BOUND"])

@@ -11,8 +11,8 @@ from jaxmps._jax.call import Call
 from jaxmps._jax.operation import Target
 from jaxmps._ops.elementwise import Formula, Operands, launch_formula
 from jaxmps._user_kernels.call import add_launch
-from jaxmps._user_kernels.definition import Definition, Input, Output
 from jaxmps._user_kernels.entries import load
+from jaxmps._user_kernels.source import Definition, Input, Output
 
 
 def scale_in_place(backend):

@@ -14,8 +14,8 @@ from jaxmps._backends.ffi import SIMULATOR
 from jaxmps._jax.call import Call
 from jaxmps._jax.operation import Target
 from jaxmps._user_kernels.call import add_launch
-from jaxmps._user_kernels.definition import Definition, Input, Output
 from jaxmps._user_kernels.entries import load
+from jaxmps._user_kernels.source import Definition, Input, Output
 
 X = np.arange(70, dtype=np.float32) ** 2
 

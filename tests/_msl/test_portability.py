@@ -1,14 +1,34 @@
-"""The build refuses a built-in kernel that would mean something else outside Metal."""
+"""No built-in kernel may have MSL that would mean something else outside Metal."""
 
-import subprocess
-import sys
-from pathlib import Path
+import re
 
 import pytest
 
-from jaxmps._msl import generate
 from jaxmps._msl.installed import SOURCES
 from jaxmps._msl.source import Source
+
+_TYPE = r"(?:[\w\s:]|<[^;<>]*(?:<[^;<>]*>[^;<>]*)*>)*"
+_THREADGROUP_VARIABLE = re.compile(rf"\bthreadgroup\s(?!{_TYPE}[*&])")
+_LITERAL = r"(?:\d+\.\d*|\.\d+)(?:e[-+]?\d+)?|\d+e[-+]?\d+|0x[\da-f.]+p[-+]?\d+"
+_BARE_LITERAL = re.compile(rf"(?<![\w.])(?:{_LITERAL})(?![\w.])", re.IGNORECASE)
+_CONVERTED_LITERAL = re.compile(rf"\b(?:real|float)\(-?({_LITERAL})\)", re.IGNORECASE)
+
+
+def portability_errors(source: Source) -> list[str]:
+    """Finds MSL that would compile on every backend but mean something else outside Metal."""
+    found = {
+        match.start(): "a threadgroup variable would be private to each thread outside Metal. Take "
+        "`threadgroup real* memory [[threadgroup(0)]]`, and give its size in the launch."
+        for match in _THREADGROUP_VARIABLE.finditer(source.text)
+    }
+    converted = {match.start(1) for match in _CONVERTED_LITERAL.finditer(source.text)}
+    found |= {
+        match.start(): f"{match[0]} is a float in Metal and a double elsewhere. Write "
+        f"real({match[0]}), or give it the suffix f."
+        for match in _BARE_LITERAL.finditer(source.text)
+        if match.start() not in converted
+    }
+    return ["{}:{}: {}".format(*source.place_of(start), found[start]) for start in sorted(found)]
 
 
 def source_with(folder, line):
@@ -33,7 +53,7 @@ def source_with(folder, line):
     ],
 )
 def test_refused(tmp_path, line, complaint):
-    (problem,) = generate.portability_errors(source_with(tmp_path, line))
+    (problem,) = portability_errors(source_with(tmp_path, line))
     assert problem.startswith(f"helper.h:2: {complaint}")
 
 
@@ -46,16 +66,9 @@ def test_refused(tmp_path, line, complaint):
     ],
 )
 def test_accepted(tmp_path, line):
-    assert generate.portability_errors(source_with(tmp_path, line)) == []
+    assert portability_errors(source_with(tmp_path, line)) == []
 
 
 def test_the_built_in_kernels_are_accepted():
-    assert SOURCES and not any(map(generate.portability_errors, SOURCES))
-
-
-def test_the_build_stops(tmp_path):
-    source_with(tmp_path, "threadgroup float a[4];")
-    command = [sys.executable, "-B", "-m", "_msl.generate", "cpu", tmp_path, tmp_path / "out"]
-    package = Path(generate.__file__).parents[1]
-    result = subprocess.run(command, cwd=package, capture_output=True, text=True)
-    assert result.returncode == 1 and result.stderr.startswith("helper.h:2: a threadgroup variable")
+    assert SOURCES
+    assert [error for source in SOURCES for error in portability_errors(source)] == []

@@ -22,8 +22,7 @@ from plans import assert_regime, launches_of, with_gradient
 import jaxmps
 from jaxmps._backends.cuda import Cuda
 from jaxmps._plan.device import ANY_NVIDIA_GPU, APPLE_GPU, NVIDIA_GPU, Setting, nvidia_gpu
-from jaxmps._plan.geometry.tile_choice import choose_tiling
-from jaxmps._plan.geometry.tiles import Load, tilings
+from jaxmps._plan.geometry.tiles import Load, choose_tiling, tilings
 from jaxmps._plan.geometry.walk import Extent
 
 needs_cuda = pytest.mark.skipif("cuda" not in BACKENDS, reason="needs an NVIDIA GPU")

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from jaxmps._ops.elementwise import Formula, Operands, launch_formula
-from jaxmps._plan.builder import PlanBuilder
-from jaxmps._plan.common_launches import launch_sums
+from jaxmps._plan.builder import PlanBuilder, launch_sums
 from jaxmps._plan.device import APPLE_GPU, Setting
 from jaxmps._plan.plan import Grid
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxmps._msl.variants import VARIANTS, Layout
-from jaxmps._plan.common_launches import gather
+from jaxmps._plan.builder import gather
 from jaxmps._plan.device import APPLE_GPU, NVIDIA_GPU, REDUCED_REALS, Device, Setting
 from jaxmps._plan.geometry.choice import choose_walk, whole_plane_walk
 from jaxmps._plan.geometry.classes import ClassGeometry

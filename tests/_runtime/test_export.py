@@ -87,7 +87,7 @@ def test_an_export_runs_after_the_kernels_have_changed(kernel_backend, rng, monk
     function = jax.jit(functools.partial(subject.value_and_gradients, backend=kernel_backend))
     platforms = ["cuda" if kernel_backend == "cuda" else "cpu"]
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("jaxmps._backends.metal.compile_plan", lambda plan: None)
+        earlier_release.setattr("jaxmps._backends.ffi.compile_plan", lambda plan: None)
         for source in SOURCES:
             earlier_release.setattr(source, "id", f"{source.name}-earlier")
         jax.clear_caches()

@@ -4,8 +4,8 @@ import pytest
 from apple.mock_metal import MockMetal, install
 from jaxmps import _policy
 from jaxmps._backends import choice, first_use
-from jaxmps._selftest import known_answers
-from jaxmps._selftest.known_answers import install_metal_checks
+from jaxmps._selftest import apple_checks
+from jaxmps._selftest.apple_checks import install_metal_checks
 
 
 @pytest.fixture
@@ -36,5 +36,5 @@ def mac(mock_metal, monkeypatch, tmp_path):
 @pytest.fixture
 def trusted(mac, monkeypatch):
     """A `mac` that skips the first-use check."""
-    monkeypatch.setattr(known_answers, "check_known_answers", lambda backend, cases: None)
+    monkeypatch.setattr(apple_checks, "check_known_answers", lambda backend, cases: None)
     return mac

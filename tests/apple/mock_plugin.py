@@ -22,7 +22,7 @@ from jaxmps._backends import choice, mps
 from jaxmps._msl.installed import COMPAT, SOURCE_OF_KERNEL
 from jaxmps._msl.translate import Language, translate
 from jaxmps._runtime.native import extension
-from jaxmps._selftest.known_answers import install_plugin_checks
+from jaxmps._selftest.apple_checks import install_plugin_checks
 
 KERNEL_CALL = "mps.metal_kernel_jit"
 _KEYS = {"name", "source", "header", "input_names", "output_names", "grid", "threadgroup"}

@@ -8,8 +8,7 @@ from plans import launches_of, with_gradient
 
 from jaxmps._backends.choice import BACKENDS
 from jaxmps._msl.installed import SOURCE_OF_KERNEL
-from jaxmps._selftest.cases import all_cases
-from jaxmps._selftest.trial import Trial, cpu_device
+from jaxmps._selftest.cases import Trial, all_cases, cpu_device
 
 # Kernels that no operation launches, except on an NVIDIA GPU.
 _NOT_LAUNCHED = {"fill", "norm_tiles", "norm_tiles_backward"}

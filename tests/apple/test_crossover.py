@@ -14,8 +14,8 @@ from harness import custom_calls_in
 import jaxmps
 from jaxmps._backends.backend import CompileError
 from jaxmps._policy import METAL_SIZES
-from jaxmps._selftest import crossover, trial
-from jaxmps._selftest.known_answers import install_metal_checks
+from jaxmps._selftest import apple_checks, cases
+from jaxmps._selftest.apple_checks import install_metal_checks
 
 SLOW, FAST = 0.05, 0.001  # seconds for a wait, where any call on the CPU takes 0.02
 
@@ -30,9 +30,9 @@ def timed(trusted, monkeypatch):
         trusted.seconds_waited = 0
         return clock.now
 
-    for module in (trial, crossover):
+    for module in (cases, apple_checks):
         monkeypatch.setattr(module, "time", types.SimpleNamespace(perf_counter=perf_counter))
-    monkeypatch.setattr(crossover, "_SECONDS_PER_TIMING", FAST / 2)
+    monkeypatch.setattr(apple_checks, "_SECONDS_PER_TIMING", FAST / 2)
     monkeypatch.delenv("JAXMPS_METAL_MIN_BYTES", raising=False)
     trusted.seconds_per_wait = FAST
     return trusted
@@ -66,28 +66,28 @@ def test_smaller_arrays_than_were_measured_never_open_the_gpu(timed):
 @pytest.mark.parametrize(("setting", "backend"), [("16384", "metal"), ("16385", "cpu")])
 def test_the_setting_replaces_the_measurement(timed, monkeypatch, setting, backend):
     monkeypatch.setenv("JAXMPS_METAL_MIN_BYTES", setting)
-    assert chosen() == backend and not crossover.saved_path().exists()
+    assert chosen() == backend and not apple_checks.crossover_path().exists()
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"min_bytes": 1, "timings": []}', "\udcff"])
 def test_a_damaged_file_is_measured_again(timed, content):
     timed.seconds_per_wait = SLOW
-    crossover.saved_path().write_text(content, errors="surrogateescape")
+    apple_checks.crossover_path().write_text(content, errors="surrogateescape")
     assert chosen() == "cpu"
-    assert json.loads(crossover.saved_path().read_text())["timings"]
+    assert json.loads(apple_checks.crossover_path().read_text())["timings"]
 
 
 def test_a_run_under_the_validators_does_not_decide_for_others(timed, monkeypatch):
-    usual = crossover.saved_path()
+    usual = apple_checks.crossover_path()
     monkeypatch.setenv("MTL_SHADER_VALIDATION", "1")
-    assert crossover.saved_path() != usual
+    assert apple_checks.crossover_path() != usual
 
 
 def test_a_gpu_that_fails_while_measured_is_not_chosen_and_nothing_is_saved(timed):
     timed.gpu_error = "Page fault"
     with pytest.warns(RuntimeWarning, match="using the cpu backend from now on.*Page fault"):
         assert chosen() == "cpu"
-    assert not crossover.saved_path().exists()
+    assert not apple_checks.crossover_path().exists()
 
 
 SMALL, MEDIUM, LARGE = METAL_SIZES
@@ -108,9 +108,9 @@ def test_the_size_from_which_metal_always_wins(ratios, min_bytes):
     def timer(probe, size):
         if (ratio := ratios.get((probe, size), 0.5)) is None:
             raise CompileError("bad token")
-        return crossover.Timing(probe, size, ratio, 1.0)
+        return apple_checks.Timing(probe, size, ratio, 1.0)
 
-    assert crossover.measure(timer).min_bytes == min_bytes
+    assert apple_checks.measure(timer).min_bytes == min_bytes
 
 
 def test_a_slow_machine_measures_fewer_sizes(monkeypatch):
@@ -118,8 +118,10 @@ def test_a_slow_machine_measures_fewer_sizes(monkeypatch):
 
     def timer(probe, size):
         sizes.append(size)
-        return crossover.Timing(probe, size, 0.5, 1.0)
+        return apple_checks.Timing(probe, size, 0.5, 1.0)
 
-    monkeypatch.setattr(crossover, "time", types.SimpleNamespace(perf_counter=lambda: len(sizes)))
-    assert crossover.measure(timer).min_bytes == LARGE
+    monkeypatch.setattr(
+        apple_checks, "time", types.SimpleNamespace(perf_counter=lambda: len(sizes))
+    )
+    assert apple_checks.measure(timer).min_bytes == LARGE
     assert sizes == [SMALL, LARGE, LARGE]

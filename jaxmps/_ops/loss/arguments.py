@@ -15,8 +15,7 @@ from ..._backends.choice import Request
 from ..._checks import Checker, compute_dtype, with_rank_of
 from ..._jax.workarounds import checked_indices
 from . import class_shards
-from .head_spec import HeadInputs
-from .spec import COSINE, REDUCTIONS, SOFTMAX, Inputs, LossSpec, Outputs, has_indices
+from .spec import COSINE, REDUCTIONS, SOFTMAX, HeadInputs, Inputs, LossSpec, Outputs, has_indices
 
 _INT32 = np.iinfo(np.int32)
 _UNBOUND_ADVICE = "Under plain jit leave it out: the softmax already covers every device."

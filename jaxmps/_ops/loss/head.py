@@ -19,17 +19,20 @@ from ..._jax.sharding import names_in, sharded_like, spec_of, without
 from . import arguments
 from .api import bad_indices
 from .head_loop import run_blocks
-from .head_spec import (
+from .reference import counted, over_classes
+from .spec import (
     MATMUL_INPUTS,
+    SOFTMAX,
     Blocks,
     HeadInputs,
     HeadRows,
     HeadSpec,
+    Inputs,
+    LossSpec,
     MatmulGradients,
+    Outputs,
     Precision,
 )
-from .reference import counted, over_classes
-from .spec import SOFTMAX, Inputs, LossSpec, Outputs
 
 _REFERENCE_BLOCK_ROWS = 512
 

@@ -16,9 +16,17 @@ from ..._jax.workarounds import keep_whole
 from ..._plan.device import is_static
 from . import reference
 from .api import ClassLoss
-from .head_spec import ROW_ALIGNMENT, Blocks, HeadInputs, HeadRows, HeadSpec
 from .launches import ClassLossCall
-from .spec import LossOutputs, Outputs, Statistics
+from .spec import (
+    ROW_ALIGNMENT,
+    Blocks,
+    HeadInputs,
+    HeadRows,
+    HeadSpec,
+    LossOutputs,
+    Outputs,
+    Statistics,
+)
 
 # A GPU's wide loads and matrix units need the number of classes to be a multiple of the first. If
 # it is not, it is padded to a multiple of the second, which is faster still.

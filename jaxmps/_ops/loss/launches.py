@@ -15,8 +15,7 @@ from ..._jax.operation import Target
 from ..._jax.pieces import Pieces, up_to_last_cut
 from ..._msl.params import Fields
 from ..._msl.variants import Layout
-from ..._plan.builder import dtype_option
-from ..._plan.common_launches import launch_sums
+from ..._plan.builder import dtype_option, launch_sums
 from ..._plan.device import REDUCED_REALS, is_static
 from ..._plan.geometry.choice import pack_size_for
 from ..._plan.geometry.classes import ClassGeometry, Regime

@@ -8,12 +8,10 @@ import numpy as np
 from ..._jax.call import Call
 from ..._jax.operation import Gradients, Target
 from ..._msl.params import Fields, Value
-from ..._plan.builder import dtype_option
-from ..._plan.common_launches import add_fill, gather
+from ..._plan.builder import add_fill, dtype_option, gather
 from ..._plan.device import REDUCED_REALS, ceil_div
 from ..._plan.geometry.choice import choose_walk, pack_size_for, whole_plane_walk
-from ..._plan.geometry.tile_choice import choose_tiling
-from ..._plan.geometry.tiles import Load, Tiling
+from ..._plan.geometry.tiles import Load, Tiling, choose_tiling
 from ..._plan.geometry.walk import Extent, Purpose, Walk, describe_broadcast
 from ..._plan.plan import Buffer, Grid
 from .moments import Moments

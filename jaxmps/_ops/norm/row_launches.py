@@ -8,8 +8,7 @@ import numpy as np
 from ..._jax.call import Call
 from ..._jax.operation import Target
 from ..._msl.params import Fields
-from ..._plan.builder import dtype_option
-from ..._plan.common_launches import gather, launch_sums
+from ..._plan.builder import dtype_option, gather, launch_sums
 from ..._plan.geometry.choice import pack_size_for
 from ..._plan.geometry.rows import Rows, RowWalk, Work, row_walk
 from ..._plan.geometry.walk import describe_broadcast

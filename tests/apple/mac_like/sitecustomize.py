@@ -20,7 +20,7 @@ def _become_a_mac():
     from apple.mock_metal import MockMetal, install
 
     from jaxmps._runtime import native
-    from jaxmps._selftest.known_answers import install_metal_checks
+    from jaxmps._selftest.apple_checks import install_metal_checks
 
     native.extension.set_nvrtc_candidates([])
     install(MockMetal())

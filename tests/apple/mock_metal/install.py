@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jax import export
 
-from jaxmps._backends import metal
+from jaxmps._backends import ffi
 from jaxmps._runtime.native import extension
 
 from . import kernels
@@ -40,7 +40,7 @@ def library():
 
 def _watch_plans():
     """Tells the mock about every plan that it may be asked to run, whether lowered or loaded."""
-    compile_plan, deserialize = metal.compile_plan, export.deserialize
+    compile_plan, deserialize = ffi.compile_plan, export.deserialize
 
     def learn_and_compile(plan):
         kernels.learn(plan)
@@ -54,7 +54,7 @@ def _watch_plans():
             kernels.learn(plan)
         return loaded
 
-    metal.compile_plan, export.deserialize = learn_and_compile, deserialize_and_learn
+    ffi.compile_plan, export.deserialize = learn_and_compile, deserialize_and_learn
 
 
 def installed():

@@ -1,7 +1,8 @@
-"""Measures the array size from which Metal beats the cpu backend, and keeps the answer on disk.
+"""The checks that Metal and jax-mps must pass before they are chosen automatically.
 
-Metal works on XLA's CPU arrays, so each call pays for mapping their pages and for a wait. Whether
-that is ever repaid depends on the chip.
+Both must give known answers. Metal must also beat the cpu backend: it works on XLA's CPU arrays,
+so each call pays for mapping their pages and for a wait. The array size from which that is repaid
+depends on the chip, so it is measured once and kept on disk.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ import os
 import platform
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,14 +21,18 @@ import jax
 import numpy as np
 
 from .. import _policy
-from .._backends.backend import CompileError
-from .._backends.metal import METAL
+from .._backends import first_use
+from .._backends.backend import REFERENCE, Backend, CompileError
+from .._backends.ffi import METAL
+from .._backends.mps import MPS
 from .._msl.installed import SOURCES
 from .._ops.arithmetic import add
 from .._ops.norm.channel_api import batch_norm
+from .._ops.norm.row_norms import layer_norm, rms_norm
+from .._ops.norm.row_reference import fused_norm
 from .._runtime import native
 from .._runtime.cache import cache_directory, store
-from .trial import cpu_device, run_times
+from .cases import Case, Trial, cpu_device, first_use_cases, run_times
 
 # No further size is started after this many seconds, so that the measurement takes about two.
 _LAST_START = 1.5
@@ -103,7 +108,7 @@ def measure(timer: Callable[[str, int], Timing] = _time) -> Crossover:
     return Crossover(min_bytes, sorted(timings.values()))
 
 
-def saved_path() -> Path:
+def crossover_path() -> Path:
     """The file's name hashes all that could change the answer, such as Metal's validation flags."""
     conditions = [
         METAL.gpu()[0],
@@ -126,8 +131,8 @@ def _read(path: Path) -> Crossover | None:
     return None
 
 
-def saved_or_measured() -> Crossover:
-    path = saved_path()
+def metal_crossover() -> Crossover:
+    path = crossover_path()
     if saved := _read(path):
         return saved
     measured = measure()
@@ -136,3 +141,60 @@ def saved_or_measured() -> Crossover:
         return saved
     store(path, json.dumps(measured._asdict()).encode())
     return measured
+
+
+_ROWS, _WIDTH, _EPSILON = 6, 64, 0.01
+
+
+def check_known_answers(backend: Backend, cases: Sequence[Case]) -> None:
+    """Raises a RuntimeError for a wrong answer, or if no case compiles.
+
+    The reference runs on the backend's own device, since JAX_PLATFORMS may have left no other.
+    A kernel that does not compile is no failure: only the calls that need it will fall back.
+    """
+    device, refusals = backend.jax_devices()[0], []
+    for case in cases:
+        trial = Trial(case)
+        try:
+            found = trial.compile(case.on(backend.name), device)()
+        except CompileError as refusal:
+            refusals.append(refusal)
+            continue
+        expected = trial.compile(case.on(REFERENCE.name), device)()
+        if not trial.accepts(error := trial.error(found, expected)):
+            raise RuntimeError(
+                f"it gave a wrong answer for {case.name} (relative error {error:.1e})"
+            )
+    if len(refusals) == len(cases):
+        raise refusals[0]
+
+
+def _norm_of_a_slice(x: jax.Array, gamma: jax.Array, backend: str) -> jax.Array:
+    """MLX passes the slice as an unaligned offset into x."""
+    return layer_norm(x[1:].reshape(_ROWS, _WIDTH), gamma, backend=backend)
+
+
+def _plugin_norm(
+    x: jax.Array, gamma: jax.Array, beta: jax.Array | None = None, *, backend: str
+) -> jax.Array:
+    if backend != REFERENCE.name:
+        return fused_norm(x, gamma, beta, beta is not None, _EPSILON)
+    norm = rms_norm if beta is None else layer_norm
+    return norm(x, gamma, beta, epsilon=_EPSILON, backend=backend)
+
+
+def install_plugin_checks() -> None:
+    rows, row = (_ROWS, _WIDTH), (_WIDTH,)
+    sliced = Case("layer_norm of a slice", _norm_of_a_slice, [(_ROWS * _WIDTH + 1,), row])
+    norms = [
+        Case("layer norm", _plugin_norm, [rows, row, row]),
+        Case("RMS norm", _plugin_norm, [rows, row]),
+    ]
+    first_use.PLUGIN_KERNELS.install(lambda: check_known_answers(MPS, [*first_use_cases(), sliced]))
+    first_use.PLUGIN_NORMS.install(lambda: check_known_answers(MPS, norms))
+
+
+def install_metal_checks() -> None:
+    """From now on, Metal is chosen automatically wherever it passes them."""
+    first_use.METAL_ANSWERS.install(lambda: check_known_answers(METAL, first_use_cases()))
+    first_use.METAL_CROSSOVER.install(lambda: metal_crossover().min_bytes)
