@@ -16,12 +16,15 @@ IF_SUITABLE := import os, platform, sys; assert sys.version_info >= (3, 11); \
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard jaxmps/_msl/*.py) $(shell find native -type f)
 NATIVE_FILES := $(shell find native tests -type f \( -name '*.h' -o -name '*.cc' -o -name '*.metal' \))
 
-.PHONY: example test test-like-a-mac lint docs check-apple sanitize benchmark clean always
+.PHONY: example test test-all test-like-a-mac lint docs check-apple sanitize benchmark clean always
 
 example: $(VENV)/has-example
 	$(BIN)/python examples/train_digits.py
 
 test: $(VENV)/has-test
+	$(BIN)/python -m pytest -q -n auto -m "not slow and not huge" $(ARGS)
+
+test-all: $(VENV)/has-test
 	$(BIN)/python -m pytest -q -n auto $(ARGS)
 
 test-like-a-mac: $(VENV)/has-test

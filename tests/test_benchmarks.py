@@ -34,11 +34,13 @@ def assert_same(workload):
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.slow
 def test_jaxmps_and_xla_compute_the_same(native_backend, operation):
     assert_same(Workload(operation, (2, 4, 5, 64), secondary_shape=(1, 1, 1, 64)))
 
 
 @pytest.mark.parametrize("is_llama", [False, True])
+@pytest.mark.slow
 def test_the_transformers_compute_the_same(native_backend, is_llama):
     transformer = Transformer(is_llama, 1, 64, 21, (2, 8), "float32")
     with jax.default_matmul_precision("highest"):

@@ -45,6 +45,7 @@ def broken_links(page):
 
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_code_blocks_run(page, tmp_path):
     result = run(page, tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr

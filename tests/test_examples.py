@@ -13,6 +13,8 @@ from flax import linen as nn
 from harness import run
 from PIL import Image
 
+pytestmark = pytest.mark.slow
+
 needs_network = pytest.mark.skipif(
     os.environ.get("HF_HUB_OFFLINE") == "1", reason="HF_HUB_OFFLINE=1, and the weights are online"
 )

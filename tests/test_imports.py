@@ -82,6 +82,7 @@ def test_the_first_releases_pickles_of_functions_open():
 
 
 @pytest.mark.skipif(not (ROOT / "jaxmps").is_dir(), reason="needs a checkout")
+@pytest.mark.slow
 def test_a_checkout_says_when_the_installed_kernels_are_not_its_own(tmp_path):
     for folder in "jaxmps", "native":
         shutil.copytree(ROOT / folder, tmp_path / folder)

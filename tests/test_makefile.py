@@ -42,6 +42,7 @@ def test_it_says_what_python_it_needs(clone):
     assert not (clone / ".venv-dev").exists()
 
 
+@pytest.mark.slow
 def test_it_replaces_an_old_python_and_builds_once(clone):
     (clone / "bin" / "python3.12").symlink_to(os.path.realpath(sys.executable))
     (clone / ".venv-dev" / "bin").mkdir(parents=True)

@@ -15,6 +15,8 @@ from meshes import collectives_in, make_mesh, put
 
 import jaxmps
 
+pytestmark = pytest.mark.slow
+
 by_indices = optax.softmax_cross_entropy_with_integer_labels
 
 

@@ -20,6 +20,8 @@ from meshes import KINDS, make_mesh
 import jaxmps
 from _accelerate.programs import Program, Traits
 
+pytestmark = pytest.mark.slow
+
 SEEDS = range(int(os.environ.get("JAXMPS_TEST_PROGRAMS", "48")))
 SETTINGS = ["alone", "shard_map", "vmap inside", "shard_map", "vmap outside", "state"]
 

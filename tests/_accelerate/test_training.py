@@ -14,6 +14,8 @@ from harness import run
 
 import jaxmps
 
+pytestmark = pytest.mark.slow
+
 WIDTH, CLASSES, TOKENS = 8, 11, (3, 6)
 OPTIMIZER = optax.sgd(0.05, momentum=0.9)
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels

@@ -55,6 +55,7 @@ def programs_in(text):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_compiles_to_machine_code(case, tmp_path):
     programs = programs_in(lowered_for_cuda(*CASES[case]))
     assert len(programs) >= 2

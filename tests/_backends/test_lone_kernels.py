@@ -1,6 +1,7 @@
 """The launches that NVIDIA's sanitizer is given."""
 
 import lone_kernels
+import pytest
 from harness import on
 from plans import assert_regime
 
@@ -14,6 +15,7 @@ ONE_LAYOUT = {
 }
 
 
+@pytest.mark.slow
 def test_they_reach_every_kernel_in_every_layout():
     planned = [*lone_kernels.plans()]
     launches = [launch for plan, _ in planned for launch in plan.launches]

@@ -13,6 +13,8 @@ from jax.sharding import AxisType
 from meshes import KINDS, collectives_in, make_mesh, put_by_size
 from subjects import DISTINCT, subjects_of_shape
 
+pytestmark = pytest.mark.slow
+
 # The sizes differ, so each array's axes can be told by them.
 SHAPE = BATCH, LENGTH, CHANNELS = 8, 64, 128
 SUBJECTS = subjects_of_shape(*SHAPE)

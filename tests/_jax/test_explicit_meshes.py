@@ -128,6 +128,7 @@ def assert_as_on_one_device(function, arguments, sharded, **options):
 
 
 @pytest.mark.parametrize("name", ["batch_norm", "class_indices", "head", "add_layer_norm"])
+@pytest.mark.slow
 def test_tangents_and_second_derivatives(x64, rng, name):
     subject, arrays, cotangent = case(name)
 
@@ -198,6 +199,7 @@ LINEN = {
 
 
 @pytest.mark.parametrize("name", LINEN)
+@pytest.mark.slow
 def test_linen(rng, name):
     options, spec = LINEN[name]
     kind = name.split()[0].title() + "Norm"

@@ -16,6 +16,8 @@ from transformer import Model, check_training, losses_on_one_device
 
 import jaxmps
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _on_cpu():

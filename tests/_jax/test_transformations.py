@@ -86,6 +86,7 @@ def test_the_reference_and_tangents_promote_nothing_implicitly(x64, rng, name):
     )
 
 
+@pytest.mark.slow
 def test_eager_calls_from_several_threads(subject, rng, native_backend):
     inputs = [subject.arrays(rng) for _ in range(8)]
     cotangent = subject.cotangent(rng, inputs[0])
@@ -139,6 +140,7 @@ def test_jvp(subject, rng, arrays, native_backend):
     assert_trees_close(actual, (subject.value(arrays), slope(subject.value, arrays, direction)))
 
 
+@pytest.mark.slow
 def test_hessian(subject, rng, arrays, cotangent, native_backend):
     """Of the operation along three directions, so that every mixed derivative takes part."""
     directions = stack([subject.arrays(rng) for _ in range(3)])
@@ -161,6 +163,7 @@ def test_hessian(subject, rng, arrays, cotangent, native_backend):
 
 
 @pytest.mark.parametrize("subject", SUBJECTS, indirect=True)
+@pytest.mark.slow
 def test_gradient_penalty(x64, subject, arrays, cotangent, native_backend):
     arrays, cotangent = wide((arrays, cotangent))
 
@@ -313,6 +316,7 @@ def test_what_the_backward_pass_keeps_beyond_its_inputs(rng, name, extra_bytes):
     assert 0 < size(kept) <= size(arguments) + extra_bytes
 
 
+@pytest.mark.slow
 def test_a_cached_executable_runs_in_a_new_process(tmp_path):
     code = """
         import jax

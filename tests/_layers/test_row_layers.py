@@ -130,6 +130,7 @@ def test_the_wrong_width(framework, message):
 
 
 @pytest.mark.parametrize("framework", THEIRS)
+@pytest.mark.slow
 def test_twenty_steps_of_a_transformer(native_backend, x64, rng, framework):
     """A block with both norms, which learns that each token follows from the one before."""
     width, classes = 16, 11

@@ -15,6 +15,8 @@ from harness import BACKENDS, assert_close, compile_for, custom_calls_in, on, va
 
 import jaxmps
 
+pytestmark = pytest.mark.slow
+
 # About the longest that one thread sums in one piece, and two that take ever more partial sums.
 LENGTHS = [127, 16400, 2**20 + 3]
 

@@ -13,6 +13,8 @@ from subjects import TYPICAL_ONLY
 import jaxmps
 from jaxmps._ops.catalog import CATALOG
 
+pytestmark = pytest.mark.slow
+
 DRAWS = 6 * int(os.environ.get("JAXMPS_TEST_EXAMPLES", "15"))
 SIMULATE_EVERY = 4
 SPECIAL = [0, 0, 0, 1, np.inf, -np.inf, np.nan]

@@ -15,6 +15,8 @@ import jaxmps
 from jaxmps._ops.norm.channel_api import _image_norm
 from jaxmps._plan.device import CPU, NVIDIA_GPU
 
+pytestmark = pytest.mark.slow
+
 
 def entropy_launches(device, shape, dtype):
     function = with_gradient(lambda x: jaxmps.cross_entropy(x, x.argmax(-1)))

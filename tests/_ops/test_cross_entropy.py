@@ -54,6 +54,7 @@ def test_without_extras_it_is_loss(device):
 
 
 @given(data=st.data())
+@pytest.mark.slow
 def test_any_combination(kernel_backend, data):
     draw = data.draw
     shape = draw(st.lists(st.integers(1, 5), min_size=1, max_size=3))

@@ -56,6 +56,7 @@ def test_empty(backend, shape):
 
 
 @given(data=st.data())
+@pytest.mark.slow
 def test_any_combination(kernel_backend, data):
     draw = data.draw
     shape = draw(st.lists(st.integers(1, 6), min_size=1, max_size=3))

@@ -12,7 +12,6 @@ from harness import on
 from plans import launches_of
 
 import jaxmps
-from jaxmps import __main__
 from jaxmps._msl.installed import SOURCE_OF_KERNEL
 from jaxmps._plan.device import APPLE_GPU, NVIDIA_GPU
 from jaxmps._selftest import cases
@@ -33,7 +32,7 @@ def command(monkeypatch, capsys):
 
 
 def test_a_healthy_machine(command, monkeypatch):
-    monkeypatch.setattr(__main__, "all_cases", lambda batch: cases.first_use_cases()[:1])
+    monkeypatch.setattr(cases, "all_cases", lambda batch: cases.first_use_cases()[:1])
     status, text = command()
     assert status == 0
     assert f"jaxmps {jaxmps.__version__}" in text
@@ -47,7 +46,7 @@ def test_a_mismatch_gives_a_failing_status(command, monkeypatch, factor):
     def scale(x, backend):
         return jaxmps.multiply(x, 1.0 if backend == "reference" else factor, backend=backend)
 
-    monkeypatch.setattr(__main__, "all_cases", lambda batch: [cases.Case("wrong", scale, [(8,)])])
+    monkeypatch.setattr(cases, "all_cases", lambda batch: [cases.Case("wrong", scale, [(8,)])])
     status, text = command("--backend=cpu")
     assert status == 1
     assert "MISMATCH" in text and "- wrong on cpu: error" in text

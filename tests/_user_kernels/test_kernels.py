@@ -50,6 +50,7 @@ def test_nvrtc_names_the_line():
 
 @each_case
 @harness.needs_nvrtc
+@pytest.mark.slow
 def test_compiles_with_nvrtc(case):
     cubin = extension.compile_cubin(program_text(case, "cuda"), 90)
     assert f"custom_kernel_{case.name}".encode() in cubin

@@ -19,7 +19,6 @@ from harness import assert_close, normal, value_and_vjp, wide
 
 import jaxmps
 from apple import mock_plugin, representative
-from jaxmps import __main__
 from jaxmps._selftest import cases
 
 LayerNorm = functools.partial(oracle.RowNorm, centred=True)
@@ -189,8 +188,8 @@ def test_accelerate(install, rng, has_call):
 )
 def test_the_report(install, monkeypatch, capsys, behaviour, status, sentence):
     install(**behaviour)
-    monkeypatch.setattr(__main__, "all_cases", lambda batch: cases.all_cases(1)[2:3])
-    monkeypatch.setattr(__main__, "_SECONDS_OF_TIMING", 1e-9)
+    chosen = cases.all_cases(1)[2:3]
+    monkeypatch.setattr(cases, "all_cases", lambda batch: chosen)
     monkeypatch.setattr(sys, "argv", ["jaxmps"])
     with pytest.raises(SystemExit) as stopped:
         runpy.run_module("jaxmps", run_name="__main__")

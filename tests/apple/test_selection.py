@@ -12,7 +12,6 @@ from harness import custom_calls_in, run
 from subjects import SUBJECTS
 
 import jaxmps
-from jaxmps import __main__
 from jaxmps._selftest import cases
 
 LARGE = np.arange(256, dtype=np.float32)
@@ -154,7 +153,7 @@ def test_a_refused_kernel_of_a_users_goes_to_the_cpu_unless_metal_was_named(trus
 
 
 def run_report(monkeypatch, capsys, *backends, count=1):
-    monkeypatch.setattr(__main__, "all_cases", lambda batch: cases.first_use_cases()[::-1][:count])
+    monkeypatch.setattr(cases, "all_cases", lambda batch: cases.first_use_cases()[::-1][:count])
     monkeypatch.setattr(sys, "argv", ["jaxmps", "--batch=1", *(f"--backend={b}" for b in backends)])
     with pytest.raises(SystemExit) as stopped:
         runpy.run_module("jaxmps", run_name="__main__")
