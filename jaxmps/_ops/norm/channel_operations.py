@@ -20,8 +20,7 @@ from ..._jax.pieces import Pieces
 from ..._jax.sharding import names_in, shards_along, spec_of
 from . import channel_reference as reference
 from .channel_launches import PER_ELEMENT, NormCall
-from .moments import Moments, merge_named, pooled, standard_deviation
-from .named_axes import merge_devices, merge_pieces
+from .moments import Moments, merge_devices, merge_named, merge_pieces, pooled, standard_deviation
 from .spec import NormInputs, NormSpec, ReluMask
 
 # The cotangents of the mean, the variance and the deviation, which are to be passed on to x.
