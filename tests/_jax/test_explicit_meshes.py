@@ -16,6 +16,8 @@ from subjects import DISTINCT, assert_trees_close, subjects_of_shape
 
 import jaxmps
 
+pytestmark = pytest.mark.slow
+
 SHAPE = BATCH, LENGTH, CHANNELS = 4, 32, 16
 SUBJECTS = subjects_of_shape(*SHAPE)
 MESH = make_mesh(AxisType.Explicit, a=2, b=2)
@@ -128,7 +130,6 @@ def assert_as_on_one_device(function, arguments, sharded, **options):
 
 
 @pytest.mark.parametrize("name", ["batch_norm", "class_indices", "head", "add_layer_norm"])
-@pytest.mark.slow
 def test_tangents_and_second_derivatives(x64, rng, name):
     subject, arrays, cotangent = case(name)
 
@@ -199,7 +200,6 @@ LINEN = {
 
 
 @pytest.mark.parametrize("name", LINEN)
-@pytest.mark.slow
 def test_linen(rng, name):
     options, spec = LINEN[name]
     kind = name.split()[0].title() + "Norm"

@@ -11,6 +11,8 @@ from meshes import collectives_in, make_mesh, put
 
 import jaxmps
 
+pytestmark = pytest.mark.slow
+
 CLASSES = 32
 CLASSES_LAST = P(None, "classes")
 BY_NAME_OR_MESH = pytest.mark.parametrize("route", [True, AxisType.Explicit], ids=str)

@@ -18,6 +18,8 @@ from harness import (
 
 import jaxmps
 
+pytestmark = pytest.mark.slow
+
 LOG_2 = np.log(2)
 
 

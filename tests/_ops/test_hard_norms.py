@@ -23,6 +23,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxmps
 
+pytestmark = pytest.mark.slow
+
 FLT_MIN = float(np.finfo(np.float32).tiny)
 
 
