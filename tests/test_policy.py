@@ -4,7 +4,7 @@ from functools import partial
 
 import jax
 import pytest
-from harness import kernels_in
+from harness import kernels_in, on
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from plans import with_gradient
@@ -43,8 +43,9 @@ def test_plain_jax_takes_over_only_if_no_backend_is_named(native_backend, monkey
     assert runs_kernels(lambda x: function(x), 2**20, 2)
 
 
-def test_a_costly_loss_on_ordinary_items_gets_its_kernel(native_backend):
-    assert runs_kernels(sigmoid_loss_of_each, 64, 2**16)
+def test_a_costly_loss_on_ordinary_items_gets_its_kernel_on_a_cpu():
+    with on("cpu"):
+        assert runs_kernels(sigmoid_loss_of_each, 64, 2**16)
 
 
 sizes = st.integers(0, 14).flatmap(lambda n: st.integers(2**n, 2 ** (n + 1)))

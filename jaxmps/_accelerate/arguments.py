@@ -11,18 +11,17 @@ import inspect
 import numbers
 import types
 from collections.abc import Hashable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import jax
 import numpy as np
 
 from .._checks import Checker
+from .._jax.arrays import Tree
 from . import nnx_state
 from .graph import Program, closed_over
 from .mutations import CallParts, Edit, Function, MutationWatcher, apply_edits, containers_in
 from .nnx_state import has_nnx_state
-
-_Tree = TypeVar("_Tree")
 
 _ATOMS = (type(None), str, bytes, range, type, enum.Enum, np.dtype, np.ufunc, types.ModuleType)
 # An object that is nested more deeply than this probably contains itself.
@@ -110,7 +109,7 @@ def _is_array(leaf: object) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Static(Generic[_Tree]):
+class Static(Generic[Tree]):
     """A pytree with its arrays removed. As a static argument, it is compared by `key` alone."""
 
     structure: jax.tree_util.PyTreeDef = dataclasses.field(compare=False)
@@ -118,17 +117,17 @@ class Static(Generic[_Tree]):
     key: Hashable = dataclasses.field(default_factory=object)  # the default equals no other key
 
     @classmethod
-    def split(cls, tree: _Tree) -> tuple["Static[_Tree]", list[jax.Array]]:
+    def split(cls, tree: Tree) -> tuple["Static[Tree]", list[jax.Array]]:
         leaves, structure = jax.tree.flatten(tree)
         others = {place: leaf for place, leaf in enumerate(leaves) if not _is_array(leaf)}
         return cls(structure, others), [x for i, x in enumerate(leaves) if i not in others]
 
-    def with_key(self, more: Hashable) -> "Static[_Tree]":
+    def with_key(self, more: Hashable) -> "Static[Tree]":
         """Keys it by its contents. Raises NotCacheableError if a leaf cannot be compared."""
         contents = tuple((place, snapshot(leaf)) for place, leaf in self.others.items())
         return dataclasses.replace(self, key=(self.structure, contents, more))
 
-    def with_arrays(self, arrays: Sequence[jax.Array]) -> _Tree:
+    def with_arrays(self, arrays: Sequence[jax.Array]) -> Tree:
         rest, places = iter(arrays), range(len(arrays) + len(self.others))
         leaves = [self.others[i] if i in self.others else next(rest) for i in places]
         return jax.tree.unflatten(self.structure, leaves)

@@ -10,9 +10,11 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 import jax
+
+from .._jax.arrays import Tree
 
 if TYPE_CHECKING:
     from flax import nnx
@@ -20,7 +22,6 @@ if TYPE_CHECKING:
 NnxObject: TypeAlias = "nnx.Pytree | nnx.Variable"
 # What `nnx.split` returns for a list of objects. It is empty if there are none.
 SplitState: TypeAlias = "tuple[nnx.GraphDef, nnx.State] | tuple[()]"
-_Tree = TypeVar("_Tree")
 _TAG = "jaxmps.accelerate"
 
 
@@ -51,7 +52,7 @@ class _Placeholder:
     method: Callable[..., object] | None
 
 
-def extract(tree: _Tree) -> tuple[_Tree, list[NnxObject]]:
+def extract(tree: Tree) -> tuple[Tree, list[NnxObject]]:
     """Returns the tree with a placeholder for each nnx object, and the objects."""
     objects: list[NnxObject] = []
 
@@ -64,7 +65,7 @@ def extract(tree: _Tree) -> tuple[_Tree, list[NnxObject]]:
     return jax.tree.map(replace, tree, is_leaf=is_nnx_object), objects
 
 
-def reinsert(tree: _Tree, objects: Sequence[NnxObject]) -> _Tree:
+def reinsert(tree: Tree, objects: Sequence[NnxObject]) -> Tree:
     def restore(leaf: object) -> object:
         if not isinstance(leaf, _Placeholder):
             return leaf

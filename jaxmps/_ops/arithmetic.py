@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Set
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from .. import _policy
 from .._backends.choice import Request
 from .._checks import FLOAT_TYPES, Checker, compute_dtype, with_rank_of
 from .._jax.arrays import present
@@ -138,6 +139,10 @@ class ArithmeticOperation(Operation[ArithmeticInputs, jax.Array, None]):
 
     def is_linear_in(self, names: Set[str]) -> bool:
         return all(names.isdisjoint(_derivative_reads(self.spec, name)) for name in names)
+
+    def fold_vmap_axis(self, item: ArithmeticInputs, unmapped: Set[str]) -> Self | None:
+        is_small = _policy.joins_items(jnp.broadcast_shapes(*(x.shape for x in item)))
+        return self if is_small and item.primary.ndim == item.secondary.ndim else None
 
     def partition(self, inputs: ArithmeticInputs) -> Partition:
         first, second = map(spec_of, inputs)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from .._checks import Checker
+from .._jax.arrays import Tree
 from ._immutable import ArrayTree
 from ._protocol import Optimizer
 
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 
 LearningRate = float | Callable[[jax.Array], ArrayLike]
 
-_Tree = TypeVar("_Tree")
 _State = TypeVar("_State")
 
 
@@ -70,8 +70,8 @@ def _prepare(check: Checker, options: Preparation) -> "GradientTransformation":
         return optax.chain(*steps, decay)
 
     def decay_by_sign(
-        updates: _Tree, state: _State, params: _Tree | None = None
-    ) -> tuple[_Tree, _State]:
+        updates: Tree, state: _State, params: Tree | None = None
+    ) -> tuple[Tree, _State]:
         return decay.update(updates, state, jax.tree.map(jnp.sign, params))
 
     return optax.chain(*steps, optax.GradientTransformation(decay.init, decay_by_sign))
@@ -87,13 +87,13 @@ def _scale_by_rate(
     own = optax.scale_by_learning_rate(learning_rate, flip_sign=flip_sign)
 
     def update(
-        updates: _Tree,
+        updates: Tree,
         state: _State,
-        params: _Tree | None = None,
+        params: Tree | None = None,
         *,
         jaxmps_rate: jax.Array | None = None,
         **others: object,
-    ) -> tuple[_Tree, _State]:
+    ) -> tuple[Tree, _State]:
         scaled, state = own.update(updates, state, params)
         if jaxmps_rate is None:
             return scaled, state
@@ -116,8 +116,8 @@ def takes_a_rate(optimizer: Optimizer) -> bool:
 
 @functools.partial(jax.jit, static_argnums=0)
 def optimizer_step(
-    optimizer: Optimizer, rate: jax.Array | None, state: _State, values: _Tree, gradients: _Tree
-) -> tuple[_Tree, _State]:
+    optimizer: Optimizer, rate: jax.Array | None, state: _State, values: Tree, gradients: Tree
+) -> tuple[Tree, _State]:
     """Returns the new values and state. If `rate` is None, the optimiser uses its own."""
     gradients = jax.tree.map(lambda value, g: g.astype(value.dtype), values, gradients)
     override = {} if rate is None else dict(jaxmps_rate=rate)
@@ -221,7 +221,7 @@ def adam(
         momentum, velocity, maximum = (optax.tree_utils.tree_zeros_like(params) for _ in range(3))
         return AdamState(jnp.int32(time_step), momentum, velocity, maximum if amsgrad else None)
 
-    def update(updates: _Tree, state: AdamState, _: object = None) -> tuple[_Tree, AdamState]:
+    def update(updates: Tree, state: AdamState, _: object = None) -> tuple[Tree, AdamState]:
         step = optax.safe_increment(state.time_step)
         momentum = optax.tree_utils.tree_update_moment(updates, state.momentum, beta1, 1)
         velocity = optax.tree_utils.tree_update_moment(updates, state.velocity, beta2, 2)

@@ -129,7 +129,8 @@ def operand_shapes(compiled):
 
 
 @pytest.mark.parametrize("name", NORMS)
-def test_the_compiled_program_makes_no_copy_of_gamma(native_backend, name):
+def test_the_compiled_program_makes_no_copy_of_gamma(native_backend, monkeypatch, name):
+    monkeypatch.setenv("JAXMPS_BACKEND", native_backend)
     compiled = jax.jit(over_items(name)).lower(*TYPES).compile()
     forward, backward = operand_shapes(compiled)
     for shapes in forward, backward:

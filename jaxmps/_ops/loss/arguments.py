@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Hashable
-from typing import TypedDict, TypeVar
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from ..._backends.choice import Request
 from ..._checks import Checker, compute_dtype, with_rank_of
+from ..._jax.arrays import Tree
 from ..._jax.workarounds import checked_indices
 from . import class_shards
 from .spec import COSINE, REDUCTIONS, SOFTMAX, HeadInputs, Inputs, LossSpec, Outputs, has_indices
@@ -21,7 +22,6 @@ _INT32 = np.iinfo(np.int32)
 _UNBOUND_ADVICE = "Under plain jit leave it out: the softmax already covers every device."
 
 _Shape = tuple[int, ...]
-_Tree = TypeVar("_Tree")
 # The loss, or the loss and each position's log-sum-exp.
 LossResult = jax.Array | tuple[jax.Array, jax.Array]
 
@@ -198,7 +198,7 @@ def parse_entropy(
     return LossCall(spec, reduction, names, check.backend(backend))
 
 
-def narrowed(real: np.dtype, arrays: _Tree) -> _Tree:
+def narrowed(real: np.dtype, arrays: Tree) -> Tree:
     """Casts arrays that are wider than the arithmetic's type, as only Python scalars can be."""
     return jax.tree.map(
         lambda x: x.astype(real if x.dtype.itemsize > real.itemsize else x.dtype), arrays

@@ -3,13 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Set
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._jax.arrays import summed_to
+from ..._jax.arrays import Tree, summed_to
 from ..._jax.call import Call
 from ..._jax.operation import Target
 from ..._jax.pieces import Pieces, up_to_last_cut
@@ -222,7 +221,6 @@ class ClassLossCall(Call):
 
 
 _Saved = Statistics | None
-_Tree = TypeVar("_Tree")
 
 # A row of this many classes is enough work to be an item by itself.
 LONG_ROW = 256
@@ -266,10 +264,10 @@ class _Positions:
         axis, is_terms = self.spec.channel_axis, len(shape) == len(self.terms_shape) > 0
         return (*shape[:axis], 1, *shape[axis:]) if is_terms else shape
 
-    def with_class_axis(self, tree: _Tree) -> _Tree:
+    def with_class_axis(self, tree: Tree) -> Tree:
         return jax.tree.map(lambda x: x.reshape(self.shape_with_class_axis(x.shape)), tree)
 
-    def without_class_axis(self, tree: _Tree) -> _Tree:
+    def without_class_axis(self, tree: Tree) -> Tree:
         axis = self.of_piece.channel_axis
         return jax.tree.map(lambda x: x.squeeze(axis) if x.ndim else x, tree)
 

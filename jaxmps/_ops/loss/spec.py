@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ..._jax.arrays import Tree
 from ..._plan.device import ceil_div
 
 SOFTMAX = "softmax_cross_entropy"
@@ -122,7 +123,6 @@ class LossSpec:
 # Matmuls are fastest with a multiple of this many rows.
 ROW_ALIGNMENT = 128
 
-_Tree = TypeVar("_Tree")
 Precision = str | lax.Precision | lax.DotAlgorithmPreset | None
 
 
@@ -226,7 +226,7 @@ class Blocks:
     def count(self) -> int:
         return (math.prod(self.positions) + self.size - 1) // self.size
 
-    def cut(self, tree: _Tree) -> _Tree:
+    def cut(self, tree: Tree) -> Tree:
         """Arrays whose first axes broadcast to the positions become (count, size, ...)."""
         rows = math.prod(self.positions)
 
@@ -239,7 +239,7 @@ class Blocks:
 
         return jax.tree.map(cut_one, tree)
 
-    def join(self, tree: _Tree) -> _Tree:
+    def join(self, tree: Tree) -> Tree:
         def join_one(array: jax.Array) -> jax.Array:
             rest = array.shape[2:]
             flat = array.reshape(self.count * self.size, *rest)[: math.prod(self.positions)]
