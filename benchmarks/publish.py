@@ -74,7 +74,9 @@ SECTIONS = {
     "catalog": (
         "Every kernel against its reference",
         "Each operation runs with `cuda` or `cpu` named, so that its kernels run. Here *XLA* is "
-        "jaxmps's own `reference` backend, and the head's matmuls have the highest precision.",
+        "jaxmps's own `reference` backend, and the head's matmuls have the highest precision. The "
+        "two results of `add_layer_norm` and `add_rms_norm` are stacked, which costs only the "
+        "kernels a copy.",
     ),
     "plain": (
         "Without kernels",

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Sequence
 from .results import Row
 
 TORCH_MODES = ("PyTorch", "torch.compile")
-# Stands in the "ran" column for a row that was saved without it.
-NOT_RECORDED = "not recorded"
 
 
 def with_ratios(row: Row) -> Row:
@@ -28,10 +26,6 @@ def column(rows: Iterable[Row], name: str) -> list[float]:
 
 def mean(rows: Iterable[Row], name: str) -> float:
     return statistics.geometric_mean(column(rows, name))
-
-
-def ran(row: Row) -> str:
-    return str(row.get("ran", NOT_RECORDED))
 
 
 def _cell(name: str, value: str | float) -> str:
@@ -55,6 +49,6 @@ def suite_table(rows: Sequence[Row]) -> str:
     """Everything that a suite measured, with the ratios and their geometric means."""
     is_timed = "jaxmps" in rows[0] or "first layer" in rows[0]
     if is_timed:
-        rows = [{"workload": row["workload"], "ran": ran(row)} | with_ratios(row) for row in rows]
+        rows = [{"workload": row["workload"], "ran": row["ran"]} | with_ratios(row) for row in rows]
     means = ", ".join(f"{mean(rows, n):.2f} {n}" for n in rows[0] if n.startswith("vs "))
     return table(rows) + (f"\n\nGeometric means: {means}." if means else "")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from .report import NOT_RECORDED, column, mean, ran, table, with_ratios
+from .report import column, mean, table, with_ratios
 from .results import KERNELS, Results, Row
 from .workloads import ARITHMETIC, OTHER_LOSSES, ROW_NORMS
 
@@ -88,7 +88,7 @@ def _steps(results: ByMachine) -> str:
     def line(name: str, model: str) -> Row:
         row = _step(results[name], model)
         figures = ("XLA", "jaxmps", "vs XLA", "XLA MiB", "jaxmps MiB")
-        return {"machine": name, "model": model, "ran": ran(row)} | {n: row[n] for n in figures}
+        return {"machine": name, "model": model, "ran": row["ran"]} | {n: row[n] for n in figures}
 
     return table([line(name, model) for name in MACHINES for model in MODELS])
 
@@ -100,8 +100,7 @@ def _operations(results: ByMachine) -> str:
     def line(name: str, family: str) -> Row:
         pattern = rf"\b({'|'.join(_FAMILIES[family])})\b"
         typical, random = (_rows(results[name], s, pattern) for s in (_TYPICAL_SUITES, ["sweep"]))
-        paths = [ran(row) for row in typical + random]
-        on_kernels = f"{paths.count(KERNELS)}/{len(paths)}"
+        paths = [row["ran"] for row in typical + random]
         return {
             "machine": name,
             "operation": family,
@@ -109,7 +108,7 @@ def _operations(results: ByMachine) -> str:
             "random": average(random, "vs XLA"),
             "worst": f"{min(column(typical + random, 'vs XLA')):.2f}",
             "vs PyTorch": average(typical, "vs PyTorch"),
-            "ran kernels": NOT_RECORDED if NOT_RECORDED in paths else on_kernels,
+            "ran kernels": f"{paths.count(KERNELS)}/{len(paths)}",
         }
 
     return table([line(name, family) for name in MACHINES for family in _FAMILIES])
@@ -117,7 +116,7 @@ def _operations(results: ByMachine) -> str:
 
 def _slower(results: ByMachine) -> str:
     rows = [
-        {"machine": name, "workload": row["workload"], "ran": ran(row), "vs XLA": row["vs XLA"]}
+        {"machine": name, "workload": row["workload"], "ran": row["ran"], "vs XLA": row["vs XLA"]}
         for name in MACHINES
         for row in _rows(results[name], _DEFAULT_SUITES)
         if float(row["vs XLA"]) < _CLEARLY_SLOWER

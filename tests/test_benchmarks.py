@@ -88,14 +88,14 @@ def test_a_row_says_whether_a_kernel_ran(native_backend):
 
 
 ROWS = [
-    {"workload": "a", "jaxmps": 2.0, "XLA": 2.0, "copy": 1.0},
+    {"workload": "a", "ran": "kernels", "jaxmps": 2.0, "XLA": 2.0, "copy": 1.0},
     {"workload": "b", "ran": "plain JAX", "jaxmps": 2.0, "XLA": 8.0, "copy": 1.0},
 ]
 
 
 def test_a_table_says_what_ran_and_has_ratios_with_their_geometric_means():
     assert suite_table(ROWS).splitlines()[2:] == [
-        "| a | not recorded | 2.00 | 2.00 | 1.00 | 1.00 | 0.50 |",
+        "| a | kernels | 2.00 | 2.00 | 1.00 | 1.00 | 0.50 |",
         "| b | plain JAX | 2.00 | 8.00 | 1.00 | 4.00 | 0.50 |",
         "",
         "Geometric means: 2.00 vs XLA, 0.50 vs copy.",
