@@ -114,7 +114,7 @@ def test_nested_vmap_is_one_batched_call(subject, rng, cotangent):
     def single(x, rest):
         return subject.value_and_gradients({first: x, **rest}, cotangent)
 
-    mapped = jax.vmap(jax.vmap(single, (None, 0)), (-1, None))
+    mapped = jax.vmap(jax.vmap(single, (None, 0), axis_size=3), (-1, None))
     arguments = np.stack(data, -1), stack(parameters)
     compiled = jax.jit(mapped).lower(*arguments).compile()
     actual = jax.device_get(compiled(*arguments))
