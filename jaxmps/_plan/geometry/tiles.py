@@ -263,7 +263,7 @@ def _planar_walks(setting: Setting, extent: Extent, pack_size: int, load: Load) 
 
 
 def tilings(setting: Setting, extent: Extent, pack_size: int, load: Load) -> Iterator[Tiling]:
-    """Yields the candidates for tile_choice.py."""
+    """Yields the candidates for `choose_tiling`."""
     if not setting.device.tile_bytes:
         return
     walks = [*_planar_walks(setting, extent, pack_size, load)] if extent.inner > 1 else []
