@@ -165,5 +165,6 @@ def arithmetic_cases(draw):
 
 
 @given(case=arithmetic_cases())
+@pytest.mark.slow
 def test_any_shapes_and_options(backend, case):
     check_arithmetic(backend, **case)

@@ -19,6 +19,7 @@ LAYOUTS = [((5, 2568), -1), ((3, 1031), -1), ((70, 21), -1), ((3, 131, 10), 1)]
 
 @pytest.mark.parametrize(("shape", "axis"), LAYOUTS, ids=str)
 @pytest.mark.parametrize("form", ["indices", "weighted", "dense"])
+@pytest.mark.slow
 def test_everything_at_once(backend, shape, axis, form):
     weighted = dict(weights_shape=tuple(np.delete(shape, axis)), class_weights=True)
     options = dict(

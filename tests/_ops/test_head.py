@@ -33,6 +33,7 @@ def test_shapes(backend, shape, classes):
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("logsumexp", [False, True])
+@pytest.mark.slow
 def test_everything_at_once(backend, reduction, logsumexp):
     weights = dict(weights_shape=(3, 1), class_weights=True) if logsumexp else {}
     check_head(

@@ -69,6 +69,7 @@ def test_each_shape_for_dense_labels_is_in_its_regime(device, name, regime):
 
 @pytest.mark.parametrize("name", CLASS_SHAPES)
 @pytest.mark.parametrize("labels", ["indices", "dense", "cosine"])
+@pytest.mark.slow
 def test_shapes_with_a_channel_axis(kernel_backend, name, labels):
     shape, axis, *_ = CLASS_SHAPES[name]
     kind = "cosine_distance" if labels == "cosine" else SOFTMAX
@@ -130,6 +131,7 @@ def test_types_with_class_indices(backend, classes, dtype):
         ((4, 6, 531), (4, 1, 531), 0.2),
     ],
 )
+@pytest.mark.slow
 def test_ignored_terms_with_weights(backend, reduction, shape, weights, smoothing):
     options = dict(reduction=reduction, weights_shape=weights, label_smoothing=smoothing)
     check_loss(backend, SOFTMAX, shape, indices=True, ignore_index=-100, **options)
@@ -199,5 +201,6 @@ def loss_cases(draw):
 
 
 @given(case=loss_cases())
+@pytest.mark.slow
 def test_any_shape_and_options(backend, case):
     check_loss(backend, **case)

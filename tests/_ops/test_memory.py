@@ -32,6 +32,7 @@ def nbytes(array):
 
 
 @pytest.mark.parametrize(("device", "workload"), WORKLOADS)
+@pytest.mark.slow
 def test_scratch_is_under_five_percent_or_16_bytes_per_statistic(device, workload):
     arrays = jax.eval_shape(workload.arrays)
     planned = plans_of(device, forward_and_backward(workload.with_jaxmps), *arrays)

@@ -248,6 +248,7 @@ def norm_cases(draw):
 
 
 @given(case=norm_cases())
+@pytest.mark.slow
 def test_any_shape_and_options(backend, case):
     check_norm(backend, **case)
 
