@@ -18,6 +18,8 @@ from meshes import make_mesh
 import jaxmps
 from jaxmps._accelerate.sites import Property
 
+pytestmark = pytest.mark.slow
+
 by_indices = optax.softmax_cross_entropy_with_integer_labels
 HEAD, CLASSES = "linear_cross_entropy", 7
 

@@ -20,6 +20,8 @@ from meshes import KINDS, collectives_in, make_mesh, put
 
 import jaxmps
 
+pytestmark = pytest.mark.slow
+
 
 def rms(x, gamma):
     return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-2) * gamma[None]

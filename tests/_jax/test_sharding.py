@@ -20,6 +20,8 @@ from transformer import check_training, losses_on_one_device
 
 import jaxmps
 
+pytestmark = pytest.mark.slow
+
 NORM = SUBJECTS["batch_norm"]
 
 
@@ -267,7 +269,6 @@ def test_grad_inside_vmap_with_an_axis_name():
     NORM.check((y, gradients), arrays, cotangent)
 
 
-@pytest.mark.slow
 def test_two_processes():
     # JAX's CPU collectives listen on the address of the host's name.
     if not socket.gethostbyname(socket.gethostname()).startswith("127."):

@@ -25,6 +25,8 @@ from jax.sharding import PartitionSpec as P
 
 from jaxmps import linen as fused
 
+pytestmark = pytest.mark.slow
+
 TRAINING, FROZEN = dict(use_running_average=False), dict(use_running_average=True)
 LAYERS = [
     ("BatchNorm", TRAINING),

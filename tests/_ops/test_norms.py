@@ -103,6 +103,7 @@ def test_mixed_types(backend, x, residual, result):
         ("instance", (3, 4, 8, 9), 1, "float32"),  # a bit per element is saved
     ],
 )
+@pytest.mark.slow
 def test_activations(backend, activation, norm, shape, axis, residual):
     check_norm(
         backend, norm, shape, channel_axis=axis, activation=activation, residual_dtype=residual
@@ -167,6 +168,7 @@ def test_slopes_at_kinks_are_those_of_jax_nn(backend, activation, residual):
 @pytest.mark.parametrize(
     ("axis", "mask"), [(-1, (4, 6, 1, 1)), (-1, (4, 6, 9, 8)), (1, (4, 1, 9, 8)), (1, (9, 1))]
 )
+@pytest.mark.slow
 def test_masks(backend, norm, axis, mask):
     check_norm(backend, norm, (4, 6, 9, 8), channel_axis=axis, mask_shape=mask, activation="silu")
 
