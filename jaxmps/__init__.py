@@ -17,6 +17,7 @@ from ._ops.arithmetic import add as add
 from ._ops.arithmetic import divide as divide
 from ._ops.arithmetic import multiply as multiply
 from ._ops.arithmetic import subtract as subtract
+from ._ops.depthwise import depthwise_conv as depthwise_conv
 from ._ops.loss.api import cross_entropy as cross_entropy
 from ._ops.loss.api import loss as loss
 from ._ops.loss.head import linear_cross_entropy as linear_cross_entropy

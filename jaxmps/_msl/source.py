@@ -97,6 +97,8 @@ class Source:
 
     def has(self, variant: Variant) -> bool:
         """Whether the source can be compiled in that variant."""
+        if "#define NO_PACKS" in self.text:
+            return variant.layout is Layout.SOLO or variant.pack_size == 1
         return variant.layout is Layout.ALIGNED or "#define ALIGNED_ONLY" not in self.text
 
     def place_of(self, position: int) -> tuple[str, int]:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .arithmetic import add, divide, multiply, subtract
+from .depthwise import depthwise_conv
 from .loss.api import cross_entropy, loss
 from .loss.head import linear_cross_entropy
 from .loss.spec import KINDS
@@ -27,7 +28,8 @@ Sizes = Mapping[str, int]
 @dataclasses.dataclass(frozen=True)
 class Entry:
     function: Callable[..., jax.Array | tuple[jax.Array, ...] | tuple[jax.Array, tuple]]
-    # The float arguments, each with the letters of its axes. Any values between 0 and 1 must do.
+    # The float arguments, each with a letter or a fixed size for each axis. Any values between 0
+    # and 1 must do.
     arrays: Mapping[str, str]
     options: Mapping[str, str | int | float] = dataclasses.field(default_factory=dict)
     takes_indices: bool = False  # whether it also takes `labels`, one of v classes for each b and l
@@ -37,7 +39,10 @@ class Entry:
         return str(self.options.get("kind", self.function.__name__))
 
     def shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(sizes[axis] for axis in axes) for name, axes in self.arrays.items()}
+        return {
+            name: tuple(int(axis) if axis.isdigit() else sizes[axis] for axis in axes)
+            for name, axes in self.arrays.items()
+        }
 
     def indices(self, sizes: Sizes) -> dict[str, np.ndarray]:
         shape = sizes["b"], sizes["l"]
@@ -65,6 +70,7 @@ CATALOG = [
     Entry(rms_norm, dict(x="bld", gamma="d")),
     Entry(add_layer_norm, dict(_TOKENS, branch="bld")),
     Entry(add_rms_norm, dict(x="bld", branch="bld", gamma="d")),
+    Entry(depthwise_conv, dict(x="blwc", weights="331c", bias="c")),
     Entry(cross_entropy, dict(logits="blv"), takes_indices=True),
     Entry(linear_cross_entropy, dict(hidden="blw", kernel="wv"), takes_indices=True),
     *(Entry(loss, dict(predictions="blwc", labels="blwc"), dict(kind=kind)) for kind in KINDS),

@@ -30,6 +30,7 @@ class Device:
     has_float64: bool
     tile_bytes: int = 0  # the same limit for a launch that holds tiles; 0 if none may
     can_wait: bool = False  # whether a threadgroup may wait for the others of its launch
+    registers: int = 128  # of 32 bits, that one thread can have
 
     @property
     def is_cpu(self) -> bool:
@@ -52,6 +53,7 @@ def nvidia_gpu(multiprocessors: int, most_threadgroup_bytes: int) -> Device:
         has_float64=True,
         tile_bytes=memory // TILES_PER_MULTIPROCESSOR - RESERVED_BYTES,
         can_wait=True,
+        registers=255,
     )
 
 

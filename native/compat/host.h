@@ -135,3 +135,4 @@ JAXMPS_INLINE void threadgroup_atomic_max(uint* word, uint value) {
 }  // namespace compat
 
 #include "host_packs.h"
+#include "host_vectors.h"

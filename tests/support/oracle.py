@@ -307,3 +307,45 @@ def arithmetic(
         )
 
     return np.clip(z, minimum, maximum), z, gradients
+
+
+def _same_padding(size, reach, stride):
+    total = max(0, (-(-size // stride) - 1) * stride + reach - size)
+    return total // 2, total - total // 2
+
+
+def depthwise_conv(x, weights, bias=None, strides=1, padding="SAME", dilation=1, channel_axis=-1):
+    """Returns y, and a function from dy to the gradients."""
+    x = np.moveaxis(x, channel_axis, -1)
+    sizes, window = np.array(x.shape[1:-1]), np.array(weights.shape[:-2])
+    strides, dilation = (np.broadcast_to(n, sizes.shape) for n in (strides, dilation))
+    reach = (window - 1) * dilation + 1
+    if isinstance(padding, str):
+        same = [*map(_same_padding, sizes, reach, strides)]
+        padding = np.multiply(same, padding == "SAME")
+    before, after = np.transpose(padding)
+    counts = np.maximum(0, (sizes + before + after - reach) // strides + 1)
+
+    def links(tap):
+        """The indices of the outputs for which the tap is inside x, and of those inputs."""
+        axes = zip(counts, strides, tap * dilation - before, sizes, strict=True)
+        inputs = [(np.arange(n) * stride + shift, size) for n, stride, shift, size in axes]
+        outputs = [np.flatnonzero((i >= 0) & (i < size)) for i, size in inputs]
+        inputs = [i[o] for (i, _), o in zip(inputs, outputs, strict=True)]
+        return (slice(None), *np.ix_(*outputs)), (slice(None), *np.ix_(*inputs))
+
+    y = np.zeros((len(x), *counts, x.shape[-1])) + (0 if bias is None else bias)
+    for tap in np.ndindex(*window):
+        outputs, inputs = links(tap)
+        y[outputs] += weights[tap][0] * x[inputs]
+
+    def gradients(dy):
+        dy, dx, dweights = np.moveaxis(dy, channel_axis, -1), np.zeros(x.shape), 0 * weights
+        pixels = tuple(range(x.ndim - 1))
+        for tap in np.ndindex(*window):
+            outputs, inputs = links(tap)
+            dx[inputs] += weights[tap][0] * dy[outputs]
+            dweights[tap] = (x[inputs] * dy[outputs]).sum(pixels)
+        return dict(x=np.moveaxis(dx, -1, channel_axis), weights=dweights, bias=dy.sum(pixels))
+
+    return np.moveaxis(y, -1, channel_axis), gradients

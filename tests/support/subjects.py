@@ -102,6 +102,7 @@ ORACLES = {
     **dict.fromkeys(["instance_norm", "group_norm"], _channel_norm_oracle(per_image=True)),
     **dict.fromkeys(["layer_norm", "add_layer_norm"], _row_norm_oracle(centred=True)),
     **dict.fromkeys(["rms_norm", "add_rms_norm"], _row_norm_oracle(centred=False)),
+    "depthwise_conv": oracle.depthwise_conv,
     "cross_entropy": _without_second(oracle.cross_entropy),
     "linear_cross_entropy": _without_second(oracle.linear_cross_entropy),
     **dict.fromkeys(KINDS, oracle.loss),

@@ -1,0 +1,256 @@
+"""Depthwise convolution. The kernels are in native/kernels/image/depthwise.metal."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Set
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from .._backends.backend import REFERENCE
+from .._checks import Checker, compute_dtype
+from .._jax.arrays import present
+from .._jax.call import Call
+from .._jax.derivatives import apply
+from .._jax.operation import Gradients, Operation, Target
+from .._jax.partition import Partition, Split
+from .._jax.pieces import Pieces
+from .._jax.sharding import shards_along, spec_of
+from .._msl.params import Fields
+from .._plan.builder import dtype_option, launch_sums
+from .._plan.geometry import depthwise as geometry
+from .._plan.geometry.depthwise import Work
+from .._plan.geometry.windows import Cover, Images, Slide
+from .._plan.plan import Buffer
+from .images import ImageArguments, Padding, Sizes
+
+_Arrays = dict[str, jax.Array]
+
+
+class DepthwiseInputs(NamedTuple):
+    """Each has the same number of leading axes, which have size 1 in the weights and the bias."""
+
+    x: jax.Array  # (..., rows, columns, channels)
+    weights: jax.Array  # (..., rows, columns, channels)
+    bias: jax.Array | None  # (..., 1, 1, channels)
+
+
+class _DepthwiseCall(Call):
+    """One custom call. The arrays have the kernels' names, and one leading axis."""
+
+    def __init__(self, target: Target, slides: tuple[Slide, ...], arrays: _Arrays) -> None:
+        real = arrays["weights"].dtype
+        super().__init__(target, real)
+        # Only a GPU's float kernels read 16 bits. A CPU's would need a copy for each dtype.
+        if self.setting.device.is_cpu or real.itemsize == 8:
+            arrays = {name: array.astype(real) for name, array in arrays.items()}
+        self.given = self.operands(arrays)
+        self.x = self.given["x"]
+        self.images = Images(self.x.shape, slides, is_transposed="dy" in arrays)
+        self.taps = math.prod(slide.window for slide in slides)
+        self.holds_window = geometry.holds_window(self.setting, slides)
+
+    def _cover(self, work: Work) -> Cover:
+        return geometry.cover_for(self.setting, self.images, work, self.x.dtype.itemsize)
+
+    def _launch(self, kernel: str, work: Work, buffers: Mapping[str, Buffer]) -> None:
+        cover = self._cover(work)
+        options: Fields = dict(
+            **work._asdict(),
+            shape=cover.shape,
+            lanes=cover.block.lanes,
+            dtype=dtype_option(self.x),
+            holds_window=self.holds_window,
+        )
+        # About four products take as long as moving an element.
+        grid = cover.grid(self.setting, self.x.size * max(1, self.taps // 4))
+        exchanges = self.holds_window and "partials" in buffers
+        memory = geometry.EXCHANGED_REALS * grid.threads * exchanges
+        self.launch(kernel, grid, dict(options=options, cover=cover.params), buffers, memory)
+
+    def forward(self) -> _Arrays:
+        y = dict(y=self.output("y", self.images.output_shape, self.x.dtype))
+        work = Work(convolves=True, has_bias="bias" in self.given)
+        self._launch("depthwise_forward", work, self.given | y)
+        return self.run(y)
+
+    def _launch_backward(self, work: Work) -> dict[str, Buffer]:
+        buffers, results = dict(dy=self.given["dy"]), {}
+        if work.convolves:
+            buffers["weights"] = self.given["weights"]
+            buffers["dx"] = results["x"] = self.output("dx", self.x.shape, self.x.dtype)
+        if work.correlates:
+            buffers["x"] = self.x
+        cover, rows = self._cover(work), self.taps * work.correlates + work.has_bias
+        if not rows:
+            self._launch("depthwise_backward", work, buffers)
+            return results
+        sums = self.output("sums", (1, rows, 1, self.x.shape[-1]))
+        sets = cover.slices * (1 if self.holds_window else cover.down)
+        partials = self.scratch("partials", (1, sets, sums.size, 1)) if sets > 1 else sums
+        self._launch("depthwise_backward", work, buffers | dict(partials=partials))
+        if sets > 1:
+            launch_sums(self, [(partials, sums)], reads_whole_sectors=True)
+        return results | dict(sums=sums)
+
+    def backward(self, wanted: Set[str]) -> _Arrays:
+        """Returns dx as "x". "sums" has a row for each tap and one for the bias, if wanted."""
+        results: dict[str, Buffer] = {}
+        whole = Work("x" in wanted, "weights" in wanted, "bias" in wanted)
+        for work in geometry.launches(self.setting, self.images.slides, whole):
+            results |= self._launch_backward(work)
+        return self.run(results)
+
+
+def _in_pieces(
+    target: Target, function: Callable[[Target, _Arrays], _Arrays], arrays: _Arrays
+) -> _Arrays:
+    """Cuts the images and the channels into pieces, so that XLA can shard either of them."""
+    shape = arrays["x"].shape
+    images = {name: x.reshape(-1, *x.shape[-3:]) for name, x in arrays.items()}
+    pieces = Pieces.along_axis_0(target, images["x"].shape)
+    parts = target.piece_count(shape[-1])
+
+    def on_batch(channels: _Arrays) -> _Arrays:
+        batch = dataclasses.replace(pieces, target=target.mapped(parts))
+        found = batch.map(function, channels).items()
+        return {name: batch.total(y) if name == "sums" else batch.join(y) for name, y in found}
+
+    if parts == 1:
+        return on_batch(images)
+    split = {name: x.reshape(*x.shape[:-1], parts, -1) for name, x in images.items()}
+    found = jax.vmap(on_batch, -2, -2)(split)
+    return {name: y.reshape(*y.shape[:-2], -1) for name, y in found.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class DepthwiseConv(Operation[DepthwiseInputs, jax.Array, None]):
+    slides: tuple[Slide, ...]
+
+    name = "depthwise_conv"
+    FLOPS = (18, 36)
+
+    def is_linear_in(self, names: Set[str]) -> bool:
+        return not {"x", "weights"} <= names
+
+    def fold_vmap_axis(self, item: DepthwiseInputs, unmapped: Set[str]) -> Self | None:
+        """Examples that share their weights are one batch, and share those gradients."""
+        return self if unmapped == present(item._asdict()).keys() - {"x"} else None
+
+    def partition(self, inputs: DepthwiseInputs) -> Partition:
+        *batch, rows, columns, channels = spec_of(inputs.x)
+        images, shared = Split(*batch, rows, columns, channels), [()] * (len(batch) + 2)
+        parameters = Split(*shared, channels)
+        # A window would reach into another device's pixels.
+        is_whole = shards_along(inputs.x, -3) == shards_along(inputs.x, -2) == 1
+        splits = inputs._make([images, parameters, parameters])
+        return Partition(splits, images, images, kernels_fit=is_whole)
+
+    def reference(self, inputs: DepthwiseInputs) -> tuple[jax.Array, None]:
+        x, weights, bias = inputs
+        real, (window, strides, dilation, *_) = (
+            compute_dtype(*inputs),
+            zip(*self.slides, strict=True),
+        )
+        channels = x.shape[-1]
+        images = x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:]).astype(real)
+        # On a CPU, XLA's grouped convolution reads stray memory if it must crop an operand, as it
+        # must in one pass or the other if padding is negative or as wide as the window.
+        own = [[min(max(n, 0), slide.reach - 1) for n in slide[3:]] for slide in self.slides]
+        rest = [(s.before - a, s.after - b, 0) for s, (a, b) in zip(self.slides, own, strict=True)]
+        y = lax.conv_general_dilated(
+            lax.pad(images, jnp.zeros((), real), [(0, 0, 0), *rest, (0, 0, 0)]),
+            weights.reshape(*window, 1, channels).astype(real),
+            strides,
+            [(before, after) for before, after in own],
+            rhs_dilation=dilation,
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            feature_group_count=channels,
+            precision="highest",
+        )
+        y = y.reshape(*x.shape[:-3], *y.shape[1:])
+        return (y if bias is None else y + bias.astype(real)).astype(x.dtype), None
+
+    def _arrays(self, inputs: DepthwiseInputs) -> _Arrays:
+        real = compute_dtype(*inputs)
+        parameters = present(dict(weights=inputs.weights, bias=inputs.bias))
+        return dict(x=inputs.x) | {name: array.astype(real) for name, array in parameters.items()}
+
+    def forward(
+        self, target: Target, inputs: DepthwiseInputs, save: bool
+    ) -> tuple[jax.Array, None]:
+        def run(target: Target, arrays: _Arrays) -> _Arrays:
+            return _DepthwiseCall(target, self.slides, arrays).forward()
+
+        y = _in_pieces(target, run, self._arrays(inputs))["y"]
+        return y.reshape(Images(inputs.x.shape, self.slides).output_shape), None
+
+    def backward(
+        self,
+        target: Target,
+        inputs: DepthwiseInputs,
+        saved: None,
+        cotangents: jax.Array,
+        wanted: Set[str],
+    ) -> Gradients:
+        def run(target: Target, arrays: _Arrays) -> _Arrays:
+            return _DepthwiseCall(target, self.slides, arrays).backward(wanted)
+
+        found = _in_pieces(target, run, self._arrays(inputs) | dict(dy=cotangents))
+        if "weights" in wanted:
+            found["weights"] = found["sums"][:, : math.prod(inputs.weights.shape[:-1])]
+        if "bias" in wanted:
+            found["bias"] = found["sums"][:, -1]
+        return {name: found[name].reshape(getattr(inputs, name).shape) for name in wanted}
+
+
+def depthwise_conv(
+    x: ArrayLike,
+    weights: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    strides: Sizes = 1,
+    padding: Padding = "SAME",
+    dilation: Sizes = 1,
+    channel_axis: int = -1,
+    backend: str | None = None,
+) -> jax.Array:
+    """Convolves each channel with a window of its own, and returns the result in x's type.
+
+    This is `lax.conv_general_dilated` with as many groups as channels, plus a bias.
+
+    Args:
+        x: A batch with one or two spatial axes.
+        weights: `(*window, 1, channels)`, as flax holds them. They may be wider than x.
+        bias: One number for each channel.
+        strides: One number, or one for each spatial axis.
+        padding: `"SAME"`, `"VALID"`, or a (before, after) pair of counts of zeros for each spatial
+            axis. A causal convolution has `[(window - 1, 0)]`.
+        dilation: The distance between the window's taps: one number, or one for each spatial axis.
+        channel_axis: -1 or 1. Channels first cost a transpose of x and of the result.
+        backend: One of `jaxmps.backends()`. By default it is chosen for the device.
+    """
+    check = Checker("depthwise_conv")
+    images = ImageArguments.of(check, x, channel_axis)
+    weights, channels = check.floating("weights", weights), images.channels
+    window = weights.shape[:-2]
+    if weights.ndim != images.x.ndim or weights.shape[-2:] != (1, channels) or 0 in window:
+        axes = "window" if images.x.ndim == 3 else "window rows, window columns"
+        raise check.value_error(
+            f"weights must have shape ({axes}, 1, {channels}) for x of shape {images.x.shape}; "
+            f"got {weights.shape}"
+        )
+    if bias is not None:
+        bias = check.floating("bias", bias)
+        if bias.shape != (channels,):
+            raise check.value_error(f"bias must have shape ({channels},); got {bias.shape}")
+        bias = jnp.expand_dims(bias, (0, 1, 2))
+    slides, request = images.slides(window, strides, padding, dilation), check.backend(backend)
+    weights = jnp.expand_dims(weights.squeeze(-2), range(5 - weights.ndim))
+    inputs = DepthwiseInputs(images.channels_last(), weights, bias)
+    # With an empty result there is nothing to launch.
+    is_empty = 0 in Images(inputs.x.shape, slides).output_shape
+    return images.like_x(apply(DepthwiseConv(slides), inputs, REFERENCE if is_empty else request))

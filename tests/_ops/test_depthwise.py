@@ -1,0 +1,218 @@
+"""Depthwise convolution against the oracle, in each regime of its kernels."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from harness import (
+    DTYPES,
+    assert_close,
+    assert_gradients,
+    kernels_in,
+    normal,
+    precision_for,
+    run,
+    value_and_vjp,
+    wide,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from plans import each_device, launches_of, plans_of
+
+import jaxmps
+
+
+def arrays_for(rng, shape, window, dtype="float32", channel_axis=-1, has_bias=True):
+    channels = shape[channel_axis]
+    arrays = dict(x=normal(rng, shape, dtype), weights=normal(rng, (*window, 1, channels), dtype))
+    return arrays | (dict(bias=normal(rng, channels, dtype)) if has_bias else {})
+
+
+def check(backend, rng, arrays, wanted=None, dy=None, **options):
+    """Compares the value and the wanted gradients, by default all, with the oracle's."""
+    expected, gradients = oracle.depthwise_conv(**wide(arrays), **options)
+    dy = normal(rng, expected.shape, arrays["x"].dtype, mean=0.5) if dy is None else dy
+    varied = {name: arrays[name] for name in wanted or arrays}
+
+    def both(arrays, varied, dy):
+        function = functools.partial(jaxmps.depthwise_conv, **arrays, **options, backend=backend)
+        return value_and_vjp(function)(varied, dy)
+
+    is_double = any(array.dtype == "float64" for array in arrays.values())
+    real = np.dtype("float64" if is_double else "float32")
+    with precision_for(real):
+        calls = 2 * bool(expected.size)
+        y, found = run(both, arrays, varied, dy, backend=backend, calls=calls, quickly=True)
+    assert y.dtype == arrays["x"].dtype
+    assert_close(y, expected, "y", real)
+    assert_gradients(found, gradients(wide(dy)), varied, real)
+
+
+@pytest.mark.parametrize(("window", "stride"), [*itertools.product([3, 4, 5, 7], [1, 2])])
+def test_the_usual_windows(kernel_backend, rng, window, stride):
+    """20 channels are more than a CPU's vector, and leave part of one."""
+    arrays = arrays_for(rng, (2, 13, 18, 20), (window, window), DTYPES[window % 3])
+    check(kernel_backend, rng, arrays, strides=stride)
+
+
+CASES = {
+    "causal": ((2, 37, 12), (4,), dict(padding=[(3, 0)])),
+    "conformer": ((2, 50, 8), (31,), {}),
+    "channels first": ((2, 6, 9, 11), (3, 3), dict(channel_axis=1, strides=(2, 1))),
+    "a sequence, channels first": ((2, 6, 19), (5,), dict(channel_axis=1, padding="VALID")),
+    "dilated": ((2, 17, 21, 8), (3, 3), dict(dilation=(2, 3))),
+    "dilated past the image": ((1, 5, 6, 4), (3, 3), dict(dilation=12)),
+    "dilated and strided": ((1, 17, 21, 4), (3, 2), dict(dilation=(2, 3), strides=(2, 2))),
+    "a large window": ((2, 12, 20, 6), (11, 9), {}),
+    "a stride past the window": ((2, 15, 23, 5), (2, 1), dict(strides=(5, 3))),
+    "an image smaller than the window": ((3, 1, 2, 3), (7, 7), {}),
+    "padding past the window": ((1, 3, 4, 2), (3, 3), dict(padding=[(9, 0), (5, 21)])),
+    "negative padding": ((2, 12, 14, 4), (3, 3), dict(padding=[(-3, 1), (-1, -4)], strides=2)),
+    "an empty result": ((2, 2, 9, 4), (3, 3), dict(padding="VALID")),
+    "one channel": ((2, 9, 9, 1), (3, 3), {}),
+    "many channels": ((1, 3, 9, 522), (3, 3), {}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_other_windows(backend, rng, case):
+    shape, window, options = CASES[case]
+    arrays = arrays_for(rng, shape, window, channel_axis=options.get("channel_axis", -1))
+    check(backend, rng, arrays, **options)
+
+
+@pytest.mark.slow
+@given(data=st.data())
+def test_any_window(kernel_backend, data):
+    draw, rng = data.draw, np.random.default_rng(0)
+    rank = draw(st.integers(1, 2))
+
+    def each_axis(strategy):
+        return tuple(draw(strategy) for _ in range(rank))
+
+    sizes = each_axis(st.sampled_from([1, 2, 3, 6, 7, 8, 9, 17, 30]))
+    window = each_axis(st.sampled_from([1, 2, 3, 3, 4, 5, 7, 9]))
+    pairs = [(draw(st.integers(-(n // 2), 9)), draw(st.integers(-(n // 2), 9))) for n in sizes]
+    options = dict(
+        strides=each_axis(st.sampled_from([1, 1, 2, 2, 3, 5])),
+        dilation=each_axis(st.sampled_from([1, 1, 1, 2, 3])),
+        padding=draw(st.sampled_from(["SAME", "VALID", pairs])),
+        channel_axis=draw(st.sampled_from([-1, 1])),
+    )
+    batch, channels = draw(st.integers(1, 3)), draw(st.sampled_from([1, 3, 4, 6, 16, 21, 40]))
+    shape = (batch, channels, *sizes) if options["channel_axis"] == 1 else (batch, *sizes, channels)
+    dtype, has_bias = draw(st.sampled_from(DTYPES)), draw(st.booleans())
+    arrays = arrays_for(rng, shape, window, dtype, options["channel_axis"], has_bias)
+    wanted = draw(st.sets(st.sampled_from([*arrays]), min_size=1))
+    check(kernel_backend, rng, arrays, sorted(wanted), **options)
+
+
+@pytest.mark.parametrize(("x", "weights"), [("bfloat16", "float32"), ("float16", "float64")])
+def test_weights_wider_than_x(backend, rng, x, weights):
+    arrays = arrays_for(rng, (2, 6, 7, 8), (3, 3), weights)
+    check(backend, rng, arrays | dict(x=arrays["x"].astype(jnp.dtype(x))))
+
+
+@pytest.mark.parametrize("wanted", ["x", "weights", "bias"])
+def test_one_gradient_alone(kernel_backend, rng, wanted):
+    check(kernel_backend, rng, arrays_for(rng, (3, 9, 10, 8), (3, 3)), [wanted])
+
+
+@each_device
+@pytest.mark.parametrize(
+    ("wanted", "buffers"),
+    [(0, {"dy", "weights", "dx"}), (1, {"dy", "x", "partials"}), (2, {"dy", "partials"})],
+)
+def test_unwanted_gradients_are_skipped(device, rng, wanted, buffers):
+    arrays = arrays_for(rng, (3, 9, 10, 8), (7, 7)).values()
+    gradient = jax.grad(lambda *arrays: jaxmps.depthwise_conv(*arrays).sum(), wanted)
+    launches = launches_of(device, gradient, *arrays)
+    (backward,) = (launch for launch in launches if launch.kernel == "depthwise_backward")
+    assert {name for name, _ in backward.reads + backward.writes} == buffers
+
+
+@pytest.mark.slow
+def test_the_gradients_of_a_million_bfloat16_positions(kernel_backend, rng):
+    """Every term is positive, so a plain float32 sum would lose the fourth digit."""
+    shape = (16, 256, 256, 2)
+    arrays = arrays_for(rng, shape, (3, 3)) | dict(x=normal(rng, shape, "bfloat16", mean=5))
+    check(kernel_backend, rng, arrays, dy=normal(rng, shape, "bfloat16", mean=5))
+
+
+@pytest.mark.parametrize(
+    ("window", "options"),
+    [
+        (3, {}),
+        (7, {}),
+        (9, dict(dilation=(1, 2))),
+        (5, dict(strides=2)),
+        (3, dict(strides=2, padding="VALID")),
+    ],
+)
+def test_a_nan_in_x_reaches_only_the_windows_that_hold_it(backend, rng, window, options):
+    """Each channel has one, in a corner, at an edge or inside. The last row may be in no window."""
+    arrays = arrays_for(rng, (2, 10, 14, 4), (window, window))
+    arrays["x"][1, [0, 9, 4, 5], [0, 13, 13, 6], range(4)] = np.nan
+    check(backend, rng, arrays, **options)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_nan_in_dy_reaches_only_the_pixels_of_its_window(backend, rng, stride):
+    dy = normal(rng, (2, 12 // stride, 18 // stride, 4))
+    dy[1, [0, 2, 3], [0, 4, 8], range(3)] = np.nan
+    arrays = arrays_for(rng, (2, 12, 18, 4), (3, 3))
+    check(backend, rng, arrays, ["x", "bias"], dy, strides=stride)
+
+
+@pytest.mark.parametrize("mapped", [["x"], ["weights", "bias"], ["x", "weights", "bias"]], ids=str)
+def test_gradients_for_each_example_or_member(kernel_backend, rng, mapped):
+    """However many there are, each pass is one call."""
+    members = [arrays_for(rng, (2, 6, 9, 8), (3, 3)) for _ in range(3)]
+    members = [members[0] | {name: own[name] for name in mapped} for own in members]
+    stacked = members[0] | {name: np.stack([own[name] for own in members]) for name in mapped}
+    dy = normal(rng, (3, 2, 6, 9, 8))
+    both = value_and_vjp(functools.partial(jaxmps.depthwise_conv, backend=kernel_backend))
+    each = jax.vmap(both, ({name: 0 if name in mapped else None for name in stacked}, 0))
+    _, found = run(each, stacked, dy, backend=kernel_backend, calls=2)
+    for index, own in enumerate(members):
+        expected = oracle.depthwise_conv(**wide(own))[1](wide(dy[index]))
+        assert_gradients({k: v[index] for k, v in found.items()}, expected, own, "float32")
+    assert kernels_in(jax.jit(each).lower(stacked, dy).as_text()).count("depthwise_forward") == 1
+
+
+@each_device
+def test_examples_under_vmap_are_one_batch(device, rng):
+    x, weights, bias = arrays_for(rng, (5, 6, 9, 8), (3, 3)).values()
+
+    def loss(weights):
+        return jax.vmap(lambda x: jaxmps.depthwise_conv(x[None], weights, bias))(x).sum()
+
+    assert {items for _, items in plans_of(device, jax.value_and_grad(loss), weights)} == {1}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict(x=np.ones((5, 4))), r"x must have a batch axis.*got shape \(5, 4\)"),
+        (dict(x=np.ones((1, 5, 5, 5, 4))), "one or two spatial axes"),
+        (dict(weights=np.ones((3, 3, 4))), r"weights must have shape \(window rows.*, 1, 4\)"),
+        (dict(weights=np.ones((3, 3, 1, 8))), r"got \(3, 3, 1, 8\)"),
+        (dict(weights=np.ones((0, 3, 1, 4))), "weights must have shape"),
+        (dict(bias=np.ones(3)), r"bias must have shape \(4,\); got \(3,\)"),
+        (dict(strides=0), "strides must be an integer from 1"),
+        (dict(strides=(1, 1, 1)), "each of the 2 spatial axes"),
+        (dict(dilation=1.5), "dilation must be a Python integer"),
+        (dict(padding="CIRCULAR"), "padding must be 'SAME', 'VALID' or a"),
+        (dict(padding=(1, 1)), r"pair for each of the 2 spatial axes; got \(1, 1\)"),
+        (dict(padding=[(-4, -2), (0, 0)]), "negative padding may remove at most the 5 pixels"),
+        (dict(padding=[(2**31, 0), (0, 0)]), "must be at most 1073741824 long"),
+        (dict(channel_axis=2), "channel_axis must be -1 or 1; got 2"),
+    ],
+)
+def test_errors(rng, changes, message):
+    with pytest.raises((ValueError, TypeError), match=f"jaxmps.depthwise_conv: .*{message}"):
+        jaxmps.depthwise_conv(**arrays_for(rng, (2, 5, 5, 4), (3, 3)) | changes)
