@@ -14,7 +14,7 @@ from .results import Row
 from .steps import Model, Step, what_runs
 from .suites import SUITES
 from .sweep import sweep
-from .timing import copy_rate, jax_runner, median_milliseconds, on_gpu, seconds
+from .timing import Runner, copy_rate, jax_runner, median_milliseconds, on_gpu, seconds
 from .workloads import Workload, forward_and_backward
 
 SUITE_NAMES = (
@@ -28,7 +28,9 @@ SUITE_NAMES = (
     "head",
     "compile",
 )
-_WITH_TORCH = ("layers", "row-norms")
+_WITH_TORCH = ("layers", "row-norms", "depthwise", "depthwise-shapes")
+# A CPU's steps vary by 15% from run to run. The medians of this many rounds tell 5% apart.
+_CPU_STEP_ROUNDS = 21
 
 
 class Request(NamedTuple):
@@ -102,7 +104,7 @@ def _catalog_timer(name: str) -> Timer:
     return timer
 
 
-def _compared(label: str, steps: dict[str, Step]) -> Row:
+def _compared(label: str, steps: dict[str, Step], **peers: Runner) -> Row:
     """Measures the time and the temporary memory of each step."""
     runners = {name: jax_runner(step.compiled, *step.args) for name, step in steps.items()}
     memory = {
@@ -110,7 +112,9 @@ def _compared(label: str, steps: dict[str, Step]) -> Row:
         for name, step in steps.items()
     }
     ran = what_runs(steps["jaxmps"].lowered)
-    return {"workload": label, "ran": ran, **median_milliseconds(runners), **memory}
+    options = {} if on_gpu() else dict(rounds=_CPU_STEP_ROUNDS)
+    times = median_milliseconds(runners | peers, **options)
+    return {"workload": label, "ran": ran, **times, **memory}
 
 
 def _models(suite: str, only: str) -> list[Model]:
@@ -122,9 +126,14 @@ def _models(suite: str, only: str) -> list[Model]:
     return [model for model in images + languages if only in model.label]
 
 
-def _step_timer(model: Model) -> Timer:
+def _step_timer(with_torch: bool, model: Model) -> Timer:
     """Compiles a model's three steps in one process, so that they share XLA's autotuning."""
-    return functools.partial(_compared, model.label, model.steps())
+    steps, peers = model.steps(), {}
+    if with_torch and model.in_torch:
+        from .torch_models import step_runner
+
+        peers["torch.compile" if on_gpu() else "PyTorch"] = step_runner(*model.in_torch)
+    return functools.partial(_compared, model.label, steps, **peers)
 
 
 def _compile_timer(task: tuple[Model, bool]) -> Timer:
@@ -186,10 +195,11 @@ def _pass_rows(only: str) -> list[Row]:
 
 
 def rows_of(suite: str, request: Request) -> list[Row]:
+    with_torch = request.with_torch and importlib.util.find_spec("torch") is not None
     if suite == "passes":
         return _pass_rows(request.only)
     if suite in ("steps", "transformers"):
-        return in_turns(_step_timer, _models(suite, request.only))
+        return in_turns(functools.partial(_step_timer, with_torch), _models(suite, request.only))
     if suite == "catalog":
         return in_turns(_catalog_timer, [e.name for e in CATALOG if request.only in e.name])
     if suite == "compile":
@@ -202,8 +212,7 @@ def rows_of(suite: str, request: Request) -> list[Row]:
         operations = ("batch norm", "instance norm", "group norm", "cross entropy", "huber")
         return in_turns(_first_call_timer, operations, fresh=True)
     workloads = sweep(on_gpu(), request.seed) if suite == "sweep" else SUITES[suite](on_gpu())
-    has_torch = importlib.util.find_spec("torch") is not None
     return _workload_rows(
         [workload for workload in workloads if request.only in workload.label],
-        request.with_torch and has_torch and suite in _WITH_TORCH,
+        with_torch and suite in _WITH_TORCH,
     )

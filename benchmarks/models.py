@@ -12,6 +12,7 @@ import optax
 import jaxmps
 from jaxmps import linen
 
+from .mobile_models import ConvNeXtT, EfficientNetB0, MobileNetV2
 from .steps import Model, Objective
 from .workloads import Workload
 
@@ -102,7 +103,11 @@ class Denoiser(nn.Module):
 def image_models(gpu: bool) -> list[Model]:
     dtype = "bfloat16" if gpu else "float32"
     shapes = {
-        ResNet50: (128, 224, 224, 3) if gpu else (8, 96, 96, 3),
+        ResNet50: (128, 224, 224, 3) if gpu else (8, 128, 128, 3),
+        **dict.fromkeys(
+            [MobileNetV2, EfficientNetB0, ConvNeXtT],
+            (128, 224, 224, 3) if gpu else (4, 128, 128, 3),
+        ),
         UNet: (16, 256, 256, 3) if gpu else (2, 64, 64, 3),
     }
     noisy = (32, 128, 128, 3) if gpu else (2, 32, 32, 3)
@@ -111,6 +116,7 @@ def image_models(gpu: bool) -> list[Model]:
             Model(
                 Workload(network.__name__, shape, dtype).label,
                 functools.partial(image_objective, network, shape, dtype),
+                None if network is UNet else (network.__name__, shape),
             )
             for network, shape in shapes.items()
         ),

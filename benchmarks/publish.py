@@ -31,8 +31,8 @@ Times are milliseconds for the forward and backward passes together.
 | copy | How long a plain copy took in the same run to move the work's usual number of bytes |
 
 The copy moves x's size 8 times for batch norm and for a norm with a sum, 3 times for cross entropy
-with class indices, and 5 times otherwise. It is a yardstick and not a lower bound: a kernel that
-keeps data on chip between two reads can beat it.
+with class indices, and 5 times otherwise, two of them at y's size for a convolution. It is a
+yardstick and not a lower bound: a kernel that keeps data on chip between two reads can beat it.
 
 *Soft* cross entropy has dense labels. Group norm has 32 groups, unless the row says "in" another
 number.
@@ -45,7 +45,8 @@ SECTIONS = {
         "*jaxmps* is the flax model under `accelerate`, and *by hand* is a copy that was edited to "
         "call jaxmps. The U-Net has group norm, SiLU and a per-pixel loss. The denoiser has a "
         "diffusion model's residual blocks, with biased convolutions and a time embedding, which "
-        "only `accelerate` folds into the norms. Parameters are float32.",
+        "only `accelerate` folds into the norms. Parameters are float32. PyTorch runs the "
+        "classifiers channels last, and on a GPU compiled, with bfloat16 autocast.",
     ),
     "transformers": (
         "Language models",
@@ -61,6 +62,16 @@ SECTIONS = {
     ),
     "layers": ("Image norms and cross entropy", "These are shapes from common models."),
     "row-norms": ("Layer and RMS norm", "These are shapes from common models."),
+    "depthwise": (
+        "Depthwise convolution",
+        'These are layers of MobileNetV2, EfficientNet-B0 and ConvNeXt-T, with `"SAME"` padding.',
+    ),
+    "depthwise-shapes": (
+        "Depthwise convolution in other models",
+        "In order, these are from Mamba, Conformer, Xception, ShuffleNet, MobileNetV3, ConvNeXt-B, "
+        "ConvMixer, RepLKNet, the blur of SSIM, and one image of MobileNetV2. None was used for "
+        "tuning.",
+    ),
     "shapes": ("Nearby shapes", "These are image norms and cross entropies of odd sizes."),
     "row-shapes": ("Layer norm at other widths", "A row too long to stay on chip is read twice."),
     "cliffs": ("Awkward shapes", "These are the kinds of shape that suit kernels worst."),

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from .results import Row
 
+NO_FIGURE = "n/a"
 TORCH_MODES = ("PyTorch", "torch.compile")
 
 
@@ -13,7 +14,7 @@ def with_ratios(row: Row) -> Row:
         return row
     ours = float(row["jaxmps"])
     ratios = {"vs XLA": float(row["XLA"]) / ours}
-    if "PyTorch" in row:
+    if row.keys() & TORCH_MODES:
         ratios["vs PyTorch"] = min(float(row[mode]) for mode in TORCH_MODES if mode in row) / ours
     if "copy" in row:
         ratios["vs copy"] = float(row["copy"]) / ours
@@ -21,7 +22,7 @@ def with_ratios(row: Row) -> Row:
 
 
 def column(rows: Iterable[Row], name: str) -> list[float]:
-    return [float(with_ratios(row)[name]) for row in rows]
+    return [float(row[name]) for row in map(with_ratios, rows) if name in row]
 
 
 def mean(rows: Iterable[Row], name: str) -> float:
@@ -39,7 +40,7 @@ def _cell(name: str, value: str | float) -> str:
 def table(rows: Sequence[Row]) -> str:
     """The first row decides the columns. Those that start with a digit are aligned right."""
     names = list(rows[0])
-    cells = [[_cell(name, row[name]) for name in names] for row in rows]
+    cells = [[_cell(name, row.get(name, NO_FIGURE)) for name in names] for row in rows]
     rule = "|" + "".join("--:|" if cell[0].isdigit() else "---|" for cell in cells[0])
     heading, *body = (f"| {' | '.join(line)} |" for line in [names, *cells])
     return "\n".join([heading, rule, *body])

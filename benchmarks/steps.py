@@ -40,6 +40,8 @@ class Objective(NamedTuple):
 class Model(NamedTuple):
     label: str
     objective: Callable[[bool], Objective]  # the argument asks for the form that is fused by hand
+    # For a classifier that torch_models.py has too: its name there, and the images' shape.
+    in_torch: tuple[str, tuple[int, ...]] | None = None
 
     def steps(self) -> dict[str, Step]:
         stock = self.objective(False)

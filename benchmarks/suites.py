@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from .workloads import OTHER_LOSSES, ROW_NORMS, Workload
+from .workloads import DEPTHWISE, OTHER_LOSSES, ROW_NORMS, Workload
 
 
 def layers(gpu: bool) -> list[Workload]:
@@ -38,6 +38,43 @@ def row_shapes(gpu: bool) -> list[Workload]:
     rows = [Workload("layer norm", (elements // width, width), dtype) for width in widths]
     wide = [Workload("layer norm", (elements // 2 // n, n), "float32") for n in (768, 4096)]
     return rows + wide * gpu
+
+
+def _depthwise(gpu: bool, rows: list[tuple[tuple[int, ...], int, int]]) -> list[Workload]:
+    """Each row has a GPU's shape, a window and a stride. A CPU gets a sixteenth of the batch."""
+    dtype, share = ("bfloat16", 1) if gpu else ("float32", 16)
+    return [
+        Workload(DEPTHWISE, (max(1, batch // share), *rest), dtype, window=window, stride=stride)
+        for (batch, *rest), window, stride in rows
+    ]
+
+
+def depthwise(gpu: bool) -> list[Workload]:
+    rows = [
+        ((128, 56, 56, 144), 3, 1),
+        ((128, 112, 112, 96), 3, 2),
+        ((128, 28, 28, 240), 5, 1),
+        ((128, 56, 56, 144), 5, 2),
+        ((128, 56, 56, 96), 7, 1),
+        ((128, 14, 14, 384), 7, 1),
+    ]
+    return _depthwise(gpu, rows)
+
+
+def depthwise_shapes(gpu: bool) -> list[Workload]:
+    rows = [
+        ((16, 2048, 1536), 4, 1),  # Mamba
+        ((32, 750, 512), 31, 1),  # Conformer
+        ((64, 19, 19, 728), 3, 1),  # Xception
+        ((256, 28, 28, 58), 3, 1),  # ShuffleNet
+        ((256, 56, 56, 72), 5, 2),  # MobileNetV3
+        ((16, 128, 128, 256), 7, 1),  # ConvNeXt-B, for segmentation
+        ((64, 32, 32, 768), 9, 1),  # ConvMixer
+        ((32, 14, 14, 512), 27, 1),  # RepLKNet
+        ((16, 256, 256, 3), 11, 1),  # the blur of SSIM
+        ((1, 28, 28, 192), 3, 1),  # one image
+    ]
+    return _depthwise(gpu, rows)
 
 
 def others(gpu: bool) -> list[Workload]:
@@ -134,6 +171,8 @@ def plain(gpu: bool) -> list[Workload]:
 SUITES = {
     "cliffs": cliffs,
     "layers": layers,
+    "depthwise": depthwise,
+    "depthwise-shapes": depthwise_shapes,
     "row-norms": row_norms,
     "row-shapes": row_shapes,
     "others": others,

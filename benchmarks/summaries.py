@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from .report import column, mean, table, with_ratios
+from .report import NO_FIGURE, column, mean, table, with_ratios
 from .results import KERNELS, Results, Row
-from .workloads import ARITHMETIC, OTHER_LOSSES, ROW_NORMS
+from .workloads import ARITHMETIC, DEPTHWISE, OTHER_LOSSES, ROW_NORMS
 
 ByMachine = Mapping[str, Results]
 
@@ -14,6 +14,9 @@ MACHINES = ("H100", "CPU")
 # The name that readers see, and a pattern for the row's label.
 MODELS = {
     "ResNet-50": "^ResNet50",
+    "MobileNetV2": "^MobileNetV2",
+    "EfficientNet-B0": "^EfficientNetB0",
+    "ConvNeXt-T": "^ConvNeXtT",
     "U-Net": "^UNet",
     "Diffusion denoiser": "^Denoiser",
     "GPT-2": "^GPT-2$",
@@ -25,17 +28,26 @@ _FAMILIES = {
     "layer and RMS norm": tuple(ROW_NORMS),
     "cross entropy": ("cross entropy",),
     "head": ("head",),
+    "depthwise convolution": (DEPTHWISE,),
     "other losses": OTHER_LOSSES,
     "arithmetic": ARITHMETIC,
 }
-_TYPICAL_SUITES = ("layers", "row-norms", "head", "others")
+_TYPICAL_SUITES = ("layers", "row-norms", "depthwise", "head", "others")
 # These time what a user gets without naming a backend.
 _DEFAULT_SUITES = (
     *_TYPICAL_SUITES,
-    *("steps", "transformers", "shapes", "row-shapes", "cliffs", "sweep", "small"),
+    *(
+        "steps",
+        "transformers",
+        "shapes",
+        "row-shapes",
+        "depthwise-shapes",
+        "cliffs",
+        "sweep",
+        "small",
+    ),
 )
 _CLEARLY_SLOWER = 0.9
-_NO_FIGURE = "n/a"
 
 
 def _rows(own: Results, suites: Sequence[str], pattern: str = "") -> list[Row]:
@@ -87,25 +99,27 @@ def _conditions(results: ByMachine) -> str:
 def _steps(results: ByMachine) -> str:
     def line(name: str, model: str) -> Row:
         row = _step(results[name], model)
-        figures = ("XLA", "jaxmps", "vs XLA", "XLA MiB", "jaxmps MiB")
-        return {"machine": name, "model": model, "ran": row["ran"]} | {n: row[n] for n in figures}
+        figures = ("XLA", "jaxmps", "vs XLA", "vs PyTorch", "XLA MiB", "jaxmps MiB")
+        cells = {n: row.get(n, NO_FIGURE) for n in figures}
+        return {"machine": name, "model": model, "ran": row["ran"]} | cells
 
     return table([line(name, model) for name in MACHINES for model in MODELS])
 
 
 def _operations(results: ByMachine) -> str:
     def average(rows: Sequence[Row], name: str) -> str:
-        return f"{mean(rows, name):.2f}" if rows and all(name in r for r in rows) else _NO_FIGURE
+        return f"{mean(rows, name):.2f}" if rows and all(name in r for r in rows) else NO_FIGURE
 
     def line(name: str, family: str) -> Row:
         pattern = rf"\b({'|'.join(_FAMILIES[family])})\b"
-        typical, random = (_rows(results[name], s, pattern) for s in (_TYPICAL_SUITES, ["sweep"]))
+        suites = _TYPICAL_SUITES, ("sweep", "depthwise-shapes")
+        typical, random = (_rows(results[name], some, pattern) for some in suites)
         paths = [row["ran"] for row in typical + random]
         return {
             "machine": name,
             "operation": family,
             "typical": average(typical, "vs XLA"),
-            "random": average(random, "vs XLA"),
+            "other": average(random, "vs XLA"),
             "worst": f"{min(column(typical + random, 'vs XLA')):.2f}",
             "vs PyTorch": average(typical, "vs PyTorch"),
             "ran kernels": f"{paths.count(KERNELS)}/{len(paths)}",

@@ -52,14 +52,14 @@ def _sample(runner: Runner, repeats: int) -> float:
     return seconds(runner, repeats) / repeats
 
 
-def median_milliseconds(runners: Mapping[str, Runner]) -> dict[str, float]:
+def median_milliseconds(runners: Mapping[str, Runner], rounds: int = _ROUNDS) -> dict[str, float]:
     repeats = {}
     for name, runner in runners.items():
         runner(2)
         each = seconds(runner, 5) / 5
         repeats[name] = max(5 if each < _LONG_RUN else 1, round(_SAMPLE_SECONDS[on_gpu()] / each))
     samples: dict[str, list[float]] = {name: [] for name in runners}
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for name, runner in runners.items():
             samples[name].append(_sample(runner, repeats[name]))
     return {name: 1e3 * statistics.median(times) for name, times in samples.items()}

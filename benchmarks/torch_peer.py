@@ -1,4 +1,4 @@
-"""The norms and cross entropy in PyTorch, eager and compiled."""
+"""Single operations in PyTorch, eager and compiled."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from .timing import Runner, on_gpu
-from .workloads import ROW_NORMS, Workload
+from .workloads import DEPTHWISE, ROW_NORMS, Workload
 
 # Each workload compiles the same few functions anew.
 torch.compiler.config.recompile_limit = 64
@@ -26,6 +26,14 @@ def _forward(workload: Workload) -> tuple[Callable[..., Any], list[Any], Any]:
     if workload.operation == "cross entropy":
         labels = torch.randint(x.shape[1], (x.shape[0], *x.shape[2:]), device=device)
         return lambda x: functional.cross_entropy(x, labels), [x], None
+
+    if workload.operation == DEPTHWISE:
+        *window, _, channels = workload.weights_shape
+        weights = torch.randn((channels, 1, *window), device=device, dtype=dtype)
+        convolve = functional.conv2d if len(window) == 2 else functional.conv1d
+        options = dict(stride=workload.stride, padding=workload.window // 2, groups=channels)
+        cotangent = torch.randn_like(convolve(x, weights, **options))
+        return lambda x, w: convolve(x, w, **options), [x, weights.requires_grad_()], cotangent
 
     if workload.operation in ROW_NORMS:
         # PyTorch's fused row norms need parameters of x's type.
@@ -76,14 +84,7 @@ def _replayed(step: Callable[[], Any]) -> Callable[[], Any]:
     return lambda: (graph.replay(), step)
 
 
-def torch_runner(workload: Workload, compiled: bool) -> Runner:
-    function, tensors, cotangent = _forward(workload)
-    if compiled:
-        function = torch.compile(function, dynamic=False)
-
-    def step() -> Any:
-        return torch.autograd.grad(function(*tensors), tensors, cotangent)
-
+def runner_of(step: Callable[[], tuple[torch.Tensor, ...]]) -> Runner:
     once = _replayed(step) if on_gpu() else step
 
     def run(repeats: int) -> None:
@@ -93,3 +94,10 @@ def torch_runner(workload: Workload, compiled: bool) -> Runner:
             torch.cuda.synchronize()
 
     return run
+
+
+def torch_runner(workload: Workload, compiled: bool) -> Runner:
+    function, tensors, cotangent = _forward(workload)
+    if compiled:
+        function = torch.compile(function, dynamic=False)
+    return runner_of(lambda: torch.autograd.grad(function(*tensors), tensors, cotangent))

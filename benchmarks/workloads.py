@@ -18,6 +18,7 @@ import jaxmps
 IMAGE_NORMS = {"batch norm": 8, "frozen batch norm": 5, "instance norm": 5, "group norm": 5}
 ROW_NORMS = {"layer norm": 5, "RMS norm": 5, "sum, then RMS norm": 8}
 TRANSFERS = IMAGE_NORMS | ROW_NORMS | {"cross entropy": 3, "soft cross entropy": 5}
+DEPTHWISE = "depthwise"
 ARITHMETIC = ("add", "subtract", "multiply", "divide")
 
 _PLAIN_LOSSES: dict[str, Callable[..., jax.Array]] = {
@@ -45,6 +46,8 @@ class Workload:
     is_mapped: bool = False  # by `vmap` over axis 0; not for norms
     activation: str | None = None  # a name in `jax.nn`, for image norms
     backend: str | None = None
+    window: int = 3  # for depthwise convolution, along each spatial axis
+    stride: int = 1
 
     @property
     def label(self) -> str:
@@ -54,13 +57,27 @@ class Workload:
         sizes = ", ".join("×".join(map(str, shape)) for shape in shapes)  # noqa: RUF001
         groups = f" in {self.groups}" * (self.operation == "group norm" and self.groups != 32)
         name = ", ".join(filter(None, [self.operation, self.activation]))
+        if self.operation == DEPTHWISE:
+            name += " " + "×".join(map(str, self.weights_shape[:-2]))  # noqa: RUF001
+            name += f", stride {self.stride}," * (self.stride > 1)
         return f"{'vmap of ' * self.is_mapped}{name}{layout} {sizes}{groups} {self.dtype}"
 
     @property
     def traffic_bytes(self) -> int:
         """The bytes that it typically reads and writes, or 0 if that is not known."""
-        transfers = TRANSFERS.get(self.operation, 0)
-        return transfers * math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+        elements = TRANSFERS.get(self.operation, 0) * math.prod(self.shape)
+        if self.operation == DEPTHWISE:
+            elements = 3 * math.prod(self.shape) + 2 * math.prod(self.strided_shape)
+        return elements * jnp.dtype(self.dtype).itemsize
+
+    @property
+    def weights_shape(self) -> tuple[int, ...]:
+        return (*[self.window] * (len(self.shape) - 2), 1, self.shape[-1])
+
+    @property
+    def strided_shape(self) -> tuple[int, ...]:
+        batch, *pixels, channels = self.shape
+        return (batch, *(math.ceil(size / self.stride) for size in pixels), channels)
 
     @property
     def wide_dtype(self) -> str:
@@ -78,6 +95,8 @@ class Workload:
             return jax.random.uniform(next(keys), shape, dtype, 0.1, 0.9)
 
         channels = self.shape[self.channel_axis]
+        if self.operation == DEPTHWISE:
+            return (normal(self.shape), normal(self.weights_shape)), (), normal(self.strided_shape)
         if self.operation.endswith("norm"):
             count = 1 if "RMS" in self.operation else 2
             varied = (
@@ -133,6 +152,8 @@ class Workload:
             case "sum, then RMS norm":
                 x, gamma, branch = args
                 return jaxmps.add_rms_norm(x, branch, gamma, backend=backend)
+            case "depthwise":
+                return jaxmps.depthwise_conv(*args, strides=self.stride, backend=backend)
             case "cross entropy" | "soft cross entropy":
                 kind = "softmax_cross_entropy"
                 return jaxmps.loss(*args, kind=kind, channel_axis=axis, backend=backend)
@@ -162,6 +183,13 @@ class Workload:
             case "sum, then RMS norm":
                 total, norm = x + args[1], dataclasses.replace(self, operation="RMS norm")
                 return norm.with_xla(total, args[0]), total
+            case "depthwise":
+                window, options = (
+                    args[0].shape[:-2],
+                    dict(use_bias=False, feature_group_count=shape[-1]),
+                )
+                conv = nn.Conv(shape[-1], window, self.stride, **options)
+                return conv.apply({"params": {"kernel": args[0]}}, x)
             case "cross entropy":
                 loss = optax.softmax_cross_entropy_with_integer_labels
                 return loss(x.astype(self.wide_dtype), *args, axis=axis).mean()

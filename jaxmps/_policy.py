@@ -18,6 +18,7 @@ from ._backends.choice import Request
 from ._backends.ffi import METAL
 from ._backends.mps import MPS
 from ._plan.device import is_static
+from ._plan.geometry.windows import Slide
 
 
 class Rules(NamedTuple):
@@ -42,6 +43,9 @@ class Rules(NamedTuple):
     pixels: int = 0  # of an image in an instance or group norm
     logits: int = 0
     head_logits: int = 0
+    depthwise_elements: int = 0
+    has_own_convolutions: bool = False  # whether the device's depthwise convolution is left alone
+    prefers_matmuls: bool = False  # whether XLA runs a 1x1 convolution faster as a matmul
     fuses_neighbours: bool = False  # whether XLA fuses elementwise steps into its own norms
     forward_gains: tuple[str, ...] = ()  # the kinds of norm that gain without a backward pass
 
@@ -69,6 +73,7 @@ CPU_RULES = Rules(
     row_width=16,
     logits=2**22,
     head_logits=2**22,
+    prefers_matmuls=True,
     forward_gains=("instance", "group"),
 )
 # Timed on an H100.
@@ -93,7 +98,8 @@ CUDA_RULES = Rules(
 METAL_RULES = CPU_RULES._replace(left_to_xla=frozenset(), row_pixels=0, unaligned_row_pixels=0)
 # The rows for jax-mps come from counting MLX's launches. MLX fuses arithmetic but no reduction, so
 # the other kernels save launches at any size. The head is a loop, which only large logits repay.
-PLUGIN_RULES = Rules(left_to_xla=_ARITHMETIC, head_logits=2**26)
+# A convolution is already one launch.
+PLUGIN_RULES = Rules(left_to_xla=_ARITHMETIC, head_logits=2**26, has_own_convolutions=True)
 # As plain JAX, a channel norm reads its array at least three times less often than flax's does, at
 # the price of about ten more small launches.
 PLUGIN_PLAIN_RULES = PLUGIN_RULES._replace(
@@ -221,6 +227,13 @@ def why_norm_is_slower(rules: Rules, kind: str, shape: Sequence[int], features: 
     if kind in ("instance", "group") and elements < shape[0] * features * rules.pixels:
         return "XLA is as fast on images this small"
     return None
+
+
+def why_depthwise_is_slower(rules: Rules, elements: int, slides: Sequence[Slide]) -> str | None:
+    """For `accelerate`."""
+    if rules.has_own_convolutions:
+        return "this device's own convolution is not known to be slower"
+    return _TOO_SMALL if elements < rules.depthwise_elements else None
 
 
 def why_loss_is_slower(rules: Rules, positions: int, classes: int, shards: int) -> str | None:

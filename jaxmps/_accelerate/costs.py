@@ -11,6 +11,7 @@ from collections.abc import Iterable
 
 from .. import _policy
 from .._policy import Rules
+from .convolutions import DepthwiseSite
 from .cross_entropy import LossSite
 from .graph import JaxprNode, JaxprValue, reachable
 from .head import HeadSite
@@ -121,6 +122,8 @@ def why_slower(site: Site, rules: Rules) -> str | None:
     match site:
         case NormSite(is_own=False):
             return _why_norm_is_slower(site, rules)
+        case DepthwiseSite():
+            return _policy.why_depthwise_is_slower(rules, site.x.size, site.slides)
         case LossSite():
             return _why_loss_is_slower(site, rules)
         case HeadSite():

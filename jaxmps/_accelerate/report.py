@@ -89,7 +89,7 @@ def _source_line(path: Sequence[JaxprNode]) -> str:
 
 def table(findings: Sequence[Finding]) -> str:
     if not findings:
-        return "jaxmps.accelerate finds no norm and no cross entropy in this function."
+        return "jaxmps.accelerate finds nothing that it knows in this function."
     counts = collections.Counter(
         (_source_line(f.path), f.title, ("" if f.is_replaced else "not replaced: ") + f.outcome)
         for f in findings

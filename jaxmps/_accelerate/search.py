@@ -3,7 +3,8 @@
 import dataclasses
 
 from .._policy import Rules
-from . import costs
+from . import convolutions, costs
+from .convolutions import DepthwiseSite, MatmulSite, convolution_at
 from .cross_entropy import LossSite, cross_entropy_at
 from .graph import JaxprGraph, JaxprNode, Program, body_in
 from .head import HeadSite, head_around
@@ -62,6 +63,8 @@ class Search:
             self._enter(node, [Search(body, self._rules, veto) for body in bodies])
         elif not node.outputs or not getattr(node.outputs[0].type, "size", 0):
             return
+        elif convolution := convolution_at(node):
+            self._consider_convolution(convolution)
         elif norm := own_norm_at(self._graph, node) or norm_at(node):
             self._consider_norm(norm)
         elif loss := cross_entropy_at(node):
@@ -96,6 +99,15 @@ class Search:
         self._replaced |= site.nodes
         flags = dict(is_replaced=True, needs_gradient=needs_gradient)
         self._record(site.origin, site.title, site.replacement + remark, **flags)
+
+    def _consider_convolution(self, found: DepthwiseSite | MatmulSite) -> None:
+        if isinstance(found, DepthwiseSite):
+            site = convolutions.with_neighbours_fused(found, self._replaced)
+            reason = self._why_not(site)
+            self._decide(found if reason else site, reason)
+        # Elsewhere this is an ordinary convolution, which is not worth a line in `explain`.
+        elif self._rules and self._rules.prefers_matmuls:
+            self._decide(found, self._why_not(found))
 
     def _consider_norm(self, found: NormSite) -> None:
         if not self._origins.isdisjoint(found.nodes):

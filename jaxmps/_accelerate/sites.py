@@ -64,6 +64,8 @@ _UNDERSTOOD = {
     *("dtype", "fill_value", "indices_are_sorted", "limit_indices", "mode", "new_dtype"),
     *("new_sizes", "permutation", "precision", "preferred_element_type", "shape", "slice_sizes"),
     *("start_indices", "strides", "unique_indices", "weak_type", "y"),
+    *("batch_group_count", "feature_group_count", "lhs_dilation", "padding", "padding_config"),
+    *("rhs_dilation", "window_strides"),
     # These show in the results' types, which are read below.
     *("concrete_mesh", "dst_sharding", "out_sharding", "sharding"),
 }
@@ -107,7 +109,7 @@ def _auto_devices(root: JaxprNode, values: Iterable[JaxprValue]) -> int:
 
 
 def _properties_of(nodes: Collection[JaxprNode], source: JaxprValue) -> Iterator[Property]:
-    """`source` is the array that the site normalises, or from which its logits come."""
+    """`source` is the array that the site works on, or from which its logits come."""
     varying = source.type.manual_axis_type.varying
     for node in nodes:
         if node.named_axes:

@@ -151,10 +151,8 @@ class DepthwiseConv(Operation[DepthwiseInputs, jax.Array, None]):
 
     def reference(self, inputs: DepthwiseInputs) -> tuple[jax.Array, None]:
         x, weights, bias = inputs
-        real, (window, strides, dilation, *_) = (
-            compute_dtype(*inputs),
-            zip(*self.slides, strict=True),
-        )
+        real = compute_dtype(*inputs)
+        window, strides, dilation, *_ = zip(*self.slides, strict=True)
         channels = x.shape[-1]
         images = x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:]).astype(real)
         # On a CPU, XLA's grouped convolution reads stray memory if it must crop an operand, as it

@@ -25,6 +25,11 @@ _LONGEST_AXIS = 2**30
 _LARGEST_STEP = 2**20
 
 
+def fits_kernels(size: int, slide: Slide) -> bool:
+    length = size + abs(slide.before) + abs(slide.after) + slide.reach
+    return length <= _LONGEST_AXIS and max(slide.stride, slide.dilation) <= _LARGEST_STEP
+
+
 def _is_sequence(value: Sizes | Padding) -> bool:
     return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
@@ -103,7 +108,7 @@ class ImageArguments(NamedTuple):
                 f"negative padding may remove at most the {size} pixels of its axis; "
                 f"got {slide[3:]}"
             )
-        if size + abs(slide.before) + abs(slide.after) + slide.reach > _LONGEST_AXIS:
+        if not fits_kernels(size, slide):
             raise self.check.value_error(
                 f"a spatial axis with its padding and window must be at most {_LONGEST_AXIS} long; "
                 f"got {size}, padding of {slide[3:]} and a window that spans {slide.reach}"

@@ -127,7 +127,7 @@ def test_explain_gives_each_site_with_its_line(exact_backend):
         " a number other than the count",
         "2 of 3 sites replaced, 2 of them only if differentiated.",
     ]
-    assert "finds no norm" in jaxmps.explain(jnp.sin, 1.0)
+    assert "finds nothing" in jaxmps.explain(jnp.sin, 1.0)
 
 
 @pytest.mark.parametrize("entry", [jaxmps.accelerate, jaxmps.explain])
