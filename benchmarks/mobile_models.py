@@ -118,5 +118,5 @@ class ConvNeXtT(nn.Module):
                 scale = self.param(
                     f"scale_{stage}_{block}", nn.initializers.constant(1e-6), (width,)
                 )
-                x += scale.astype(self.dtype) * y
+                x += scale.astype(self.dtype)[None, None, None] * y
         return dense(1000)(norm()(x.mean((1, 2))))

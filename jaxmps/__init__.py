@@ -1,4 +1,4 @@
-"""Fused normalisation, loss and arithmetic layers for JAX, written in Metal Shading Language."""
+"""Fused norms, losses, depthwise convolution and arithmetic for JAX, in Metal Shading Language."""
 
 import importlib
 import pkgutil

@@ -7,6 +7,7 @@ import sys
 # Before JAX starts: several processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.pop("JAXMPS_BACKEND", None)
+os.environ["KERAS_BACKEND"] = "jax"
 
 import hypothesis
 import jax

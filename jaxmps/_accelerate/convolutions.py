@@ -17,7 +17,7 @@ from .._plan.geometry.windows import Slide
 from .graph import Arrays, JaxprNode, JaxprValue, in_order, reachable
 from .patterns import matches
 from .sites import Operand, Property, Site, described, nodes_between, rearranged
-from .views import Access, Axes, is_float, is_view
+from .views import Access, Axes, chain, is_float, is_view
 
 
 class Convolution(NamedTuple):
@@ -146,8 +146,11 @@ class DepthwiseSite(ConvolutionSite):
 
 def _with_padding(site: DepthwiseSite) -> DepthwiseSite:
     """Fuses a `pad` with zeros, as in a causal convolution or after Keras's ZeroPadding2D."""
-    node = site.x.made_by("pad")
-    if node is None or node.inputs[1].constant != 0 or not site.x.sole_user:
+    # Under vmap, reshapes that change nothing come between the two.
+    whole = Access.whole(site.x)
+    padded = chain(whole, exact=True)[-1]
+    node, is_same = padded.value.made_by("pad"), padded.value.type == site.x.type
+    if node is None or node.inputs[1].constant != 0 or not is_same or padded.digits != whole.digits:
         return site
     batch, *pixels, channels = (node.params["padding_config"][i] for i in site.convolution.x_axes)
     # Padding that crops cannot be added to padding that follows it.
@@ -157,7 +160,8 @@ def _with_padding(site: DepthwiseSite) -> DepthwiseSite:
         slide._replace(before=slide.before + low, after=slide.after + high)
         for slide, (low, high, _) in zip(site.slides, pixels, strict=True)
     )
-    return dataclasses.replace(site, x=node.inputs[0], slides=slides, nodes=site.nodes | {node})
+    nodes = site.nodes | nodes_between(site.x, [(padded,)]) | {node}
+    return dataclasses.replace(site, x=node.inputs[0], slides=slides, nodes=nodes)
 
 
 def _biased(y: jax.Array, bias: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from .norm_rules import statistics_behind
 from .terms import terms
 from .views import Access, source
 
-_LIBRARIES = {"jax", "jaxlib", "jaxtyping", "flax", "equinox", "optax", "jaxmps"}
+_LIBRARIES = {"jax", "jaxlib", "jaxtyping", "flax", "equinox", "haiku", "keras", "optax", "jaxmps"}
 _HEADINGS = ("source line", "found", "times", "outcome")
 _SQUARES = ("square", "mul", "integer_pow", "pow")
 

@@ -7,7 +7,7 @@ import os
 import re
 from pathlib import Path
 
-from .variants import Layout, Variant
+from .variants import CHANNEL_PAIRS, Layout, Variant
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _LOCAL_INCLUDE = re.compile(r'#include "([^"]+)"')
@@ -97,7 +97,10 @@ class Source:
 
     def has(self, variant: Variant) -> bool:
         """Whether the source can be compiled in that variant."""
-        if "#define NO_PACKS" in self.text:
+        takes_channels = "#define TAKES_CHANNELS" in self.text
+        if variant == CHANNEL_PAIRS:
+            return takes_channels
+        if takes_channels:
             return variant.layout is Layout.SOLO or variant.pack_size == 1
         return variant.layout is Layout.ALIGNED or "#define ALIGNED_ONLY" not in self.text
 

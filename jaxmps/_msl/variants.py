@@ -27,6 +27,10 @@ class Variant:
         return ";".join(f"{name}={value}" for name, value in self.macros.items())
 
 
+# This is only for the kernels of native/kernels/image/, whose packs are adjacent channels whatever
+# the layout. Those kernels also have the variants with a pack of one, and a CPU's.
+CHANNEL_PAIRS = Variant("float", 2, Layout.STRIDED)
+
 # A plan may use only these, since the build compiles them for the cpu backend and the simulator.
 VARIANTS = {
     "cpu": [Variant(real, CPU_PACK_SIZE, Layout.SOLO) for real in ("float", "double")],
@@ -38,5 +42,6 @@ VARIANTS = {
         Variant("double", 4, Layout.ALIGNED),
         Variant("double", 4, Layout.STRIDED),
         Variant("double", 1, Layout.STRIDED),
+        CHANNEL_PAIRS,
     ],
 }

@@ -22,7 +22,7 @@ from .._jax.sharding import shards_along, spec_of
 from .._msl.params import Fields
 from .._plan.builder import dtype_option, launch_sums
 from .._plan.geometry import depthwise as geometry
-from .._plan.geometry.depthwise import Work
+from .._plan.geometry.depthwise import Task
 from .._plan.geometry.windows import Cover, Images, Slide
 from .._plan.plan import Buffer
 from .images import ImageArguments, Padding, Sizes
@@ -49,21 +49,23 @@ class _DepthwiseCall(Call):
             arrays = {name: array.astype(real) for name, array in arrays.items()}
         self.given = self.operands(arrays)
         self.x = self.given["x"]
-        self.images = Images(self.x.shape, slides, is_transposed="dy" in arrays)
+        self.images = Images(self.x.shape, slides, "dy" in arrays, self.x.dtype.itemsize)
         self.taps = math.prod(slide.window for slide in slides)
         self.holds_window = geometry.holds_window(self.setting, slides)
 
-    def _cover(self, work: Work) -> Cover:
-        return geometry.cover_for(self.setting, self.images, work, self.x.dtype.itemsize)
+    def _cover(self, task: Task) -> Cover:
+        return geometry.cover_for(self.setting, self.images, task)
 
-    def _launch(self, kernel: str, work: Work, buffers: Mapping[str, Buffer]) -> None:
-        cover = self._cover(work)
+    def _launch(self, kernel: str, task: Task, buffers: Mapping[str, Buffer]) -> None:
+        cover = self._cover(task)
         options: Fields = dict(
-            **work._asdict(),
+            **task._asdict(),
             shape=cover.shape,
-            lanes=cover.block.lanes,
             dtype=dtype_option(self.x),
             holds_window=self.holds_window,
+            fetches_whole_patch=geometry.fetches_whole_patch(
+                self.setting, self.images, task, cover.block
+            ),
         )
         # About four products take as long as moving an element.
         grid = cover.grid(self.setting, self.x.size * max(1, self.taps // 4))
@@ -73,25 +75,25 @@ class _DepthwiseCall(Call):
 
     def forward(self) -> _Arrays:
         y = dict(y=self.output("y", self.images.output_shape, self.x.dtype))
-        work = Work(convolves=True, has_bias="bias" in self.given)
-        self._launch("depthwise_forward", work, self.given | y)
+        task = Task(convolves=True, has_bias="bias" in self.given)
+        self._launch("depthwise_forward", task, self.given | y)
         return self.run(y)
 
-    def _launch_backward(self, work: Work) -> dict[str, Buffer]:
+    def _launch_backward(self, task: Task) -> dict[str, Buffer]:
         buffers, results = dict(dy=self.given["dy"]), {}
-        if work.convolves:
+        if task.convolves:
             buffers["weights"] = self.given["weights"]
             buffers["dx"] = results["x"] = self.output("dx", self.x.shape, self.x.dtype)
-        if work.correlates:
+        if task.correlates:
             buffers["x"] = self.x
-        cover, rows = self._cover(work), self.taps * work.correlates + work.has_bias
+        cover, rows = self._cover(task), self.taps * task.correlates + task.has_bias
         if not rows:
-            self._launch("depthwise_backward", work, buffers)
+            self._launch("depthwise_backward", task, buffers)
             return results
         sums = self.output("sums", (1, rows, 1, self.x.shape[-1]))
         sets = cover.slices * (1 if self.holds_window else cover.down)
         partials = self.scratch("partials", (1, sets, sums.size, 1)) if sets > 1 else sums
-        self._launch("depthwise_backward", work, buffers | dict(partials=partials))
+        self._launch("depthwise_backward", task, buffers | dict(partials=partials))
         if sets > 1:
             launch_sums(self, [(partials, sums)], reads_whole_sectors=True)
         return results | dict(sums=sums)
@@ -99,9 +101,9 @@ class _DepthwiseCall(Call):
     def backward(self, wanted: Set[str]) -> _Arrays:
         """Returns dx as "x". "sums" has a row for each tap and one for the bias, if wanted."""
         results: dict[str, Buffer] = {}
-        whole = Work("x" in wanted, "weights" in wanted, "bias" in wanted)
-        for work in geometry.launches(self.setting, self.images.slides, whole):
-            results |= self._launch_backward(work)
+        whole = Task("x" in wanted, "weights" in wanted, "bias" in wanted)
+        for task in geometry.launches(self.setting, self.images.slides, whole):
+            results |= self._launch_backward(task)
         return self.run(results)
 
 
@@ -146,7 +148,7 @@ class DepthwiseConv(Operation[DepthwiseInputs, jax.Array, None]):
         parameters = Split(*shared, channels)
         # A window would reach into another device's pixels.
         is_whole = shards_along(inputs.x, -3) == shards_along(inputs.x, -2) == 1
-        splits = inputs._make([images, parameters, parameters])
+        splits = DepthwiseInputs._make([images, parameters, parameters])
         return Partition(splits, images, images, kernels_fit=is_whole)
 
     def reference(self, inputs: DepthwiseInputs) -> tuple[jax.Array, None]:

@@ -4,6 +4,7 @@ Users pass a batch with one or two spatial axes, and channels last or at axis 1.
 two spatial axes and channels last, so a sequence becomes an image of one row.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -73,7 +74,7 @@ class ImageArguments(NamedTuple):
             )
         return sizes
 
-    def _pairs(self, padding: Padding) -> list[tuple[int, ...]]:
+    def _pairs(self, padding: Padding) -> list[tuple[int, int]]:
         rank = len(self.spatial_shape)
         are_pairs = _is_sequence(padding) and all(_is_sequence(p) and len(p) == 2 for p in padding)
         if not are_pairs or len(padding) != rank:
@@ -81,7 +82,8 @@ class ImageArguments(NamedTuple):
                 "padding must be 'SAME', 'VALID' or a (before, after) pair for each of the "
                 f"{rank} spatial axes; got {padding!r}"
             )
-        return [tuple(self.check.integer("padding", n) for n in pair) for pair in padding]
+        count = functools.partial(self.check.integer, "padding")
+        return [(count(pair[0]), count(pair[1])) for pair in padding]
 
     def slides(
         self, window: Sequence[int], strides: Sizes, padding: Padding, dilation: Sizes = 1

@@ -16,6 +16,7 @@ import numpy as np
 
 from .._ops.arithmetic import multiply
 from .._ops.catalog import CATALOG, Entry, Sizes
+from .._ops.depthwise import depthwise_conv
 from .._ops.loss.api import cross_entropy, loss
 from .._ops.loss.spec import SOFTMAX
 from .._ops.norm.channel_api import batch_norm, instance_norm, shifted_group_norm
@@ -73,11 +74,22 @@ def _dense_cross_entropy(
     return -(labels * jax.nn.log_softmax(predictions, channel_axis)).sum(channel_axis).mean()
 
 
+def _depthwise_conv(
+    x: jax.Array, weights: jax.Array, bias: jax.Array, strides: int = 1
+) -> jax.Array:
+    layout = ("NHWC", "HWIO", "NHWC")
+    y = jax.lax.conv_general_dilated(
+        x, weights, (strides, strides), "SAME", None, None, layout, len(bias)
+    )
+    return y + jnp.expand_dims(bias, (0, 1, 2))
+
+
 # The keys name entries of the catalogue, and each formula takes its entry's arguments.
 USUAL: dict[str, UsualFormula] = {
     **dict.fromkeys(["batch_norm", "batch_norm_inference"], functools.partial(_norm, (0, 1, 2))),
     **dict.fromkeys(["instance_norm", "group_norm"], functools.partial(_norm, None)),
     **dict.fromkeys(["layer_norm", "rms_norm"], functools.partial(_norm, (-1,))),
+    "depthwise_conv": _depthwise_conv,
     "cross_entropy": _cross_entropy,
     "softmax_cross_entropy": _dense_cross_entropy,
 }
@@ -145,6 +157,9 @@ def all_cases(batch: int) -> list[Case]:
     variants = {
         "channels first, gelu": Entry(
             instance_norm, planes, dict(channel_axis=1, activation="gelu")
+        ),
+        "7x7, stride 2": Entry(
+            depthwise_conv, dict(x="blwc", weights="771c", bias="c"), dict(strides=2)
         ),
         "classes first": Entry(
             loss, dict(predictions="bclw", labels="bclw"), dict(kind=SOFTMAX, channel_axis=1)

@@ -91,6 +91,10 @@ inline const T& parameters(const T& given) {
 #define JAXMPS_PREFETCHES
 inline void prefetch(const void* data) { asm volatile("prefetch.global.L2 [%0];" : : "l"(data)); }
 
+// The assembler moves no load across this instruction, which only ticks a profiler's counter.
+#define JAXMPS_LOAD_BARRIER
+inline void load_barrier() { asm volatile("pmevent 0;" : : : "memory"); }
+
 // Stores 16 bytes, and marks their line as the first for the L2 cache to evict.
 #define JAXMPS_EVICT_FIRST_STORES
 inline void store_evict_first(void* to, const void* from) {

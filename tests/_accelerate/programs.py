@@ -146,6 +146,25 @@ class Program:
             y = y if self.rarely(0.3) else step(self.seen(y))
         return y
 
+    def convolution(self, x):
+        """In any layout: depthwise, a matmul, or something near either. The shape stays."""
+        rank, channels = x.ndim - 2, x.shape[-1]
+        groups = self.one_of(channels, channels, 1, 2 - channels % 2)
+        window = [self.one_of(1, 1, 2, 3) for _ in range(rank)]
+        padding, y = "SAME", x
+        if self.rarely(0.3):
+            widths = [(0, 0), *((size - 1, 0) for size in window), (0, 0)]
+            y = self.seen(jnp.pad(x, widths, constant_values=self.one_of(0, 0, 0, 1)))
+            padding = "VALID"
+        weights = self.parameter((*window, channels // groups, channels))
+        usual = ["N" + "HW"[:rank] + "C", "HW"[:rank] + "IO", "N" + "HW"[:rank] + "C"]
+        orders = [self.random.sample(range(x.ndim), x.ndim) for _ in usual]
+        names = ["".join(name[i] for i in order) for name, order in zip(usual, orders, strict=True)]
+        y, weights = y.transpose(orders[0]), weights.astype(x.dtype).transpose(orders[1])
+        y = lax.conv_general_dilated(y, weights, [1] * rank, padding, None, None, names, groups)
+        y = self.seen(y).transpose(np.argsort(orders[2]))
+        return y + self.along(y, [self.one_of(-1, -1, -1, 1) % y.ndim]) if self.rarely(0.7) else y
+
     def nested(self, block, x):
         def alone(x):
             outer, self.extras = self.extras, []
@@ -233,5 +252,7 @@ class Program:
         x = self.parameter(sizes[: self.random.randint(2, 4)], self.one_of(None, 0.9))
         for _ in range(2):
             x = self.nested(self.norm, x) if self.rarely(0.4) else self.norm(x)
+            if x.ndim > 2 and self.rarely(0.5):
+                x = self.nested(self.convolution, x) if self.rarely(0.3) else self.convolution(x)
             x = x.swapaxes(1, -1) if self.rarely(0.2) else x
         return self.loss(x), self.extras

@@ -9,6 +9,7 @@ import pytest
 from accelerated import outcomes
 from jax import lax
 
+from benchmarks.mobile_models import ConvNeXtT, EfficientNetB0
 from benchmarks.models import ResNet50, UNet
 from benchmarks.transformers import Transformer
 from jaxmps._policy import CPU_RULES, CUDA_RULES
@@ -36,7 +37,7 @@ def head(classes):
 
 
 def after_a_convolution(x):
-    return over(0, 2, 3)(lax.conv(x, jnp.ones((64, 64, 1, 1)), (1, 1), "SAME"))
+    return over(0, 2, 3)(lax.conv(x, jnp.ones((64, 64, 3, 3)), (1, 1), "SAME"))
 
 
 # One case for each reason: a function and its input's shape, then the outcome on a GPU and a CPU.
@@ -89,6 +90,21 @@ def test_the_choice_follows_the_device(name):
             ResNet50,
             (128, 224, 224, 3),
             {"batch_norm + relu": 33, "batch_norm + residual + relu": 16, "batch_norm": 4},
+        ),
+        (
+            EfficientNetB0,
+            (128, 224, 224, 3),
+            {
+                "depthwise_conv": 16,
+                "batch_norm + silu": 33,
+                "batch_norm": 7,
+                "batch_norm + residual": 9,
+            },
+        ),
+        (
+            ConvNeXtT,
+            (128, 224, 224, 3),
+            {"depthwise_conv + bias": 18, "layer_norm": 19, "add_layer_norm": 3, SMALL: 1},
         ),
         (UNet, (16, 256, 256, 3), {"group_norm + silu": 14}),
     ],

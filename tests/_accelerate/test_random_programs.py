@@ -93,7 +93,7 @@ def check_gradients(draw, backend):
     def both_ways(supply):
         return with_gradients(fast, [supply])(supply), fast(supply)
 
-    calls = int(any(map(is_replaced, draw.outcomes())))
+    calls = int(any(map(is_replaced, draw.outcomes().keys() - {"a matmul"})))
     # On a GPU, XLA adds the gradients of the program's own gathers in any order.
     checks = dict(calls=calls, repeats=backend != "cuda")
     (values, gradients), again = run(both_ways, draw.supply, backend=backend, **checks)
@@ -157,3 +157,4 @@ def test_a_good_share_of_sites_is_replaced_in_every_setting(exact_backend):
     norms = [f"{kind}_norm" for kind in ("batch", "group", "instance", "layer", "rms", "add_layer")]
     kinds = {re.split(r"[,:]| \+", outcome)[0] for outcome in every}
     assert kinds >= {*norms, "cross_entropy", "linear_cross_entropy", "not replaced"}
+    assert kinds >= {"depthwise_conv"} | ({"a matmul"} if exact_backend == "cpu" else set())

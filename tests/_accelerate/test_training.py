@@ -1,9 +1,12 @@
 """Stock models train alike with and without `accelerate`."""
 
+import functools
+
 import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import keras
 import numpy as np
 import optax
 import pytest
@@ -43,9 +46,16 @@ def texts(rng):
     return tokens, (3 * tokens + 1) % CLASSES
 
 
-def assert_trains_alike(objective, params, state, data, sites, backend):
+def kernels_of(objective, *args):
+    """The sites, without the convolutions that only a CPU rewrites as matmuls."""
+    return {
+        outcome: n for outcome, n in outcomes(objective, *args).items() if outcome != "a matmul"
+    }
+
+
+def assert_trains_alike(objective, params, state, data, sites, backend, calls=7):
     """For `loss, state = objective(params, state, *batch)`."""
-    assert outcomes(objective, params, state, *(part[0] for part in data)) == sites
+    assert kernels_of(objective, params, state, *(part[0] for part in data)) == sites
 
     def training(objective):
         def step(carry, batch):
@@ -63,7 +73,7 @@ def assert_trains_alike(objective, params, state, data, sites, backend):
     expected = jax.jit(training(objective))(params, state)
     # On a GPU, XLA sums an embedding's gradient in any order.
     fast = training(jaxmps.accelerate(objective))
-    actual = run(fast, params, state, backend=backend, calls=7, repeats=False)
+    actual = run(fast, params, state, backend=backend, calls=calls, repeats=False)
     assert_trees_close(actual, expected)
     losses = actual[1]
     assert losses.shape == (STEPS,) and losses[-3:].mean() < 0.8 * losses[:3].mean()
@@ -184,7 +194,7 @@ def test_nnx_models_change_in_place(exact_backend, rng, request, network, data, 
     start, data = network(nnx.Rngs(0)), [*zip(*request.getfixturevalue(data), strict=True)]
     floats = nnx.state(start, nnx.Any(nnx.Param, nnx.BatchStat))
     nnx.update(start, jax.tree.map(jnp.asarray, drawn(rng, floats)))
-    assert outcomes(objective, start, *data[0]) == sites | HEAD
+    assert kernels_of(objective, start, *data[0]) == sites | HEAD
     (text, actual), (_, expected) = trained(jaxmps.accelerate(objective)), trained(objective)
     assert text.count(f'"jaxmps_{exact_backend}"') >= 7
     assert_trees_close(actual, expected)
@@ -257,3 +267,108 @@ def test_equinox_models(exact_backend, rng, request, network, options, data, sit
         params, rest = eqx.partition(model, eqx.is_inexact_array)
         data = request.getfixturevalue(data)
         assert_trains_alike(objective, drawn(rng, params), state, data, sites | HEAD, exact_backend)
+
+
+# A small MobileNet: a stem, an inverted residual block, and a strided depthwise convolution.
+WIDE_CHANNELS = 2 * WIDTH
+MOBILE = {
+    "depthwise_conv": 1,
+    "depthwise_conv + padding + bias": 1,
+    "batch_norm + relu6": 3,
+} | HEAD
+
+
+class LinenMobileNet(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        def normalised(layer, x):
+            return nn.relu6(nn.BatchNorm(False)(layer(x)))
+
+        conv = functools.partial(nn.Conv, use_bias=False)
+        x = normalised(conv(WIDTH, (3, 3)), x)
+        y = normalised(conv(WIDE_CHANNELS, (1, 1)), x)
+        y = normalised(conv(WIDE_CHANNELS, (3, 3), feature_group_count=WIDE_CHANNELS), y)
+        x = jnp.pad(x + conv(WIDTH, (1, 1))(y), [(0, 0), (1, 2), (1, 2), (0, 0)])
+        x = nn.Conv(WIDTH, (5, 5), 2, "VALID", feature_group_count=WIDTH)(x)
+        return nn.Dense(3)(x.mean((1, 2)))
+
+
+def test_a_mobilenet_in_linen(exact_backend, rng, images):
+    def objective(params, state, x, labels):
+        logits, state = LinenMobileNet().apply({"params": params, **state}, x, mutable=[*state])
+        return cross_entropy(logits, labels).mean(), state
+
+    variables = drawn(rng, jax.eval_shape(LinenMobileNet().init, jax.random.key(0), images[0][0]))
+    params = variables.pop("params")
+    assert_trains_alike(objective, params, variables, images, MOBILE, exact_backend)
+
+
+class EquinoxMobileNet(eqx.Module):
+    convolutions: list
+    norms: list
+    head: eqx.nn.Linear
+
+    def __init__(self, key):
+        conv = functools.partial(eqx.nn.Conv2d, use_bias=False, key=key)
+        self.convolutions = [
+            conv(2, WIDTH, 3, padding=1),
+            conv(WIDTH, WIDE_CHANNELS, 1),
+            conv(WIDE_CHANNELS, WIDE_CHANNELS, 3, padding=1, groups=WIDE_CHANNELS),
+            conv(WIDE_CHANNELS, WIDTH, 1),
+            conv(WIDTH, WIDTH, 5, 2, groups=WIDTH, use_bias=True),
+        ]
+        widths = WIDTH, WIDE_CHANNELS, WIDE_CHANNELS
+        self.norms = [eqx.nn.BatchNorm(width, "batch", mode="batch") for width in widths]
+        self.head = eqx.nn.Linear(WIDTH, 3, key=key)
+
+    def __call__(self, x, state):
+        maps = [x.T]
+        for convolution, norm in zip(self.convolutions, self.norms, strict=False):
+            y, state = norm(convolution(maps[-1]), state)
+            maps.append(jax.nn.relu6(y))
+        x = jnp.pad(maps[1] + self.convolutions[3](maps[3]), [(0, 0), (1, 2), (1, 2)])
+        return self.head(self.convolutions[4](x).mean((1, 2))), state
+
+
+def test_a_mobilenet_in_equinox(exact_backend, rng, images):
+    def objective(params, state, x, labels):
+        model = eqx.combine(params, rest)
+        logits, state = jax.vmap(model, (0, None), (0, None), "batch")(x, state)
+        return cross_entropy(logits, labels).mean(), state
+
+    with jax.numpy_rank_promotion("allow"):
+        model, state = eqx.nn.make_with_state(EquinoxMobileNet)(jax.random.key(0))
+        params, rest = eqx.partition(model, eqx.is_inexact_array)
+        assert_trains_alike(objective, drawn(rng, params), state, images, MOBILE, exact_backend)
+
+
+def keras_mobilenet():
+    def layer(name, *args, **options):
+        return getattr(keras.layers, name)(*args, **options)
+
+    def normalised(x):
+        return layer("ReLU", 6)(layer("BatchNormalization")(x))
+
+    images = keras.Input((4, 4, 2))
+    x = normalised(layer("Conv2D", WIDTH, 3, padding="same", use_bias=False)(images))
+    y = normalised(layer("Conv2D", WIDE_CHANNELS, 1, use_bias=False)(x))
+    y = normalised(layer("DepthwiseConv2D", 3, padding="same", use_bias=False)(y))
+    x = layer("Add")([x, layer("Conv2D", WIDTH, 1, use_bias=False)(y)])
+    x = layer("DepthwiseConv2D", 5, 2)(layer("ZeroPadding2D", ((1, 2), (1, 2)))(x))
+    return keras.Model(images, layer("Dense", 3)(layer("GlobalAveragePooling2D")(x)))
+
+
+def test_a_mobilenet_in_keras(exact_backend, rng, images):
+    def objective(params, state, x, labels):
+        logits, state = model.stateless_call(params, state, x, training=True)
+        return cross_entropy(logits, labels).mean(), state
+
+    # Keras computes in float32, whatever it is given.
+    with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"):
+        model = keras_mobilenet()
+        variables = model.trainable_variables, model.non_trainable_variables
+        params, state = drawn(rng, [[variable.value for variable in some] for some in variables])
+        params, state = jax.tree.map(np.float32, (params, state))
+        sites = {name: count for name, count in MOBILE.items() if "norm" not in name}
+        sites["not replaced: it matches no known formula"] = 3
+        assert_trains_alike(objective, params, state, images, sites, exact_backend, calls=5)

@@ -25,6 +25,8 @@ NAMES = [*DISTINCT, "rms_norm", "cross_entropy", "cosine_distance"]
 
 def auto_axes_kept(name):
     """The table in docs/sharding.md."""
+    if name == "depthwise_conv":
+        return {BATCH, CHANNELS}
     if name in [*ROW_NORMS, "cosine_distance"]:
         return {BATCH, LENGTH}
     is_loss = "labels" in SUBJECTS[name].floats | SUBJECTS[name].fixed
@@ -32,7 +34,9 @@ def auto_axes_kept(name):
 
 
 def runs_as_plain_jax(name, mesh, names):
-    """On an explicit mesh: a row, a cosine's vector or a group is cut."""
+    """On an explicit mesh: a row, a cosine's vector, a group or a convolution's image is cut."""
+    if name == "depthwise_conv":
+        return LENGTH in names
     shards = np.prod([mesh.shape[axis] for axis in names.get(CHANNELS, ())])
     return shards > {"group_norm": 2, "cosine_distance": 1, **dict.fromkeys(ROW_NORMS, 1)}.get(
         name, np.inf
@@ -90,3 +94,9 @@ def test_drawn_partitions(kind, data):
 def test_length_and_channels(name, kind):
     keeps_channels = kind == AxisType.Explicit or CHANNELS in auto_axes_kept(name)
     check(name, kind, dict(a=4, b=2), [LENGTH, CHANNELS if keeps_channels else BATCH])
+
+
+@pytest.mark.parametrize("splits", [(BATCH, CHANNELS), (CHANNELS, CHANNELS), (BATCH, None)])
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_a_convolutions_batch_and_channels(splits, kind):
+    check("depthwise_conv", kind, dict(a=4, b=2), splits)

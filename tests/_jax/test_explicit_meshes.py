@@ -59,7 +59,10 @@ def specs_by_size(tree, size):
 @pytest.mark.parametrize(
     ("name", "other", "check_vma", "mesh"),
     [
-        *((name, LENGTH, True, MESH) for name in DISTINCT),
+        *(
+            (name, CHANNELS if name == "depthwise_conv" else LENGTH, True, MESH)
+            for name in DISTINCT
+        ),
         ("batch_norm", CHANNELS, False, MESH),
         ("head", CHANNELS, False, MESH),
         ("class_indices", CHANNELS, True, MESH),

@@ -43,7 +43,7 @@ def place(tree, mesh, specs=None):
 
 
 def assert_nothing_large_moves(text, backend="cpu", kernel=None):
-    """The only traffic is sums and maxima of a few numbers per channel, and a head's kernel."""
+    """The only traffic is sums and maxima of a few numbers per channel, and a layer's kernel."""
     assert backend == "reference" or custom_calls_in(text)
     for collective in collectives_in(text):
         assert collective.kind == "all-reduce"
@@ -51,6 +51,13 @@ def assert_nothing_large_moves(text, backend="cpu", kernel=None):
             is_kernel = kernel is not None and math.prod(shape) <= kernel.size
             is_table_of_moments = shape[-2:] == (4, 8) and math.prod(shape[:-2]) <= 4
             assert math.prod(shape) <= 8 or is_kernel or is_table_of_moments, collective
+
+
+def learned_kernel(arrays):
+    """A head's or, with its bias, a convolution's."""
+    if "bias" in arrays and "weights" in arrays:
+        return np.append(np.zeros(arrays["weights"].shape), np.zeros(arrays["bias"].shape))
+    return arrays.get("kernel")
 
 
 def run_sharded(function, *arguments, backend="cpu", kernel=None):
@@ -77,7 +84,7 @@ def check_under_jit(name, mesh, axes="data", backend="cpu"):
     arguments = (arrays, subject.fixed, cotangent)
     arguments = place(arguments, mesh, specs_of(arguments, axes))
     function = with_fixed(subject, backend=backend)
-    actual = run_sharded(function, *arguments, backend=backend, kernel=arrays.get("kernel"))
+    actual = run_sharded(function, *arguments, backend=backend, kernel=learned_kernel(arrays))
     subject.check(actual, arrays, cotangent)
     for result, like in zip(
         *map(jax.tree.leaves, (actual, (arguments[2], arguments[0]))), strict=True
@@ -172,7 +179,7 @@ def check_mapped(name, mesh, axes="data", **options):
         return value, pullback(cotangent)[0]
 
     arguments = place((arrays, cotangent), mesh, specs_of((arrays, cotangent), axes))
-    subject.check(run_sharded(both, *arguments, kernel=arrays.get("kernel")), arrays, cotangent)
+    subject.check(run_sharded(both, *arguments, kernel=learned_kernel(arrays)), arrays, cotangent)
 
 
 @pytest.mark.parametrize("name", DISTINCT)
@@ -309,7 +316,7 @@ def check_in_this_process(last_loss):
     for name in ["batch_norm", "group_norm", "divide"]:
         subject, arrays, cotangent = case(name)
         arguments = place((arrays, subject.fixed, cotangent), mesh)
-        actual = run_sharded(with_fixed(subject), *arguments, kernel=arrays.get("kernel"))
+        actual = run_sharded(with_fixed(subject), *arguments, kernel=learned_kernel(arrays))
         expected = subject.value(arrays), subject.gradients(arrays, cotangent)
         for found, whole in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
             for shard in found.addressable_shards:

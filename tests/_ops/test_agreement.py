@@ -4,6 +4,7 @@ import functools
 import os
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from cases import ARITHMETIC, PER_ELEMENT, SOFTMAX
@@ -66,6 +67,12 @@ def entropy(shape, **options):
     return function, dict(predictions=shape, labels=shape[:1], weights=shape[:1])
 
 
+def unpadded_convolution(weights, **arguments):
+    """Whether zeros outside an array meet a NaN in the weights or in dy is left open."""
+    weights = jnp.where(jnp.isfinite(weights), weights, 0)
+    return jaxmps.depthwise_conv(weights=weights, padding="VALID", **arguments)
+
+
 frozen, statistics = jaxmps.batch_norm_inference, ("mean", "variance")
 CASES = {
     **{kind: loss(kind, (24,)) for kind in PER_ELEMENT},
@@ -96,6 +103,10 @@ CASES = {
         for entry in CATALOG
         if entry.name in TYPICAL_ONLY
     },
+    "depthwise_conv": (
+        functools.partial(unpadded_convolution, channel_axis=-1),
+        dict(x=(2, 4, 5, 4), weights=(3, 2, 1, 4), bias=(4,)),
+    ),
 }
 
 

@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from cases import compare_depthwise, depthwise_arrays
 from harness import (
     DTYPES,
-    assert_close,
     assert_gradients,
     kernels_in,
     normal,
-    precision_for,
     run,
     value_and_vjp,
     wide,
@@ -26,37 +25,11 @@ from plans import each_device, launches_of, plans_of
 import jaxmps
 
 
-def arrays_for(rng, shape, window, dtype="float32", channel_axis=-1, has_bias=True):
-    channels = shape[channel_axis]
-    arrays = dict(x=normal(rng, shape, dtype), weights=normal(rng, (*window, 1, channels), dtype))
-    return arrays | (dict(bias=normal(rng, channels, dtype)) if has_bias else {})
-
-
-def check(backend, rng, arrays, wanted=None, dy=None, **options):
-    """Compares the value and the wanted gradients, by default all, with the oracle's."""
-    expected, gradients = oracle.depthwise_conv(**wide(arrays), **options)
-    dy = normal(rng, expected.shape, arrays["x"].dtype, mean=0.5) if dy is None else dy
-    varied = {name: arrays[name] for name in wanted or arrays}
-
-    def both(arrays, varied, dy):
-        function = functools.partial(jaxmps.depthwise_conv, **arrays, **options, backend=backend)
-        return value_and_vjp(function)(varied, dy)
-
-    is_double = any(array.dtype == "float64" for array in arrays.values())
-    real = np.dtype("float64" if is_double else "float32")
-    with precision_for(real):
-        calls = 2 * bool(expected.size)
-        y, found = run(both, arrays, varied, dy, backend=backend, calls=calls, quickly=True)
-    assert y.dtype == arrays["x"].dtype
-    assert_close(y, expected, "y", real)
-    assert_gradients(found, gradients(wide(dy)), varied, real)
-
-
 @pytest.mark.parametrize(("window", "stride"), [*itertools.product([3, 4, 5, 7], [1, 2])])
 def test_the_usual_windows(kernel_backend, rng, window, stride):
     """20 channels are more than a CPU's vector, and leave part of one."""
-    arrays = arrays_for(rng, (2, 13, 18, 20), (window, window), DTYPES[window % 3])
-    check(kernel_backend, rng, arrays, strides=stride)
+    arrays = depthwise_arrays(rng, (2, 13, 18, 20), (window, window), DTYPES[window % 3])
+    compare_depthwise(kernel_backend, rng, arrays, strides=stride)
 
 
 CASES = {
@@ -81,8 +54,8 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_other_windows(backend, rng, case):
     shape, window, options = CASES[case]
-    arrays = arrays_for(rng, shape, window, channel_axis=options.get("channel_axis", -1))
-    check(backend, rng, arrays, **options)
+    arrays = depthwise_arrays(rng, shape, window, channel_axis=options.get("channel_axis", -1))
+    compare_depthwise(backend, rng, arrays, **options)
 
 
 @pytest.mark.slow
@@ -106,20 +79,20 @@ def test_any_window(kernel_backend, data):
     batch, channels = draw(st.integers(1, 3)), draw(st.sampled_from([1, 3, 4, 6, 16, 21, 40]))
     shape = (batch, channels, *sizes) if options["channel_axis"] == 1 else (batch, *sizes, channels)
     dtype, has_bias = draw(st.sampled_from(DTYPES)), draw(st.booleans())
-    arrays = arrays_for(rng, shape, window, dtype, options["channel_axis"], has_bias)
+    arrays = depthwise_arrays(rng, shape, window, dtype, options["channel_axis"], has_bias)
     wanted = draw(st.sets(st.sampled_from([*arrays]), min_size=1))
-    check(kernel_backend, rng, arrays, sorted(wanted), **options)
+    compare_depthwise(kernel_backend, rng, arrays, sorted(wanted), **options)
 
 
 @pytest.mark.parametrize(("x", "weights"), [("bfloat16", "float32"), ("float16", "float64")])
 def test_weights_wider_than_x(backend, rng, x, weights):
-    arrays = arrays_for(rng, (2, 6, 7, 8), (3, 3), weights)
-    check(backend, rng, arrays | dict(x=arrays["x"].astype(jnp.dtype(x))))
+    arrays = depthwise_arrays(rng, (2, 6, 7, 8), (3, 3), weights)
+    compare_depthwise(backend, rng, arrays | dict(x=arrays["x"].astype(jnp.dtype(x))))
 
 
 @pytest.mark.parametrize("wanted", ["x", "weights", "bias"])
 def test_one_gradient_alone(kernel_backend, rng, wanted):
-    check(kernel_backend, rng, arrays_for(rng, (3, 9, 10, 8), (3, 3)), [wanted])
+    compare_depthwise(kernel_backend, rng, depthwise_arrays(rng, (3, 9, 10, 8), (3, 3)), [wanted])
 
 
 @each_device
@@ -128,7 +101,7 @@ def test_one_gradient_alone(kernel_backend, rng, wanted):
     [(0, {"dy", "weights", "dx"}), (1, {"dy", "x", "partials"}), (2, {"dy", "partials"})],
 )
 def test_unwanted_gradients_are_skipped(device, rng, wanted, buffers):
-    arrays = arrays_for(rng, (3, 9, 10, 8), (7, 7)).values()
+    arrays = depthwise_arrays(rng, (3, 9, 10, 8), (7, 7)).values()
     gradient = jax.grad(lambda *arrays: jaxmps.depthwise_conv(*arrays).sum(), wanted)
     launches = launches_of(device, gradient, *arrays)
     (backward,) = (launch for launch in launches if launch.kernel == "depthwise_backward")
@@ -139,8 +112,8 @@ def test_unwanted_gradients_are_skipped(device, rng, wanted, buffers):
 def test_the_gradients_of_a_million_bfloat16_positions(kernel_backend, rng):
     """Every term is positive, so a plain float32 sum would lose the fourth digit."""
     shape = (16, 256, 256, 2)
-    arrays = arrays_for(rng, shape, (3, 3)) | dict(x=normal(rng, shape, "bfloat16", mean=5))
-    check(kernel_backend, rng, arrays, dy=normal(rng, shape, "bfloat16", mean=5))
+    arrays = depthwise_arrays(rng, shape, (3, 3)) | dict(x=normal(rng, shape, "bfloat16", mean=5))
+    compare_depthwise(kernel_backend, rng, arrays, dy=normal(rng, shape, "bfloat16", mean=5))
 
 
 @pytest.mark.parametrize(
@@ -155,23 +128,23 @@ def test_the_gradients_of_a_million_bfloat16_positions(kernel_backend, rng):
 )
 def test_a_nan_in_x_reaches_only_the_windows_that_hold_it(backend, rng, window, options):
     """Each channel has one, in a corner, at an edge or inside. The last row may be in no window."""
-    arrays = arrays_for(rng, (2, 10, 14, 4), (window, window))
+    arrays = depthwise_arrays(rng, (2, 10, 14, 4), (window, window))
     arrays["x"][1, [0, 9, 4, 5], [0, 13, 13, 6], range(4)] = np.nan
-    check(backend, rng, arrays, **options)
+    compare_depthwise(backend, rng, arrays, **options)
 
 
 @pytest.mark.parametrize("stride", [1, 2])
 def test_a_nan_in_dy_reaches_only_the_pixels_of_its_window(backend, rng, stride):
     dy = normal(rng, (2, 12 // stride, 18 // stride, 4))
     dy[1, [0, 2, 3], [0, 4, 8], range(3)] = np.nan
-    arrays = arrays_for(rng, (2, 12, 18, 4), (3, 3))
-    check(backend, rng, arrays, ["x", "bias"], dy, strides=stride)
+    arrays = depthwise_arrays(rng, (2, 12, 18, 4), (3, 3))
+    compare_depthwise(backend, rng, arrays, ["x", "bias"], dy, strides=stride)
 
 
 @pytest.mark.parametrize("mapped", [["x"], ["weights", "bias"], ["x", "weights", "bias"]], ids=str)
 def test_gradients_for_each_example_or_member(kernel_backend, rng, mapped):
     """However many there are, each pass is one call."""
-    members = [arrays_for(rng, (2, 6, 9, 8), (3, 3)) for _ in range(3)]
+    members = [depthwise_arrays(rng, (2, 6, 9, 8), (3, 3)) for _ in range(3)]
     members = [members[0] | {name: own[name] for name in mapped} for own in members]
     stacked = members[0] | {name: np.stack([own[name] for own in members]) for name in mapped}
     dy = normal(rng, (3, 2, 6, 9, 8))
@@ -186,7 +159,7 @@ def test_gradients_for_each_example_or_member(kernel_backend, rng, mapped):
 
 @each_device
 def test_examples_under_vmap_are_one_batch(device, rng):
-    x, weights, bias = arrays_for(rng, (5, 6, 9, 8), (3, 3)).values()
+    x, weights, bias = depthwise_arrays(rng, (5, 6, 9, 8), (3, 3)).values()
 
     def loss(weights):
         return jax.vmap(lambda x: jaxmps.depthwise_conv(x[None], weights, bias))(x).sum()
@@ -215,4 +188,4 @@ def test_examples_under_vmap_are_one_batch(device, rng):
 )
 def test_errors(rng, changes, message):
     with pytest.raises((ValueError, TypeError), match=f"jaxmps.depthwise_conv: .*{message}"):
-        jaxmps.depthwise_conv(**arrays_for(rng, (2, 5, 5, 4), (3, 3)) | changes)
+        jaxmps.depthwise_conv(**depthwise_arrays(rng, (2, 5, 5, 4), (3, 3)) | changes)

@@ -3,7 +3,15 @@
 from functools import partial
 
 import jax
-from cases import SOFTMAX, check_arithmetic, check_head, check_loss, check_norm, check_row_norm
+from cases import (
+    SOFTMAX,
+    check_arithmetic,
+    check_depthwise,
+    check_head,
+    check_loss,
+    check_norm,
+    check_row_norm,
+)
 from plans import launches_of, with_gradient
 
 from jaxmps._backends.choice import BACKENDS
@@ -29,6 +37,9 @@ CASES = [
     partial(check_row_norm, norm="rms", shape=(2, 8300), x_dtype="bfloat16", mask_shape=(8300,),
             activation="gelu_exact"),
     partial(check_head, shape=(3, 8), classes=1001, z_loss=0.1, soft_cap=3.0),
+    partial(check_depthwise, shape=(2, 9, 12, 6), window=(3, 3), dtype="bfloat16", strides=2),
+    partial(check_depthwise, shape=(2, 8, 15, 5), window=(7, 7)),
+    partial(check_depthwise, shape=(1, 9, 12, 8), window=(9, 7), dtype="float16", dilation=(2, 1)),
     partial(check_arithmetic, name="divide", shapes=((6, 1, 300), (7, 1)), maximum=2.0),
 ]  # fmt: skip
 

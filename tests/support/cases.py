@@ -1,5 +1,6 @@
 """One standard for every operation: value and all gradients against the oracle, on random data."""
 
+import functools
 import math
 
 import jax
@@ -415,3 +416,34 @@ def check_arithmetic(
     assert value.dtype == cotangent.dtype
     assert_close(value, expected, "z", real)
     assert_gradients(gradients, gradients_for(wide(cotangent)), varied, real, 10.0)
+
+
+def depthwise_arrays(rng, shape, window, dtype="float32", channel_axis=-1, has_bias=True):
+    channels = shape[channel_axis]
+    arrays = dict(x=normal(rng, shape, dtype), weights=normal(rng, (*window, 1, channels), dtype))
+    return arrays | (dict(bias=normal(rng, channels, dtype)) if has_bias else {})
+
+
+def compare_depthwise(backend, rng, arrays, wanted=None, dy=None, **options):
+    """Compares the value and the wanted gradients, by default all, with the oracle's."""
+    expected, gradients = oracle.depthwise_conv(**wide(arrays), **options)
+    dy = normal(rng, expected.shape, arrays["x"].dtype, mean=0.5) if dy is None else dy
+    varied = {name: arrays[name] for name in wanted or arrays}
+
+    def both(arrays, varied, dy):
+        function = functools.partial(jaxmps.depthwise_conv, **arrays, **options, backend=backend)
+        return value_and_vjp(function)(varied, dy)
+
+    is_double = any(array.dtype == "float64" for array in arrays.values())
+    real = np.dtype("float64" if is_double else "float32")
+    with precision_for(real):
+        calls = 2 * bool(expected.size)
+        y, found = run(both, arrays, varied, dy, backend=backend, calls=calls, quickly=True)
+    assert y.dtype == arrays["x"].dtype
+    assert_close(y, expected, "y", real)
+    assert_gradients(found, gradients(wide(dy)), varied, real)
+
+
+def check_depthwise(backend, shape, window, dtype="float32", **options):
+    rng = np.random.default_rng(0)
+    compare_depthwise(backend, rng, depthwise_arrays(rng, shape, window, dtype), **options)

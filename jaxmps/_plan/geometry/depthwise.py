@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..device import Setting, header_constant
+from ..device import Setting, ceil_div, header_constant
 from .walk import MAX_CHAIN
 from .windows import Block, Cover, Images, Slide, Unrolled, cover_of
 
 _MOST_TAPS = int(header_constant("MOST_TAPS"))
 _MOST_PIXELS = int(header_constant("MOST_BLOCK_PIXELS"))
-_MOST_PATCH_COLUMNS = int(header_constant("MOST_PATCH_COLUMNS"))
+_MOST_FETCHED_PIXELS = int(header_constant("MOST_FETCHED_PIXELS"))
 _CPU_PIXELS = int(header_constant("CPU_BLOCK_PIXELS"))
 _CPU_SECTIONS = {
     (int(taps), int(stride))
@@ -23,17 +23,20 @@ EXCHANGED_REALS = int(header_constant("EXCHANGED_REALS"))
 
 
 # The share of a thread's registers that weights, pixels and sums may take.
-_REGISTER_SHARE = 0.78
-# A GPU's thread spends this many instructions to find a block, and this many on each load or store.
-_BLOCK_INSTRUCTIONS, _ACCESS_INSTRUCTIONS = 80, 3
+_REGISTER_SHARE = 0.8
+# A load or a store costs a GPU as much as this many products.
+_PRODUCTS_PER_ACCESS = 8
+# A window of up to this many taps is bound by memory, so its patch should be fetched whole.
+_MEMORY_BOUND_TAPS = 9
 # Fewer threads run at once if each holds more values. This many double the time of an instruction.
 _VALUES_THAT_HALVE_SPEED = 600
 # With that many registers each, a multiprocessor runs about this many threads at once.
 _THREADS_PER_MULTIPROCESSOR = 256
-_LONGEST_BLOCK, _LARGEST_UNROLLED_STRIDE = 16, 4
+# Beyond these sizes, unrolled code takes too long to compile.
+_LONGEST_BLOCK, _LARGEST_PATCH, _LARGEST_UNROLLED_STRIDE = 16, 13 * 13, 4
 
 
-class Work(NamedTuple):
+class Task(NamedTuple):
     """What one launch computes."""
 
     convolves: bool  # y or dx
@@ -58,13 +61,13 @@ def _values_per_thread(setting: Setting) -> int:
     return int(_REGISTER_SHARE * setting.device.registers * 4 / setting.real.itemsize)
 
 
-def launches(setting: Setting, slides: tuple[Slide, ...], work: Work) -> list[Work]:
+def launches(setting: Setting, slides: tuple[Slide, ...], task: Task) -> list[Task]:
     """Splits a backward pass if the weights and their sums would leave no room for a block."""
     taps = math.prod(slide.window for slide in slides)
     is_crowded = holds_window(setting, slides) and 4 * taps > _values_per_thread(setting)
-    if work.convolves and work.correlates and is_crowded:
-        return [Work(convolves=True), work._replace(convolves=False)]
-    return [work]
+    if task.convolves and task.correlates and is_crowded:
+        return [Task(convolves=True), task._replace(convolves=False)]
+    return [task]
 
 
 def _cpu_block(setting: Setting, slide: Slide) -> Block:
@@ -74,7 +77,7 @@ def _cpu_block(setting: Setting, slide: Slide) -> Block:
     return Block(Unrolled(), Unrolled(_CPU_PIXELS))
 
 
-def _possible_blocks(images: Images) -> Iterator[Block]:
+def _possible_blocks(setting: Setting, images: Images) -> Iterator[Block]:
     def sizes(slide: Slide, is_unrolled: bool) -> list[Unrolled]:
         if not is_unrolled:
             return [Unrolled(pixels) for pixels in (1, 2, 4)]
@@ -82,42 +85,56 @@ def _possible_blocks(images: Images) -> Iterator[Block]:
         return [Unrolled.whole(pixels, slide) for pixels in range(step, _LONGEST_BLOCK + 1, step)]
 
     axes = map(sizes, images.slides, _unrolled_axes(images.slides))
-    lanes = [count for count in (1, 2, 4) if images.shape[3] % count == 0]
-    for block in itertools.starmap(Block, itertools.product(*axes, lanes)):
+    has_pairs = images.shape[3] % 2 == 0 and setting.real.itemsize == 4
+    for block in itertools.starmap(Block, itertools.product(*axes, (1, 2) if has_pairs else (1,))):
         width = block.columns.patch_size(images.is_transposed)
-        if block.pixels <= _MOST_PIXELS and width <= _MOST_PATCH_COLUMNS:
+        is_small = block.pixels <= _MOST_PIXELS and images.patch_pixels(block) <= _LARGEST_PATCH
+        if is_small and width <= _MOST_FETCHED_PIXELS:
             yield block
 
 
+def _values(block: Block, task: Task) -> int:
+    """How many weights, pixels and sums a thread holds."""
+    return (task.convolves + task.correlates) * block.lanes * (block.taps + block.pixels)
+
+
+def fetches_whole_patch(setting: Setting, images: Images, task: Task, block: Block) -> bool:
+    """Whether a GPU's thread has the registers to load all of a patch before it starts."""
+    pixels = images.patch_pixels(block)
+    fetched = pixels * ceil_div(block.lanes * images.element_bytes, setting.real.itemsize)
+    fits = fetched + _values(block, task) <= _values_per_thread(setting)
+    return fits and pixels <= _MOST_FETCHED_PIXELS
+
+
 @functools.cache
-def _gpu_block(setting: Setting, images: Images, work: Work) -> Block:
-    """The block with the fewest instructions in all, among those that fit the registers."""
-    sums = work.convolves + work.correlates
+def _gpu_block(setting: Setting, images: Images, task: Task) -> Block:
+    """The block that should take the least time, among those that fit the registers."""
+    sums = task.convolves + task.correlates
+    is_memory_bound = math.prod(slide.window for slide in images.slides) <= _MEMORY_BOUND_TAPS
     running = setting.device.multiprocessors * _THREADS_PER_MULTIPROCESSOR
 
-    def cost(block: Block) -> tuple[int, float]:
-        rows, columns, lanes = block
-        values = sums * lanes * (block.taps + block.pixels)
-        patch = rows.patch_size(images.is_transposed) * columns.patch_size(images.is_transposed)
-        products = block.pixels * block.taps
-        products //= rows.stride * columns.stride if images.is_transposed else 1
+    def cost(block: Block) -> tuple[int, bool, float]:
+        products = sums * block.lanes * block.pixels * block.taps
+        products //= block.rows.stride * block.columns.stride if images.is_transposed else 1
         # Only a thread that keeps sums takes several blocks with the same weights.
-        accesses = patch + sums * block.pixels + (0 if work.correlates else block.taps)
-        instructions = sums * lanes * products + accesses * (_ACCESS_INSTRUCTIONS + lanes)
-        threads = images.blocks(block) * images.shape[3] // lanes * setting.items
-        slowdown = 1 + values / _VALUES_THAT_HALVE_SPEED
-        time = max(threads, running) * (instructions + _BLOCK_INSTRUCTIONS) * slowdown
-        return max(values, _values_per_thread(setting)), time
+        weights = 0 if task.correlates else block.taps
+        accesses = images.patch_pixels(block) + sums * block.pixels + weights
+        threads = images.blocks(block) * images.shape[3] // block.lanes * setting.items
+        values = _values(block, task)
+        each = products + accesses * _PRODUCTS_PER_ACCESS
+        time = max(threads, running) * each * (1 + values / _VALUES_THAT_HALVE_SPEED)
+        waits = is_memory_bound and not fetches_whole_patch(setting, images, task, block)
+        return max(values, _values_per_thread(setting)), waits, time
 
-    return min(_possible_blocks(images), key=cost)
+    return min(_possible_blocks(setting, images), key=cost)
 
 
-def cover_for(setting: Setting, images: Images, work: Work, element_bytes: int) -> Cover:
+def cover_for(setting: Setting, images: Images, task: Task) -> Cover:
     if setting.device.is_cpu:
-        return cover_of(setting, images, _cpu_block(setting, images.slides[1]), element_bytes)
-    block = _gpu_block(setting, images, work)
-    if not images.is_transposed or not (work.correlates or work.has_bias):
-        return cover_of(setting, images, block, element_bytes)
+        return cover_of(setting, images, _cpu_block(setting, images.slides[1]))
+    block = _gpu_block(setting, images, task)
+    if not images.is_transposed or not (task.correlates or task.has_bias):
+        return cover_of(setting, images, block)
     # A held sum runs through all of a thread's pixels. Others start again in each block.
     chain = block.pixels if holds_window(setting, images.slides) else 1
-    return cover_of(setting, images, block, element_bytes, MAX_CHAIN // chain)
+    return cover_of(setting, images, block, MAX_CHAIN // chain)

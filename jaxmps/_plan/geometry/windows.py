@@ -80,6 +80,7 @@ class Images(NamedTuple):
     shape: tuple[int, ...]  # of the input: images, rows, columns and channels
     slides: tuple[Slide, ...]  # for rows and columns
     is_transposed: bool = False
+    element_bytes: int = 4
 
     def axis(self, index: int, unrolled: Unrolled) -> dict[str, int]:
         """The kernel's `WindowAxis`, for rows (0) or columns (1)."""
@@ -120,6 +121,11 @@ class Images(NamedTuple):
     @property
     def target_elements(self) -> int:
         return math.prod(self.shape if self.is_transposed else self.output_shape)
+
+    def patch_pixels(self, block: Block) -> int:
+        return math.prod(
+            axis.patch_size(self.is_transposed) for axis in (block.rows, block.columns)
+        )
 
     def blocks(self, block: Block) -> int:
         rows, columns = self.axis(0, block.rows), self.axis(1, block.columns)
@@ -171,7 +177,9 @@ class Cover:
 
     def grid(self, setting: Setting, cost: int) -> Grid:
         threads = self.across * self.down
-        return Grid(setting.variant(), self.slices * self.channel_parts, threads, cost)
+        return Grid(
+            setting.variant(self.block.lanes), self.slices * self.channel_parts, threads, cost
+        )
 
 
 @functools.cache
@@ -205,14 +213,12 @@ def _cpu_cover(setting: Setting, images: Images, block: Block) -> Cover:
     return _with_steps(cover, min(MAX_CHAIN, blocks * cover.channel_parts // cpu.THREADGROUPS))
 
 
-def cover_of(
-    setting: Setting, images: Images, block: Block, element_bytes: int, most_steps: int = 1
-) -> Cover:
+def cover_of(setting: Setting, images: Images, block: Block, most_steps: int = 1) -> Cover:
     """Spreads the blocks over threads. A GPU's thread takes several only if it has sums to keep."""
     if setting.device.is_cpu:
         return _cpu_cover(setting, images, block)
     groups, threads = images.shape[3] // block.lanes, min(_THREADS, setting.threads)
-    across, down = _threadgroup(groups, block.lanes * element_bytes, threads)
+    across, down = _threadgroup(groups, block.lanes * images.element_bytes, threads)
     cover = Cover(images, block, block.lanes, across, min(down, images.blocks(block)), 1)
     threadgroups = cover.slices * cover.channel_parts * setting.items
     fills = threadgroups // setting.device.resident_threadgroups

@@ -1,16 +1,19 @@
-// A few adjacent channels of one pixel, which a thread handles together: up to four on a GPU, and
-// one vector register on a CPU. Unlike a pack, they are small enough to keep dozens in registers.
+// A few adjacent channels of one pixel, which a thread handles together: PACK_SIZE on a GPU, and
+// one vector register on a CPU. Unlike a CPU's pack, they are small enough to keep dozens in
+// registers.
 //
-// In memory they are `real` or, on a GPU, also half or bfloat. `lanes` says how many there are. On
-// a GPU it is 1, 2 or 4, and divides their index.
+// In memory they are `real` or, on a GPU, also half or bfloat. A GPU's are aligned to their size.
+// A CPU's may be fewer than LANES, and `lanes` says how many.
 #pragma once
 
 #include "../lib/storage.h"
 
-// The build compiles these kernels for one pack size only, since they use no packs.
-#define NO_PACKS
+// This tells the build which variants to compile.
+#define TAKES_CHANNELS
 
 #if LAYOUT == SOLO
+
+#define LANES compat::Register<real>::kLanes
 
 typedef compat::Register<real>::Vector Channels;
 // What a load returns, before it is converted.
@@ -38,21 +41,21 @@ INLINE void store_channels(Sink to, long index, uint lanes, Channels values) {
 
 #else
 
-#define MOST_LANES 4
+#define LANES uint(PACK_SIZE)
+#define PAIRS ((PACK_SIZE + 1) / 2)
 
-// Arithmetic covers every lane. The compiler drops the lanes that are never stored.
 #define EACH_LANE(i) \
   UNROLL             \
-  for (uint i = 0; i < MOST_LANES; ++i)
+  for (uint i = 0; i < LANES; ++i)
 
 struct Channels {
-  real lane[MOST_LANES];
+  real lane[LANES];
 };
 
 // What a load returns. A thread stalls at the first use of a load, so the conversion comes later.
 struct Fetched {
-  Channels reals;
-  uint pairs[MOST_LANES / 2];  // of half or bfloat
+  Wide<real, LANES> reals;
+  Wide<uint, PAIRS> pairs;  // of half or bfloat
 };
 
 INLINE Channels fma_channels(Channels a, Channels b, Channels c) {
@@ -65,68 +68,62 @@ INLINE Channels add_channels(Channels a, Channels b) {
   return a;
 }
 
-INLINE uint count_nans(Channels values, uint lanes) {
+INLINE uint count_nans(Channels values) {
   uint count = 0;
-  EACH_LANE(i) count += i < lanes && values.lane[i] != values.lane[i];
+  EACH_LANE(i) count += values.lane[i] != values.lane[i];
   return count;
+}
+
+// Makes the loads before this point start together. NVIDIA's assembler would otherwise delay some
+// to save registers, which can halve the speed.
+INLINE void keep_loads_above() {
+#ifdef JAXMPS_LOAD_BARRIER
+  compat::load_barrier();
+#endif
 }
 
 INLINE ulong element_bytes(uint dtype) { return bytes_of(dtype); }
 
-template <uint N, typename T>
-INLINE void fetch_words(thread T* words, device const uchar* first, uint bytes) {
-  const Wide<T, N> block = read_wide<T, N>(first, bytes);
-  UNROLL
-  for (uint i = 0; i < N; ++i) words[i] = block.part[i];
-}
-
-template <uint N, typename T>
-INLINE void store_words(device uchar* first, thread const T* words) {
-  Wide<T, N> block;
-  UNROLL
-  for (uint i = 0; i < N; ++i) block.part[i] = words[i];
-  *(device Wide<T, N>*)first = block;
-}
-
-INLINE Fetched fetch(Source from, long index, uint lanes) {
+INLINE Fetched fetch(Source from, long index, uint) {
   const uint bytes = bytes_of(from.dtype);
   device const uchar* first = from.data + index * long(bytes);
   Fetched fetched = {};
-  if (bytes == 2) {
-    if (lanes == 1) fetched.pairs[0] = *(device const ushort*)first;
-    if (lanes == 2) fetch_words<1>(fetched.pairs, first, bytes);
-    if (lanes == 4) fetch_words<2>(fetched.pairs, first, bytes);
+  if (bytes != 2) {
+    fetched.reals = read_wide<real, LANES>(first, bytes);
+  } else if (LANES == 1) {
+    fetched.pairs.part[0] = *(device const ushort*)first;
   } else {
-    if (lanes == 1) fetch_words<1>(fetched.reals.lane, first, bytes);
-    if (lanes == 2) fetch_words<2>(fetched.reals.lane, first, bytes);
-    if (lanes == 4) fetch_words<4>(fetched.reals.lane, first, bytes);
+    fetched.pairs = read_wide<uint, PAIRS>(first, bytes);
   }
   return fetched;
 }
 
 INLINE Channels converted(Fetched fetched, uint dtype) {
-  if (bytes_of(dtype) != 2) return fetched.reals;
   Channels values;
   EACH_LANE(i) {
-    const uint bits = fetched.pairs[i / 2] >> (i % 2 * 16);
-    values.lane[i] = dtype == kHalf ? from_half(bits) : from_bfloat(bits);
+    const uint bits = fetched.pairs.part[i / 2] >> (i % 2 * 16);
+    const real widened = dtype == kHalf ? from_half(bits) : from_bfloat(bits);
+    values.lane[i] = bytes_of(dtype) == 2 ? widened : fetched.reals.part[i];
   }
   return values;
 }
 
-INLINE void store_channels(Sink to, long index, uint lanes, Channels values) {
+INLINE void store_channels(Sink to, long index, uint, Channels values) {
   const uint bytes = bytes_of(to.dtype);
   device uchar* first = to.data + index * long(bytes);
-  if (lanes == 1) {
+  if (LANES == 1) {
     write_element(first, to.dtype, 0, values.lane[0]);
   } else if (bytes == 2) {
-    const uint pairs[] = {to_pair(values.lane[0], values.lane[1], to.dtype),
-                          to_pair(values.lane[2], values.lane[3], to.dtype)};
-    if (lanes == 2) store_words<1>(first, pairs);
-    if (lanes == 4) store_words<2>(first, pairs);
+    Wide<uint, PAIRS> pairs = {};
+    UNROLL
+    for (uint i = 1; i < LANES; i += 2) {
+      pairs.part[i / 2] = to_pair(values.lane[i - 1], values.lane[i], to.dtype);
+    }
+    *(device Wide<uint, PAIRS>*)first = pairs;
   } else {
-    if (lanes == 2) store_words<2>(first, values.lane);
-    if (lanes == 4) store_words<4>(first, values.lane);
+    Wide<real, LANES> reals;
+    EACH_LANE(i) reals.part[i] = values.lane[i];
+    *(device Wide<real, LANES>*)first = reals;
   }
 }
 

@@ -14,7 +14,9 @@ struct Job {
   bool convolves;   // whether it makes `results`
   bool correlates;  // whether it makes `weight_sums`
   uint lanes;
+  uint dtype = kReal;
   bool holds_window = false;
+  bool fetches_whole_patch = false;
 };
 
 // The arrays of one item, each starting at a thread's first channel.
@@ -43,7 +45,7 @@ INLINE Arrays at_channel(thread const Arrays& all, uint channel) {
 
 struct BlockValues {
   Channels results[MOST_BLOCK_PIXELS];
-  Channels x[MOST_BLOCK_PIXELS];
+  Fetched x[MOST_BLOCK_PIXELS];
 };
 
 struct SectionValues {
@@ -69,7 +71,7 @@ INLINE void start_block(thread BlockValues& values, Job job, thread const Arrays
   EACH_PIXEL(i, row, column, job.shape) {
     values.results[i] = bias;
     if (!job.correlates) continue;
-    values.x[i] = converted(fetch_pixel(arrays.x, block, row, column, job.lanes), arrays.x.dtype);
+    values.x[i] = fetch_pixel(arrays.x, block, row, column, job.lanes);
   }
 }
 
@@ -102,19 +104,19 @@ INLINE void add_products(thread BlockValues& block, thread SectionValues& sectio
                          int patch_row, int patch_column, Channels value) {
   const BlockShape shape = job.shape;
   UNROLL_BLOCK
-  for (int tap_row = 0; tap_row < shape.rows.taps; ++tap_row) {
-    const int row = linked_pixel(shape.rows, shape.is_transposed, patch_row, tap_row);
-    if (row < 0) continue;
+  for (int row = 0; row < shape.rows.pixels; ++row) {
+    const int tap_row = linking_tap(shape.rows, shape.is_transposed, row, patch_row);
+    if (tap_row < 0) continue;
     UNROLL_BLOCK
-    for (int tap_column = 0; tap_column < shape.columns.taps; ++tap_column) {
-      const int column = linked_pixel(shape.columns, shape.is_transposed, patch_column, tap_column);
-      if (column < 0) continue;
-      thread Channels& result = block.results[row * shape.columns.pixels + column];
-      const Channels x = block.x[row * shape.columns.pixels + column];
+    for (int column = 0; column < shape.columns.pixels; ++column) {
+      const int tap_column = linking_tap(shape.columns, shape.is_transposed, column, patch_column);
+      if (tap_column < 0) continue;
+      const int pixel = row * shape.columns.pixels + column;
       const int tap = tap_row * shape.columns.taps + tap_column;
+      thread Channels& result = block.results[pixel];
+      thread Channels& sum = section.weight_sums[tap];
       if (job.convolves) result = fma_channels(section.weights[tap], value, result);
-      if (job.correlates)
-        section.weight_sums[tap] = fma_channels(x, value, section.weight_sums[tap]);
+      if (job.correlates) sum = fma_channels(converted(block.x[pixel], job.dtype), value, sum);
     }
   }
 }
@@ -136,20 +138,21 @@ INLINE void add_patch(thread BlockValues& block, thread SectionValues& section, 
     }
   }
 #else
-  // A GPU fetches each row while it works on the one before.
-  Fetched fetched[MOST_PATCH_COLUMNS];
-  UNROLL_BLOCK
-  for (int row = -1; row < rows; ++row) {
-    UNROLL_BLOCK
-    for (int column = 0; column < columns; ++column) {
-      const Fetched current = row < 0 ? Fetched{} : fetched[column];
-      if (row + 1 < rows) fetched[column] = fetch_pixel(from, patch, row + 1, column, job.lanes);
-      if (row < 0) continue;
-      // There is no output outside dy, so its zeros must not meet a NaN in x. This branch would
-      // slow a held window by half, so that repairs its sums afterwards.
-      if (job.correlates && !job.holds_window && !is_inside(patch, row, column)) continue;
-      add_products(block, section, job, row, column, converted(current, from.dtype));
-    }
+  // A GPU fetches the whole patch first if it has the registers, or else keeps one row ahead.
+  const bool is_whole = job.fetches_whole_patch;
+  Fetched fetched[MOST_FETCHED_PIXELS];
+  EACH_CELL (i, row, column, is_whole ? rows : 1, columns) {
+    fetched[i] = fetch_pixel(from, patch, row, column, LANES);
+  }
+  if (is_whole) keep_loads_above();
+  EACH_CELL (i, row, column, rows, columns) {
+    const Channels value = converted(fetched[is_whole ? i : column], from.dtype);
+    if (!is_whole && row + 1 < rows)
+      fetched[column] = fetch_pixel(from, patch, row + 1, column, LANES);
+    // There is no output outside dy, so its zeros must not meet a NaN in x. This branch would slow
+    // a held window by half, so that repairs its sums afterwards.
+    if (job.correlates && !job.holds_window && !is_inside(patch, row, column)) continue;
+    add_products(block, section, job, row, column, value);
   }
 #endif
 }

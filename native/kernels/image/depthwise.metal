@@ -12,9 +12,9 @@
 
 struct DepthwiseOptions {
   BlockShape shape;
-  uint lanes;  // on a GPU
   uint dtype;  // of x, y and their gradients
   uint holds_window;
+  uint fetches_whole_patch;
   uint convolves;   // whether y or dx is wanted
   uint correlates;  // whether the weights' gradient is wanted
   uint has_bias;    // in the backward pass, whether its gradient is wanted
@@ -91,15 +91,14 @@ INLINE void compute_channels(constant Cover& cover, Job job, thread const Arrays
 #else
 
 INLINE Job job_of(DepthwiseOptions o) {
-  return Job{o.shape, o.convolves != 0, o.correlates != 0, o.lanes, o.holds_window != 0};
+  return Job{o.shape, o.convolves != 0,    o.correlates != 0,         LANES,
+             o.dtype, o.holds_window != 0, o.fetches_whole_patch != 0};
 }
-
-INLINE uint lanes_of(DepthwiseOptions o) { return o.lanes; }
 
 INLINE void compute_block(constant Cover& cover, DepthwiseOptions o, thread const Arrays& arrays,
                           Share share, Place place) {
   compute_channels(cover, job_of(o), arrays, place.image, block_at(cover, o.shape, place),
-                   share.first_channel, share.first_channel + o.lanes);
+                   share.first_channel, share.first_channel + LANES);
 }
 
 // Returns the position in dy that a tap links with a position in x, or -1 if there is none.
@@ -131,11 +130,11 @@ INLINE Channels repaired_sum(constant Cover& cover, DepthwiseOptions o, thread c
                                  1, cover.columns.source_size};
       const Region output = region_of(place.image, rows, columns, cover.channels);
       if (!is_inside(block, row, column) || !is_inside(output, 0, 0)) continue;
-      sum = fma_channels(load_channels(arrays.x, index_in(block, row, column), o.lanes),
-                         load_channels(arrays.source, output.first, o.lanes), sum);
+      sum = fma_channels(load_channels(arrays.x, index_in(block, row, column), LANES),
+                         load_channels(arrays.source, output.first, LANES), sum);
     }
     total = add_channels(total, sum);
-    if (count_nans(total, o.lanes) == o.lanes) break;
+    if (count_nans(total) == LANES) break;
   }
   return total;
 }
@@ -156,7 +155,7 @@ INLINE void store_held_sums(constant Cover& cover, DepthwiseOptions o, Share sha
   const Sink partials = sink(arrays.partials + share.slice * partials_size(cover, o));
   ulong spoiled = 0;  // a bit for each tap whose sum has a NaN
   const uint taps = o.correlates ? o.shape.rows.taps * o.shape.columns.taps : 0;
-  const uint count = taps + sums_bias(o), together = EXCHANGED_REALS / o.lanes;
+  const uint count = taps + sums_bias(o), together = EXCHANGED_REALS / LANES;
   const uint threads = cover.across * cover.down;
   UNROLL
   for (uint first = 0; first < count; first += together) {
@@ -165,28 +164,24 @@ INLINE void store_held_sums(constant Cover& cover, DepthwiseOptions o, Share sha
     UNROLL
     for (uint i = 0; i < sums; ++i) {
       const Channels own = first + i < taps ? window.weight_sums[first + i] : bias_sum;
-      EACH_LANE(lane) {
-        if (lane < o.lanes) memory[(i * o.lanes + lane) * threads + thread_index] = own.lane[lane];
-      }
+      EACH_LANE(lane) { memory[(i * LANES + lane) * threads + thread_index] = own.lane[lane]; }
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     KEEP_ROLLED
     for (uint i = share.row; i < sums && share.first_channel < share.end_channel; i += cover.down) {
       Channels total = {};
       for (uint other = thread_index % cover.across; other < threads; other += cover.across) {
-        EACH_LANE(lane) {
-          if (lane < o.lanes) total.lane[lane] += memory[(i * o.lanes + lane) * threads + other];
-        }
+        EACH_LANE(lane) { total.lane[lane] += memory[(i * LANES + lane) * threads + other]; }
       }
-      store_channels(partials, long(first + i) * cover.channels, o.lanes, total);
-      if (first + i < taps && count_nans(total, o.lanes) != 0) spoiled |= ulong(1) << (first + i);
+      store_channels(partials, long(first + i) * cover.channels, LANES, total);
+      if (first + i < taps && count_nans(total) != 0) spoiled |= ulong(1) << (first + i);
     }
   }
   KEEP_ROLLED
   for (int tap = 0; spoiled != 0; ++tap, spoiled >>= 1) {
     if (spoiled % 2 == 0) continue;
     const Channels total = repaired_sum(cover, o, arrays, share, tap);
-    store_channels(partials, long(tap) * cover.channels, o.lanes, total);
+    store_channels(partials, long(tap) * cover.channels, LANES, total);
   }
 }
 
@@ -209,7 +204,7 @@ INLINE void run_holding_window(constant Cover& cover, DepthwiseOptions o, Arrays
     add_patch(values, window, job, arrays.source, whole_patch(cover, o.shape, place.image, block));
     finish_block(values, job, arrays, block);
     if (sums_bias(o)) {
-      bias_sum = add_channels(bias_sum, sum_of_share(cover, place, arrays.source, o.lanes));
+      bias_sum = add_channels(bias_sum, sum_of_share(cover, place, arrays.source, LANES));
     }
   }
   store_held_sums(cover, o, share, window, bias_sum, arrays, memory, thread_index);
@@ -221,11 +216,11 @@ INLINE void run_holding_window(constant Cover& cover, DepthwiseOptions o, Arrays
 INLINE void run_in_sections(constant Cover& cover, DepthwiseOptions o, Arrays arrays, Share share) {
   if (share.first_channel >= share.end_channel) return;
   const long size = partials_size(cover, o);
-  const uint lanes = lanes_of(o), end = share.end_channel;
+  const uint end = share.end_channel;
   arrays.partials += (long(share.slice) * cover.down + share.row) * size;
   for (long row = 0; row < size; row += cover.channels) {
-    for (uint channel = share.first_channel; channel < end; channel += lanes) {
-      const uint count = LAYOUT == SOLO ? min(lanes, end - channel) : lanes;
+    for (uint channel = share.first_channel; channel < end; channel += LANES) {
+      const uint count = min(LANES, end - channel);
       store_channels(sink(arrays.partials), row + channel, count, Channels{});
     }
   }
@@ -234,8 +229,8 @@ INLINE void run_in_sections(constant Cover& cover, DepthwiseOptions o, Arrays ar
     const Place place = place_at(cover, share, step);
     if (place.image >= cover.images) break;
     compute_block(cover, o, arrays, share, place);
-    for (uint channel = share.first_channel; channel < end && sums_bias(o); channel += lanes) {
-      const uint count = LAYOUT == SOLO ? min(lanes, end - channel) : lanes;
+    for (uint channel = share.first_channel; channel < end && sums_bias(o); channel += LANES) {
+      const uint count = min(LANES, end - channel);
       const Channels sum = sum_of_share(cover, place, advanced(arrays.source, channel), count);
       add_to_partial(arrays.partials, bias_index(cover, o) + channel, count, sum);
     }

@@ -3,9 +3,6 @@
 #pragma once
 
 #define BLOCKS_AHEAD 1
-#define VECTOR_LANES compat::Register<real>::kLanes
-
-INLINE uint lanes_of(DepthwiseOptions) { return VECTOR_LANES; }
 
 // A CPU has too few registers to make dx and the weights' gradient together.
 enum Pass : uint { kForwardPass, kInputPass, kWeightsPass };
@@ -42,7 +39,7 @@ OUT_OF_LINE void compute_pass(constant Cover& given, thread const Arrays& all, S
   // Copies cannot alias the results, so they need not be read again after each store.
   const Cover cover = given;
   const Arrays arrays = all;
-  Job job = job_of(kPass, {CPU_BLOCK_PIXELS, kTaps, kStride}, VECTOR_LANES);
+  Job job = job_of(kPass, {CPU_BLOCK_PIXELS, kTaps, kStride}, LANES);
   const Region block = block_at(cover, job.shape, place);
   const bool is_transposed = job.shape.is_transposed;
   const Section row = first_section(cover.rows, job.shape.rows, is_transposed, block.rows.first);
@@ -53,11 +50,11 @@ OUT_OF_LINE void compute_pass(constant Cover& given, thread const Arrays& all, S
   Positions last_row = {row.patch.first, 1, row.patch.size};
   if (!is_transposed) last_row.first += (cover.rows.window - 1) * cover.rows.dilation;
   const Region newest = region_of(place.image, last_row, column.patch, cover.channels);
-  for (uint channel = share.first_channel; channel < share.end_channel; channel += VECTOR_LANES) {
-    const uint lanes = min(VECTOR_LANES, share.end_channel - channel);
+  for (uint channel = share.first_channel; channel < share.end_channel; channel += LANES) {
+    const uint lanes = min(LANES, share.end_channel - channel);
     if (compat::kHasMaskedLoads && sizeof(real) == 4) {
       job.lanes = lanes;
-    } else if (lanes < VECTOR_LANES) {
+    } else if (lanes < LANES) {
       return compute_leftovers(given, kPass, all, place.image, block, channel, share.end_channel);
     }
     const int pixels = is_transposed ? CPU_BLOCK_PIXELS / kStride : CPU_BLOCK_PIXELS * kStride;

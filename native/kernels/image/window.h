@@ -16,10 +16,10 @@
 
 #include "channels.h"
 
-// The limits of a section, of a block, and of one row of a patch.
+// The limits of a section, of a block, and of the part of a patch that is fetched ahead.
 #define MOST_TAPS 49
 #define MOST_BLOCK_PIXELS 64
-#define MOST_PATCH_COLUMNS 64
+#define MOST_FETCHED_PIXELS 81
 
 // For loops whose bounds follow from a BlockShape. GCC unrolls them only for a CPU, since the
 // simulator reads that shape at run time.
@@ -171,13 +171,11 @@ INLINE int patch_size(Unrolled axis, bool is_transposed) {
                        : (axis.pixels - 1) * axis.stride + axis.taps;
 }
 
-// Returns the pixel of the block that a tap links with a pixel of the patch, or -1 if there is
-// none.
-INLINE int linked_pixel(Unrolled axis, bool is_transposed, int in_patch, int tap) {
-  const int distance = in_patch - tap;
-  const int forward = distance % axis.stride == 0 ? distance / axis.stride : -1;
-  const int pixel = is_transposed ? (in_patch - lead(axis)) * axis.stride + tap : forward;
-  return pixel >= 0 && pixel < axis.pixels ? pixel : -1;
+// Returns the tap that links a pixel of the block with one of the patch, or -1 if there is none.
+INLINE int linking_tap(Unrolled axis, bool is_transposed, int in_block, int in_patch) {
+  const int tap = is_transposed ? in_block - (in_patch - lead(axis)) * axis.stride
+                                : in_patch - in_block * axis.stride;
+  return tap >= 0 && tap < axis.taps ? tap : -1;
 }
 
 // A section along one axis.
