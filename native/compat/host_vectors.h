@@ -27,6 +27,14 @@ JAXMPS_INLINE Vector fma_lanes(Vector a, Vector b, Vector c) {
 #endif
 }
 
+// Hides where a pointer came from. A compiler then steps it along with one addition, where it would
+// otherwise keep an offset for each step and run out of registers.
+template <typename T>
+JAXMPS_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 // Whether part of a vector of floats loads as fast as a whole one.
 #if defined(__AVX512F__)
 constexpr bool kHasMaskedLoads = true;

@@ -25,7 +25,7 @@ INLINE Channels fma_channels(Channels a, Channels b, Channels c) {
 
 INLINE Channels add_channels(Channels a, Channels b) { return a + b; }
 
-INLINE ulong element_bytes(uint) { return sizeof(real); }
+INLINE long element_bytes(uint) { return sizeof(real); }
 
 INLINE Fetched fetch(Source from, long index, uint lanes) {
   return compat::load_lanes((device const real*)from.data + index, lanes);
@@ -59,18 +59,18 @@ struct Fetched {
 };
 
 INLINE Channels fma_channels(Channels a, Channels b, Channels c) {
-  EACH_LANE(i) c.lane[i] = fma(a.lane[i], b.lane[i], c.lane[i]);
+  EACH_LANE (i) c.lane[i] = fma(a.lane[i], b.lane[i], c.lane[i]);
   return c;
 }
 
 INLINE Channels add_channels(Channels a, Channels b) {
-  EACH_LANE(i) a.lane[i] += b.lane[i];
+  EACH_LANE (i) a.lane[i] += b.lane[i];
   return a;
 }
 
 INLINE uint count_nans(Channels values) {
   uint count = 0;
-  EACH_LANE(i) count += values.lane[i] != values.lane[i];
+  EACH_LANE (i) count += values.lane[i] != values.lane[i];
   return count;
 }
 
@@ -82,7 +82,7 @@ INLINE void keep_loads_above() {
 #endif
 }
 
-INLINE ulong element_bytes(uint dtype) { return bytes_of(dtype); }
+INLINE long element_bytes(uint dtype) { return bytes_of(dtype); }
 
 INLINE Fetched fetch(Source from, long index, uint) {
   const uint bytes = bytes_of(from.dtype);
@@ -100,7 +100,7 @@ INLINE Fetched fetch(Source from, long index, uint) {
 
 INLINE Channels converted(Fetched fetched, uint dtype) {
   Channels values;
-  EACH_LANE(i) {
+  EACH_LANE (i) {
     const uint bits = fetched.pairs.part[i / 2] >> (i % 2 * 16);
     const real widened = dtype == kHalf ? from_half(bits) : from_bfloat(bits);
     values.lane[i] = bytes_of(dtype) == 2 ? widened : fetched.reals.part[i];
@@ -122,7 +122,7 @@ INLINE void store_channels(Sink to, long index, uint, Channels values) {
     *(device Wide<uint, PAIRS>*)first = pairs;
   } else {
     Wide<real, LANES> reals;
-    EACH_LANE(i) reals.part[i] = values.lane[i];
+    EACH_LANE (i) reals.part[i] = values.lane[i];
     *(device Wide<real, LANES>*)first = reals;
   }
 }
@@ -131,4 +131,12 @@ INLINE void store_channels(Sink to, long index, uint, Channels values) {
 
 INLINE Channels load_channels(Source from, long index, uint lanes) {
   return converted(fetch(from, index, lanes), from.dtype);
+}
+
+INLINE Source advanced(Source from, long elements) {
+  return Source{from.data + elements * element_bytes(from.dtype), from.dtype};
+}
+
+INLINE Sink advanced(Sink to, long elements) {
+  return Sink{to.data + elements * element_bytes(to.dtype), to.dtype, to.evict_first};
 }

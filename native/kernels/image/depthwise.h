@@ -1,4 +1,4 @@
-// The arithmetic of a depthwise convolution, for one block and one section of the window.
+// The arithmetic of a depthwise convolution, which CPUs and GPUs share.
 //
 // Each link between a pixel of the patch and a pixel of the block takes part in two sums:
 //
@@ -8,39 +8,58 @@
 
 #include "window.h"
 
-// What one pass over a patch computes, and how.
-struct Job {
+// Pass these by reference. GCC loses track of constants in a copy, and then unrolls nothing.
+struct DepthwiseOptions {
   BlockShape shape;
-  bool convolves;   // whether it makes `results`
-  bool correlates;  // whether it makes `weight_sums`
-  uint lanes;
-  uint dtype = kReal;
-  bool holds_window = false;
-  bool fetches_whole_patch = false;
+  uint dtype;                // of x, y and their gradients
+  uint convolves;            // whether it makes `results`
+  uint correlates;           // whether it makes `weight_sums`
+  uint has_bias;             // in the backward pass, whether its gradient is wanted
+  uint holds_window;         // see depthwise_gpu.h
+  uint fetches_whole_patch;  // or else a GPU fetches one row ahead
 };
 
-// The arrays of one item, each starting at a thread's first channel.
+// The arrays of one item.
 struct Arrays {
   Source source;  // x in the forward pass, and dy in the backward
   Source x;
   Source weights;
   Source bias;  // kAbsent if there is none
   Sink results;
-  device real* partials;  // a row of channels for each tap, and then one for the bias
+  Sink partials;  // sets of partial sums, with a row for each tap and then one for the bias
 };
-
-INLINE Source advanced(Source from, uint elements) {
-  return Source{from.data + elements * element_bytes(from.dtype), from.dtype};
-}
-
-INLINE Sink advanced(Sink to, uint elements) {
-  return Sink{to.data + elements * element_bytes(to.dtype), to.dtype, to.evict_first};
-}
 
 INLINE Arrays at_channel(thread const Arrays& all, uint channel) {
   return Arrays{advanced(all.source, channel),  advanced(all.x, channel),
                 advanced(all.weights, channel), advanced(all.bias, channel),
-                advanced(all.results, channel), all.partials + channel};
+                advanced(all.results, channel), advanced(all.partials, channel)};
+}
+
+// The index of a tap's row in the weights or in a set of partial sums.
+INLINE long tap_index(constant Cover& cover, int row, int column) {
+  return (long(row) * cover.columns.window + column) * cover.channels;
+}
+
+INLINE bool sums_bias(thread const DepthwiseOptions& o) {
+  return o.has_bias && o.shape.is_transposed;
+}
+
+INLINE long bias_index(constant Cover& cover, thread const DepthwiseOptions& o) {
+  return o.correlates ? tap_index(cover, cover.rows.window, 0) : 0;
+}
+
+// The size of one set of partial sums.
+INLINE long set_size(constant Cover& cover, thread const DepthwiseOptions& o) {
+  return bias_index(cover, o) + (sums_bias(o) ? cover.channels : 0);
+}
+
+INLINE void add_to_partial(Sink partials, long index, uint lanes, Channels values) {
+  const Channels before = load_channels(Source{partials.data, kReal}, index, lanes);
+  store_channels(Sink{partials.data, kReal}, index, lanes, add_channels(before, values));
+}
+
+INLINE Channels bias_or_zero(thread const Arrays& arrays, uint lanes) {
+  return arrays.bias.dtype == kAbsent ? Channels{} : load_channels(arrays.bias, 0, lanes);
 }
 
 struct BlockValues {
@@ -53,56 +72,31 @@ struct SectionValues {
   Channels weight_sums[MOST_TAPS];
 };
 
-// Loops over the pixels of a block or the taps of a section. `i` counts them in row-major order.
-#define EACH_CELL(i, row, column, rows, columns)      \
-  UNROLL_BLOCK                                        \
-  for (int row = 0; row < (rows); ++row) UNROLL_BLOCK \
-  for (int column = 0, i = row * (columns); column < (columns); ++column, ++i)
-
-#define EACH_PIXEL(i, row, column, shape) \
-  EACH_CELL (i, row, column, (shape).rows.pixels, (shape).columns.pixels)
-#define EACH_TAP(i, row, column, shape) \
-  EACH_CELL (i, row, column, (shape).rows.taps, (shape).columns.taps)
-
-INLINE void start_block(thread BlockValues& values, Job job, thread const Arrays& arrays,
-                        thread const Region& block) {
-  Channels bias = {};
-  if (arrays.bias.dtype != kAbsent) bias = load_channels(arrays.bias, 0, job.lanes);
-  EACH_PIXEL(i, row, column, job.shape) {
-    values.results[i] = bias;
-    if (!job.correlates) continue;
-    values.x[i] = fetch_pixel(arrays.x, block, row, column, job.lanes);
-  }
-}
-
-INLINE void finish_block(thread const BlockValues& values, Job job, thread const Arrays& arrays,
-                         thread const Region& block) {
-  if (!job.convolves) return;
-  EACH_PIXEL(i, row, column, job.shape) {
-    if (!is_inside(block, row, column)) continue;
-    store_channels(arrays.results, index_in(block, row, column), job.lanes, values.results[i]);
-  }
-}
-
-// The index of a tap's row in the weights or in the partial sums.
-INLINE long tap_index(constant Cover& cover, int row, int column) {
-  return (long(row) * cover.columns.window + column) * cover.channels;
-}
-
 // `first` is the index of the section's first tap.
-INLINE void start_section(thread SectionValues& values, Job job, constant Cover& cover,
-                          Source weights, long first) {
-  EACH_TAP(i, row, column, job.shape) {
+INLINE void start_section(thread SectionValues& values, constant Cover& cover,
+                          thread const DepthwiseOptions& o, Source weights, long first,
+                          uint lanes) {
+  EACH_CELL (i, row, column, o.shape.rows.taps, o.shape.columns.taps) {
     values.weight_sums[i] = Channels{};
-    if (!job.convolves) continue;
-    values.weights[i] = load_channels(weights, first + tap_index(cover, row, column), job.lanes);
+    if (!o.convolves) continue;
+    values.weights[i] = load_channels(weights, first + tap_index(cover, row, column), lanes);
+  }
+}
+
+INLINE void finish_section(thread const SectionValues& values, constant Cover& cover,
+                           thread const DepthwiseOptions& o, Sink partials, long first,
+                           uint lanes) {
+  if (!o.correlates) return;
+  EACH_CELL (i, row, column, o.shape.rows.taps, o.shape.columns.taps) {
+    add_to_partial(partials, first + tap_index(cover, row, column), lanes, values.weight_sums[i]);
   }
 }
 
 // Adds the products of one pixel of the patch.
-INLINE void add_products(thread BlockValues& block, thread SectionValues& section, Job job,
-                         int patch_row, int patch_column, Channels value) {
-  const BlockShape shape = job.shape;
+INLINE void add_products(thread BlockValues& block, thread SectionValues& section,
+                         thread const DepthwiseOptions& o, int patch_row, int patch_column,
+                         Channels value) {
+  const BlockShape shape = o.shape;
   UNROLL_BLOCK
   for (int row = 0; row < shape.rows.pixels; ++row) {
     const int tap_row = linking_tap(shape.rows, shape.is_transposed, row, patch_row);
@@ -115,46 +109,10 @@ INLINE void add_products(thread BlockValues& block, thread SectionValues& sectio
       const int tap = tap_row * shape.columns.taps + tap_column;
       thread Channels& result = block.results[pixel];
       thread Channels& sum = section.weight_sums[tap];
-      if (job.convolves) result = fma_channels(section.weights[tap], value, result);
-      if (job.correlates) sum = fma_channels(converted(block.x[pixel], job.dtype), value, sum);
+      if (o.convolves) result = fma_channels(section.weights[tap], value, result);
+      if (o.correlates) sum = fma_channels(converted(block.x[pixel], o.dtype), value, sum);
     }
   }
-}
-
-INLINE void add_patch(thread BlockValues& block, thread SectionValues& section, Job job,
-                      Source from, thread const Region& patch) {
-  const int rows = patch_size(job.shape.rows, job.shape.is_transposed);
-  const int columns = patch_size(job.shape.columns, job.shape.is_transposed);
-#if LAYOUT == SOLO
-  // A CPU predicts these branches, and starts later loads by itself.
-  UNROLL_BLOCK
-  for (int row = 0; row < rows; ++row) {
-    if (!is_inside(patch.rows, row)) continue;
-    UNROLL_BLOCK
-    for (int column = 0; column < columns; ++column) {
-      if (!is_inside(patch.columns, column)) continue;
-      const Channels value = load_channels(from, index_in(patch, row, column), job.lanes);
-      add_products(block, section, job, row, column, value);
-    }
-  }
-#else
-  // A GPU fetches the whole patch first if it has the registers, or else keeps one row ahead.
-  const bool is_whole = job.fetches_whole_patch;
-  Fetched fetched[MOST_FETCHED_PIXELS];
-  EACH_CELL (i, row, column, is_whole ? rows : 1, columns) {
-    fetched[i] = fetch_pixel(from, patch, row, column, LANES);
-  }
-  if (is_whole) keep_loads_above();
-  EACH_CELL (i, row, column, rows, columns) {
-    const Channels value = converted(fetched[is_whole ? i : column], from.dtype);
-    if (!is_whole && row + 1 < rows)
-      fetched[column] = fetch_pixel(from, patch, row + 1, column, LANES);
-    // There is no output outside dy, so its zeros must not meet a NaN in x. This branch would slow
-    // a held window by half, so that repairs its sums afterwards.
-    if (job.correlates && !job.holds_window && !is_inside(patch, row, column)) continue;
-    add_products(block, section, job, row, column, value);
-  }
-#endif
 }
 
 // Returns the sum of one block's share of dy. The blocks of an image divide dy evenly among them,

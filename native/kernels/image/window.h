@@ -29,6 +29,15 @@
 #define UNROLL_BLOCK UNROLL
 #endif
 
+// Loops over a block, a patch or a section. `i` counts in row-major order.
+// clang-format off
+#define EACH_CELL(i, row, column, rows, columns) \
+  UNROLL_BLOCK                                   \
+  for (int row = 0; row < (rows); ++row)         \
+    UNROLL_BLOCK                                 \
+    for (int column = 0, i = row * (columns); column < (columns); ++column, ++i)
+// clang-format on
+
 // The sizes along one axis that are compiled in.
 struct Unrolled {
   int pixels;  // of a block
@@ -81,6 +90,8 @@ struct Share {
   uint first_channel;
   uint end_channel;  // at most `first_channel` for an idle thread
 };
+
+INLINE bool has_channels(Share share) { return share.first_channel < share.end_channel; }
 
 INLINE Share share_of(constant Cover& cover, uint3 threadgroup_position, uint thread_index) {
   const uint part = threadgroup_position.x % cover.channel_parts;
@@ -197,6 +208,18 @@ INLINE Section first_section(constant WindowAxis& axis, Unrolled unrolled, bool 
         (axis.stride == 1 ? source : source / axis.stride) - lead(unrolled) * axis.source_spacing;
   }
   return Section{tap, Positions{source, axis.source_spacing, axis.source_size}};
+}
+
+struct Sections {
+  Section rows;
+  Section columns;
+};
+
+INLINE Sections first_sections(constant Cover& cover, BlockShape shape,
+                               thread const Region& block) {
+  return Sections{
+      first_section(cover.rows, shape.rows, shape.is_transposed, block.rows.first),
+      first_section(cover.columns, shape.columns, shape.is_transposed, block.columns.first)};
 }
 
 INLINE Section next_section(constant WindowAxis& axis, Unrolled unrolled, Section section) {

@@ -39,7 +39,7 @@ struct Sink {
   device uchar* data;
   uint dtype;
   bool evict_first =
-      false;  // a hint for a GPU: evict these stores before anything else in the cache
+      false;  // a hint that nothing reads these stores soon, so the cache need not keep them
 };
 
 INLINE Source source(device const uchar* data, uint dtype, ulong first) {
