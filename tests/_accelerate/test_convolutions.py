@@ -149,7 +149,11 @@ NEIGHBOURS = {
 def test_neighbours_and_near_misses(exact_backend, rng, case):
     function, expected = NEIGHBOURS[case]
     arrays = drawn(rng, IMAGES, (3, 3, 1, CHANNELS), (1, 1, 1, CHANNELS))
-    assert_becomes(expected, function, *arrays, backend=exact_backend)
+    # Nothing changes in these programs, and cuDNN cannot differentiate the transposed one.
+    if expected.startswith("not replaced"):
+        assert outcomes(function, *arrays) == {expected: 1}
+    else:
+        assert_becomes(expected, function, *arrays, backend=exact_backend)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,11 @@ from jaxmps._msl.installed import SOURCE_OF_KERNEL
 # No plan gives these kernels another layout.
 ONE_LAYOUT = {
     "aligned": ["fill", "loss_rows_in_place", "norm_tiles", "norm_tiles_backward"],
-    "strided": [name for name in SOURCE_OF_KERNEL if name.endswith(("finish", "pool", "partials"))],
+    "strided": [
+        name
+        for name in SOURCE_OF_KERNEL
+        if name.endswith(("finish", "pool", "partials")) or name.startswith("depthwise")
+    ],
 }
 
 
@@ -33,5 +37,7 @@ def test_they_reach_every_kernel_in_every_layout():
             assert_regime(launches, f"{kernel} {words}")
     for words in ("ragged -overhangs", "overhangs", "staged", "padded", "loss_rows slices"):
         assert_regime(launches, words)
+    for words in ("holds_window several_steps", "-holds_window", "pairs", "-pairs window_stride"):
+        assert_regime(launches, f"depthwise_backward {words}")
     with on("simulator") as name:
         lone_kernels.launch_all(planned[::8], BACKENDS[name])

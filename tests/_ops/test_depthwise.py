@@ -10,25 +10,39 @@ import oracle
 import pytest
 from cases import compare_depthwise, depthwise_arrays
 from harness import (
+    BACKENDS,
     DTYPES,
+    OPERATION_BACKENDS,
+    SIMULATED,
     assert_gradients,
     kernels_in,
     normal,
+    on,
     run,
     value_and_vjp,
     wide,
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from plans import each_device, launches_of, plans_of
+from plans import assert_regime, each_device, launches_of, plans_of
 
 import jaxmps
+from jaxmps._plan.device import CPU, NVIDIA_GPU
+
+# A large GPU would spread a test's few pixels over as many threads as it can, in tiny blocks.
+WITH_LARGE_BLOCKS = ["simulator-small"] * ("simulator" in BACKENDS)
+
+
+@pytest.fixture(params=[b for b in OPERATION_BACKENDS + WITH_LARGE_BLOCKS if b != "reference"])
+def kernel_backend(request):
+    with on(request.param) as name:
+        yield name
 
 
 @pytest.mark.parametrize(("window", "stride"), [*itertools.product([3, 4, 5, 7], [1, 2])])
 def test_the_usual_windows(kernel_backend, rng, window, stride):
     """20 channels are more than a CPU's vector, and leave part of one."""
-    arrays = depthwise_arrays(rng, (2, 13, 18, 20), (window, window), DTYPES[window % 3])
+    arrays = depthwise_arrays(rng, (3, 13, 18, 20), (window, window), DTYPES[window % 3])
     compare_depthwise(kernel_backend, rng, arrays, strides=stride)
 
 
@@ -76,12 +90,37 @@ def test_any_window(kernel_backend, data):
         padding=draw(st.sampled_from(["SAME", "VALID", pairs])),
         channel_axis=draw(st.sampled_from([-1, 1])),
     )
-    batch, channels = draw(st.integers(1, 3)), draw(st.sampled_from([1, 3, 4, 6, 16, 21, 40]))
+    batch, channels = draw(st.integers(1, 3)), draw(st.sampled_from([1, 3, 4, 6, 16, 21, 40, 66]))
     shape = (batch, channels, *sizes) if options["channel_axis"] == 1 else (batch, *sizes, channels)
     dtype, has_bias = draw(st.sampled_from(DTYPES)), draw(st.booleans())
     arrays = depthwise_arrays(rng, shape, window, dtype, options["channel_axis"], has_bias)
     wanted = draw(st.sets(st.sampled_from([*arrays]), min_size=1))
     compare_depthwise(kernel_backend, rng, arrays, sorted(wanted), **options)
+
+
+LARGE = [
+    ("cpu", (4, 64, 66, 128), 3, "streams several_steps -channel_parts"),
+    ("cpu", (2, 4, 4, 1000), 5, "channel_parts"),
+    ("simulator-small", (6, 20, 30, 12), 3, "fetches_whole_patch several_steps pairs"),
+    ("simulator-small", (6, 21, 21, 67), 7, "-fetches_whole_patch several_steps channel_parts"),
+    ("simulator-small", (6, 20, 30, 12), 9, "-holds_window several_steps"),
+    ("cuda", (128, 28, 28, 66), 3, "fetches_whole_patch several_steps pairs"),
+    ("cuda", (32, 22, 21, 70), 9, "-holds_window pairs"),
+    ("cuda", (128, 14, 14, 384), 7, "-fetches_whole_patch several_steps channel_parts"),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "shape", "window", "words"), LARGE)
+def test_the_regimes_of_large_arrays(rng, name, shape, window, words):
+    arrays = depthwise_arrays(rng, shape, (window, window))
+    device = (SIMULATED | dict(cpu=CPU, cuda=NVIDIA_GPU))[name]
+    step = jax.grad(lambda arrays: jaxmps.depthwise_conv(**arrays).sum())
+    assert_regime(launches_of(device, step, arrays), f"depthwise_backward {words}")
+    if name.partition("-")[0] not in BACKENDS:
+        pytest.skip(f"{name} is not among the backends")
+    with on(name) as backend:
+        compare_depthwise(backend, rng, arrays)
 
 
 @pytest.mark.parametrize(("x", "weights"), [("bfloat16", "float32"), ("float16", "float64")])
@@ -126,11 +165,11 @@ def test_the_gradients_of_a_million_bfloat16_positions(kernel_backend, rng):
         (3, dict(strides=2, padding="VALID")),
     ],
 )
-def test_a_nan_in_x_reaches_only_the_windows_that_hold_it(backend, rng, window, options):
+def test_a_nan_in_x_reaches_only_the_windows_that_hold_it(kernel_backend, rng, window, options):
     """Each channel has one, in a corner, at an edge or inside. The last row may be in no window."""
-    arrays = depthwise_arrays(rng, (2, 10, 14, 4), (window, window))
+    arrays = depthwise_arrays(rng, (9, 10, 14, 12), (window, window))
     arrays["x"][1, [0, 9, 4, 5], [0, 13, 13, 6], range(4)] = np.nan
-    compare_depthwise(backend, rng, arrays, **options)
+    compare_depthwise(kernel_backend, rng, arrays, **options)
 
 
 @pytest.mark.parametrize("stride", [1, 2])

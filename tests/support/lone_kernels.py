@@ -25,6 +25,9 @@ IMAGES += [((3, 6, 8, 16), 1), ((3, 6, 9, 11), 1), ((98, 6, 3, 3), 1), ((1, 3, 2
 LOGITS = [((5, 2048), -1), ((8, 257), -1), ((3, 257), -1), ((2, 40001), -1), ((301, 21), -1)]
 LOGITS += [((70, 32), -1), ((3, 5, 99), 1), ((2, 2, 1 << 17), 1)]
 ROWS = [(40, 96), (9, 1001), (2, 20000), (2, 20001)]
+# A shape, a window and strides.
+WINDOWS = [((2, 9, 11, 6), 3, 1), ((64, 29, 27, 66), 3, 1), ((64, 28, 28, 96), 7, 1)]
+WINDOWS += [((128, 29, 27, 131), 5, 2), ((32, 22, 21, 70), 9, 1), ((2, 15, 23, 5), 2, 5)]
 
 
 def _block(x, axis, backend):
@@ -60,6 +63,9 @@ def cases():
     for shape in ROWS:
         yield Case("", jaxmps.layer_norm, [shape, shape[1:], shape[1:]], "bfloat16")
         yield Case("", jaxmps.multiply, [shape, shape[1:]])
+    for shape, window, strides in WINDOWS:
+        shapes = [shape, (window, window, 1, shape[-1]), shape[-1:]]
+        yield Case("", partial(jaxmps.depthwise_conv, strides=strides), shapes, "bfloat16")
     yield Case("", _head, [(8, 16), (16, 6)])
 
 

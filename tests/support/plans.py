@@ -85,6 +85,8 @@ def regimes(launch):
         "overhangs",
         "reduces_across_threadgroups",
         "uses_relu_mask",
+        "holds_window",
+        "fetches_whole_patch",
     )
     found |= {name for name in flags if options.get(name)}
     found |= {
@@ -92,6 +94,15 @@ def regimes(launch):
         for value in options.values()
         if hasattr(value, "get") and "broadcast_kind" in value
     }
+    if cover := launch.params.get("cover"):
+        facts = {
+            "pairs": launch.grid.variant.pack_size == 2,
+            "window_stride": cover["columns"]["stride"] > 1,
+            "several_steps": cover["steps"] > 1,
+            "channel_parts": cover["channel_parts"] > 1,
+            "streams": cover["streams"],
+        }
+        return found | {name for name, holds in facts.items() if holds}
     if walk is None:
         return found
     if "team_pitch" in walk:

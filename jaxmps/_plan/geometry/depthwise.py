@@ -137,4 +137,4 @@ def cover_for(setting: Setting, images: Images, task: Task) -> Cover:
         return cover_of(setting, images, block)
     # A held sum runs through all of a thread's pixels. Others start again in each block.
     chain = block.pixels if holds_window(setting, images.slides) else 1
-    return cover_of(setting, images, block, MAX_CHAIN // chain)
+    return cover_of(setting, images, block, MAX_CHAIN // chain, EXCHANGED_REALS)

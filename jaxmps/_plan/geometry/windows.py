@@ -213,11 +213,17 @@ def _cpu_cover(setting: Setting, images: Images, block: Block) -> Cover:
     return _with_steps(cover, min(MAX_CHAIN, blocks * cover.channel_parts // cpu.THREADGROUPS))
 
 
-def cover_of(setting: Setting, images: Images, block: Block, most_steps: int = 1) -> Cover:
-    """Spreads the blocks over threads. A GPU's thread takes several only if it has sums to keep."""
+def cover_of(
+    setting: Setting, images: Images, block: Block, most_steps: int = 1, reals: int = 1
+) -> Cover:
+    """Spreads the blocks over threads.
+
+    A GPU's thread takes one block. If it keeps sums, it may take `most_steps`, and it needs `reals`
+    numbers of threadgroup memory.
+    """
     if setting.device.is_cpu:
         return _cpu_cover(setting, images, block)
-    groups, threads = images.shape[3] // block.lanes, min(_THREADS, setting.threads)
+    groups, threads = images.shape[3] // block.lanes, min(_THREADS, setting.threads_with(reals))
     across, down = _threadgroup(groups, block.lanes * images.element_bytes, threads)
     cover = Cover(images, block, block.lanes, across, min(down, images.blocks(block)), 1)
     threadgroups = cover.slices * cover.channel_parts * setting.items
