@@ -18,7 +18,6 @@ from ._backends.choice import Request
 from ._backends.ffi import METAL
 from ._backends.mps import MPS
 from ._plan.device import is_static
-from ._plan.geometry.windows import Slide
 
 
 class Rules(NamedTuple):
@@ -43,7 +42,6 @@ class Rules(NamedTuple):
     pixels: int = 0  # of an image in an instance or group norm
     logits: int = 0
     head_logits: int = 0
-    depthwise_elements: int = 0
     has_own_convolutions: bool = False  # whether the device's depthwise convolution is left alone
     prefers_matmuls: bool = False  # whether XLA runs a 1x1 convolution faster as a matmul
     fuses_neighbours: bool = False  # whether XLA fuses elementwise steps into its own norms
@@ -229,11 +227,11 @@ def why_norm_is_slower(rules: Rules, kind: str, shape: Sequence[int], features: 
     return None
 
 
-def why_depthwise_is_slower(rules: Rules, elements: int, slides: Sequence[Slide]) -> str | None:
-    """For `accelerate`."""
+def why_depthwise_is_slower(rules: Rules) -> str | None:
+    """For `accelerate`. On CPUs and the H100 the kernel gained at every size that was timed."""
     if rules.has_own_convolutions:
         return "this device's own convolution is not known to be slower"
-    return _TOO_SMALL if elements < rules.depthwise_elements else None
+    return None
 
 
 def why_loss_is_slower(rules: Rules, positions: int, classes: int, shards: int) -> str | None:

@@ -123,7 +123,7 @@ def why_slower(site: Site, rules: Rules) -> str | None:
         case NormSite(is_own=False):
             return _why_norm_is_slower(site, rules)
         case DepthwiseSite():
-            return _policy.why_depthwise_is_slower(rules, site.x.size, site.slides)
+            return _policy.why_depthwise_is_slower(rules)
         case LossSite():
             return _why_loss_is_slower(site, rules)
         case HeadSite():

@@ -42,7 +42,7 @@ class _DepthwiseCall(Call):
     """One custom call. The arrays have the kernels' names, and one leading axis."""
 
     def __init__(self, target: Target, slides: tuple[Slide, ...], arrays: _Arrays) -> None:
-        real = arrays["weights"].dtype
+        real = compute_dtype(*arrays.values())
         super().__init__(target, real)
         # Only a GPU's float kernels read 16 bits. A CPU's would need a copy for each dtype.
         if self.setting.device.is_cpu or real.itemsize == 8:
@@ -50,7 +50,7 @@ class _DepthwiseCall(Call):
         self.given = self.operands(arrays)
         self.x = self.given["x"]
         self.images = Images(self.x.shape, slides, "dy" in arrays, self.x.dtype.itemsize)
-        self.taps = math.prod(slide.window for slide in slides)
+        self.taps = geometry.taps_of(slides)
         self.holds_window = geometry.holds_window(self.setting, slides)
 
     def _cover(self, task: Task) -> Cover:
@@ -62,6 +62,7 @@ class _DepthwiseCall(Call):
             **task._asdict(),
             shape=cover.shape,
             dtype=dtype_option(self.x),
+            weights_dtype=dtype_option(self.given["weights"]),
             holds_window=self.holds_window,
             fetches_whole_patch=geometry.fetches_whole_patch(
                 self.setting, self.images, task, cover.block
@@ -90,8 +91,8 @@ class _DepthwiseCall(Call):
         if not rows:
             self._launch("depthwise_backward", task, buffers)
             return results
-        sums = self.output("sums", (1, rows, 1, self.x.shape[-1]))
         sets = cover.slices * (1 if self.holds_window else cover.down)
+        sums = self.output("sums", (1, rows, 1, self.x.shape[-1]))
         partials = self.scratch("partials", (1, sets, sums.size, 1)) if sets > 1 else sums
         self._launch("depthwise_backward", task, buffers | dict(partials=partials))
         if sets > 1:
@@ -175,9 +176,11 @@ class DepthwiseConv(Operation[DepthwiseInputs, jax.Array, None]):
         return (y if bias is None else y + bias.astype(real)).astype(x.dtype), None
 
     def _arrays(self, inputs: DepthwiseInputs) -> _Arrays:
-        real = compute_dtype(*inputs)
+        """The kernels take the weights and the bias in one type."""
         parameters = present(dict(weights=inputs.weights, bias=inputs.bias))
-        return dict(x=inputs.x) | {name: array.astype(real) for name, array in parameters.items()}
+        dtypes = {array.dtype for array in parameters.values()}
+        dtype = dtypes.pop() if len(dtypes) == 1 else compute_dtype(*inputs)
+        return dict(x=inputs.x) | {name: array.astype(dtype) for name, array in parameters.items()}
 
     def forward(
         self, target: Target, inputs: DepthwiseInputs, save: bool

@@ -24,7 +24,7 @@ from harness import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from plans import assert_regime, each_device, launches_of, plans_of
+from plans import assert_regime, each_device, launches_of, plans_of, with_gradient
 
 import jaxmps
 from jaxmps._plan.device import CPU, NVIDIA_GPU
@@ -44,6 +44,25 @@ def test_the_usual_windows(kernel_backend, rng, window, stride):
     """20 channels are more than a CPU's vector, and leave part of one."""
     arrays = depthwise_arrays(rng, (3, 13, 18, 20), (window, window), DTYPES[window % 3])
     compare_depthwise(kernel_backend, rng, arrays, strides=stride)
+
+
+@each_device
+@pytest.mark.parametrize(("window", "stride"), [*itertools.product([3, 4, 5, 7], [1, 2])])
+def test_the_usual_windows_are_unrolled(device, rng, window, stride):
+    x, weights, _ = depthwise_arrays(rng, (3, 13, 18, 20), (window, window)).values()
+    function = with_gradient(functools.partial(jaxmps.depthwise_conv, strides=stride))
+    for launch in launches_of(device, function, x, weights):
+        assert launch.params["options"]["shape"]["columns"]["taps"] == window
+
+
+@each_device
+@pytest.mark.parametrize("window", [3, 7, 13, 31])
+def test_the_partial_sums_stay_small(device, window):
+    shapes = (64, 28, 28, 512), (window, window, 1, 512)
+    x, weights = (jax.ShapeDtypeStruct(shape, "float32") for shape in shapes)
+    gradient = jax.grad(lambda *arrays: jaxmps.depthwise_conv(*arrays).sum(), 1)
+    plan, _ = plans_of(device, gradient, x, weights)[-1]
+    assert sum(buffer.nbytes for buffer in plan.results) < 1.1 * x.size * 4
 
 
 CASES = {
@@ -123,10 +142,21 @@ def test_the_regimes_of_large_arrays(rng, name, shape, window, words):
         compare_depthwise(backend, rng, arrays)
 
 
-@pytest.mark.parametrize(("x", "weights"), [("bfloat16", "float32"), ("float16", "float64")])
-def test_weights_wider_than_x(backend, rng, x, weights):
-    arrays = depthwise_arrays(rng, (2, 6, 7, 8), (3, 3), weights)
-    compare_depthwise(backend, rng, arrays | dict(x=arrays["x"].astype(jnp.dtype(x))))
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        ("bfloat16", "float32", "float32"),
+        ("float16", "float64", "float32"),
+        ("float32", "bfloat16", "bfloat16"),
+        ("bfloat16", "bfloat16", "float16"),
+    ],
+    ids=str,
+)
+def test_mixed_types(backend, rng, dtypes):
+    pairs = zip(depthwise_arrays(rng, (2, 6, 7, 8), (3, 3)).items(), dtypes, strict=True)
+    compare_depthwise(
+        backend, rng, {name: x.astype(jnp.dtype(dtype)) for (name, x), dtype in pairs}
+    )
 
 
 @pytest.mark.parametrize("wanted", ["x", "weights", "bias"])

@@ -21,17 +21,19 @@ _CPU_SECTIONS = {
 }
 EXCHANGED_REALS = int(header_constant("EXCHANGED_REALS"))
 
-
 # The share of a thread's registers that weights, pixels and sums may take.
 _REGISTER_SHARE = 0.8
 # A load or a store costs a GPU as much as this many products.
 _PRODUCTS_PER_ACCESS = 8
-# A window of up to this many taps is bound by memory, so its patch should be fetched whole.
-_MEMORY_BOUND_TAPS = 9
+# With up to this many products for each pixel, a launch is bound by memory. Its threads should then
+# fetch whole patches, hold at most this many weights and sums, and take at most this many steps.
+_MEMORY_BOUND_PRODUCTS, _MEMORY_BOUND_WEIGHTS, _MEMORY_BOUND_STEPS = 9, 64, 8
 # Fewer threads run at once if each holds more values. This many double the time of an instruction.
 _VALUES_THAT_HALVE_SPEED = 600
 # With that many registers each, a multiprocessor runs about this many threads at once.
 _THREADS_PER_MULTIPROCESSOR = 256
+# Partial sums may take this much memory, or as much as x if that is more.
+_PARTIALS_BYTES = 64 << 20
 # Beyond these sizes, unrolled code takes too long to compile.
 _LONGEST_BLOCK, _LARGEST_PATCH, _LARGEST_UNROLLED_STRIDE = 16, 13 * 13, 4
 
@@ -42,6 +44,10 @@ class Task(NamedTuple):
     convolves: bool  # y or dx
     correlates: bool = False  # the weights' gradient
     has_bias: bool = False  # adds it or, in the backward pass, computes its gradient
+
+
+def taps_of(slides: tuple[Slide, ...]) -> int:
+    return math.prod(slide.window for slide in slides)
 
 
 def _unrolled_axes(slides: tuple[Slide, ...]) -> tuple[bool, bool]:
@@ -63,8 +69,7 @@ def _values_per_thread(setting: Setting) -> int:
 
 def launches(setting: Setting, slides: tuple[Slide, ...], task: Task) -> list[Task]:
     """Splits a backward pass if the weights and their sums would leave no room for a block."""
-    taps = math.prod(slide.window for slide in slides)
-    is_crowded = holds_window(setting, slides) and 4 * taps > _values_per_thread(setting)
+    is_crowded = holds_window(setting, slides) and 4 * taps_of(slides) > _values_per_thread(setting)
     if task.convolves and task.correlates and is_crowded:
         return [Task(convolves=True), task._replace(convolves=False)]
     return [task]
@@ -106,11 +111,16 @@ def fetches_whole_patch(setting: Setting, images: Images, task: Task, block: Blo
     return fits and pixels <= _MOST_FETCHED_PIXELS
 
 
+def _is_memory_bound(images: Images) -> bool:
+    """Transposed, each pixel meets only the taps of its own phase of the stride."""
+    phases = math.prod(slide.stride for slide in images.slides) if images.is_transposed else 1
+    return taps_of(images.slides) <= _MEMORY_BOUND_PRODUCTS * phases
+
+
 @functools.cache
 def _gpu_block(setting: Setting, images: Images, task: Task) -> Block:
     """The block that should take the least time, among those that fit the registers."""
     sums = task.convolves + task.correlates
-    is_memory_bound = math.prod(slide.window for slide in images.slides) <= _MEMORY_BOUND_TAPS
     running = setting.device.multiprocessors * _THREADS_PER_MULTIPROCESSOR
 
     def cost(block: Block) -> tuple[int, bool, float]:
@@ -123,7 +133,9 @@ def _gpu_block(setting: Setting, images: Images, task: Task) -> Block:
         values = _values(block, task)
         each = products + accesses * _PRODUCTS_PER_ACCESS
         time = max(threads, running) * each * (1 + values / _VALUES_THAT_HALVE_SPEED)
-        waits = is_memory_bound and not fetches_whole_patch(setting, images, task, block)
+        is_light = sums * block.lanes * block.taps <= _MEMORY_BOUND_WEIGHTS
+        hides_latency = is_light and fetches_whole_patch(setting, images, task, block)
+        waits = _is_memory_bound(images) and not hides_latency
         return max(values, _values_per_thread(setting)), waits, time
 
     return min(_possible_blocks(setting, images), key=cost)
@@ -135,6 +147,14 @@ def cover_for(setting: Setting, images: Images, task: Task) -> Cover:
     block = _gpu_block(setting, images, task)
     if not images.is_transposed or not (task.correlates or task.has_bias):
         return cover_of(setting, images, block)
-    # A held sum runs through all of a thread's pixels. Others start again in each block.
-    chain = block.pixels if holds_window(setting, images.slides) else 1
-    return cover_of(setting, images, block, MAX_CHAIN // chain, EXCHANGED_REALS)
+    if holds_window(setting, images.slides):
+        # A held sum runs through all of a thread's pixels.
+        steps = MAX_CHAIN // block.pixels
+        steps = min(steps, _MEMORY_BOUND_STEPS) if _is_memory_bound(images) else steps
+        return cover_of(setting, images, block, steps, EXCHANGED_REALS)
+    # Here each row of threads has its own partial sums, which a large window makes large.
+    cover = cover_of(setting, images, block, MAX_CHAIN)
+    set_bytes = taps_of(images.slides) * images.shape[3] * setting.real.itemsize
+    allowed = max(_PARTIALS_BYTES // setting.items, math.prod(images.shape) * images.element_bytes)
+    steps = ceil_div(images.blocks(block) * set_bytes, allowed)
+    return cover.with_steps(min(MAX_CHAIN, max(cover.steps, steps)))

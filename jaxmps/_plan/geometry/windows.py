@@ -13,9 +13,8 @@ from .walk import MAX_CHAIN
 
 # Four SIMD groups, one for each of a multiprocessor's schedulers.
 _THREADS = 128
-# A GPU's thread that ends with a reduction takes at least this many steps, if that leaves enough
-# threadgroups to fill the GPU, and more if it leaves enough to fill it twice.
-_FEWEST_STEPS = 4
+# Rows of threads share their patches' edges, and one set of partial sums.
+_FEWEST_ROWS = 4
 # A CPU reads memory best if a threadgroup takes all the channels. If that would leave it fewer
 # blocks than this, the channels are split too, into parts of about this many or more.
 _CPU_STEPS, _CPU_CHANNELS = 16, 128
@@ -175,6 +174,11 @@ class Cover:
             streams=self.streams,
         )
 
+    def with_steps(self, steps: int) -> "Cover":
+        """Gives each thread at most that many steps, as evenly as it can."""
+        turns = ceil_div(self.images.blocks(self.block), self.down)
+        return dataclasses.replace(self, steps=ceil_div(turns, ceil_div(turns, max(1, steps))))
+
     def grid(self, setting: Setting, cost: int) -> Grid:
         threads = self.across * self.down
         return Grid(
@@ -195,14 +199,8 @@ def _threadgroup(groups: int, group_bytes: int, most: int) -> tuple[int, int]:
             busy *= run / (ceil_div(run, _SECTOR_BYTES) * _SECTOR_BYTES + _SECTOR_BYTES / 4)
         return busy, -across
 
-    across = max(range(1, min(groups, most // 2) + 1), key=merit)
+    across = max(range(1, min(groups, most // _FEWEST_ROWS) + 1), key=merit)
     return across, most // across
-
-
-def _with_steps(cover: Cover, steps: int) -> Cover:
-    """Gives each thread at most that many steps, as evenly as it can."""
-    slices = ceil_div(cover.slices, max(1, steps))
-    return dataclasses.replace(cover, steps=ceil_div(cover.slices, slices))
 
 
 def _cpu_cover(setting: Setting, images: Images, block: Block) -> Cover:
@@ -210,7 +208,7 @@ def _cpu_cover(setting: Setting, images: Images, block: Block) -> Cover:
     most = max(_CPU_CHANNELS, channels * ceil_div(blocks, _CPU_STEPS) // cpu.THREADGROUPS)
     streams = cpu.streams(setting, images.target_elements, channels, cpu.line_of(4), False)
     cover = Cover(images, block, cpu.even_pack(channels, most), 1, 1, 1, streams)
-    return _with_steps(cover, min(MAX_CHAIN, blocks * cover.channel_parts // cpu.THREADGROUPS))
+    return cover.with_steps(min(MAX_CHAIN, blocks * cover.channel_parts // cpu.THREADGROUPS))
 
 
 def cover_of(
@@ -227,5 +225,6 @@ def cover_of(
     across, down = _threadgroup(groups, block.lanes * images.element_bytes, threads)
     cover = Cover(images, block, block.lanes, across, min(down, images.blocks(block)), 1)
     threadgroups = cover.slices * cover.channel_parts * setting.items
-    fills = threadgroups // setting.device.resident_threadgroups
-    return _with_steps(cover, min(most_steps, max(min(_FEWEST_STEPS, fills), fills // 2)))
+    # A threadgroup ends with a reduction, so there should be no more than fill the GPU.
+    fills = round(threadgroups / setting.device.resident_threadgroups)
+    return cover.with_steps(min(most_steps, fills))

@@ -12,6 +12,7 @@
 struct DepthwiseOptions {
   BlockShape shape;
   uint dtype;                // of x, y and their gradients
+  uint weights_dtype;        // and the bias's
   uint convolves;            // whether it makes `results`
   uint correlates;           // whether it makes `weight_sums`
   uint has_bias;             // in the backward pass, whether its gradient is wanted

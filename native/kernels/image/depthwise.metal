@@ -67,13 +67,11 @@ INLINE ulong target_size(constant Cover& cover) {
   return ulong(cover.images) * cover.rows.target_size * cover.columns.target_size * cover.channels;
 }
 
-INLINE Source weights_of(constant DepthwiseParams& p, device const real* weights, uint item) {
-  return source(weights + ITEM_IN(p, weights, item) * tap_index(p.cover, p.cover.rows.window, 0));
-}
+INLINE ulong weights_size(constant Cover& cover) { return tap_index(cover, cover.rows.window, 0); }
 
 kernel void depthwise_forward(constant DepthwiseParams& p [[buffer(0)]],
                               device const uchar* x [[buffer(1)]],
-                              device const real* weights [[buffer(2)]],
+                              device const uchar* weights [[buffer(2)]],
                               device const uchar* bias [[buffer(3)]], device uchar* y [[buffer(4)]],
                               uint3 threadgroup_position [[threadgroup_position_in_grid]],
                               uint thread_index [[thread_index_in_threadgroup]]) {
@@ -81,9 +79,10 @@ kernel void depthwise_forward(constant DepthwiseParams& p [[buffer(0)]],
   const uint item = threadgroup_position.y;
   Arrays arrays = {};
   arrays.source = source(x, o.dtype, ITEM_IN(p, x, item) * source_size(p.cover));
-  arrays.weights = weights_of(p, weights, item);
-  arrays.bias =
-      source(bias, o.has_bias ? kReal : kAbsent, ulong(ITEM_IN(p, bias, item)) * p.cover.channels);
+  arrays.weights =
+      source(weights, o.weights_dtype, ITEM_IN(p, weights, item) * weights_size(p.cover));
+  arrays.bias = source(bias, o.has_bias ? o.weights_dtype : uint(kAbsent),
+                       ulong(ITEM_IN(p, bias, item)) * p.cover.channels);
   arrays.results = sink(y, o.dtype, item * target_size(p.cover));
   run(p.cover, o, arrays, threadgroup_position, nullptr, thread_index);
 }
@@ -91,7 +90,7 @@ kernel void depthwise_forward(constant DepthwiseParams& p [[buffer(0)]],
 kernel void depthwise_backward(constant DepthwiseParams& p [[buffer(0)]],
                                device const uchar* dy [[buffer(1)]],
                                device const uchar* x [[buffer(2)]],
-                               device const real* weights [[buffer(3)]],
+                               device const uchar* weights [[buffer(3)]],
                                device uchar* dx [[buffer(4)]], device real* partials [[buffer(5)]],
                                threadgroup real* memory [[threadgroup(0)]],
                                uint3 threadgroup_position [[threadgroup_position_in_grid]],
@@ -102,7 +101,8 @@ kernel void depthwise_backward(constant DepthwiseParams& p [[buffer(0)]],
   Arrays arrays = {};
   arrays.source = source(dy, o.dtype, ITEM_IN(p, dy, item) * source_size(p.cover));
   arrays.x = source(x, o.dtype, ITEM_IN(p, x, item) * target_size(p.cover));
-  arrays.weights = weights_of(p, weights, item);
+  arrays.weights =
+      source(weights, o.weights_dtype, ITEM_IN(p, weights, item) * weights_size(p.cover));
   arrays.results = sink(dx, o.dtype, item * target_size(p.cover));
   arrays.partials = sink(partials + item * sets * set_size(p.cover, o));
   run(p.cover, o, arrays, threadgroup_position, memory, thread_index);

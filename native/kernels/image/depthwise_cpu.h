@@ -12,7 +12,7 @@ enum Pass : uint { kForwardPass, kInputPass, kWeightsPass };
 
 constexpr DepthwiseOptions options_of(Pass pass, Unrolled columns) {
   const BlockShape shape = {{1, 1, 1}, columns, pass != kForwardPass};
-  return DepthwiseOptions{shape, kReal, pass != kWeightsPass, pass == kWeightsPass, 0, 0, 0};
+  return DepthwiseOptions{shape, kReal, kReal, pass != kWeightsPass, pass == kWeightsPass, 0, 0, 0};
 }
 
 #define ALL_INSIDE (~0u)
