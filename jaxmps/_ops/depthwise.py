@@ -230,8 +230,8 @@ def depthwise_conv(
         weights: `(*window, 1, channels)`, as flax holds them. They may be wider than x.
         bias: One number for each channel.
         strides: One number, or one for each spatial axis.
-        padding: `"SAME"`, `"VALID"`, or a (before, after) pair of counts of zeros for each spatial
-            axis. A causal convolution has `[(window - 1, 0)]`.
+        padding: `"SAME"`, `"SAME_LOWER"`, `"VALID"`, or a (before, after) pair for each spatial
+            axis, as in `lax`. A causal convolution has `[(window - 1, 0)]`.
         dilation: The distance between the window's taps: one number, or one for each spatial axis.
         channel_axis: -1 or 1. Channels first cost a transpose of x and of the result.
         backend: One of `jaxmps.backends()`. By default it is chosen for the device.

@@ -64,6 +64,20 @@ def test_convolution(page, rng, padding):
     assert_close(y, by_windows(x, padding, outputs))
 
 
+@pytest.mark.parametrize("padding", ["SAME_LOWER", "SAME", "VALID"])
+def test_depthwise_convolution(page, rng, padding):
+    x, flat, biases = normal(rng, (2, 6, 5, 4)), normal(rng, 4 * 3 * 2), normal(rng, 4)
+
+    def outputs(pixels):
+        channels = np.arange(4)
+        terms = (flat[(channels * 3 + r) * 2 + c] * pixel for (r, c), pixel in pixels.items())
+        return sum(terms, wide(biases))
+
+    parameters = dict(weights=flat.reshape(4, 3, 2), biases=biases)
+    y = page.convolve_depthwise(parameters, x, STRIDES, padding)
+    assert_close(y, by_windows(x, padding, outputs))
+
+
 def test_pooling(page, rng):
     x, options = normal(rng, (2, 6, 5, 3)), (WINDOW, STRIDES)
     found = jax.jit(
