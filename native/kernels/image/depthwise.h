@@ -60,7 +60,8 @@ INLINE void add_to_partial(Sink partials, long index, uint lanes, Channels value
 }
 
 INLINE Channels bias_or_zero(thread const Arrays& arrays, uint lanes) {
-  return arrays.bias.dtype == kAbsent ? Channels{} : load_channels(arrays.bias, 0, lanes);
+  if (arrays.bias.dtype == kAbsent) return Channels{};
+  return load_channels(arrays.bias, 0, lanes);
 }
 
 struct BlockValues {

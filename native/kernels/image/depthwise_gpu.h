@@ -63,8 +63,8 @@ INLINE void compute_block(constant Cover& cover, thread const DepthwiseOptions& 
       const long first_tap = tap_index(cover, rows.tap, columns.tap);
       SectionValues section;
       start_section(section, cover, o, arrays.weights, first_tap, LANES);
-      add_patch(values, section, o, arrays.source,
-                region_of(place.image, rows.patch, columns.patch, cover.channels));
+      const Region patch = region_of(place.image, rows.patch, columns.patch, cover.channels);
+      add_patch(values, section, o, arrays.source, patch);
       finish_section(section, cover, o, arrays.partials, first_tap, LANES);
     }
   }
@@ -160,8 +160,9 @@ INLINE void run_holding_window(constant Cover& cover, thread const DepthwiseOpti
     const Sections only = first_sections(cover, o.shape, block);
     BlockValues values;
     start_block(values, o, arrays, block);
-    add_patch(values, window, o, arrays.source,
-              region_of(place.image, only.rows.patch, only.columns.patch, cover.channels));
+    const Region patch =
+        region_of(place.image, only.rows.patch, only.columns.patch, cover.channels);
+    add_patch(values, window, o, arrays.source, patch);
     finish_block(values, o, arrays.results, block);
     if (sums_bias(o)) {
       bias_sum = add_channels(bias_sum, sum_of_share(cover, place, arrays.source, LANES));

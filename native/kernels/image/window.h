@@ -131,7 +131,8 @@ INLINE Region region_of(uint image, Positions rows, Positions columns, uint chan
 }
 
 INLINE bool is_inside(thread const Region& region, int row, int column) {
-  return is_inside(region.rows, row) & is_inside(region.columns, column);
+  const bool has_row = is_inside(region.rows, row), has_column = is_inside(region.columns, column);
+  return has_row & has_column;
 }
 
 INLINE long index_in(thread const Region& region, int row, int column) {
