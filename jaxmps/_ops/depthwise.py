@@ -129,6 +129,17 @@ def _in_pieces(
     return {name: y.reshape(*y.shape[:-2], -1) for name, y in found.items()}
 
 
+def _safe_padding(slide: Slide) -> tuple[int, int]:
+    """The part of the padding that XLA's convolution can be given.
+
+    It takes no symbolic sizes. On a CPU it reads stray memory if it must crop an operand, as it
+    must in one pass or the other if padding is negative or as wide as the window.
+    """
+    pair = slide.before, slide.after
+    before, after = (min(max(n, 0), slide.reach - 1) if isinstance(n, int) else 0 for n in pair)
+    return before, after
+
+
 @dataclasses.dataclass(frozen=True)
 class DepthwiseConv(Operation[DepthwiseInputs, jax.Array, None]):
     slides: tuple[Slide, ...]
@@ -158,18 +169,16 @@ class DepthwiseConv(Operation[DepthwiseInputs, jax.Array, None]):
         window, strides, dilation, *_ = zip(*self.slides, strict=True)
         channels = x.shape[-1]
         images = x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:]).astype(real)
-        # On a CPU, XLA's grouped convolution reads stray memory if it must crop an operand, as it
-        # must in one pass or the other if padding is negative or as wide as the window.
-        own = [[min(max(n, 0), slide.reach - 1) for n in slide[3:]] for slide in self.slides]
+        own = [_safe_padding(slide) for slide in self.slides]
         rest = [(s.before - a, s.after - b, 0) for s, (a, b) in zip(self.slides, own, strict=True)]
         y = lax.conv_general_dilated(
             lax.pad(images, jnp.zeros((), real), [(0, 0, 0), *rest, (0, 0, 0)]),
-            weights.reshape(*window, 1, channels).astype(real),
+            weights.reshape(*window, min(1, channels), channels).astype(real),
             strides,
-            [(before, after) for before, after in own],
+            own,
             rhs_dilation=dilation,
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            feature_group_count=channels,
+            feature_group_count=max(1, channels),
             precision="highest",
         )
         y = y.reshape(*x.shape[:-3], *y.shape[1:])

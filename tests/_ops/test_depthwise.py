@@ -15,7 +15,6 @@ from harness import (
     OPERATION_BACKENDS,
     SIMULATED,
     assert_gradients,
-    kernels_in,
     normal,
     on,
     run,
@@ -91,9 +90,9 @@ def test_other_windows(backend, rng, case):
     compare_depthwise(backend, rng, arrays, **options)
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("name", OPERATION_BACKENDS + WITH_LARGE_BLOCKS)
 @given(data=st.data())
-def test_any_window(kernel_backend, data):
+def test_any_window(name, data):
     draw, rng = data.draw, np.random.default_rng(0)
     rank = draw(st.integers(1, 2))
 
@@ -114,7 +113,8 @@ def test_any_window(kernel_backend, data):
     dtype, has_bias = draw(st.sampled_from(DTYPES)), draw(st.booleans())
     arrays = depthwise_arrays(rng, shape, window, dtype, options["channel_axis"], has_bias)
     wanted = draw(st.sets(st.sampled_from([*arrays]), min_size=1))
-    compare_depthwise(kernel_backend, rng, arrays, sorted(wanted), **options)
+    with on(name) as backend:
+        compare_depthwise(backend, rng, arrays, sorted(wanted), **options)
 
 
 LARGE = [
@@ -218,12 +218,14 @@ def test_gradients_for_each_example_or_member(kernel_backend, rng, mapped):
     stacked = members[0] | {name: np.stack([own[name] for own in members]) for name in mapped}
     dy = normal(rng, (3, 2, 6, 9, 8))
     both = value_and_vjp(functools.partial(jaxmps.depthwise_conv, backend=kernel_backend))
-    each = jax.vmap(both, ({name: 0 if name in mapped else None for name in stacked}, 0))
-    _, found = run(each, stacked, dy, backend=kernel_backend, calls=2)
+    axes = {name: 0 if name in mapped else None for name in stacked}, 0
+    _, found = run(jax.vmap(both, axes), stacked, dy, backend=kernel_backend, calls=2)
     for index, own in enumerate(members):
         expected = oracle.depthwise_conv(**wide(own))[1](wide(dy[index]))
         assert_gradients({k: v[index] for k, v in found.items()}, expected, own, "float32")
-    assert kernels_in(jax.jit(each).lower(stacked, dy).as_text()).count("depthwise_forward") == 1
+    assert (
+        len(plans_of(CPU, jax.vmap(value_and_vjp(jaxmps.depthwise_conv), axes), stacked, dy)) == 2
+    )
 
 
 @each_device
