@@ -11,6 +11,7 @@ import pytest
 
 from benchmarks import publish, tile_model
 from benchmarks.measure import SUITE_NAMES
+from benchmarks.mobile_models import ConvNeXtT, EfficientNetB0, MobileNetV2
 from benchmarks.processes import in_turns
 from benchmarks.report import suite_table
 from benchmarks.results import Results
@@ -56,13 +57,27 @@ def test_the_transformers_compute_the_same(native_backend, is_llama):
     [
         Workload("frozen batch norm", (2, 6, 4, 5), channel_axis=1),
         Workload("group norm", (2, 6, 4, 5), channel_axis=1, groups=3),
+        Workload("depthwise", (2, 9, 8, 6), window=5, stride=2),
+        Workload("depthwise", (2, 9, 6), window=4),
         Workload("cross entropy", (7, 5), is_mapped=True),
         Workload("multiply", (7, 5), secondary_shape=(1, 5), is_mapped=True),
     ],
     ids=lambda workload: workload.label,
 )
-def test_the_sweeps_other_forms_compute_the_same(native_backend, workload):
-    assert_same(workload)
+def test_the_other_forms_compute_the_same(native_backend, workload):
+    with jax.default_matmul_precision("highest"):
+        assert_same(workload)
+
+
+@pytest.mark.parametrize(
+    ("network", "count"), [(MobileNetV2, 3504872), (EfficientNetB0, 5288548), (ConvNeXtT, 28589128)]
+)
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.slow
+def test_the_networks_have_their_published_numbers_of_parameters(network, count, fused):
+    images = jax.ShapeDtypeStruct((1, 32, 32, 3), "float32")
+    variables = jax.eval_shape(network(fused, "float32").init, jax.random.key(0), images)
+    assert sum(leaf.size for leaf in jax.tree.leaves(variables["params"])) == count
 
 
 @pytest.mark.parametrize("gpu", [False, True])

@@ -14,6 +14,7 @@ from harness import (
     DTYPES,
     OPERATION_BACKENDS,
     SIMULATED,
+    assert_close,
     assert_gradients,
     normal,
     on,
@@ -23,6 +24,7 @@ from harness import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from jax import export
 from plans import assert_regime, each_device, launches_of, plans_of, with_gradient
 
 import jaxmps
@@ -78,6 +80,8 @@ CASES = {
     "padding past the window": ((1, 3, 4, 2), (3, 3), dict(padding=[(9, 0), (5, 21)])),
     "negative padding": ((2, 12, 14, 4), (3, 3), dict(padding=[(-3, 1), (-1, -4)], strides=2)),
     "an empty result": ((2, 2, 9, 4), (3, 3), dict(padding="VALID")),
+    "no images": ((0, 5, 5, 4), (3, 3), {}),
+    "no channels": ((2, 5, 5, 0), (3, 3), {}),
     "one channel": ((2, 9, 9, 1), (3, 3), {}),
     "many channels": ((1, 3, 9, 522), (3, 3), {}),
 }
@@ -90,6 +94,7 @@ def test_other_windows(backend, rng, case):
     compare_depthwise(backend, rng, arrays, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPERATION_BACKENDS + WITH_LARGE_BLOCKS)
 @given(data=st.data())
 def test_any_window(name, data):
@@ -223,9 +228,8 @@ def test_gradients_for_each_example_or_member(kernel_backend, rng, mapped):
     for index, own in enumerate(members):
         expected = oracle.depthwise_conv(**wide(own))[1](wide(dy[index]))
         assert_gradients({k: v[index] for k, v in found.items()}, expected, own, "float32")
-    assert (
-        len(plans_of(CPU, jax.vmap(value_and_vjp(jaxmps.depthwise_conv), axes), stacked, dy)) == 2
-    )
+    each = jax.vmap(value_and_vjp(jaxmps.depthwise_conv), axes)
+    assert len(plans_of(CPU, each, stacked, dy)) == 2
 
 
 @each_device
@@ -236,6 +240,20 @@ def test_examples_under_vmap_are_one_batch(device, rng):
         return jax.vmap(lambda x: jaxmps.depthwise_conv(x[None], weights, bias))(x).sum()
 
     assert {items for _, items in plans_of(device, jax.value_and_grad(loss), weights)} == {1}
+
+
+@pytest.mark.parametrize(("name", "shape"), [("cpu", "b, 9, 8, 4"), ("reference", "b, h, w, 4")])
+def test_symbolic_sizes(rng, name, shape):
+    x, weights, bias = depthwise_arrays(rng, (3, 9, 8, 4), (3, 3)).values()
+    function = jax.jit(lambda x: jaxmps.depthwise_conv(x, weights, bias, strides=2, backend=name))
+    checks = [export.DisabledSafetyCheck.custom_call("jaxmps_cpu")]
+    with on("cpu"):
+        images = jax.ShapeDtypeStruct(export.symbolic_shape(shape), x.dtype)
+        y, pullback = jax.vjp(export.export(function, disabled_checks=checks)(images).call, x)
+        (dx,) = pullback(y)
+    expected, gradients = oracle.depthwise_conv(*wide([x, weights, bias]), strides=2)
+    assert_close(y, expected)
+    assert_close(dx, gradients(expected)["x"])
 
 
 @pytest.mark.parametrize(
