@@ -48,7 +48,9 @@ def run_in_shard_map(function, *arguments):
     compiled = jax.jit(function).lower(*arguments).compile()
     assert custom_calls_in(compiled.as_text())
     large = {(c.kind, c.size) for c in collectives_in(compiled.as_text()) if c.size >= 2 * SHARD}
-    assert large <= ({("all-gather", 2 * SHARD)} if jax.__version_info__ < (0, 11) else set())
+    # The images of a convolution have one more axis than the other arrays.
+    half = max(2 * SHARD, *(np.size(x) // 2 for x in jax.tree.leaves(arguments)))
+    assert large <= ({("all-gather", half)} if jax.__version_info__ < (0, 11) else set())
     return compiled(*arguments)
 
 

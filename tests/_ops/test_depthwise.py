@@ -14,7 +14,6 @@ from harness import (
     DTYPES,
     OPERATION_BACKENDS,
     SIMULATED,
-    assert_close,
     assert_gradients,
     normal,
     on,
@@ -24,7 +23,6 @@ from harness import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from jax import export
 from plans import assert_regime, each_device, launches_of, plans_of, with_gradient
 
 import jaxmps
@@ -240,20 +238,6 @@ def test_examples_under_vmap_are_one_batch(device, rng):
         return jax.vmap(lambda x: jaxmps.depthwise_conv(x[None], weights, bias))(x).sum()
 
     assert {items for _, items in plans_of(device, jax.value_and_grad(loss), weights)} == {1}
-
-
-@pytest.mark.parametrize(("name", "shape"), [("cpu", "b, 9, 8, 4"), ("reference", "b, h, w, 4")])
-def test_symbolic_sizes(rng, name, shape):
-    x, weights, bias = depthwise_arrays(rng, (3, 9, 8, 4), (3, 3)).values()
-    function = jax.jit(lambda x: jaxmps.depthwise_conv(x, weights, bias, strides=2, backend=name))
-    checks = [export.DisabledSafetyCheck.custom_call("jaxmps_cpu")]
-    with on("cpu"):
-        images = jax.ShapeDtypeStruct(export.symbolic_shape(shape), x.dtype)
-        y, pullback = jax.vjp(export.export(function, disabled_checks=checks)(images).call, x)
-        (dx,) = pullback(y)
-    expected, gradients = oracle.depthwise_conv(*wide([x, weights, bias]), strides=2)
-    assert_close(y, expected)
-    assert_close(dx, gradients(expected)["x"])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ import numpy as np
 import oracle
 import pytest
 from apple.mock_metal import installed
-from harness import assert_close, kernels_in, normal, run, wide
+from cases import depthwise_arrays
+from harness import assert_close, kernels_in, normal, on, run, wide
 from jax import export
 from processes import run_python
 from subjects import BATCH, SUBJECTS
@@ -123,3 +124,16 @@ def test_moments_can_be_serialised():
     x = np.float32([[1], [3]])
     _, moments = export.deserialize(exported(x).serialize()).call(x)
     assert isinstance(moments, jaxmps.Moments) and jax.device_get(moments) == (2, 1, 2)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("cpu", "b, 9, 8, 4"), ("reference", "b, h, w, 4")])
+def test_a_strided_convolution_with_symbolic_sizes(rng, name, shape):
+    x, weights, bias = depthwise_arrays(rng, (3, 9, 8, 4), (3, 3)).values()
+    function = jax.jit(lambda x: jaxmps.depthwise_conv(x, weights, bias, strides=2, backend=name))
+    with on("cpu"):
+        images = jax.ShapeDtypeStruct(export.symbolic_shape(shape), x.dtype)
+        y, pullback = jax.vjp(export.export(function, disabled_checks=CHECKS)(images).call, x)
+        (dx,) = pullback(y)
+    expected, gradients = oracle.depthwise_conv(*wide([x, weights, bias]), strides=2)
+    assert_close(y, expected)
+    assert_close(dx, gradients(expected)["x"])
