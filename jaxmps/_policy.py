@@ -42,7 +42,7 @@ class Rules(NamedTuple):
     pixels: int = 0  # of an image in an instance or group norm
     logits: int = 0
     head_logits: int = 0
-    has_own_convolutions: bool = False  # whether the device's depthwise convolution is left alone
+    keeps_convolutions: bool = False  # whether depthwise convolutions are left as they are
     prefers_matmuls: bool = False  # whether XLA runs a 1x1 convolution faster as a matmul
     fuses_neighbours: bool = False  # whether XLA fuses elementwise steps into its own norms
     forward_gains: tuple[str, ...] = ()  # the kinds of norm that gain without a backward pass
@@ -96,8 +96,8 @@ CUDA_RULES = Rules(
 METAL_RULES = CPU_RULES._replace(left_to_xla=frozenset(), row_pixels=0, unaligned_row_pixels=0)
 # The rows for jax-mps come from counting MLX's launches. MLX fuses arithmetic but no reduction, so
 # the other kernels save launches at any size. The head is a loop, which only large logits repay.
-# A convolution is already one launch.
-PLUGIN_RULES = Rules(left_to_xla=_ARITHMETIC, head_logits=2**26, has_own_convolutions=True)
+# Convolutions are left to the plugin, since no count yet shows that our kernels save launches.
+PLUGIN_RULES = Rules(left_to_xla=_ARITHMETIC, head_logits=2**26, keeps_convolutions=True)
 # As plain JAX, a channel norm reads its array at least three times less often than flax's does, at
 # the price of about ten more small launches.
 PLUGIN_PLAIN_RULES = PLUGIN_RULES._replace(
@@ -229,7 +229,7 @@ def why_norm_is_slower(rules: Rules, kind: str, shape: Sequence[int], features: 
 
 def why_depthwise_is_slower(rules: Rules) -> str | None:
     """For `accelerate`. On CPUs and the H100 the kernel gained at every size that was timed."""
-    if rules.has_own_convolutions:
+    if rules.keeps_convolutions:
         return "this device's own convolution is not known to be slower"
     return None
 

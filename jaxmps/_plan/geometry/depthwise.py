@@ -30,7 +30,7 @@ _PRODUCTS_PER_ACCESS = 8
 _MEMORY_BOUND_PRODUCTS, _MEMORY_BOUND_WEIGHTS, _MEMORY_BOUND_STEPS = 9, 64, 8
 # Fewer threads run at once if each holds more values. This many double the time of an instruction.
 _VALUES_THAT_HALVE_SPEED = 600
-# With that many registers each, a multiprocessor runs about this many threads at once.
+# A multiprocessor runs about this many threads at once if each takes nearly all its registers.
 _THREADS_PER_MULTIPROCESSOR = 256
 # Partial sums may take this much memory, or as much as x if that is more.
 _PARTIALS_BYTES = 64 << 20
@@ -112,7 +112,7 @@ def fetches_whole_patch(setting: Setting, images: Images, task: Task, block: Blo
 
 
 def _is_memory_bound(images: Images) -> bool:
-    """Transposed, each pixel meets only the taps of its own phase of the stride."""
+    """In the backward pass, a stride of 2 by 2 leaves each pixel only a quarter of the taps."""
     phases = math.prod(slide.stride for slide in images.slides) if images.is_transposed else 1
     return taps_of(images.slides) <= _MEMORY_BOUND_PRODUCTS * phases
 

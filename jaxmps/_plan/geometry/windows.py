@@ -195,7 +195,7 @@ def _threadgroup(groups: int, group_bytes: int, most: int) -> tuple[int, int]:
         busy = groups / (ceil_div(groups, across) * across)
         busy *= threads / most
         if across < groups:
-            # A run costs its sectors, and a little more for starting.
+            # Adjacent bytes cost the memory sectors that they touch, plus a small fixed overhead.
             busy *= run / (ceil_div(run, _SECTOR_BYTES) * _SECTOR_BYTES + _SECTOR_BYTES / 4)
         return busy, -across
 
@@ -225,6 +225,6 @@ def cover_of(
     across, down = _threadgroup(groups, block.lanes * images.element_bytes, threads)
     cover = Cover(images, block, block.lanes, across, min(down, images.blocks(block)), 1)
     threadgroups = cover.slices * cover.channel_parts * setting.items
-    # A threadgroup ends with a reduction, so there should be no more than fill the GPU.
+    # A threadgroup ends with a reduction, so use only enough of them to fill the GPU once.
     fills = round(threadgroups / setting.device.resident_threadgroups)
     return cover.with_steps(min(most_steps, fills))
