@@ -23,7 +23,7 @@ from .._msl.params import Fields
 from .._plan.builder import dtype_option, launch_sums
 from .._plan.geometry import depthwise as geometry
 from .._plan.geometry.depthwise import Task
-from .._plan.geometry.windows import Cover, Images, Slide
+from .._plan.geometry.windows import Cover, Images, Slide, taps_of
 from .._plan.plan import Buffer
 from .images import ImageArguments, Padding, Sizes
 
@@ -50,7 +50,7 @@ class _DepthwiseCall(Call):
         self.given = self.operands(arrays)
         self.x = self.given["x"]
         self.images = Images(self.x.shape, slides, "dy" in arrays, self.x.dtype.itemsize)
-        self.taps = geometry.taps_of(slides)
+        self.taps = taps_of(slides)
         self.holds_window = geometry.holds_window(self.setting, slides)
 
     def _cover(self, task: Task) -> Cover:

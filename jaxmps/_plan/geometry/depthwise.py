@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..device import Setting, ceil_div, header_constant
 from .walk import MAX_CHAIN
-from .windows import Block, Cover, Images, Slide, Unrolled, cover_of
+from .windows import Block, Cover, Images, Slide, Unrolled, cover_of, taps_of
 
 _MOST_TAPS = int(header_constant("MOST_TAPS"))
 _MOST_PIXELS = int(header_constant("MOST_BLOCK_PIXELS"))
@@ -44,10 +44,6 @@ class Task(NamedTuple):
     convolves: bool  # y or dx
     correlates: bool = False  # the weights' gradient
     has_bias: bool = False  # adds it or, in the backward pass, computes its gradient
-
-
-def taps_of(slides: tuple[Slide, ...]) -> int:
-    return math.prod(slide.window for slide in slides)
 
 
 def _unrolled_axes(slides: tuple[Slide, ...]) -> tuple[bool, bool]:

@@ -15,9 +15,11 @@ from .walk import MAX_CHAIN
 _THREADS = 128
 # Rows of threads share their patches' edges, and one set of partial sums.
 _FEWEST_ROWS = 4
-# A CPU reads memory best if a threadgroup takes all the channels. If that would leave it fewer
-# blocks than this, the channels are split too, into parts of about this many or more.
-_CPU_STEPS, _CPU_CHANNELS = 16, 128
+# A CPU reads memory best if a threadgroup takes all the channels. It also needs about one block for
+# every two taps, within these bounds, to repay its set of partial sums.
+_FEWEST_CPU_STEPS, _ENOUGH_CPU_STEPS = 4, 16
+# With fewer blocks than that, the channels are split too, into parts of about this many or more.
+_CPU_CHANNELS = 128
 _SECTOR_BYTES = 32
 
 
@@ -42,6 +44,10 @@ class Slide(NamedTuple):
     def fits_one_section(self) -> bool:
         """Whether the patch of a whole window is evenly spaced, in both passes."""
         return self.stride == 1 or (self.dilation == 1 and self.window > 1)
+
+
+def taps_of(slides: tuple[Slide, ...]) -> int:
+    return math.prod(slide.window for slide in slides)
 
 
 class Unrolled(NamedTuple):
@@ -205,7 +211,8 @@ def _threadgroup(groups: int, group_bytes: int, most: int) -> tuple[int, int]:
 
 def _cpu_cover(setting: Setting, images: Images, block: Block) -> Cover:
     channels, blocks = images.shape[3], images.blocks(block) * setting.items
-    most = max(_CPU_CHANNELS, channels * ceil_div(blocks, _CPU_STEPS) // cpu.THREADGROUPS)
+    steps = min(max(taps_of(images.slides) // 2, _FEWEST_CPU_STEPS), _ENOUGH_CPU_STEPS)
+    most = max(_CPU_CHANNELS, channels * ceil_div(blocks, steps) // cpu.THREADGROUPS)
     streams = cpu.streams(setting, images.target_elements, channels, cpu.line_of(4), False)
     cover = Cover(images, block, cpu.even_pack(channels, most), 1, 1, 1, streams)
     return cover.with_steps(min(MAX_CHAIN, blocks * cover.channel_parts // cpu.THREADGROUPS))
