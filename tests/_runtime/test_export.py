@@ -132,7 +132,8 @@ def test_a_strided_convolution_with_symbolic_sizes(rng, name, shape):
     function = jax.jit(lambda x: jaxmps.depthwise_conv(x, weights, bias, strides=2, backend=name))
     with on("cpu"):
         images = jax.ShapeDtypeStruct(export.symbolic_shape(shape), x.dtype)
-        y, pullback = jax.vjp(export.export(function, disabled_checks=CHECKS)(images).call, x)
+        exported = export.export(function, platforms=["cpu"], disabled_checks=CHECKS)(images)
+        y, pullback = jax.vjp(exported.call, x)
         (dx,) = pullback(y)
     expected, gradients = oracle.depthwise_conv(*wide([x, weights, bias]), strides=2)
     assert_close(y, expected)
