@@ -15,7 +15,7 @@ from .steps import Model, Step, what_runs
 from .suites import SUITES
 from .sweep import sweep
 from .timing import Runner, copy_rate, jax_runner, median_milliseconds, on_gpu, seconds
-from .workloads import Workload, forward_and_backward
+from .workloads import DEPTHWISE, Workload, forward_and_backward
 
 SUITE_NAMES = (
     "first-call",
@@ -45,7 +45,10 @@ def _workload_timer(with_torch: bool, workload: Workload) -> Timer:
         make_arrays, types = jax.jit(workload.arrays).lower(), jax.eval_shape(workload.arrays)
         functions = {"jaxmps": workload.with_jaxmps, "XLA": workload.with_xla}
         lowered = {name: forward_and_backward(f).lower(*types) for name, f in functions.items()}
-        programs = {name: program.compile() for name, program in lowered.items()}
+        compile_program = functools.cache(lambda name: lowered[name].compile())
+        # Other processes would disturb XLA's autotuning of a convolution, so that waits its turn.
+        for name in ("jaxmps",) if workload.operation == DEPTHWISE else lowered:
+            compile_program(name)
         ran = what_runs(lowered["jaxmps"])
         new_arrays = make_arrays.compile()
     if with_torch:
@@ -55,7 +58,7 @@ def _workload_timer(with_torch: bool, workload: Workload) -> Timer:
     def timer() -> Row:
         with jax.enable_x64(has_x64):
             arrays = new_arrays()
-            runners = {name: jax_runner(program, *arrays) for name, program in programs.items()}
+            runners = {name: jax_runner(compile_program(name), *arrays) for name in lowered}
             eager = {"PyTorch": torch_runner(workload, False)} if with_torch else {}
             return {"ran": ran, **median_milliseconds(runners | eager | compiled)}
 
@@ -127,13 +130,13 @@ def _models(suite: str, only: str) -> list[Model]:
 
 
 def _step_timer(with_torch: bool, model: Model) -> Timer:
-    """Compiles a model's three steps in one process, so that they share XLA's autotuning."""
-    steps, peers = model.steps(), {}
+    """The timer compiles a model's three steps, which then share one undisturbed autotuning."""
+    peers = {}
     if with_torch and model.in_torch:
         from .torch_models import step_runner
 
         peers["torch.compile" if on_gpu() else "PyTorch"] = step_runner(*model.in_torch)
-    return functools.partial(_compared, model.label, steps, **peers)
+    return lambda: _compared(model.label, model.steps(), **peers)
 
 
 def _compile_timer(task: tuple[Model, bool]) -> Timer:
