@@ -46,7 +46,7 @@ def _workload_timer(with_torch: bool, workload: Workload) -> Timer:
         functions = {"jaxmps": workload.with_jaxmps, "XLA": workload.with_xla}
         lowered = {name: forward_and_backward(f).lower(*types) for name, f in functions.items()}
         compile_program = functools.cache(lambda name: lowered[name].compile())
-        # Other processes would disturb XLA's autotuning of a convolution, so that waits its turn.
+        # The timer compiles XLA's convolution, since other processes would disturb its autotuning.
         for name in ("jaxmps",) if workload.operation == DEPTHWISE else lowered:
             compile_program(name)
         ran = what_runs(lowered["jaxmps"])

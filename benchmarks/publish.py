@@ -69,8 +69,8 @@ SECTIONS = {
     "depthwise-shapes": (
         "Depthwise convolution in other models",
         "In order, these are from Mamba, Conformer, Xception, ShuffleNet, MobileNetV3, ConvNeXt-B, "
-        "ConvMixer, RepLKNet, the blur of SSIM, and one image of MobileNetV2. None was used for "
-        "tuning.",
+        "ConvMixer, RepLKNet, the blur of SSIM, and one image of MobileNetV2. None was used to "
+        "tune the GPU's plans. They informed one CPU rule, for how the channels are split.",
     ),
     "shapes": ("Nearby shapes", "These are image norms and cross entropies of odd sizes."),
     "row-shapes": ("Layer norm at other widths", "A row too long to stay on chip is read twice."),

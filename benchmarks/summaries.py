@@ -36,16 +36,8 @@ _TYPICAL_SUITES = ("layers", "row-norms", "depthwise", "head", "others")
 # These time what a user gets without naming a backend.
 _DEFAULT_SUITES = (
     *_TYPICAL_SUITES,
-    *(
-        "steps",
-        "transformers",
-        "shapes",
-        "row-shapes",
-        "depthwise-shapes",
-        "cliffs",
-        "sweep",
-        "small",
-    ),
+    *("steps", "transformers", "shapes", "row-shapes", "depthwise-shapes"),
+    *("cliffs", "sweep", "small"),
 )
 _CLEARLY_SLOWER = 0.9
 
@@ -113,14 +105,14 @@ def _operations(results: ByMachine) -> str:
     def line(name: str, family: str) -> Row:
         pattern = rf"\b({'|'.join(_FAMILIES[family])})\b"
         suites = _TYPICAL_SUITES, ("sweep", "depthwise-shapes")
-        typical, random = (_rows(results[name], some, pattern) for some in suites)
-        paths = [row["ran"] for row in typical + random]
+        typical, other = (_rows(results[name], some, pattern) for some in suites)
+        paths = [row["ran"] for row in typical + other]
         return {
             "machine": name,
             "operation": family,
             "typical": average(typical, "vs XLA"),
-            "other": average(random, "vs XLA"),
-            "worst": f"{min(column(typical + random, 'vs XLA')):.2f}",
+            "other": average(other, "vs XLA"),
+            "worst": f"{min(column(typical + other, 'vs XLA')):.2f}",
             "vs PyTorch": average(typical, "vs PyTorch"),
             "ran kernels": f"{paths.count(KERNELS)}/{len(paths)}",
         }

@@ -184,11 +184,8 @@ class Workload:
                 total, norm = x + args[1], dataclasses.replace(self, operation="RMS norm")
                 return norm.with_xla(total, args[0]), total
             case "depthwise":
-                window, options = (
-                    args[0].shape[:-2],
-                    dict(use_bias=False, feature_group_count=shape[-1]),
-                )
-                conv = nn.Conv(shape[-1], window, self.stride, **options)
+                options = dict(use_bias=False, feature_group_count=shape[-1])
+                conv = nn.Conv(shape[-1], args[0].shape[:-2], self.stride, **options)
                 return conv.apply({"params": {"kernel": args[0]}}, x)
             case "cross entropy":
                 loss = optax.softmax_cross_entropy_with_integer_labels

@@ -228,7 +228,7 @@ def why_norm_is_slower(rules: Rules, kind: str, shape: Sequence[int], features: 
 
 
 def why_depthwise_is_slower(rules: Rules) -> str | None:
-    """For `accelerate`. On CPUs and the H100 the kernel gained at every size, in inference too."""
+    """For `accelerate`. On CPUs and the H100 the kernel gained at every size that was timed."""
     if rules.keeps_convolutions:
         return "this device's own convolution is not known to be slower"
     return None
