@@ -13,6 +13,7 @@ import jaxmps
 from jaxmps import linen
 
 from .mobile_models import ConvNeXtT, EfficientNetB0, MobileNetV2
+from .resizing_models import PoolingUNet, StyleTransfer
 from .steps import Model, Objective
 from .workloads import Workload
 
@@ -35,7 +36,7 @@ class ResNet50(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         conv = functools.partial(nn.Conv, use_bias=False, dtype=self.dtype)
         x = self.norm(conv(64, (7, 7), 2, [(3, 3), (3, 3)])(x))
-        x = nn.max_pool(x, (3, 3), (2, 2), "SAME")
+        x = (jaxmps.max_pool if self.fused else nn.max_pool)(x, (3, 3), (2, 2), "SAME")
         for stage, blocks in enumerate([3, 4, 6, 3]):
             width = 64 << stage
             for block in range(blocks):
@@ -109,14 +110,18 @@ def image_models(gpu: bool) -> list[Model]:
             (128, 224, 224, 3) if gpu else (4, 128, 128, 3),
         ),
         UNet: (16, 256, 256, 3) if gpu else (2, 64, 64, 3),
+        **dict.fromkeys(
+            [PoolingUNet, StyleTransfer], (32, 256, 256, 3) if gpu else (2, 128, 128, 3)
+        ),
     }
+    without_peer = UNet, PoolingUNet, StyleTransfer
     noisy = (32, 128, 128, 3) if gpu else (2, 32, 32, 3)
     return [
         *(
             Model(
                 Workload(network.__name__, shape, dtype).label,
                 functools.partial(image_objective, network, shape, dtype),
-                None if network is UNet else (network.__name__, shape),
+                None if network in without_peer else (network.__name__, shape),
             )
             for network, shape in shapes.items()
         ),
@@ -141,7 +146,10 @@ def random_variables(shapes: Any) -> Any:
 
 
 def image_objective(network: type, shape: tuple[int, ...], dtype: str, fused: bool) -> Objective:
-    """The loss function also returns the updated running statistics."""
+    """The loss function also returns the updated running statistics.
+
+    A style-transfer network is trained to reproduce its input, and the others to classify.
+    """
     model, key = network(fused, dtype), jax.random.key(0)
     images = jax.random.normal(key, shape, dtype)
     logits, shapes = jax.eval_shape(model.init_with_output, key, images)
@@ -153,6 +161,8 @@ def image_objective(network: type, shape: tuple[int, ...], dtype: str, fused: bo
         logits, updated = model.apply(
             {"params": params, **statistics}, images, mutable=["batch_stats"]
         )
+        if network is StyleTransfer:
+            return optax.squared_error(*(x.astype("float32") for x in (logits, images))).mean(), updated
         if fused:
             return jaxmps.loss(logits, labels, kind="softmax_cross_entropy"), updated
         terms = optax.softmax_cross_entropy_with_integer_labels(logits.astype("float32"), labels)

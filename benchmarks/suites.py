@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from .resizing import PADDING, Resizing
 from .workloads import DEPTHWISE, OTHER_LOSSES, ROW_NORMS, Workload
 
 
@@ -75,6 +76,49 @@ def depthwise_shapes(gpu: bool) -> list[Workload]:
         ((1, 28, 28, 192), 3, 1),  # one image
     ]
     return _depthwise(gpu, rows)
+
+
+def _resizing(gpu: bool, rows: list[tuple[str, tuple[int, ...], int, int]]) -> list[Workload]:
+    """Each row has an operation, and then the same entries as for `_depthwise`."""
+    sized = _depthwise(gpu, [row[1:] for row in rows])
+    return [
+        Resizing(row[0], own.shape, own.dtype, window=own.window, stride=own.stride)
+        for row, own in zip(rows, sized, strict=True)
+    ]
+
+
+def resizing(gpu: bool) -> list[Workload]:
+    rows = [
+        ("max pool", (128, 112, 112, 64), 3, 2),
+        ("max pool", (128, 112, 112, 64), 2, 2),
+        ("max pool", (128, 40, 40, 256), 5, 1),
+        ("average pool", (128, 112, 112, 64), 2, 2),
+        ("average pool", (128, 56, 56, 128), 3, 1),
+        ("nearest", (128, 64, 64, 64), 2, 1),
+        ("bilinear", (128, 64, 64, 64), 2, 1),
+        ("bilinear", (16, 64, 64, 21), 8, 1),
+        (PADDING, (128, 64, 64, 128), 1, 1),
+    ]
+    return _resizing(gpu, rows)
+
+
+def resizing_shapes(gpu: bool) -> list[Workload]:
+    rows = [
+        ("max pool", (64, 19, 19, 512), 13, 1),  # YOLOv4
+        ("max pool", (128, 28, 28, 192), 3, 1),  # GoogLeNet
+        ("max pool", (64, 16000, 128), 4, 4),  # a raw waveform
+        ("max pool", (256, 28, 28, 6), 2, 2),  # LeNet
+        ("average pool", (128, 35, 35, 288), 3, 1),  # Inception-v3
+        ("average pool", (32, 512, 512, 3), 3, 2),  # pix2pixHD's discriminator
+        ("average pool", (16, 60, 60, 2048), 20, 20),  # PSPNet
+        ("nearest", (16, 32, 32, 640), 2, 1),  # Stable Diffusion
+        ("nearest", (32, 8, 8, 48), 8, 1),  # HRNet
+        ("bilinear", (16, 128, 128, 150), 4, 1),  # SegFormer's logits
+        ("bilinear", (16, 16, 16, 768), 8, 1),  # SegFormer's decoder
+        (PADDING, (32, 256, 256, 3), 3, 1),  # CycleGAN
+        (PADDING, (32, 8192, 64), 9, 1),  # MelGAN
+    ]
+    return _resizing(gpu, rows)
 
 
 def others(gpu: bool) -> list[Workload]:
@@ -173,6 +217,8 @@ SUITES = {
     "layers": layers,
     "depthwise": depthwise,
     "depthwise-shapes": depthwise_shapes,
+    "resizing": resizing,
+    "resizing-shapes": resizing_shapes,
     "row-norms": row_norms,
     "row-shapes": row_shapes,
     "others": others,

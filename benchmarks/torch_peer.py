@@ -6,11 +6,23 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from .resizing import POOLS, UPSAMPLINGS, Resizing
 from .timing import Runner, on_gpu
 from .workloads import DEPTHWISE, ROW_NORMS, Workload
 
 # Each workload compiles the same few functions anew.
 torch.compiler.config.recompile_limit = 64
+
+
+def _resized(workload: Resizing, x: torch.Tensor) -> torch.Tensor:
+    rank, size = x.ndim - 2, workload.window
+    if workload.operation in POOLS:
+        kind = "max" if workload.operation == "max pool" else "avg"
+        padding = size // 2 if size > workload.stride else 0
+        return getattr(functional, f"{kind}_pool{rank}d")(x, size, workload.stride, padding)
+    if workload.operation in UPSAMPLINGS:
+        return functional.interpolate(x, scale_factor=size, mode=workload.operation)
+    return functional.pad(x, (size, size) * rank, "reflect")
 
 
 def _forward(workload: Workload) -> tuple[Callable[..., Any], list[Any], Any]:
@@ -26,6 +38,9 @@ def _forward(workload: Workload) -> tuple[Callable[..., Any], list[Any], Any]:
     if workload.operation == "cross entropy":
         labels = torch.randint(x.shape[1], (x.shape[0], *x.shape[2:]), device=device)
         return lambda x: functional.cross_entropy(x, labels), [x], None
+
+    if isinstance(workload, Resizing):
+        return lambda x: _resized(workload, x), [x], torch.randn_like(_resized(workload, x))
 
     if workload.operation == DEPTHWISE:
         *window, _, channels = workload.weights_shape

@@ -58,9 +58,13 @@ class Workload:
         groups = f" in {self.groups}" * (self.operation == "group norm" and self.groups != 32)
         name = ", ".join(filter(None, [self.operation, self.activation]))
         if self.operation == DEPTHWISE:
-            name += " " + "×".join(map(str, self.weights_shape[:-2]))  # noqa: RUF001
-            name += f", stride {self.stride}," * (self.stride > 1)
+            name += f" {self.window_label}"
         return f"{'vmap of ' * self.is_mapped}{name}{layout} {sizes}{groups} {self.dtype}"
+
+    @property
+    def window_label(self) -> str:
+        sizes = "×".join(map(str, self.weights_shape[:-2]))  # noqa: RUF001
+        return sizes + f", stride {self.stride}," * (self.stride > 1)
 
     @property
     def traffic_bytes(self) -> int:

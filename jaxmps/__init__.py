@@ -1,4 +1,4 @@
-"""Fused norms, losses, depthwise convolution and arithmetic for JAX, in Metal Shading Language."""
+"""Fused norms, losses, image layers and arithmetic for JAX, in Metal Shading Language."""
 
 import importlib
 import pkgutil
@@ -30,6 +30,10 @@ from ._ops.norm.row_norms import add_layer_norm as add_layer_norm
 from ._ops.norm.row_norms import add_rms_norm as add_rms_norm
 from ._ops.norm.row_norms import layer_norm as layer_norm
 from ._ops.norm.row_norms import rms_norm as rms_norm
+from ._ops.pooling import avg_pool as avg_pool
+from ._ops.pooling import max_pool as max_pool
+from ._ops.resample import pad as pad
+from ._ops.resample import upsample as upsample
 from ._selftest import apple_checks as _apple_checks
 from ._user_kernels.api import metal_kernel as metal_kernel
 from ._version import __version__ as __version__

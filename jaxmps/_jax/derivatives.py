@@ -131,6 +131,10 @@ def _reference_jvp(
     return results, call_with_auto_axes(derivative, operands, results, recompute=True)
 
 
+def _zeros_if_undefined(x: _Operand) -> jax.Array:
+    return ad.instantiate_zeros(ad.Zero(x.aval)) if isinstance(x, ad.UndefinedPrimal) else x
+
+
 def _transpose(
     cotangents: _Tangents, *operands: _Operand, stage: Tangent | Backward, batch_rank: int
 ) -> list[jax.Array | None]:
@@ -141,7 +145,10 @@ def _transpose(
     structure = jax.tree.structure(stage.item_results(batch_rank, types))
     given = jax.tree.unflatten(structure, _without_zeros(cotangents))
     inputs, saved, _ = jax.tree.unflatten(stage.structure, operands)
-    is_linear = [*map(ad.is_undefined_primal, operands)]
+    # A tangent among the inputs only stands in for their type: see `Operation.linearized`.
+    inputs = jax.tree.map(_zeros_if_undefined, inputs, is_leaf=ad.is_undefined_primal)
+    fixed = len(jax.tree.leaves((inputs, saved)))
+    is_linear = [False] * fixed + [*map(ad.is_undefined_primal, operands[fixed:])]
     transposed: Stage = Tangent(stage.operation, stage.request)
     if isinstance(stage, Tangent):
         transposed = Backward(stage.operation, stage.request, _names(stage, is_linear))
@@ -150,10 +157,8 @@ def _transpose(
     wanted = iter(jax.tree.leaves(show_to_checkify(only_where(is_wanted, found))))
     # An operand that items share gets the sum of their cotangents.
     return [
-        sharded_like(summed_to(next(wanted), x.aval.shape), x.aval)
-        if isinstance(x, ad.UndefinedPrimal)
-        else None
-        for x in operands
+        sharded_like(summed_to(next(wanted), aval.shape), aval) if flag else None
+        for aval, flag in zip(types, is_linear, strict=True)
     ]
 
 
@@ -167,10 +172,7 @@ def _transpose_forward(
             f"jaxmps's {stage.operation.name} cannot be transposed: it is not linear in "
             f"{' and '.join(sorted(names))}. For its derivative, use jax.vjp."
         )
-    zeros = [
-        ad.instantiate_zeros(ad.Zero(x.aval)) if isinstance(x, ad.UndefinedPrimal) else None
-        for x in operands
-    ]
+    zeros = [_zeros_if_undefined(x) if ad.is_undefined_primal(x) else None for x in operands]
     given = _without_zeros(cotangents)
 
     def function(changes: list[_Operand]) -> list[jax.Array | None]:

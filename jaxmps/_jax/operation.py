@@ -156,7 +156,11 @@ class Operation(abc.ABC, Generic[Inputs, Outputs, Saved]):
     def linearized(
         self, inputs: Inputs, outputs: Outputs, tangents: Inputs
     ) -> tuple[Inputs, Inputs]:
-        """Inputs and tangents that give the same derivative, but are cheaper to keep."""
+        """Inputs and tangents that give the same derivative, but are cheaper to keep.
+
+        If the derivative reads only an input's type, its tangent may take its place. Reverse mode
+        then keeps nothing for it.
+        """
         return inputs, tangents
 
     def with_plugin_calls(self) -> "Operation[Inputs, Outputs, Saved] | None":

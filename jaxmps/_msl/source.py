@@ -101,6 +101,9 @@ class Source:
         if variant == CHANNEL_PAIRS:
             return takes_channels
         if takes_channels:
+            is_wide = variant.layout is Layout.ALIGNED and variant.real == "float"
+            if is_wide:
+                return "#define TAKES_WIDE_CHANNELS" in self.text
             return variant.layout is Layout.SOLO or variant.pack_size == 1
         return variant.layout is Layout.ALIGNED or "#define ALIGNED_ONLY" not in self.text
 

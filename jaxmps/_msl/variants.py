@@ -28,7 +28,8 @@ class Variant:
 
 
 # This is only for the kernels of native/kernels/image/, whose packs are adjacent channels whatever
-# the layout. Those kernels also have the variants with a pack of one, and a CPU's.
+# the layout. Those kernels also have the variants with a pack of one, and a CPU's. Some have the
+# aligned ones in float too.
 CHANNEL_PAIRS = Variant("float", 2, Layout.STRIDED)
 
 # A plan may use only these, since the build compiles them for the cpu backend and the simulator.

@@ -19,6 +19,8 @@ from .loss.head import linear_cross_entropy
 from .loss.spec import KINDS
 from .norm.channel_api import batch_norm, batch_norm_inference, group_norm, instance_norm
 from .norm.row_norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from .pooling import avg_pool, max_pool
+from .resample import pad, upsample
 
 # A size for each letter that may name an axis: the batch b, a length or height l, an image's width
 # w and its channels c, which are even in number, a token's features d, and a vocabulary v.
@@ -71,6 +73,10 @@ CATALOG = [
     Entry(add_layer_norm, dict(_TOKENS, branch="bld")),
     Entry(add_rms_norm, dict(x="bld", branch="bld", gamma="d")),
     Entry(depthwise_conv, dict(x="blwc", weights="331c", bias="c")),
+    Entry(max_pool, dict(x="blwc"), dict(window_shape=3, strides=2, padding="SAME")),
+    Entry(avg_pool, dict(x="blwc"), dict(window_shape=3, padding="SAME")),
+    Entry(upsample, dict(x="blwc"), dict(factors=2, method="bilinear")),
+    Entry(pad, dict(x="blwc"), dict(padding=1)),
     Entry(cross_entropy, dict(logits="blv"), takes_indices=True),
     Entry(linear_cross_entropy, dict(hidden="blw", kernel="wv"), takes_indices=True),
     *(Entry(loss, dict(predictions="blwc", labels="blwc"), dict(kind=kind)) for kind in KINDS),

@@ -26,8 +26,7 @@ from .._plan.geometry.depthwise import Task
 from .._plan.geometry.windows import Cover, Images, Slide, taps_of
 from .._plan.plan import Buffer
 from .images import ImageArguments, Padding, Sizes
-
-_Arrays = dict[str, jax.Array]
+from .image_operation import Arrays, ImageCall, in_pieces, has_whole_images
 
 
 class DepthwiseInputs(NamedTuple):
@@ -38,16 +37,11 @@ class DepthwiseInputs(NamedTuple):
     bias: jax.Array | None  # (..., 1, 1, channels)
 
 
-class _DepthwiseCall(Call):
+class _DepthwiseCall(ImageCall):
     """One custom call. The arrays have the kernels' names, and one leading axis."""
 
-    def __init__(self, target: Target, slides: tuple[Slide, ...], arrays: _Arrays) -> None:
-        real = compute_dtype(*arrays.values())
-        super().__init__(target, real)
-        # Only a GPU's float kernels read 16 bits. A CPU's would need a copy for each dtype.
-        if self.setting.device.is_cpu or real.itemsize == 8:
-            arrays = {name: array.astype(real) for name, array in arrays.items()}
-        self.given = self.operands(arrays)
+    def __init__(self, target: Target, slides: tuple[Slide, ...], arrays: Arrays) -> None:
+        super().__init__(target, arrays)
         self.x = self.given["x"]
         self.images = Images(self.x.shape, slides, "dy" in arrays, self.x.dtype.itemsize)
         self.taps = taps_of(slides)
@@ -74,7 +68,7 @@ class _DepthwiseCall(Call):
         memory = geometry.EXCHANGED_REALS * grid.threads * exchanges
         self.launch(kernel, grid, dict(options=options, cover=cover.params), buffers, memory)
 
-    def forward(self) -> _Arrays:
+    def forward(self) -> Arrays:
         y = dict(y=self.output("y", self.images.output_shape, self.x.dtype))
         task = Task(convolves=True, has_bias="bias" in self.given)
         self._launch("depthwise_forward", task, self.given | y)
@@ -99,34 +93,13 @@ class _DepthwiseCall(Call):
             launch_sums(self, [(partials, sums)], reads_whole_sectors=True)
         return results | dict(sums=sums)
 
-    def backward(self, wanted: Set[str]) -> _Arrays:
+    def backward(self, wanted: Set[str]) -> Arrays:
         """Returns dx as "x". "sums" has a row for each tap and one for the bias, if wanted."""
         results: dict[str, Buffer] = {}
         whole = Task("x" in wanted, "weights" in wanted, "bias" in wanted)
         for task in geometry.launches(self.setting, self.images.slides, whole):
             results |= self._launch_backward(task)
         return self.run(results)
-
-
-def _in_pieces(
-    target: Target, function: Callable[[Target, _Arrays], _Arrays], arrays: _Arrays
-) -> _Arrays:
-    """Cuts the images and the channels into pieces, so that XLA can shard either of them."""
-    shape = arrays["x"].shape
-    images = {name: x.reshape(-1, *x.shape[-3:]) for name, x in arrays.items()}
-    pieces = Pieces.along_axis_0(target, images["x"].shape)
-    parts = target.piece_count(shape[-1])
-
-    def on_batch(channels: _Arrays) -> _Arrays:
-        batch = dataclasses.replace(pieces, target=target.mapped(parts))
-        found = batch.map(function, channels).items()
-        return {name: batch.total(y) if name == "sums" else batch.join(y) for name, y in found}
-
-    if parts == 1:
-        return on_batch(images)
-    split = {name: x.reshape(*x.shape[:-1], parts, -1) for name, x in images.items()}
-    found = jax.vmap(on_batch, -2, -2)(split)
-    return {name: y.reshape(*y.shape[:-2], -1) for name, y in found.items()}
 
 
 def _safe_padding(slide: Slide) -> tuple[int, int]:
@@ -158,10 +131,8 @@ class DepthwiseConv(Operation[DepthwiseInputs, jax.Array, None]):
         *batch, rows, columns, channels = spec_of(inputs.x)
         images, shared = Split(*batch, rows, columns, channels), [()] * (len(batch) + 2)
         parameters = Split(*shared, channels)
-        # A window would reach into another device's pixels.
-        is_whole = shards_along(inputs.x, -3) == shards_along(inputs.x, -2) == 1
         splits = DepthwiseInputs._make([images, parameters, parameters])
-        return Partition(splits, images, images, kernels_fit=is_whole)
+        return Partition(splits, images, images, kernels_fit=has_whole_images(inputs.x))
 
     def reference(self, inputs: DepthwiseInputs) -> tuple[jax.Array, None]:
         x, weights, bias = inputs
@@ -184,7 +155,7 @@ class DepthwiseConv(Operation[DepthwiseInputs, jax.Array, None]):
         y = y.reshape(*x.shape[:-3], *y.shape[1:])
         return (y if bias is None else y + bias.astype(real)).astype(x.dtype), None
 
-    def _arrays(self, inputs: DepthwiseInputs) -> _Arrays:
+    def _arrays(self, inputs: DepthwiseInputs) -> Arrays:
         """The kernels take the weights and the bias in one type."""
         parameters = present(dict(weights=inputs.weights, bias=inputs.bias))
         dtypes = {array.dtype for array in parameters.values()}
@@ -194,10 +165,10 @@ class DepthwiseConv(Operation[DepthwiseInputs, jax.Array, None]):
     def forward(
         self, target: Target, inputs: DepthwiseInputs, save: bool
     ) -> tuple[jax.Array, None]:
-        def run(target: Target, arrays: _Arrays) -> _Arrays:
+        def run(target: Target, arrays: Arrays) -> Arrays:
             return _DepthwiseCall(target, self.slides, arrays).forward()
 
-        y = _in_pieces(target, run, self._arrays(inputs))["y"]
+        y = in_pieces(target, run, self._arrays(inputs))["y"]
         return y.reshape(Images(inputs.x.shape, self.slides).output_shape), None
 
     def backward(
@@ -208,10 +179,10 @@ class DepthwiseConv(Operation[DepthwiseInputs, jax.Array, None]):
         cotangents: jax.Array,
         wanted: Set[str],
     ) -> Gradients:
-        def run(target: Target, arrays: _Arrays) -> _Arrays:
+        def run(target: Target, arrays: Arrays) -> Arrays:
             return _DepthwiseCall(target, self.slides, arrays).backward(wanted)
 
-        found = _in_pieces(target, run, self._arrays(inputs) | dict(dy=cotangents))
+        found = in_pieces(target, run, self._arrays(inputs) | dict(dy=cotangents))
         if "weights" in wanted:
             found["weights"] = found["sums"][:, : math.prod(inputs.weights.shape[:-1])]
         if "bias" in wanted:

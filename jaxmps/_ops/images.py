@@ -24,6 +24,8 @@ Padding: TypeAlias = str | Sequence[Sequence[int]]
 # The kernels count positions along an axis in 32 bits, a few blocks past its padding.
 _LONGEST_AXIS = 2**30
 _LARGEST_STEP = 2**20
+# Upsampling and padding count up to three times as far as their result reaches.
+LONGEST_RESULT = 2**29
 
 
 def fits_kernels(size: int, slide: Slide) -> bool:
@@ -74,12 +76,13 @@ class ImageArguments(NamedTuple):
             )
         return sizes
 
-    def _pairs(self, padding: Padding) -> list[tuple[int, int]]:
+    def pairs(self, padding: Padding, alternatives: str) -> list[tuple[int, int]]:
+        """`alternatives` says, for an error, what else the function takes as padding."""
         rank = len(self.spatial_shape)
         are_pairs = _is_sequence(padding) and all(_is_sequence(p) and len(p) == 2 for p in padding)
         if not are_pairs or len(padding) != rank:
             raise self.check.value_error(
-                "padding must be 'SAME', 'VALID' or a (before, after) pair for each of the "
+                f"padding must be {alternatives} or a (before, after) pair for each of the "
                 f"{rank} spatial axes; got {padding!r}"
             )
         count = functools.partial(self.check.integer, "padding")
@@ -95,7 +98,7 @@ class ImageArguments(NamedTuple):
         if isinstance(padding, str) and padding.upper() in ("SAME", "SAME_LOWER", "VALID"):
             pairs = lax.padtype_to_pads(shape, [s.reach for s in slides], steps, padding)
         else:
-            pairs = self._pairs(padding)
+            pairs = self.pairs(padding, "'SAME', 'VALID'")
         slides = [Slide(*slide[:3], *pair) for slide, pair in zip(slides, pairs, strict=True)]
         for size, slide in zip(shape, slides, strict=True):
             self._check_length(size, slide)
@@ -114,6 +117,13 @@ class ImageArguments(NamedTuple):
             raise self.check.value_error(
                 f"a spatial axis with its padding and window must be at most {_LONGEST_AXIS} long; "
                 f"got {size}, padding of {slide[3:]} and a window that spans {slide.reach}"
+            )
+
+    def check_result_length(self, name: str, value: Sizes | Padding, length: int) -> None:
+        if isinstance(length, int) and length > LONGEST_RESULT:
+            raise self.check.value_error(
+                f"{name} may make a spatial axis at most {LONGEST_RESULT} long; got {value!r}, "
+                f"which makes it {length}"
             )
 
     def channels_last(self) -> jax.Array:

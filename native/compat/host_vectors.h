@@ -71,6 +71,58 @@ JAXMPS_INLINE void store_lanes(T* to, typename Register<T>::Vector vector, uint 
   }
 }
 
+// For a vector whose lanes are whole numbers below 256, and take one byte each in memory.
+template <typename T>
+struct ByteLanes {
+  typedef uchar Bytes __attribute__((vector_size(Register<T>::kLanes)));
+  typedef short Shorts __attribute__((vector_size(Register<T>::kLanes * sizeof(short))));
+  typedef int Integers __attribute__((vector_size(Register<T>::kLanes * sizeof(int))));
+};
+
+template <typename T>
+JAXMPS_INLINE typename Register<T>::Vector load_byte_lanes(const uchar* from, uint count) {
+  typedef typename Register<T>::Vector Vector;
+  typename ByteLanes<T>::Bytes bytes = {};
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) {
+    typename ByteLanes<T>::Integers integers;
+    asm("vpmovzxbd %1, %0%{%2%}%{z%}"
+        : "=v"(integers)
+        : "m"(*(const uchar(*)[sizeof(bytes)])from), "Yk"(ushort((1u << count) - 1)));
+    return __builtin_convertvector(integers, Vector);
+  }
+#endif
+  if (count == sizeof(bytes)) {
+    __builtin_memcpy(&bytes, from, sizeof(bytes));
+  } else {
+    for (uint i = 0; i < count; ++i) bytes[i] = from[i];
+  }
+  // GCC converts a lane at a time unless each step at most doubles the width.
+  const auto shorts = __builtin_convertvector(bytes, typename ByteLanes<T>::Shorts);
+  const auto integers = __builtin_convertvector(shorts, typename ByteLanes<T>::Integers);
+  return __builtin_convertvector(integers, Vector);
+}
+
+template <typename T>
+JAXMPS_INLINE void store_byte_lanes(uchar* to, typename Register<T>::Vector vector, uint count) {
+  const auto integers = __builtin_convertvector(vector, typename ByteLanes<T>::Integers);
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 4) {
+    asm("vpmovdb %1, %0%{%2%}"
+        : "+m"(*(uchar(*)[Register<T>::kLanes])to)
+        : "v"(integers), "Yk"(ushort((1u << count) - 1)));
+    return;
+  }
+#endif
+  const auto shorts = __builtin_convertvector(integers, typename ByteLanes<T>::Shorts);
+  const auto bytes = __builtin_convertvector(shorts, typename ByteLanes<T>::Bytes);
+  if (count == sizeof(bytes)) {
+    __builtin_memcpy(to, &bytes, sizeof(bytes));
+  } else {
+    for (uint i = 0; i < count; ++i) to[i] = bytes[i];
+  }
+}
+
 // Whether vectors can be written to this array without reading their cache lines first. That pays
 // only if each one fills a line.
 JAXMPS_INLINE bool can_stream_lanes(const void* array) {

@@ -447,3 +447,25 @@ def compare_depthwise(backend, rng, arrays, wanted=None, dy=None, **options):
 def check_depthwise(backend, shape, window, dtype="float32", **options):
     rng = np.random.default_rng(0)
     compare_depthwise(backend, rng, depthwise_arrays(rng, shape, window, dtype), **options)
+
+
+def compare_resizing(backend, rng, name, x, dy=None, **options):
+    """Compares a pool, `upsample` or `pad` with the oracle. Returns y, dx and the dy that it used."""
+    with np.errstate(invalid="ignore"):
+        expected, gradients = getattr(oracle, name)(wide(x), **options)
+        dy = normal(rng, expected.shape, x.dtype, mean=0.5) if dy is None else dy
+        expected_gradients = gradients(wide(dy))
+    both = value_and_vjp(functools.partial(getattr(jaxmps, name), **options, backend=backend))
+    real = np.dtype("float64" if x.dtype == "float64" else "float32")
+    with precision_for(real):
+        calls = 2 * bool(expected.size and x.size)
+        y, found = run(both, dict(x=x), dy, backend=backend, calls=calls, quickly=True, repeats=calls and backend != "reference")
+    assert y.dtype == x.dtype
+    assert_close(y, expected, "y", real)
+    assert_gradients(found, expected_gradients, dict(x=x), real)
+    return y, found["x"], dy
+
+
+def check_resizing(backend, name, shape, dtype="float32", **options):
+    rng = np.random.default_rng(0)
+    compare_resizing(backend, rng, name, normal(rng, shape, dtype), **options)

@@ -349,3 +349,92 @@ def depthwise_conv(x, weights, bias=None, strides=1, padding="SAME", dilation=1,
         return dict(x=np.moveaxis(dx, -1, channel_axis), weights=dweights, bias=dy.sum(pixels))
 
     return np.moveaxis(y, -1, channel_axis), gradients
+
+
+def _separable(x, matrices, channel_axis):
+    """Applies a matrix to each spatial axis. Returns y, and a function from dy to the gradients."""
+
+    def applied(array, matrices):
+        array = np.moveaxis(array, channel_axis, -1)
+        for axis, matrix in enumerate(matrices, 1):
+            lines = np.moveaxis(array, axis, -1)
+            result = np.zeros((*lines.shape[:-1], len(matrix)))
+            # A matmul would let a NaN through a weight of zero.
+            for i, row in enumerate(matrix):
+                result[..., i] = (lines[..., row != 0] * row[row != 0]).sum(-1)
+            array = np.moveaxis(result, -1, axis)
+        return np.moveaxis(array, -1, channel_axis)
+
+    return applied(x, matrices), lambda dy: dict(x=applied(dy, [m.T for m in matrices]))
+
+
+def _pixels(x, channel_axis):
+    return np.moveaxis(x, channel_axis, -1).shape[1:-1]
+
+
+def _pool_taps(sizes, window_shape, strides, padding):
+    """For each axis, the position in x of each output's taps. Some lie in the padding."""
+    window, strides = (np.broadcast_to(n, len(sizes)) for n in (window_shape, strides or 1))
+    if isinstance(padding, str):
+        padding = np.multiply([*map(_same_padding, sizes, window, strides)], padding == "SAME")
+    return [
+        np.arange(-before, size + after - taps + 1, stride)[:, None] + np.arange(taps)
+        for size, taps, stride, (before, after) in zip(sizes, window, strides, padding, strict=True)
+    ]
+
+
+def avg_pool(x, window_shape, strides=None, padding="VALID", count_include_pad=True, channel_axis=-1):
+    sizes = _pixels(x, channel_axis)
+    matrices, counts = [], []
+    for size, taps in zip(sizes, _pool_taps(sizes, window_shape, strides, padding), strict=True):
+        inside = (taps[..., None] == np.arange(size)).sum(1)
+        counts.append(np.full(len(taps), taps.shape[1]) if count_include_pad else inside.sum(1))
+        matrices.append(inside / np.maximum(counts[-1], 1)[:, None])
+    y, gradients = _separable(x, matrices, channel_axis)
+    is_empty = np.prod(np.meshgrid(*counts, indexing="ij"), 0) == 0
+    return np.where(np.expand_dims(is_empty, (0, channel_axis)), np.nan, y), gradients
+
+
+def max_pool(x, window_shape, strides=None, padding="VALID", channel_axis=-1):
+    """The gradient follows XLA's SelectAndScatter: a tap takes over unless the last is at least it."""
+    sizes, x = _pixels(x, channel_axis), np.moveaxis(x, channel_axis, -1)
+    taps = _pool_taps(sizes, window_shape, strides, padding)
+    # Along each axis, one more pixel stands for all of the padding.
+    taps = [np.where((t >= 0) & (t < n), t, n) for t, n in zip(taps, sizes, strict=True)]
+    padded = np.pad(x, [(0, 0), *[(0, 1)] * len(sizes), (0, 0)], constant_values=-np.inf)
+    numbers = np.arange(padded.size).reshape(padded.shape)
+    y = winners = None
+    for tap in np.ndindex(*(t.shape[1] for t in taps)):
+        new = numbers[:, *np.ix_(*(t[:, i] for t, i in zip(taps, tap, strict=True)))]
+        y = padded.take(new) if y is None else np.maximum(y, padded.take(new))
+        stays = False if winners is None else padded.take(winners) >= padded.take(new)
+        winners = np.where(stays, new if winners is None else winners, new)
+
+    def gradients(dy):
+        dx = np.zeros(padded.size)
+        np.add.at(dx, winners, np.moveaxis(dy, channel_axis, -1))
+        dx = dx.reshape(padded.shape)[tuple(map(slice, x.shape))]
+        return dict(x=np.moveaxis(dx, -1, channel_axis))
+
+    return np.moveaxis(y, -1, channel_axis), gradients
+
+
+def upsample(x, factors, method="nearest", align_corners=False, channel_axis=-1):
+    def matrix(size, factor):
+        if method == "nearest":
+            return np.eye(size).repeat(factor, 0)
+        outputs = np.arange(size * factor)
+        positions = (outputs + 0.5) / factor - 0.5
+        if align_corners:
+            positions = outputs * (size - 1) / max(1, len(outputs) - 1)
+        return np.maximum(0, 1 - abs(positions.clip(0, size - 1)[:, None] - np.arange(size)))
+
+    sizes = _pixels(x, channel_axis)
+    return _separable(x, [*map(matrix, sizes, np.broadcast_to(factors, len(sizes)))], channel_axis)
+
+
+def pad(x, padding, mode="reflect", channel_axis=-1):
+    sizes = _pixels(x, channel_axis)
+    axes = zip(sizes, np.broadcast_to(padding, (len(sizes), 2)), strict=True)
+    matrices = [np.eye(size)[np.pad(np.arange(size), pair, mode)] for size, pair in axes]
+    return _separable(x, matrices, channel_axis)

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from ..._msl.params import Fields
+from ..._msl.variants import Layout
 from ..device import Setting, ceil_div
 from ..plan import Grid
 from . import cpu
@@ -20,7 +21,7 @@ _FEWEST_ROWS = 4
 _FEWEST_CPU_STEPS, _ENOUGH_CPU_STEPS = 4, 16
 # With fewer blocks than that, the channels are split too, into parts of about this many or more.
 _CPU_CHANNELS = 128
-_SECTOR_BYTES = 32
+_SECTOR_BYTES, _WIDEST_ACCESS = 32, 16
 
 
 class Slide(NamedTuple):
@@ -187,9 +188,14 @@ class Cover:
 
     def grid(self, setting: Setting, cost: int) -> Grid:
         threads = self.across * self.down
-        return Grid(
-            setting.variant(self.block.lanes), self.slices * self.channel_parts, threads, cost
-        )
+        lanes = self.block.lanes
+        variant = setting.variant(lanes, Layout.ALIGNED if lanes > 2 else Layout.STRIDED)
+        return Grid(variant, self.slices * self.channel_parts, threads, cost)
+
+
+def widest_lanes(setting: Setting, channels: int, element_bytes: int) -> int:
+    """The most channels that a GPU's thread can move with one aligned access."""
+    return math.gcd(channels, _WIDEST_ACCESS // element_bytes) if setting.real.itemsize == 4 else 1
 
 
 @functools.cache

@@ -50,21 +50,13 @@ INLINE void run_in_sections(constant Cover& cover, thread const DepthwiseOptions
 INLINE void run(constant Cover& cover, thread const DepthwiseOptions& o, Arrays arrays,
                 uint3 threadgroup_position, threadgroup real* memory, uint thread_index) {
   const Share share = share_of(cover, threadgroup_position, thread_index);
+  arrays.results = streamed_if(cover.streams, arrays.results);
 #if LAYOUT == SOLO
   (void)memory;
-  arrays.results.evict_first = cover.streams && compat::can_stream_lanes(arrays.results.data);
 #else
   if (o.holds_window) return run_holding_window(cover, o, arrays, share, memory, thread_index);
 #endif
   run_in_sections(cover, o, arrays, share);
-}
-
-INLINE ulong source_size(constant Cover& cover) {
-  return ulong(cover.images) * cover.rows.source_size * cover.columns.source_size * cover.channels;
-}
-
-INLINE ulong target_size(constant Cover& cover) {
-  return ulong(cover.images) * cover.rows.target_size * cover.columns.target_size * cover.channels;
 }
 
 INLINE ulong weights_size(constant Cover& cover) { return tap_index(cover, cover.rows.window, 0); }

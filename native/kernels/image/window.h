@@ -83,6 +83,15 @@ struct Cover {
   uint streams;        // whether a CPU's stores should bypass its cache
 };
 
+// The sizes of one item's arrays.
+INLINE ulong source_size(constant Cover& cover) {
+  return ulong(cover.images) * cover.rows.source_size * cover.columns.source_size * cover.channels;
+}
+
+INLINE ulong target_size(constant Cover& cover) {
+  return ulong(cover.images) * cover.rows.target_size * cover.columns.target_size * cover.channels;
+}
+
 // One thread's share of the work.
 struct Share {
   uint slice;  // its threadgroup's number among those with the same channels
@@ -139,10 +148,10 @@ INLINE long index_in(thread const Region& region, int row, int column) {
   return region.first + row * region.row_pitch + column * region.column_pitch;
 }
 
-// Gives zeros outside the image.
+// Gives `outside` if the pixel is not in the image.
 INLINE Fetched fetch_pixel(Source from, thread const Region& region, int row, int column,
-                           uint lanes) {
-  Fetched fetched = {};
+                           uint lanes, Fetched outside = Fetched{}) {
+  Fetched fetched = outside;
   if (is_inside(region, row, column)) fetched = fetch(from, index_in(region, row, column), lanes);
   return fetched;
 }
@@ -161,6 +170,24 @@ INLINE Place place_at(constant Cover& cover, Share share, uint step) {
   const uint number = turn * cover.down + share.row;
   const uint line = number / cover.columns.blocks;
   return Place{line / cover.rows.blocks, line % cover.rows.blocks, number % cover.columns.blocks};
+}
+
+// For kernels that keep nothing from one block to the next. Runs its body for each of a thread's
+// blocks, which on a GPU is at most one.
+// clang-format off
+#define EACH_PLACE(place, cover, share)                                                 \
+  for (uint step_ = 0; step_ < (LAYOUT == SOLO ? (cover).steps : 1); ++step_)           \
+    for (Place place = place_at(cover, share, step_);                                   \
+         place.image < (cover).images && has_channels(share); place.image = (cover).images)
+
+// Loops over a thread's channels, `lanes` at a time. A GPU's thread takes them all at once.
+#define EACH_VECTOR(channel, lanes, share)                                              \
+  for (uint channel = (share).first_channel, lanes = lanes_from(channel, share); lanes; \
+       channel += lanes, lanes = LAYOUT == SOLO ? lanes_from(channel, share) : 0)
+// clang-format on
+
+INLINE uint lanes_from(uint channel, Share share) {
+  return LAYOUT == SOLO ? min(LANES, share.end_channel - channel) : LANES;
 }
 
 INLINE Positions block_positions(constant WindowAxis& axis, int pixels, uint number) {
@@ -203,6 +230,7 @@ INLINE Section first_section(constant WindowAxis& axis, Unrolled unrolled, bool 
   if (is_transposed) {
     source = first_target + axis.before;
     if (unrolled.taps == 1 && axis.stride != 1) {
+      if (axis.dilation == 1 && source > 0) source -= tap = source % axis.stride;
       for (; tap < axis.window && source % axis.stride != 0; ++tap) source -= axis.dilation;
     }
     source =
