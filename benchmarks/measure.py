@@ -28,7 +28,14 @@ SUITE_NAMES = (
     "head",
     "compile",
 )
-_WITH_TORCH = ("layers", "row-norms", "depthwise", "depthwise-shapes", "resizing", "resizing-shapes")
+_WITH_TORCH = (
+    "layers",
+    "row-norms",
+    "depthwise",
+    "depthwise-shapes",
+    "resizing",
+    "resizing-shapes",
+)
 # A CPU's steps vary by 15% from run to run. The medians of this many rounds tell 5% apart.
 _CPU_STEP_ROUNDS = 21
 

@@ -25,7 +25,9 @@ class StyleTransfer(nn.Module):
     def conv(self, x: jax.Array, width: int, window: int = 3, stride: int = 1) -> jax.Array:
         pairs = [(window // 2, window // 2)] * 2
         x = jaxmps.pad(x, pairs) if self.fused else jnp.pad(x, [(0, 0), *pairs, (0, 0)], "reflect")
-        return nn.Conv(width, (window, window), stride, "VALID", use_bias=False, dtype=self.dtype)(x)
+        return nn.Conv(width, (window, window), stride, "VALID", use_bias=False, dtype=self.dtype)(
+            x
+        )
 
     def norm(self, x: jax.Array, residual: jax.Array | None = None) -> jax.Array:
         """It ends with the residual if there is one, and otherwise with a ReLU."""

@@ -13,6 +13,7 @@ from .norm_site import NormSite
 from .own_norms import own_norm_at
 from .replay import Replay, Step, bodies_of, with_bodies, with_original
 from .report import Finding, near_miss_at
+from .resizing import NearMiss, resizings_in
 from .sites import Site
 
 
@@ -42,6 +43,12 @@ class Search:
         for node in self._graph.nodes:
             if node not in self._seen:
                 self._visit(node)
+        # These come last, so that they never take a view that a norm or a loss would have fused.
+        for resizing in resizings_in(self._graph):
+            if isinstance(resizing, NearMiss):
+                self._record(*resizing)
+            else:
+                self._decide(resizing, self._why_not(resizing))
         for node in self._graph.nodes:
             if node not in self._seen and (found := near_miss_at(node)):
                 self._record(node, *found)

@@ -65,7 +65,7 @@ _UNDERSTOOD = {
     *("new_sizes", "permutation", "precision", "preferred_element_type", "shape", "slice_sizes"),
     *("start_indices", "strides", "unique_indices", "weak_type", "y"),
     *("batch_group_count", "feature_group_count", "lhs_dilation", "padding", "padding_config"),
-    *("rhs_dilation", "window_strides"),
+    *("base_dilation", "rhs_dilation", "window_dilation", "window_dimensions", "window_strides"),
     # These show in the results' types, which are read below.
     *("concrete_mesh", "dst_sharding", "out_sharding", "sharding"),
 }

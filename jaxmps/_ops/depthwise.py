@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Mapping, Set
 from typing import NamedTuple, Self
 
 import jax
@@ -13,20 +13,18 @@ from jax.typing import ArrayLike
 from .._backends.backend import REFERENCE
 from .._checks import Checker, compute_dtype
 from .._jax.arrays import present
-from .._jax.call import Call
 from .._jax.derivatives import apply
 from .._jax.operation import Gradients, Operation, Target
 from .._jax.partition import Partition, Split
-from .._jax.pieces import Pieces
-from .._jax.sharding import shards_along, spec_of
+from .._jax.sharding import spec_of
 from .._msl.params import Fields
 from .._plan.builder import dtype_option, launch_sums
 from .._plan.geometry import depthwise as geometry
 from .._plan.geometry.depthwise import Task
 from .._plan.geometry.windows import Cover, Images, Slide, taps_of
 from .._plan.plan import Buffer
+from .image_operation import Arrays, ImageCall, has_whole_images, in_pieces
 from .images import ImageArguments, Padding, Sizes
-from .image_operation import Arrays, ImageCall, in_pieces, has_whole_images
 
 
 class DepthwiseInputs(NamedTuple):

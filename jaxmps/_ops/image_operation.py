@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable, Set
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from .._backends.backend import REFERENCE
 from .._backends.choice import Request
 from .._checks import compute_dtype
+from .._jax.arrays import present
 from .._jax.call import Call
 from .._jax.derivatives import apply
 from .._jax.operation import Gradients, Operation, Target
 from .._jax.partition import Partition, Split
 from .._jax.pieces import Pieces
 from .._jax.sharding import shards_along, spec_of
-from .._jax.arrays import present
 
 Arrays = dict[str, jax.Array]
 Shape = tuple[int, ...]

@@ -14,15 +14,13 @@ from jax.typing import ArrayLike
 from .._checks import Checker, compute_dtype
 from .._msl.params import Fields
 from .._plan.builder import dtype_option
-from .._plan.device import ceil_div
+from .._plan.device import ceil_div, header_constant
 from .._plan.geometry.resizing import strip_cover
-from .._plan.geometry.windows import Slide
 from .image_operation import Arrays, ImageCall, ImageInputs, Resizing, Shape
 from .images import ImageArguments, Sizes
 
 PAD_MODES = ("reflect", "symmetric", "edge")
-# A GPU unrolls its loop over the columns of dy that reach one of dx, if they are at most this many.
-_MOST_UNROLLED_TAPS = 32
+_MOST_TAPS = int(header_constant("MOST_BILINEAR_TAPS"))
 
 
 class _Strips(NamedTuple):
@@ -37,7 +35,9 @@ class _Strips(NamedTuple):
     def run(self, call: ImageCall, shape: Shape, output_shape: Shape) -> Arrays:
         ((name, source),) = call.given.items()
         direction, result = ("forward", "y") if name == "x" else ("backward", "dx")
-        results = {result: call.output(result, output_shape if name == "x" else shape, source.dtype)}
+        results = {
+            result: call.output(result, output_shape if name == "x" else shape, source.dtype)
+        }
         covered = (shape[0], *self.pixels, shape[-1])
         cover = strip_cover(call.setting, covered, source.dtype.itemsize, self.loads)
         options = dict(self.options, strip_rows=cover.block.pixels, dtype=dtype_option(source))
@@ -78,8 +78,16 @@ class Replicate(Resizing):
     mode: str = "edge"
 
     @property
+    def upsamples(self) -> bool:
+        return any(axis.factor > 1 for axis in self.axes)
+
+    @property
+    def pads(self) -> bool:
+        return any(axis.before or axis.after for axis in self.axes)
+
+    @property
     def name(self) -> str:
-        return "pad" if any(axis.before or axis.after for axis in self.axes) else "upsample"
+        return "pad" if self.pads else "upsample"
 
     def output_pixels(self, rows: int, columns: int) -> Shape:
         return tuple(map(Replication.output_size, self.axes, (rows, columns)))
@@ -162,7 +170,7 @@ class Bilinear(Resizing):
         rows, columns = self._scales(shape)
         # A column of dx has a gap on either side.
         taps = min(ceil_div(2 * columns.unit, columns.step), columns.upsampled_size)
-        options = dict(taps=taps if taps <= _MOST_UNROLLED_TAPS else 0)
+        options = dict(taps=taps if taps <= _MOST_TAPS else 0)
         params = dict(rows=rows._asdict(), columns=columns._asdict())
         # The strips of the forward pass run along the gaps between the rows.
         pixels = (rows.size + 1, columns.upsampled_size) if "x" in call.given else shape[1:3]

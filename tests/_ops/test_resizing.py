@@ -164,10 +164,14 @@ def layers(draw, rank):
     pairs = [*zip(each_axis(0, 1, 1, 2, 4, 11), each_axis(0, 1, 1, 2, 3, 9), strict=True)]
     name = draw(st.sampled_from(["max_pool", "avg_pool", "upsample", "pad"]))
     if name == "pad":
-        return name, dict(padding=pairs, mode=draw(st.sampled_from(["reflect", "symmetric", "edge"])))
+        return name, dict(
+            padding=pairs, mode=draw(st.sampled_from(["reflect", "symmetric", "edge"]))
+        )
     if name == "upsample":
         bilinear = [dict(method="bilinear", align_corners=flag) for flag in (False, True)]
-        return name, dict(factors=each_axis(1, 2, 2, 3, 4, 8), **draw(st.sampled_from([{}, *bilinear])))
+        return name, dict(
+            factors=each_axis(1, 2, 2, 3, 4, 8), **draw(st.sampled_from([{}, *bilinear]))
+        )
     options = dict(
         window_shape=each_axis(1, 2, 2, 3, 3, 4, 5, 9),
         strides=each_axis(1, 1, 2, 2, 3, 5),
@@ -192,7 +196,9 @@ def test_any_layer(name, data):
         x = with_odd_values(rng, x, values)
     axis = draw(st.sampled_from([-1, 1]))
     with on(name) as backend:
-        assert_as_in_jax(backend, rng, layer, np.moveaxis(x, -1, axis), channel_axis=axis, **options)
+        assert_as_in_jax(
+            backend, rng, layer, np.moveaxis(x, -1, axis), channel_axis=axis, **options
+        )
 
 
 @pytest.mark.slow

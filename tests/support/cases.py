@@ -459,7 +459,15 @@ def compare_resizing(backend, rng, name, x, dy=None, **options):
     real = np.dtype("float64" if x.dtype == "float64" else "float32")
     with precision_for(real):
         calls = 2 * bool(expected.size and x.size)
-        y, found = run(both, dict(x=x), dy, backend=backend, calls=calls, quickly=True, repeats=calls and backend != "reference")
+        y, found = run(
+            both,
+            dict(x=x),
+            dy,
+            backend=backend,
+            calls=calls,
+            quickly=True,
+            repeats=calls and backend != "reference",
+        )
     assert y.dtype == x.dtype
     assert_close(y, expected, "y", real)
     assert_gradients(found, expected_gradients, dict(x=x), real)

@@ -383,7 +383,9 @@ def _pool_taps(sizes, window_shape, strides, padding):
     ]
 
 
-def avg_pool(x, window_shape, strides=None, padding="VALID", count_include_pad=True, channel_axis=-1):
+def avg_pool(
+    x, window_shape, strides=None, padding="VALID", count_include_pad=True, channel_axis=-1
+):
     sizes = _pixels(x, channel_axis)
     matrices, counts = [], []
     for size, taps in zip(sizes, _pool_taps(sizes, window_shape, strides, padding), strict=True):

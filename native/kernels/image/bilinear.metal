@@ -5,6 +5,8 @@
 // for all the rows of y in the two gaps next to it.
 #include "strips.h"
 
+#define MOST_BILINEAR_TAPS 32
+
 // Pixel i of y lies at (i * step + offset) / unit in x. Whole numbers keep that exact at any size.
 struct Scale {
   int size;  // of x
@@ -16,7 +18,7 @@ struct Scale {
 
 struct BilinearOptions {
   int strip_rows;  // gaps in the forward pass, and rows of dx in the backward
-  int taps;        // the most columns of dy that reach one of dx, or 0 if too many to unroll
+  int taps;        // the most columns of dy that reach one of dx, or 0 if too many
   uint dtype;
 };
 
@@ -91,19 +93,19 @@ kernel void bilinear_forward(constant BilinearParams& p [[buffer(0)]],
       EACH_ROW (i, gaps + 1) {
         const int row = clamped(first_gap + i - 1, 0, p.rows.size - 1);
         lefts[i] = fetch(from, index_in(small, row, left) + channel, lanes);
-        rights[i] = fetch(from, index_in(small, row, right) + channel, lanes);
+        rights[i] = fetch_in_order(from, index_in(small, row, right) + channel, lanes);
       }
       keep_loads_above();
       Channels above = {};
-      Sink pixel = advanced(to, index_in(large, starts[0], column) + channel);
+      long pixel = index_in(large, starts[0], column) + channel;
       EACH_ROW (i, gaps + 1) {
         const Channels below =
             blend(converted(lefts[i], o.dtype), converted(rights[i], o.dtype), across);
         KEEP_ROLLED
         for (int row = starts[max(i - 1, 0)]; row < starts[i]; ++row) {
           const real down = fraction_of(p.rows, first_gap + i - 1, row);
-          store_channels(pixel, 0, lanes, blend(above, below, down));
-          pixel = advanced(pixel, large.row_pitch);
+          store_channels(to, pixel, lanes, blend(above, below, down));
+          pixel += large.row_pitch;
         }
         above = below;
       }
@@ -111,18 +113,41 @@ kernel void bilinear_forward(constant BilinearParams& p [[buffer(0)]],
   }
 }
 
-// Returns the weighted sum over the pixels in one row of dy that reach a column of dx. `line`
-// points at the first of them.
+// The columns of dy that reach one column of dx.
+struct ColumnLinks {
+  int column;  // of dx
+  int first;
+  int count;
+  real weights[MOST_BILINEAR_TAPS];  // unless there are too many
+};
+
+INLINE real link_weight(constant Scale& scale, thread const ColumnLinks& links, int i) {
+  const real weight = weight_of(scale, links.column, links.first + i);
+  return i < links.count ? weight : 0;
+}
+
+// Returns the weighted sum over the links in one row of dy. `first` is the index of the first.
 INLINE Channels sum_along_row(constant BilinearParams& p, thread const BilinearOptions& o,
-                              Source line, Range columns, int column, uint lanes) {
-  const int count = columns.end - columns.first;
+                              Source dy, long first, thread const ColumnLinks& links, uint lanes) {
+  const int fetched_ahead = LAYOUT == SOLO ? 0 : o.taps;
+  const long pitch = p.cover.channels;
+  Fetched pixels[MOST_BILINEAR_TAPS];
+  UNROLL
+  for (int i = 0; i < fetched_ahead; ++i) {
+    pixels[i] = Fetched{};
+    if (links.weights[i] > 0) pixels[i] = fetch(dy, first + i * pitch, lanes);
+  }
+  keep_loads_above();
   Channels sum = {};
   UNROLL
-  for (int i = 0; i < (LAYOUT != SOLO && o.taps != 0 ? o.taps : count); ++i) {
-    const real weight = i < count ? weight_of(p.columns, column, columns.first + i) : 0;
-    Fetched fetched = {};
-    if (weight != 0) fetched = fetch(line, long(i) * p.cover.channels, lanes);
-    sum = fma_channels(converted(fetched, o.dtype), filled(weight), sum);
+  for (int i = 0; i < fetched_ahead; ++i) {
+    sum = fma_channels(converted(pixels[i], o.dtype), filled(links.weights[i]), sum);
+  }
+  for (int i = 0; i < links.count && fetched_ahead == 0; ++i) {
+    const real weight = o.taps != 0 ? links.weights[i] : link_weight(p.columns, links, i);
+    if (weight == 0) continue;
+    const Channels value = converted(fetch_in_order(dy, first + i * pitch, lanes), o.dtype);
+    sum = fma_channels(value, filled(weight), sum);
   }
   return sum;
 }
@@ -143,21 +168,25 @@ kernel void bilinear_backward(constant BilinearParams& p [[buffer(0)]],
     const Region large =
         whole_image(p.cover, place.image, p.rows.upsampled_size, p.columns.upsampled_size);
     const int first_gap = strip.rows.first, last_gap = min(first_gap + rows, p.rows.size);
-    const int column = strip.columns.first;
-    const Range columns = {start_of(p.columns, column), start_of(p.columns, column + 2)};
+    ColumnLinks links;
+    links.column = strip.columns.first;
+    links.first = start_of(p.columns, links.column);
+    links.count = start_of(p.columns, links.column + 2) - links.first;
+    UNROLL
+    for (int i = 0; i < o.taps; ++i) links.weights[i] = link_weight(p.columns, links, i);
     EACH_VECTOR (channel, lanes, share) {
       int row = start_of(p.rows, first_gap);
-      Source line = advanced(from, index_in(large, row, columns.first) + channel);
+      long line = index_in(large, row, links.first) + channel;
       Channels above = {};
       KEEP_ROLLED
       for (int gap = first_gap; gap <= last_gap; ++gap) {
         Channels below = {};
         for (const int end = start_of(p.rows, gap + 1); row < end; ++row) {
-          const Channels sum = sum_along_row(p, o, line, columns, column, lanes);
+          const Channels sum = sum_along_row(p, o, from, line, links, lanes);
           const real down = gap == p.rows.size ? 0 : weight_of(p.rows, gap, row);
           above = fma_channels(sum, filled(1 - down), above);
           if (down != 0) below = fma_channels(sum, filled(down), below);
-          line = advanced(line, large.row_pitch);
+          line += large.row_pitch;
         }
         if (gap > first_gap) {
           store_channels(to, index_in(strip, gap - 1 - first_gap, 0) + channel, lanes, above);

@@ -222,6 +222,14 @@ INLINE Sink streamed_if(bool streams, Sink to) {
   return to;
 }
 
+// For an array that is read in the order of memory. A CPU prefetches what comes a little later.
+INLINE Fetched fetch_in_order(Source from, long index, uint lanes) {
+#if LAYOUT == SOLO
+  compat::prefetch(from.data, index * sizeof(real) + 2048, 1);
+#endif
+  return fetch(from, index, lanes);
+}
+
 INLINE Channels load_channels(Source from, long index, uint lanes) {
   return converted(fetch(from, index, lanes), from.dtype);
 }

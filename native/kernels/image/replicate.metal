@@ -71,11 +71,11 @@ INLINE Range copies_of(Replication how, constant PaddedAxis& axis, int position,
   return Range{max(copies.first, own.first) + axis.before, min(copies.end, own.end) + axis.before};
 }
 
-// Whether any of these positions in x may have a copy in the padding.
-INLINE bool reaches_padding(Replication how, constant PaddedAxis& axis, Range positions) {
+// Whether a position in x may have a copy in the padding.
+INLINE bool reaches_padding(Replication how, constant PaddedAxis& axis, int position) {
   const int size = axis.size * how.factor, after = axis.padded_size - axis.before - size;
-  return (how.first_tile < 0 && positions.first * how.factor <= axis.before) ||
-         (how.last_tile > 0 && positions.end * how.factor >= size - after);
+  return (how.first_tile < 0 && position * how.factor <= axis.before) ||
+         (how.last_tile > 0 && (position + 1) * how.factor >= size - after);
 }
 
 // Returns the sum of dy over a pixel's copies in the padding.
@@ -125,7 +125,7 @@ kernel void replicate_forward(constant ReplicateParams& p [[buffer(0)]],
     }
     EACH_VECTOR (channel, lanes, share) {
       Fetched pixels[MOST_STRIP_ROWS];
-      EACH_ROW (i, rows) pixels[i] = fetch(from, originals[i] + channel, lanes);
+      EACH_ROW (i, rows) pixels[i] = fetch_in_order(from, originals[i] + channel, lanes);
       keep_loads_above();
       EACH_ROW (i, rows) {
         if (!is_inside(strip.rows, i)) continue;
@@ -151,8 +151,7 @@ kernel void replicate_backward(constant ReplicateParams& p [[buffer(0)]],
     const Region image =
         whole_image(p.cover, place.image, p.rows.padded_size, p.columns.padded_size);
     const int first_row = strip.rows.first, column = strip.columns.first;
-    const bool is_border = reaches_padding(o.rows, p.rows, Range{first_row, first_row + rows}) ||
-                           reaches_padding(o.columns, p.columns, Range{column, column + 1});
+    const bool is_border_column = reaches_padding(o.columns, p.columns, column);
     long first_copies[MOST_STRIP_ROWS];
     EACH_ROW (i, rows) {
       const int row = min(first_row + i, p.rows.size - 1);
@@ -170,14 +169,15 @@ kernel void replicate_backward(constant ReplicateParams& p [[buffer(0)]],
         for (int right = 0; right < o.columns.factor; ++right) {
           const long offset = down * image.row_pitch + right * image.column_pitch;
           EACH_ROW (i, rows) {
-            sums[i] = add_channels(sums[i], load_channels(own, first_copies[i] + offset, lanes));
+            const Fetched fetched = fetch_in_order(own, first_copies[i] + offset, lanes);
+            sums[i] = add_channels(sums[i], converted(fetched, o.dtype));
           }
         }
         EACH_ROW (i, rows) totals[i] = add_channels(totals[i], sums[i]);
       }
       EACH_ROW (i, rows) {
         if (!is_inside(strip.rows, i)) continue;
-        if (is_border) {
+        if (is_border_column || reaches_padding(o.rows, p.rows, first_row + i)) {
           const Channels more = sum_in_padding(p, o, own, image, first_row + i, column, lanes);
           totals[i] = add_channels(totals[i], more);
         }

@@ -11,7 +11,7 @@
 
 #define MOST_STRIP_ROWS 8
 // A CPU's kernels are built ahead of time, for strips of this length.
-#define CPU_STRIP_ROWS 4
+#define CPU_STRIP_ROWS 2
 
 INLINE int strip_rows(int planned) { return LAYOUT == SOLO ? CPU_STRIP_ROWS : planned; }
 
@@ -35,11 +35,6 @@ struct StripShared {
   uint x;
   uint dy;
 };
-
-// All the pixels of one image.
-INLINE Region whole_image(constant Cover& cover, uint image, int rows, int columns) {
-  return region_of(image, Positions{0, 1, rows}, Positions{0, 1, columns}, cover.channels);
-}
 
 INLINE ulong item_size(constant Cover& cover, int rows, int columns) {
   return ulong(cover.images) * rows * columns * cover.channels;

@@ -139,6 +139,11 @@ INLINE Region region_of(uint image, Positions rows, Positions columns, uint chan
   return Region{rows, columns, first, rows.spacing * row, long(columns.spacing) * channels};
 }
 
+// All the pixels of one image.
+INLINE Region whole_image(constant Cover& cover, uint image, int rows, int columns) {
+  return region_of(image, Positions{0, 1, rows}, Positions{0, 1, columns}, cover.channels);
+}
+
 INLINE bool is_inside(thread const Region& region, int row, int column) {
   const bool has_row = is_inside(region.rows, row), has_column = is_inside(region.columns, column);
   return has_row & has_column;
