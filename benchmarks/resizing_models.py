@@ -17,7 +17,7 @@ def _doubled(x: jax.Array, method: str, fused: bool) -> jax.Array:
 
 
 class StyleTransfer(nn.Module):
-    """The network of Johnson, Alahi and Fei-Fei (2016), with instance norm and no deconvolutions."""
+    """The network of Johnson, Alahi and Fei-Fei (2016), with instance norm and upsampling."""
 
     fused: bool
     dtype: DTypeLike

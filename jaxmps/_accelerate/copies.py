@@ -133,7 +133,8 @@ class Copy(NamedTuple):
 
 def copies_in(result: JaxprValue) -> Iterator[Copy]:
     """Yields each way to see the value as a larger copy of another, the longest first."""
-    sources, value = [], result
+    sources: list[JaxprValue] = []
+    value = result
     while len(sources) < _MOST_STEPS:
         if node := value.made_by("concatenate"):
             value = max(node.inputs, key=lambda part: part.size)

@@ -25,6 +25,7 @@ from .views import Access, chain, is_cast, is_float
 _Size = TypeVar("_Size")
 # The jitted functions behind `jax.image.resize` and `jnp.pad`.
 _RESIZE, _PAD = "_resize", "_pad"
+_REARRANGEMENTS = ("reshape", "squeeze", "transpose")
 
 
 class Layout(NamedTuple):
@@ -38,11 +39,8 @@ class Layout(NamedTuple):
         """`changes` says of each axis whether an operation acts along it."""
         first, end = changes.index(True), len(changes) - (not changes[-1])
         channel_axis = first - 1 if changes[-1] else end
-        return (
-            cls(tuple(range(first, end)), channel_axis)
-            if end - first <= 2 and channel_axis >= 0
-            else None
-        )
+        fits = end - first <= 2 and channel_axis >= 0
+        return cls(tuple(range(first, end)), channel_axis) if fits else None
 
     @property
     def is_channels_first(self) -> bool:
@@ -158,7 +156,7 @@ def _pool_at(window: JaxprNode) -> ResizingSite | NearMiss | None:
     layout, is_maximum = Layout.of(changes), window.op == "reduce_window_max"
     views, counts_padding = [], True
     if not is_maximum:
-        while (user := result.sole_user) and (user.op == "transpose" or is_cast(user)):
+        while (user := result.sole_user) and (user.op in _REARRANGEMENTS or is_cast(user)):
             views.append(user)
             (result,) = user.outputs
         # A sum alone is more often a part of something else, such as a local response norm.
@@ -201,7 +199,8 @@ def _splits_a_call(site: ResizingSite) -> bool:
 
 def _bilinear_factor(weights: np.ndarray) -> int | None:
     """`weights` has a row for each pixel of x, and a column for each of the result."""
-    size, (factor, rest) = len(weights), divmod(*weights.shape[::-1])
+    size = len(weights)
+    factor, rest = divmod(weights.shape[1], size)
     if rest or factor < 2:
         return None
     positions = ((np.arange(size * factor) + 0.5) / factor - 0.5).clip(0, size - 1)
@@ -228,12 +227,10 @@ def _interpolation_at(node: JaxprNode) -> _Interpolation | None:
     if any(batch) or len(contracted[0]) != 1:
         return None
     for side, matrix in enumerate(node.inputs):
-        if len(matrix.shape) == 2 and (weights := evaluated(matrix)) is not None:
-            factor = _bilinear_factor(np.moveaxis(weights, contracted[side][0], 0))
-            if factor:
-                return _Interpolation(
-                    node.inputs[1 - side], *contracted[1 - side], factor, side == 0
-                )
+        if len(matrix.shape) == 2 and matrix.size and (weights := evaluated(matrix)) is not None:
+            x, (axis,) = node.inputs[1 - side], contracted[1 - side]
+            if factor := _bilinear_factor(np.moveaxis(weights, contracted[side][0], 0)):
+                return _Interpolation(x, axis, factor, comes_first=side == 0)
     return None
 
 
@@ -303,8 +300,8 @@ def _is_image(node: JaxprNode) -> bool:
     """Whether it makes one array that could be an image, from another that is not constant."""
     if len(node.outputs) != 1 or not node.inputs or not is_float(result := node.outputs[0]):
         return False
-    has_data = all(value.size for value in (result, node.inputs[0]))
-    return has_data and len(result.shape) >= 2 and node.inputs[0].constant is None
+    has_data = any(value.size and value.constant is None for value in node.inputs)
+    return has_data and result.size > 0 and len(result.shape) >= 2
 
 
 def resizings_in(graph: JaxprGraph) -> Iterator[ResizingSite | NearMiss]:
@@ -331,7 +328,5 @@ def resizings_in(graph: JaxprGraph) -> Iterator[ResizingSite | NearMiss]:
         call = _library_call(node)
         if call and call not in reported and call.params["name"] == _RESIZE:
             reported.add(call)
-            reason = (
-                "the kernels only enlarge one or two axes by whole factors, nearest or bilinear"
-            )
+            reason = "it is no nearest or bilinear upsampling of an image by whole factors"
             yield NearMiss(node, f"resize of {described(call.inputs[0])}", reason)

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from .._checks import Checker, compute_dtype
 from .._jax.arrays import required
+from .._msl.params import Fields
 from .._plan.builder import dtype_option
 from .._plan.geometry.resizing import pool_cover
 from .._plan.geometry.windows import Images, Slide, taps_of
@@ -55,9 +56,9 @@ class Pool(Resizing):
             results = dict(y=call.output("y", images.output_shape, source.dtype))
             if winners is not None:
                 results["winners"] = call.output("winners", images.output_shape, winners)
-        cover = pool_cover(call.setting, images, pooling == "maximum")
+        cover = pool_cover(call.setting, images)
         kind = "no" if winners is None else "byte" if winners.itemsize == 1 else "real"
-        options = dict(
+        options: Fields = dict(
             shape=cover.shape,
             dtype=dtype_option(source),
             pooling=pooling,
@@ -102,10 +103,14 @@ class MaxPool(Pool):
         x, lowest = inputs.x, np.array(-np.inf, inputs.x.dtype)
         window, strides, padding = self._window(x.ndim)
         y = lax.reduce_window(x, lowest, lax.max, window, strides, padding)
-        padded = jnp.pad(lax.stop_gradient(x), padding, constant_values=lowest)
+        padded = jnp.pad(x, padding, constant_values=lowest)
+        if taps_of(self.slides) == 1:
+            # On a CPU, XLA before jax 0.12 turns a NaN into -inf if it is alone in its window.
+            y = lax.slice(padded, [0] * x.ndim, padded.shape, strides)
         places = (lax.broadcasted_iota(np.int32, padded.shape, x.ndim - n) for n in (3, 2))
+        candidates = lax.stop_gradient(padded), *places
         start = lowest, np.int32(-1), np.int32(-1)
-        _, rows, columns = lax.reduce_window((padded, *places), start, _better, window, strides)
+        _, rows, columns = lax.reduce_window(candidates, start, _better, window, strides)
         top, left = self._corners(y.shape)
         winners = (rows - top) * np.int32(self.slides[1].window) + (columns - left)
         return y, winners.astype(self._winners_dtype(compute_dtype(x)))

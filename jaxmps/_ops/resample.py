@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -35,9 +34,8 @@ class _Strips(NamedTuple):
     def run(self, call: ImageCall, shape: Shape, output_shape: Shape) -> Arrays:
         ((name, source),) = call.given.items()
         direction, result = ("forward", "y") if name == "x" else ("backward", "dx")
-        results = {
-            result: call.output(result, output_shape if name == "x" else shape, source.dtype)
-        }
+        result_shape = output_shape if name == "x" else shape
+        results = {result: call.output(result, result_shape, source.dtype)}
         covered = (shape[0], *self.pixels, shape[-1])
         cover = strip_cover(call.setting, covered, source.dtype.itemsize, self.loads)
         options = dict(self.options, strip_rows=cover.block.pixels, dtype=dtype_option(source))
@@ -95,9 +93,12 @@ class Replicate(Resizing):
     def reference(self, inputs: ImageInputs) -> tuple[jax.Array, None]:
         # The wider type is for the sums of the backward pass.
         y = inputs.x.astype(compute_dtype(inputs.x))
-        y = y.repeat(self.axes[0].factor, -3).repeat(self.axes[1].factor, -2)
-        padding = [*[(0, 0)] * (y.ndim - 3), *(axis[1:] for axis in self.axes), (0, 0)]
-        return jnp.pad(y, padding, self.mode if y.size else "constant").astype(inputs.x.dtype), None
+        if self.upsamples:
+            y = y.repeat(self.axes[0].factor, -3).repeat(self.axes[1].factor, -2)
+        if self.pads:
+            padding = [*[(0, 0)] * (y.ndim - 3), *(axis[1:] for axis in self.axes), (0, 0)]
+            y = jnp.pad(y, padding, self.mode if y.size else "constant")
+        return y.astype(inputs.x.dtype), None
 
     def launch(self, call: ImageCall, shape: Shape, save: bool) -> Arrays:
         options, params = {}, {}
@@ -174,7 +175,7 @@ class Bilinear(Resizing):
         params = dict(rows=rows._asdict(), columns=columns._asdict())
         # The strips of the forward pass run along the gaps between the rows.
         pixels = (rows.size + 1, columns.upsampled_size) if "x" in call.given else shape[1:3]
-        strips = _Strips("bilinear", pixels, 2, options, params)
+        strips = _Strips("bilinear", pixels, 1, options, params)
         return strips.run(call, shape, self.output_shape(shape))
 
 
@@ -237,7 +238,7 @@ def pad(
     check = Checker("pad")
     images = ImageArguments.of(check, x, channel_axis)
     mode, shape = check.choice("mode", mode, PAD_MODES), images.spatial_shape
-    given = [(padding, padding)] * len(shape) if isinstance(padding, numbers.Integral) else padding
+    given = [(padding, padding)] * len(shape) if isinstance(padding, int | np.integer) else padding
     pairs = images.pairs(given, "one integer")
     for size, pair in zip(shape, pairs, strict=True):
         if min(pair) < 0:

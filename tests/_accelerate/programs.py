@@ -165,6 +165,47 @@ class Program:
         y = self.seen(y).transpose(np.argsort(orders[2]))
         return y + self.along(y, [self.one_of(-1, -1, -1, 1) % y.ndim]) if self.rarely(0.7) else y
 
+    def pooled(self, x, axes):
+        """A pool along those axes, or something near one."""
+
+        def sizes(*choices):
+            return [self.one_of(*choices) if axis in axes else 1 for axis in range(x.ndim)]
+
+        dilation = sizes(1, 2) if self.rarely(0.1) else None
+        window = sizes(1, 2, 3), sizes(1, 2), "SAME", None, dilation
+        if self.rarely(0.4):
+            # JAX cannot differentiate a dilated maximum. A tie could go either way after rounding.
+            noise = lax.stop_gradient(self.parameter(x.shape)).astype(x.dtype)
+            return lax.reduce_window(x + noise, -jnp.inf, lax.max, *window[:3])
+        ones = jnp.full(x.shape, self.one_of(1, 1, 1, 2), x.dtype)
+        sums, counts = (lax.reduce_window(a, 0.0, lax.add, *window) for a in (x, ones))
+        taps = int(np.prod(window[0]))
+        return self.seen(sums) / self.one_of(taps, taps + 1, taps if dilation else counts)
+
+    def enlarged(self, x, axes):
+        """Upsampling or padding along those axes, or something near either."""
+        if self.rarely(0.4):
+            widths = [self.random.choices(range(1 + 4 * (i in axes)), k=2) for i in range(x.ndim)]
+            return jnp.pad(x, widths, self.one_of("reflect", "symmetric", "edge", "wrap"))
+        if self.rarely(0.3):
+            for axis in axes:
+                x = jnp.concatenate([x, x], axis) if self.rarely(0.1) else x.repeat(2, axis)
+                x = self.seen(x)
+            return x
+        factors = [self.one_of(2, 2, 2, 4, 1, 1.5, 0.5) if i in axes else 1 for i in range(x.ndim)]
+        shape = np.ceil(np.multiply(x.shape, factors)).astype(int).tolist()
+        return jax.image.resize(x, shape, self.one_of("nearest", "linear", "linear", "cubic"))
+
+    def resized(self, x):
+        """The shape stays."""
+        pixels = range(1, x.ndim - 1)
+        axes = self.one_of(pixels, pixels, range(2, x.ndim), self.axes(x))
+        y = x
+        for _ in range(self.one_of(1, 2)):
+            y = self.seen(self.one_of(self.pooled, self.enlarged)(y, axes))
+        self.extras.append(y)
+        return x + y.mean(tuple(axes), keepdims=True)
+
     def nested(self, block, x):
         def alone(x):
             outer, self.extras = self.extras, []
@@ -254,5 +295,7 @@ class Program:
             x = self.nested(self.norm, x) if self.rarely(0.4) else self.norm(x)
             if x.ndim > 2 and self.rarely(0.5):
                 x = self.nested(self.convolution, x) if self.rarely(0.3) else self.convolution(x)
+            if x.ndim > 2 and self.rarely(0.5):
+                x = self.nested(self.resized, x) if self.rarely(0.3) else self.resized(x)
             x = x.swapaxes(1, -1) if self.rarely(0.2) else x
         return self.loss(x), self.extras

@@ -157,4 +157,5 @@ def test_a_good_share_of_sites_is_replaced_in_every_setting(exact_backend):
     norms = [f"{kind}_norm" for kind in ("batch", "group", "instance", "layer", "rms", "add_layer")]
     kinds = {re.split(r"[,:]| \+", outcome)[0] for outcome in every}
     assert kinds >= {*norms, "cross_entropy", "linear_cross_entropy", "not replaced"}
+    assert kinds >= {"max_pool", "avg_pool", "upsample", "pad"}
     assert kinds >= {"depthwise_conv"} | ({"a matmul"} if exact_backend == "cpu" else set())

@@ -58,6 +58,7 @@ def test_the_usual_layers(backend, case):
 
 PAIRS = [(9, 0), (5, 21)]
 CASES = {
+    "one tap": ("max_pool", (2, 7, 6, 3), dict(window_shape=1, strides=2)),
     "a sequence": ("max_pool", (2, 37, 12), dict(window_shape=4, strides=3, padding="SAME")),
     "channels first": ("avg_pool", (2, 6, 9, 11), dict(window_shape=(2, 3), channel_axis=1)),
     "a large window": ("max_pool", (1, 14, 20, 8), dict(window_shape=13, padding="SAME")),
@@ -119,9 +120,9 @@ def in_jax(name, x, channel_axis=-1, **options):
 
 def assert_as_in_jax(backend, rng, name, x, **options):
     y, dx, dy = compare_resizing(backend, rng, name, x, **options)
-    # JAX has no align_corners, and its bilinear resize spreads a NaN over the whole channel.
-    is_bilinear = options.get("method") == "bilinear"
-    if options.get("align_corners") or (is_bilinear and not np.isfinite(x).all()) or not y.size:
+    # JAX's bilinear resize spreads a NaN over the whole channel, and its pool of one tap drops it.
+    differs = options.get("method") == "bilinear" or np.prod(options.get("window_shape", 0)) == 1
+    if options.get("align_corners") or (differs and not np.isfinite(x).all()) or not y.size:
         return
     both = jax.jit(value_and_vjp(functools.partial(in_jax, name, **options)))
     with jax.enable_x64(x.dtype == "float64"):
@@ -138,7 +139,7 @@ def with_odd_values(rng, x, values):
 
 
 @pytest.mark.parametrize("values", [[0], [-np.inf], [np.nan, 0, 0, np.inf, -np.inf]], ids=str)
-@pytest.mark.parametrize(("window", "stride"), [(2, 2), (3, 2), (7, 1)])
+@pytest.mark.parametrize(("window", "stride"), [(1, 2), (2, 2), (3, 2), (7, 1)])
 def test_the_gradient_of_a_maximum_goes_where_xlas_does(backend, rng, values, window, stride):
     x = with_odd_values(rng, normal(rng, (2, 9, 10, 8), "bfloat16"), values)
     x[0, :4] = values[0]

@@ -450,7 +450,7 @@ def check_depthwise(backend, shape, window, dtype="float32", **options):
 
 
 def compare_resizing(backend, rng, name, x, dy=None, **options):
-    """Compares a pool, `upsample` or `pad` with the oracle. Returns y, dx and the dy that it used."""
+    """Compares a pool, `upsample` or `pad` with the oracle. Returns y, dx and dy."""
     with np.errstate(invalid="ignore"):
         expected, gradients = getattr(oracle, name)(wide(x), **options)
         dy = normal(rng, expected.shape, x.dtype, mean=0.5) if dy is None else dy
@@ -458,16 +458,9 @@ def compare_resizing(backend, rng, name, x, dy=None, **options):
     both = value_and_vjp(functools.partial(getattr(jaxmps, name), **options, backend=backend))
     real = np.dtype("float64" if x.dtype == "float64" else "float32")
     with precision_for(real):
-        calls = 2 * bool(expected.size and x.size)
-        y, found = run(
-            both,
-            dict(x=x),
-            dy,
-            backend=backend,
-            calls=calls,
-            quickly=True,
-            repeats=calls and backend != "reference",
-        )
+        # On a GPU, XLA adds up the gradient of the reference's gather in any order.
+        checks = dict(calls=2 * bool(expected.size and x.size), repeats=backend != "reference")
+        y, found = run(both, dict(x=x), dy, backend=backend, quickly=True, **checks)
     assert y.dtype == x.dtype
     assert_close(y, expected, "y", real)
     assert_gradients(found, expected_gradients, dict(x=x), real)

@@ -398,7 +398,7 @@ def avg_pool(
 
 
 def max_pool(x, window_shape, strides=None, padding="VALID", channel_axis=-1):
-    """The gradient follows XLA's SelectAndScatter: a tap takes over unless the last is at least it."""
+    """As in XLA's SelectAndScatter, each tap takes over unless the one chosen is at least it."""
     sizes, x = _pixels(x, channel_axis), np.moveaxis(x, channel_axis, -1)
     taps = _pool_taps(sizes, window_shape, strides, padding)
     # Along each axis, one more pixel stands for all of the padding.

@@ -1,40 +1,63 @@
-"""Chooses the blocks of pooling, upsampling and padding. See native/kernels/image/."""
+"""Chooses the blocks of pooling, upsampling and padding. The kernels are in native/kernels/image/.
 
-from ..device import Setting, header_constant
-from .windows import Block, Cover, Images, Slide, Unrolled, cover_of, widest_lanes
+These kernels are bound by memory, so on an H100 most blocks come within a few percent of the best.
+"""
+
+from ..device import Setting, ceil_div, header_constant
+from .windows import Block, Cover, Images, Slide, Unrolled, cover_without_sums, widest_lanes
 
 _CPU_POOL_BLOCK = Block(
-    *(Unrolled(int(header_constant(f"CPU_POOL_{n}")), 0) for n in ("ROWS", "COLUMNS"))
+    Unrolled(int(header_constant("CPU_POOL_ROWS")), taps=0),
+    Unrolled(int(header_constant("CPU_POOL_COLUMNS")), taps=0),
 )
-_CPU_STRIP_ROWS = int(header_constant("CPU_STRIP_ROWS"))
+_CPU_STRIP = Block(Unrolled(int(header_constant("CPU_STRIP_ROWS"))), Unrolled())
 _MOST_STRIP_ROWS = int(header_constant("MOST_STRIP_ROWS"))
+_MOST_FETCHED_PIXELS = int(header_constant("MOST_FETCHED_PIXELS"))
+
+# With more lanes, a pool's block would take too many registers.
+_POOL_LANES = 4
+# A section spans the whole window up to this size and stride, and a row of it up to this width.
+_LARGEST_WINDOW, _LARGEST_STRIDE, _WIDEST_ROW = 5, 4, 32
+# A thread needs about this many bytes in flight to hide the memory's latency.
+_STRIP_BYTES = 32
 
 
-def _pool_block(setting, images, is_maximum):
+def _pool_block(setting: Setting, images: Images) -> Block:
+    lanes = min(_POOL_LANES, widest_lanes(setting, images.shape[3], images.element_bytes))
+    rows, columns = images.slides
+
+    def unrolled(slide: Slide, pixels: int, largest: int) -> Unrolled:
+        # A transposed block must span whole strides, which only a short one can.
+        is_too_long = images.is_transposed and slide.stride > _LARGEST_STRIDE
+        if slide.window > largest or is_too_long or not slide.fits_one_section:
+            return Unrolled(pixels if images.is_transposed else 1)
+        if images.is_transposed:
+            return Unrolled.whole(ceil_div(pixels, slide.stride) * slide.stride, slide)
+        # A longer block gains only from the pixels that its windows share.
+        return Unrolled.whole(pixels if slide.stride < min(slide.window, 3) else 1, slide)
+
+    if rows != Slide() and columns.window <= _LARGEST_WINDOW:
+        across = unrolled(columns, 2, _LARGEST_WINDOW)
+        # The taps must come in row-major order, so rows are unrolled only if the columns are.
+        largest = _LARGEST_WINDOW if across.taps == columns.window else 0
+        return Block(unrolled(rows, 4 if images.is_transposed else 2, largest), across, lanes)
+    return Block(Unrolled(), unrolled(columns, 8, _WIDEST_ROW), lanes)
+
+
+def pool_cover(setting: Setting, images: Images) -> Cover:
+    block = _CPU_POOL_BLOCK if setting.device.is_cpu else _pool_block(setting, images)
+    assert setting.device.is_cpu or images.patch_pixels(block) <= _MOST_FETCHED_PIXELS
+    return cover_without_sums(setting, images, block)
+
+
+def _strip(setting: Setting, images: Images, loads: int) -> Block:
     lanes = widest_lanes(setting, images.shape[3], images.element_bytes)
-
-    def axis(slide):
-        if slide.window > 5 or slide.stride > 4 or not slide.fits_one_section:
-            return Unrolled(2)
-        return Unrolled.whole(slide.stride if images.is_transposed else 2, slide)
-
-    rows, columns = map(axis, images.slides)
-    if images.slides[0].window == 1: rows = Unrolled(1)
-    return Block(rows if columns.taps > 1 else Unrolled(2), columns, lanes)
-
-
-def pool_cover(setting: Setting, images: Images, is_maximum: bool) -> Cover:
-    if setting.device.is_cpu:
-        return cover_of(setting, images, _CPU_POOL_BLOCK)
-    return cover_of(setting, images, _pool_block(setting, images, is_maximum))
-
-
-def _strip(setting, shape, element_bytes, loads):
-    return Block(Unrolled(4), Unrolled(), widest_lanes(setting, shape[3], element_bytes))
+    rows = ceil_div(_STRIP_BYTES, lanes * images.element_bytes * loads)
+    return Block(Unrolled(min(rows, _MOST_STRIP_ROWS, images.shape[1])), Unrolled(), lanes)
 
 
 def strip_cover(setting: Setting, shape: tuple[int, ...], element_bytes: int, loads: int) -> Cover:
+    """Covers images of that shape, for a thread that makes that many `loads` for each row."""
     images = Images(shape, (Slide(), Slide()), element_bytes=element_bytes)
-    if setting.device.is_cpu:
-        return cover_of(setting, images, Block(Unrolled(_CPU_STRIP_ROWS), Unrolled()))
-    return cover_of(setting, images, _strip(setting, shape, element_bytes, loads))
+    block = _CPU_STRIP if setting.device.is_cpu else _strip(setting, images, loads)
+    return cover_without_sums(setting, images, block)

@@ -53,7 +53,7 @@ def taps_of(slides: tuple[Slide, ...]) -> int:
 
 class Unrolled(NamedTuple):
     pixels: int = 1
-    taps: int = 1
+    taps: int = 1  # 0 for a kernel that does not go by sections
     stride: int = 1
 
     @classmethod
@@ -147,6 +147,7 @@ class Cover:
     down: int
     steps: int
     streams: bool = False
+    flat_threads: int = 0
 
     @property
     def channel_parts(self) -> int:
@@ -178,6 +179,7 @@ class Cover:
             steps=self.steps,
             slices=self.slices,
             channel_parts=self.channel_parts,
+            flat_threads=self.flat_threads,
             streams=self.streams,
         )
 
@@ -187,10 +189,13 @@ class Cover:
         return dataclasses.replace(self, steps=ceil_div(turns, ceil_div(turns, max(1, steps))))
 
     def grid(self, setting: Setting, cost: int) -> Grid:
-        threads = self.across * self.down
+        threads, threadgroups = self.across * self.down, self.slices * self.channel_parts
+        if self.flat_threads:
+            threadgroups = ceil_div(threads * threadgroups, self.flat_threads)
+            threads = self.flat_threads
         lanes = self.block.lanes
         variant = setting.variant(lanes, Layout.ALIGNED if lanes > 2 else Layout.STRIDED)
-        return Grid(variant, self.slices * self.channel_parts, threads, cost)
+        return Grid(variant, threadgroups, threads, cost)
 
 
 def widest_lanes(setting: Setting, channels: int, element_bytes: int) -> int:
@@ -241,3 +246,14 @@ def cover_of(
     # A threadgroup ends with a reduction, so use only enough of them to fill the GPU once.
     fills = round(threadgroups / setting.device.resident_threadgroups)
     return cover.with_steps(min(most_steps, fills))
+
+
+def cover_without_sums(setting: Setting, images: Images, block: Block) -> Cover:
+    """For a kernel whose threads share nothing. It is flat if a pixel ends within a sector."""
+    channels, cover = images.shape[3], cover_of(setting, images, block)
+    groups, threads = channels // block.lanes, min(_THREADS, setting.threads)
+    is_ragged = channels * images.element_bytes % _SECTOR_BYTES != 0
+    # The kernel numbers the threads of a flat cover in 32 bits.
+    if setting.device.is_cpu or not is_ragged or groups * images.blocks(block) >= 2**31:
+        return cover
+    return dataclasses.replace(cover, across=groups, down=1, flat_threads=threads)

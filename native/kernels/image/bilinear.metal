@@ -50,9 +50,10 @@ INLINE int distance_from(constant Scale& scale, int in_x, int in_y) {
 
 // Returns the weight that links a position of x with one of y in a gap next to it.
 INLINE real weight_of(constant Scale& scale, int in_x, int in_y) {
-  const int distance = clamped(distance_from(scale, in_x, in_y), in_x == 0 ? 0 : -scale.unit,
-                               in_x == scale.size - 1 ? 0 : scale.unit);
-  return real(scale.unit - max(distance, -distance)) * (1 / real(scale.unit));
+  const int distance = distance_from(scale, in_x, in_y);
+  const bool is_past_edge = distance < 0 ? in_x == 0 : in_x == scale.size - 1;
+  const int share = distance < 0 ? scale.unit + distance : scale.unit - distance;
+  return is_past_edge ? 1 : real(share) * (1 / real(scale.unit));
 }
 
 // Returns how far into its gap a position of y lies, from 0 to 1.
@@ -183,7 +184,8 @@ kernel void bilinear_backward(constant BilinearParams& p [[buffer(0)]],
         Channels below = {};
         for (const int end = start_of(p.rows, gap + 1); row < end; ++row) {
           const Channels sum = sum_along_row(p, o, from, line, links, lanes);
-          const real down = gap == p.rows.size ? 0 : weight_of(p.rows, gap, row);
+          // In the first and the last gap, all of the weight goes to the edge.
+          const real down = gap == 0 ? 1 : gap == p.rows.size ? 0 : fraction_of(p.rows, gap, row);
           above = fma_channels(sum, filled(1 - down), above);
           if (down != 0) below = fma_channels(sum, filled(down), below);
           line += large.row_pitch;

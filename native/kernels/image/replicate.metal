@@ -55,20 +55,17 @@ INLINE int original_of(Replication how, constant PaddedAxis& axis, int position)
 // Returns the positions in one tile of y that are copies of a position in x.
 INLINE Range copies_of(Replication how, constant PaddedAxis& axis, int position, int tile) {
   const int size = axis.size * how.factor;
-  Range copies = {position * how.factor, (position + 1) * how.factor};
-  Range own = {-axis.before, axis.padded_size - axis.before};  // of the tile
   if (tile != 0 && how.mode == kEdge) {
-    copies = tile < 0 ? Range{own.first, 0} : Range{size, own.end};
-    if (position != (tile < 0 ? 0 : axis.size - 1)) copies.end = copies.first;
-  } else if (tile != 0) {
-    // With kReflect, neighbouring tiles share an edge. It belongs to the one nearer to tile 0.
-    const int overlap = how.mode == kReflect, length = size - overlap, start = tile * length;
-    if (tile % 2 != 0) copies = Range{size - copies.end, size - copies.first};
-    copies = Range{start + copies.first, start + copies.end};
-    own.first = max(own.first, start + (tile > 0 ? overlap : 0));
-    own.end = min(own.end, start + length + (tile > 0 ? overlap : 0));
+    if (position != (tile < 0 ? 0 : axis.size - 1)) return Range{0, 0};
+    return tile < 0 ? Range{0, axis.before} : Range{axis.before + size, axis.padded_size};
   }
-  return Range{max(copies.first, own.first) + axis.before, min(copies.end, own.end) + axis.before};
+  const int shares_edge = how.mode == kReflect, start = axis.before + tile * (size - shares_edge);
+  const int pixel = tile % 2 == 0 ? position : axis.size - 1 - position;
+  Range copies = {start + pixel * how.factor, start + (pixel + 1) * how.factor};
+  // An edge that two tiles share belongs to the one nearer to tile 0.
+  if (shares_edge && tile > 0 && pixel == 0) ++copies.first;
+  if (shares_edge && tile < 0 && pixel == axis.size - 1) --copies.end;
+  return Range{max(copies.first, 0), min(copies.end, axis.padded_size)};
 }
 
 // Whether a position in x may have a copy in the padding.

@@ -80,6 +80,7 @@ struct Cover {
   uint steps;
   uint slices;         // how many threadgroups have the same channels
   uint channel_parts;  // how many threadgroups lie side by side over the channels
+  uint flat_threads;   // if not 0, threadgroups have this many threads: see share_of
   uint streams;        // whether a CPU's stores should bypass its cache
 };
 
@@ -103,6 +104,13 @@ struct Share {
 INLINE bool has_channels(Share share) { return share.first_channel < share.end_channel; }
 
 INLINE Share share_of(constant Cover& cover, uint3 threadgroup_position, uint thread_index) {
+  // In a *flat* cover the rows of threads run on from one threadgroup into the next. Each SIMD
+  // group then writes whole sectors of memory, even if a pixel ends within one.
+  if (LAYOUT != SOLO && cover.flat_threads != 0) {
+    const uint number = threadgroup_position.x * cover.flat_threads + thread_index;
+    const uint first = number % cover.across * cover.thread_channels;
+    return Share{number / cover.across, 0, first, first + cover.thread_channels};
+  }
   const uint part = threadgroup_position.x % cover.channel_parts;
   const uint first = (part * cover.across + thread_index % cover.across) * cover.thread_channels;
   return Share{threadgroup_position.x / cover.channel_parts, thread_index / cover.across, first,
