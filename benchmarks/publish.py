@@ -72,6 +72,17 @@ SECTIONS = {
         "ConvMixer, RepLKNet, the blur of SSIM, and one image of MobileNetV2. None was used to "
         "tune the GPU's plans. They informed one CPU rule, for how the channels are split.",
     ),
+    "resizing": (
+        "Pooling, upsampling and padding",
+        'The pools have `"SAME"` padding. XLA runs those of flax, `jax.image.resize` and '
+        "`jnp.pad`. The copy counts x, y and their gradients.",
+    ),
+    "resizing-shapes": (
+        "Pooling, upsampling and padding in other models",
+        "In order, these are from YOLOv4, GoogLeNet, a network for raw waveforms, LeNet, "
+        "Inception-v3, pix2pixHD, PSPNet, Stable Diffusion, HRNet, SegFormer (two), CycleGAN and "
+        "MelGAN. They informed the GPU's plans for large windows and for unaligned channels.",
+    ),
     "shapes": ("Nearby shapes", "These are image norms and cross entropies of odd sizes."),
     "row-shapes": ("Layer norm at other widths", "A row too long to stay on chip is read twice."),
     "cliffs": ("Awkward shapes", "These are the kinds of shape that suit kernels worst."),

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from .report import NO_FIGURE, column, mean, table, with_ratios
+from .resizing import PADDING, POOLS, UPSAMPLINGS
 from .results import KERNELS, Results, Row
 from .workloads import ARITHMETIC, DEPTHWISE, OTHER_LOSSES, ROW_NORMS
 
@@ -18,6 +19,8 @@ MODELS = {
     "EfficientNet-B0": "^EfficientNetB0",
     "ConvNeXt-T": "^ConvNeXtT",
     "U-Net": "^UNet",
+    "U-Net with max pooling": "^PoolingUNet",
+    "Style transfer": "^StyleTransfer",
     "Diffusion denoiser": "^Denoiser",
     "GPT-2": "^GPT-2$",
     "GPT-2, padded vocabulary": "^GPT-2, padded",
@@ -29,15 +32,18 @@ _FAMILIES = {
     "cross entropy": ("cross entropy",),
     "head": ("head",),
     "depthwise convolution": (DEPTHWISE,),
+    "pooling": POOLS,
+    "upsampling": UPSAMPLINGS,
+    "padding": (PADDING,),
     "other losses": OTHER_LOSSES,
     "arithmetic": ARITHMETIC,
 }
-_TYPICAL_SUITES = ("layers", "row-norms", "depthwise", "head", "others")
+_TYPICAL_SUITES = ("layers", "row-norms", "depthwise", "resizing", "head", "others")
 # These time what a user gets without naming a backend.
 _DEFAULT_SUITES = (
     *_TYPICAL_SUITES,
     *("steps", "transformers", "shapes", "row-shapes", "depthwise-shapes"),
-    *("cliffs", "sweep", "small"),
+    *("resizing-shapes", "cliffs", "sweep", "small"),
 )
 _CLEARLY_SLOWER = 0.9
 
@@ -104,7 +110,7 @@ def _operations(results: ByMachine) -> str:
 
     def line(name: str, family: str) -> Row:
         pattern = rf"\b({'|'.join(_FAMILIES[family])})\b"
-        suites = _TYPICAL_SUITES, ("sweep", "depthwise-shapes")
+        suites = _TYPICAL_SUITES, ("sweep", "depthwise-shapes", "resizing-shapes")
         typical, other = (_rows(results[name], some, pattern) for some in suites)
         paths = [row["ran"] for row in typical + other]
         return {

@@ -25,6 +25,8 @@ class Rules(NamedTuple):
 
     # The operations, by name, that XLA runs as fast. It can also fuse them with their neighbours.
     left_to_xla: frozenset[str] = frozenset()
+    # The operations on images that XLA runs faster with fewer channels than this.
+    fewest_channels: tuple[tuple[str, int], ...] = ()
     # Each item of a vmap takes a threadgroup, so this many items need this many elements each.
     many_items: int = 0
     item_elements: int = 0
@@ -42,7 +44,8 @@ class Rules(NamedTuple):
     pixels: int = 0  # of an image in an instance or group norm
     logits: int = 0
     head_logits: int = 0
-    keeps_convolutions: bool = False  # whether depthwise convolutions are left as they are
+    resizing_elements: int = 0  # of the larger side of a pool, an upsampling or a padding
+    keeps_image_layers: bool = False  # whether those and depthwise convolutions stay as they are
     prefers_matmuls: bool = False  # whether XLA runs a 1x1 convolution faster as a matmul
     fuses_neighbours: bool = False  # whether XLA fuses elementwise steps into its own norms
     forward_gains: tuple[str, ...] = ()  # the kinds of norm that gain without a backward pass
@@ -61,6 +64,7 @@ _COSTLY_LOSSES = {
 # Timed on x86-64, with AVX2 and with AVX-512.
 CPU_RULES = Rules(
     left_to_xla=_ARITHMETIC | _CHEAP_LOSSES,
+    fewest_channels=(("avg_pool", 4), ("nearest upsample", 16), ("pad", 16)),
     many_items=2**14,
     item_elements=128,
     row_pixels=512,
@@ -71,12 +75,13 @@ CPU_RULES = Rules(
     row_width=16,
     logits=2**22,
     head_logits=2**22,
+    resizing_elements=2**14,
     prefers_matmuls=True,
     forward_gains=("instance", "group"),
 )
 # Timed on an H100. There 1x1 convolutions as matmuls change a step by only -3% to +8%.
 CUDA_RULES = Rules(
-    left_to_xla=_ARITHMETIC | _CHEAP_LOSSES | _COSTLY_LOSSES,
+    left_to_xla=_ARITHMETIC | _CHEAP_LOSSES | _COSTLY_LOSSES | {"nearest upsample"},
     many_items=2**10,
     item_elements=256,
     row_pixels=56,
@@ -89,6 +94,7 @@ CUDA_RULES = Rules(
     pixels=64,
     logits=2**18,
     head_logits=2**22,
+    resizing_elements=2**16,
     fuses_neighbours=True,
 )
 # Metal works on XLA's CPU arrays, so its rival is the CPU, and the CPU's sizes hold. It must also
@@ -96,8 +102,8 @@ CUDA_RULES = Rules(
 METAL_RULES = CPU_RULES._replace(left_to_xla=frozenset(), row_pixels=0, unaligned_row_pixels=0)
 # The rows for jax-mps come from counting MLX's launches. MLX fuses arithmetic but no reduction, so
 # the other kernels save launches at any size. The head is a loop, which only large logits repay.
-# Convolutions are left to the plugin, since no count yet shows that our kernels save launches.
-PLUGIN_RULES = Rules(left_to_xla=_ARITHMETIC, head_logits=2**26, keeps_convolutions=True)
+# Image layers are left to the plugin, since no count yet shows that our kernels save launches.
+PLUGIN_RULES = Rules(left_to_xla=_ARITHMETIC, head_logits=2**26, keeps_image_layers=True)
 # As plain JAX, a channel norm reads its array at least three times less often than flax's does, at
 # the price of about ten more small launches.
 PLUGIN_PLAIN_RULES = PLUGIN_RULES._replace(
@@ -160,6 +166,11 @@ def _metal_is_faster(arrays: ArrayTypes) -> bool:
     return min_bytes is not None and min_bytes <= max(sizes)
 
 
+def _is_left_to_xla(rules: Rules, name: str, channels: int) -> bool:
+    fewest = dict(rules.fewest_channels).get(name, 0)
+    return name in rules.left_to_xla or (is_static([channels]) and channels < fewest)
+
+
 def _kernel_pays(backend: Backend, name: str, arrays: ArrayTypes, batch_rank: int) -> bool:
     rules = rules_for(backend)
     items = [math.prod(array.shape[:batch_rank]) for array in arrays]
@@ -169,7 +180,8 @@ def _kernel_pays(backend: Backend, name: str, arrays: ArrayTypes, batch_rank: in
         and max(items) >= rules.many_items
         and max(elements) < rules.item_elements
     )
-    if name in rules.left_to_xla or has_tiny_items:
+    channels = arrays[0].shape[-1] if arrays[0].shape else 0
+    if _is_left_to_xla(rules, name, channels) or has_tiny_items:
         return False
     return backend is not METAL or _metal_is_faster(arrays)
 
@@ -229,8 +241,21 @@ def why_norm_is_slower(rules: Rules, kind: str, shape: Sequence[int], features: 
 
 def why_depthwise_is_slower(rules: Rules) -> str | None:
     """For `accelerate`. On CPUs and the H100 the kernel gained at every size that was timed."""
-    if rules.keeps_convolutions:
+    if rules.keeps_image_layers:
         return "this device's own convolution is not known to be slower"
+    return None
+
+
+def why_resizing_is_slower(
+    rules: Rules, name: str, elements: int, channels: int, has_gather: bool
+) -> str | None:
+    """For `accelerate`. The gradient of a gather is so slow that even our plain JAX gains."""
+    if rules.keeps_image_layers:
+        return "this device's own operations are not known to be slower"
+    if elements < rules.resizing_elements:
+        return _TOO_SMALL
+    if _is_left_to_xla(rules, name, channels) and not has_gather:
+        return "XLA is as fast" + " on so few channels" * (name not in rules.left_to_xla)
     return None
 
 

@@ -14,6 +14,7 @@ from benchmarks.measure import SUITE_NAMES
 from benchmarks.mobile_models import ConvNeXtT, EfficientNetB0, MobileNetV2
 from benchmarks.processes import in_turns
 from benchmarks.report import suite_table
+from benchmarks.resizing import PADDING, Resizing
 from benchmarks.results import Results
 from benchmarks.steps import Model, what_runs
 from benchmarks.sweep import sweep
@@ -59,6 +60,11 @@ def test_the_transformers_compute_the_same(native_backend, is_llama):
         Workload("group norm", (2, 6, 4, 5), channel_axis=1, groups=3),
         Workload("depthwise", (2, 9, 8, 6), window=5, stride=2),
         Workload("depthwise", (2, 9, 6), window=4),
+        Resizing("max pool", (2, 9, 8, 16), window=3, stride=2),
+        Resizing("average pool", (2, 9, 16), window=3),
+        Resizing("nearest", (2, 3, 4, 16), window=2),
+        Resizing("bilinear", (2, 3, 4, 5), window=4),
+        Resizing(PADDING, (2, 5, 4, 16), window=2),
         Workload("cross entropy", (7, 5), is_mapped=True),
         Workload("multiply", (7, 5), secondary_shape=(1, 5), is_mapped=True),
     ],

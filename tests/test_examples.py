@@ -157,3 +157,26 @@ def test_segmentation_learns_and_saves_a_picture(load, capsys, tmp_path):
     with Image.open(picture) as image:
         bottom_row = np.asarray(image.convert("RGB"))[-image.height // 4 :]
     assert (bottom_row == (0x00, 0x72, 0xB2)).all(-1).any(), "no disc is predicted"
+
+
+def test_style_transfer_learns_and_saves_a_picture(load, capsys, tmp_path):
+    example, picture, style = load("style_transfer"), tmp_path / "new" / "a.png", tmp_path / "b.png"
+    Image.new("RGBA", (30, 20), (200, 30, 30, 255)).save(style)
+    graph = example.main(["--steps=40", "--width=4", f"--style={style}", f"--output={picture}"])
+    output = capsys.readouterr()
+    first, last = losses(output.out)
+    assert last < first / 2 and "40/40" in output.err
+    norms = [source for source in jax.tree.leaves(graph.data_sources, is_norm) if is_norm(source)]
+    assert len(norms) == 5 and all((s.gamma != 1).any() and s.beta.any() for s in norms)
+    with Image.open(picture) as image:
+        red, green, _ = np.asarray(image)[:, -image.height :].mean((0, 1))
+    assert red > 2 * green
+
+    style.write_text("not a picture")
+    with pytest.raises(SystemExit):
+        example.main([f"--style={style}"])
+    assert "cannot identify image file" in capsys.readouterr().err
+
+
+def is_norm(source):
+    return hasattr(source, "gamma")

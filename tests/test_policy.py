@@ -12,18 +12,26 @@ from plans import with_gradient
 import jaxmps
 from jaxmps import _policy
 from jaxmps._ops.catalog import CATALOG
+from jaxmps._ops.resample import Replicate
 
 ROWS = [value for value in vars(_policy).values() if isinstance(value, _policy.Rules)]
 
 
 def test_the_rules_name_only_real_operations():
     named = {name for rules in ROWS for name in rules.left_to_xla}
-    assert named and named <= {entry.name for entry in CATALOG}
+    named |= {name for rules in ROWS for name, _ in rules.fewest_channels}
+    assert named and named <= {entry.name for entry in CATALOG} | {Replicate(()).name}
 
 
 def runs_kernels(function, *shape):
     both = jax.jit(with_gradient(function))
     return bool(kernels_in(both.lower(jax.ShapeDtypeStruct(shape, "float32")).as_text()))
+
+
+def test_a_cpu_pads_few_channels_in_plain_jax():
+    with on("cpu"):
+        found = [runs_kernels(partial(jaxmps.pad, padding=1), 2, 32, 32, n) for n in (3, 32)]
+    assert found == [False, True]
 
 
 def sigmoid_loss_of_each(x, backend=None):

@@ -24,7 +24,7 @@ Indices = tuple[np.ndarray, ...]
 _MOST_STEPS = 48
 
 
-class _Step(NamedTuple):
+class _Selection(NamedTuple):
     source: JaxprValue
     indices: Indices
 
@@ -33,7 +33,7 @@ def _unmoved(value: JaxprValue) -> list[np.ndarray]:
     return [np.arange(size) for size in value.shape]
 
 
-def _gathered(node: JaxprNode) -> _Step | None:
+def _gathered(node: JaxprNode) -> _Selection | None:
     """For a gather of whole slices along one axis, with known indices."""
     (source, starts), numbers = node.inputs, node.params["dimension_numbers"]
     if len(numbers.start_index_map) != 1 or len(starts.shape) != 2:
@@ -48,10 +48,10 @@ def _gathered(node: JaxprNode) -> _Step | None:
         return None
     indices = _unmoved(source)
     indices[axis] = found[:, 0]
-    return _Step(source, tuple(indices))
+    return _Selection(source, tuple(indices))
 
 
-def _repeated(value: JaxprValue) -> _Step | None:
+def _repeated(value: JaxprValue) -> _Selection | None:
     """For views that repeat each element along some axes, and move nothing."""
     views = chain(Access.whole(value), exact=True)[1:]
     views = tuple(itertools.takewhile(lambda view: view.value.dtype == value.dtype, views))
@@ -66,10 +66,10 @@ def _repeated(value: JaxprValue) -> _Step | None:
         if size % (count := own[0].size if own else 1):
             return None
         indices.append(np.arange(count).repeat(size // count))
-    return _Step(source.value, tuple(indices))
+    return _Selection(source.value, tuple(indices))
 
 
-def _step_to(value: JaxprValue) -> _Step | None:
+def _selection_of(value: JaxprValue) -> _Selection | None:
     """How a value copies the elements of one other value."""
     if (node := value.producer) is None:
         return None
@@ -78,10 +78,12 @@ def _step_to(value: JaxprValue) -> _Step | None:
     if node.op == "slice":
         strides = node.params["strides"] or [1] * len(value.shape)
         ranges = map(np.arange, node.params["start_indices"], node.params["limit_indices"], strides)
-        return _Step(node.inputs[0], tuple(ranges))
+        return _Selection(node.inputs[0], tuple(ranges))
     if node.op == "rev":
         axes, flipped = enumerate(_unmoved(value)), node.params["dimensions"]
-        return _Step(node.inputs[0], tuple(own[::-1] if i in flipped else own for i, own in axes))
+        return _Selection(
+            node.inputs[0], tuple(own[::-1] if i in flipped else own for i, own in axes)
+        )
     return _repeated(value)
 
 
@@ -96,7 +98,7 @@ def _indices_in(source: JaxprValue, result: JaxprValue, depth: int) -> Indices |
             found = [of(part, depth - 1) for part in node.inputs if part.size]
             parts = [part for part in found if part is not None]
             return _joined(parts, node.params["dimension"]) if len(parts) == len(found) else None
-        if (step := _step_to(value)) is None or (before := of(step.source, depth - 1)) is None:
+        if (step := _selection_of(value)) is None or (before := of(step.source, depth - 1)) is None:
             return None
         return tuple(map(np.take, before, step.indices))
 
@@ -138,7 +140,7 @@ def copies_in(result: JaxprValue) -> Iterator[Copy]:
     while len(sources) < _MOST_STEPS:
         if node := value.made_by("concatenate"):
             value = max(node.inputs, key=lambda part: part.size)
-        elif step := _step_to(value):
+        elif step := _selection_of(value):
             value = step.source
         else:
             break

@@ -7,15 +7,18 @@ surroundings count as much as its size.
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 from .. import _policy
+from .._ops.pooling import AveragePool
+from .._ops.resample import Replicate
 from .._policy import Rules
 from .convolutions import DepthwiseSite
 from .cross_entropy import LossSite
 from .graph import JaxprNode, JaxprValue, reachable
 from .head import HeadSite
 from .norm_site import NormSite
+from .resizing import ResizingSite
 from .sites import Site
 from .terms import ELEMENTWISE
 from .views import is_float, is_view, source
@@ -23,26 +26,35 @@ from .views import is_float, is_view, source
 _MATMULS = ("conv_general_dilated", "dot_general")
 # How many operations to search, in each direction, for a neighbouring matmul or convolution.
 _SEARCH_LIMIT = 32
+_TRANSPOSED = "its input would have to be transposed"
+_FUSED_BEFORE = "XLA fuses it with the step before"
 
 
 def _first_matmul(nodes: Iterable[JaxprNode]) -> str | None:
     return next((n.op for n in itertools.islice(nodes, _SEARCH_LIMIT) if n.op in _MATMULS), None)
 
 
-def _matmuls_around(norm: NormSite) -> set[str | None]:
-    """Returns the primitives of the nearest matmul or convolution before and after the norm."""
+def _matmuls_around(x: JaxprValue, result: JaxprValue, least: int) -> set[str | None]:
+    """Returns the primitives of the nearest matmul or convolution before and after a site.
+
+    The search back from x passes only through arrays of about `least` elements or more.
+    """
 
     def producers(values: Iterable[JaxprValue]) -> list[JaxprNode]:
-        return [v.producer for v in values if v.producer and v.size * 2 >= norm.result.size]
+        return [v.producer for v in values if v.producer and v.size * 2 >= least]
 
-    before = reachable(producers([norm.arrays["x"][-1].value]), lambda node: producers(node.inputs))
-    after = reachable(norm.result.users, lambda node: node.users)
+    before = reachable(producers([x]), lambda node: producers(node.inputs))
+    after = reachable(result.users, lambda node: node.users)
     return {_first_matmul(before), _first_matmul(after)} - {None}
+
+
+def _matmuls_around_norm(norm: NormSite) -> set[str | None]:
+    return _matmuls_around(norm.arrays["x"][-1].value, norm.result, norm.result.size)
 
 
 def with_best_layout(norm: NormSite) -> NormSite:
     """XLA runs convolutions channels-last, so next to one, a transpose to that layout is free."""
-    if norm.is_own or "conv_general_dilated" not in _matmuls_around(norm):
+    if norm.is_own or "conv_general_dilated" not in _matmuls_around_norm(norm):
         return norm
     moved = dataclasses.replace(norm, channels_last=True)
     return norm if moved.obstacle() else moved
@@ -80,13 +92,32 @@ def _why_norm_is_slower(norm: NormSite, rules: Rules) -> str | None:
     features = math.prod(x.shape[axis] for axis in form.feature_axes)
     if reason := _policy.why_norm_is_slower(rules, form.kind, x.shape, features):
         return reason
-    if x.transposes and not _matmuls_around(norm):
-        return "its input would have to be transposed"
+    if x.transposes and not _matmuls_around_norm(norm):
+        return _TRANSPOSED
     if rules.fuses_neighbours and _fuses_with_producer(norm):
-        return "XLA fuses it with the step before"
+        return _FUSED_BEFORE
     if rules.fuses_neighbours and form.kind != "row" and _fuses_with_users(norm):
         return "XLA fuses it with the step after"
     return None
+
+
+def _why_resizing_is_slower(
+    site: ResizingSite, rules: Rules, replaced: Set[JaxprNode]
+) -> str | None:
+    operation, x = site.operation, site.x
+    sizes = max(x.size, site.result.size), x.shape[site.layout.channel_axis]
+    if reason := _policy.why_resizing_is_slower(rules, operation.name, *sizes, site.has_gather):
+        return reason
+    # XLA is within a few times of the memory floor on these, so one more pass undoes the gain.
+    is_cheap_pool = isinstance(operation, AveragePool) and not operation.overlaps
+    if not is_cheap_pool and (site.has_gather or not isinstance(operation, Replicate)):
+        return None
+    neighbours = _matmuls_around(x, site.result, x.size)
+    if site.layout.is_channels_first and "conv_general_dilated" not in neighbours:
+        return _TRANSPOSED
+    before = source(x)
+    is_fused = before.op in ELEMENTWISE - {"add", "sub"} and before.producer not in replaced
+    return _FUSED_BEFORE if rules.fuses_neighbours and is_cheap_pool and is_fused else None
 
 
 def _has_other_gradient(loss: LossSite) -> bool:
@@ -117,13 +148,18 @@ def needs_gradient(site: Site, rules: Rules) -> bool:
     return site.form.kind not in rules.forward_gains
 
 
-def why_slower(site: Site, rules: Rules) -> str | None:
-    """Returns the reason why the replacement would be slower, or None if it is faster."""
+def why_slower(site: Site, rules: Rules, replaced: Set[JaxprNode]) -> str | None:
+    """Returns the reason why the replacement would be slower, or None if it is faster.
+
+    `replaced` has the nodes that other kernels take over, which XLA can no longer fuse.
+    """
     match site:
         case NormSite(is_own=False):
             return _why_norm_is_slower(site, rules)
         case DepthwiseSite():
             return _policy.why_depthwise_is_slower(rules)
+        case ResizingSite():
+            return _why_resizing_is_slower(site, rules, replaced)
         case LossSite():
             return _why_loss_is_slower(site, rules)
         case HeadSite():

@@ -28,14 +28,14 @@ _RESIZE, _PAD = "_resize", "_pad"
 _REARRANGEMENTS = ("reshape", "squeeze", "transpose")
 
 
-class Layout(NamedTuple):
+class ImageAxes(NamedTuple):
     """Which axes of an array are its pixels and its channels. All others are the batch."""
 
     pixel_axes: tuple[int, ...]  # one or two
     channel_axis: int
 
     @classmethod
-    def of(cls, changes: Sequence[bool]) -> "Layout | None":
+    def of(cls, changes: Sequence[bool]) -> "ImageAxes | None":
         """`changes` says of each axis whether an operation acts along it."""
         first, end = changes.index(True), len(changes) - (not changes[-1])
         channel_axis = first - 1 if changes[-1] else end
@@ -64,7 +64,7 @@ class ResizingSite(Site):
     kind: str  # for `explain`
     operation: Resizing
     x: JaxprValue
-    layout: Layout
+    layout: ImageAxes
     views: tuple[JaxprNode, ...] = ()  # that come after the operation
     order: tuple[int, ...] | None = None  # of x's axes in the result, if they are transposed
 
@@ -77,7 +77,11 @@ class ResizingSite(Site):
         operation = self.operation
         if isinstance(operation, Replicate) and operation.upsamples and operation.pads:
             return "jaxmps.upsample + padding"
-        return "jaxmps." + operation.name.removeprefix("bilinear ")
+        return "jaxmps." + operation.name.split()[-1]
+
+    @property
+    def has_gather(self) -> bool:
+        return any(node.op == "gather" for node in self.nodes)
 
     def inputs(self) -> list[JaxprValue]:
         return [self.x]
@@ -138,7 +142,7 @@ def _counts_inside(divide: JaxprNode) -> bool:
     return bool(window and axes and axes == _counted_axes(sums) and window.inputs[0].constant == 1)
 
 
-def _why_not_a_pool(window: JaxprNode, layout: Layout | None) -> str | None:
+def _why_not_a_pool(window: JaxprNode, layout: ImageAxes | None) -> str | None:
     slides = tuple(_slides(window))
     if max(*window.params["base_dilation"], *window.params["window_dilation"]) > 1:
         return "it is dilated"
@@ -153,7 +157,7 @@ def _pool_at(window: JaxprNode) -> ResizingSite | NearMiss | None:
     (x,), (result,), slides = window.inputs, window.outputs, _slides(window)
     if not any(changes := [slide != Slide() for slide in slides]):
         return None
-    layout, is_maximum = Layout.of(changes), window.op == "reduce_window_max"
+    layout, is_maximum = ImageAxes.of(changes), window.op == "reduce_window_max"
     views, counts_padding = [], True
     if not is_maximum:
         while (user := result.sole_user) and (user.op in _REARRANGEMENTS or is_cast(user)):
@@ -252,7 +256,7 @@ def _bilinear_at(first: JaxprNode) -> ResizingSite | None:
         if (user := node.outputs[0].sole_user) is None:
             break
         node = user
-    if (layout := Layout.of([factor > 1 for factor in factors])) is None:
+    if (layout := ImageAxes.of([factor > 1 for factor in factors])) is None:
         return None
     return ResizingSite(
         origin=first,
@@ -267,7 +271,7 @@ def _bilinear_at(first: JaxprNode) -> ResizingSite | None:
 
 
 def _site_of(copy: Copy, result: JaxprValue) -> ResizingSite | None:
-    if (layout := Layout.of([axis != Replication() for axis in copy.axes])) is None:
+    if (layout := ImageAxes.of([axis != Replication() for axis in copy.axes])) is None:
         return None
     operation = Replicate(layout.of_pixels(copy.axes, Replication()), copy.mode)
     nodes = _nodes_from(copy.source, result)

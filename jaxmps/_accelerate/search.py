@@ -89,7 +89,8 @@ class Search:
             return self._veto
         if not self._replaced.isdisjoint(site.nodes):
             return "it overlaps another replacement"
-        return site.obstacle() or site.why_gathered() or costs.why_slower(site, self._rules)
+        obstacle = site.obstacle() or site.why_gathered()
+        return obstacle or costs.why_slower(site, self._rules, self._replaced)
 
     def _decide(self, site: Site, reason: str | None, remark: str = "") -> None:
         """Replaces the site, unless there is a `reason` not to, and records the outcome."""

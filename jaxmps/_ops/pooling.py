@@ -34,6 +34,10 @@ _Candidate: TypeAlias = tuple[jax.Array, jax.Array, jax.Array]
 class Pool(Resizing):
     slides: tuple[Slide, ...]
 
+    @property
+    def overlaps(self) -> bool:
+        return any(slide.window > slide.stride for slide in self.slides)
+
     def output_pixels(self, rows: int, columns: int) -> Shape:
         return tuple(map(Slide.output_size, self.slides, (rows, columns)))
 

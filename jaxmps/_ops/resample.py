@@ -20,6 +20,7 @@ from .images import ImageArguments, Sizes
 
 PAD_MODES = ("reflect", "symmetric", "edge")
 _MOST_TAPS = int(header_constant("MOST_BILINEAR_TAPS"))
+_ROWS_AHEAD = 3
 
 
 class _Strips(NamedTuple):
@@ -85,7 +86,7 @@ class Replicate(Resizing):
 
     @property
     def name(self) -> str:
-        return "pad" if self.pads else "upsample"
+        return "pad" if self.pads else "nearest upsample"
 
     def output_pixels(self, rows: int, columns: int) -> Shape:
         return tuple(map(Replication.output_size, self.axes, (rows, columns)))
@@ -171,7 +172,7 @@ class Bilinear(Resizing):
         rows, columns = self._scales(shape)
         # A column of dx has a gap on either side.
         taps = min(ceil_div(2 * columns.unit, columns.step), columns.upsampled_size)
-        options = dict(taps=taps if taps <= _MOST_TAPS else 0)
+        options = dict(taps=taps if taps <= _MOST_TAPS else 0, rows_ahead=_ROWS_AHEAD)
         params = dict(rows=rows._asdict(), columns=columns._asdict())
         # The strips of the forward pass run along the gaps between the rows.
         pixels = (rows.size + 1, columns.upsampled_size) if "x" in call.given else shape[1:3]

@@ -84,12 +84,18 @@ def _depthwise_conv(
     return y + jnp.expand_dims(bias, (0, 1, 2))
 
 
+def _max_pool(x: jax.Array, window_shape: int, strides: int, padding: str) -> jax.Array:
+    window, steps = ((1, size, size, 1) for size in (window_shape, strides))
+    return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, window, steps, padding)
+
+
 # The keys name entries of the catalogue, and each formula takes its entry's arguments.
 USUAL: dict[str, UsualFormula] = {
     **dict.fromkeys(["batch_norm", "batch_norm_inference"], functools.partial(_norm, (0, 1, 2))),
     **dict.fromkeys(["instance_norm", "group_norm"], functools.partial(_norm, None)),
     **dict.fromkeys(["layer_norm", "rms_norm"], functools.partial(_norm, (-1,))),
     "depthwise_conv": _depthwise_conv,
+    "max_pool": _max_pool,
     "cross_entropy": _cross_entropy,
     "softmax_cross_entropy": _dense_cross_entropy,
 }

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -11,6 +12,7 @@ from jax import lax
 
 from benchmarks.mobile_models import ConvNeXtT, EfficientNetB0
 from benchmarks.models import ResNet50, UNet
+from benchmarks.resizing_models import PoolingUNet, StyleTransfer
 from benchmarks.transformers import Transformer
 from jaxmps._policy import CPU_RULES, CUDA_RULES
 
@@ -40,6 +42,15 @@ def after_a_convolution(x):
     return over(0, 2, 3)(lax.conv(x, jnp.ones((64, 64, 3, 3)), (1, 1), "SAME"))
 
 
+def pooled(pool):
+    return lambda x: pool(x, (2, 2), (2, 2))
+
+
+def padded(*axes):
+    return lambda x: jnp.pad(x, [(int(axis in axes),) * 2 for axis in range(4)], "reflect")
+
+
+IMAGES = (8, 64, 64, 64)
 # One case for each reason: a function and its input's shape, then the outcome on a GPU and a CPU.
 CASES = {
     "rows": (over(1), (8192, 768), "layer_norm", "layer_norm"),
@@ -68,6 +79,37 @@ CASES = {
         "not replaced: XLA fuses it with the step after",
         "batch_norm",
     ),
+    "a max pool": (pooled(nn.max_pool), IMAGES, "max_pool", "max_pool"),
+    "a small pool": (pooled(nn.max_pool), (2, 8, 8, 8), SMALL, SMALL),
+    "a step before a pool": (
+        lambda x: pooled(nn.avg_pool)(nn.relu(x)),
+        IMAGES,
+        "not replaced: XLA fuses it with the step before",
+        "avg_pool",
+    ),
+    "a repeat": (
+        lambda x: x.repeat(2, 1).repeat(2, 2),
+        IMAGES,
+        "not replaced: XLA is as fast",
+        "upsample",
+    ),
+    "a gather": (
+        lambda x: jax.image.resize(x, (8, 128, 128, 3), "nearest"),
+        (8, 64, 64, 3),
+        *["upsample"] * 2,
+    ),
+    "few channels": (
+        padded(1, 2),
+        (8, 64, 64, 3),
+        "pad",
+        "not replaced: XLA is as fast on so few channels",
+    ),
+    "planes": (padded(2, 3), IMAGES, *["not replaced: its input would have to be transposed"] * 2),
+    "planes for a convolution": (
+        lambda x: lax.conv(padded(2, 3)(x), jnp.ones((64, 64, 3, 3)), (1, 1), "VALID"),
+        IMAGES,
+        *["pad"] * 2,
+    ),
     "logits": (loss, (2**16, 1000), "cross_entropy", "cross_entropy"),
     "a head": (head(32000), (4096, 64), *["linear_cross_entropy"] * 2),
     "a classifier": (head(1000), (8192, 64), FEW_CLASSES, FEW_CLASSES),
@@ -89,7 +131,12 @@ def test_the_choice_follows_the_device(name):
         (
             ResNet50,
             (128, 224, 224, 3),
-            {"batch_norm + relu": 33, "batch_norm + residual + relu": 16, "batch_norm": 4},
+            {
+                "batch_norm + relu": 33,
+                "batch_norm + residual + relu": 16,
+                "batch_norm": 4,
+                "max_pool": 1,
+            },
         ),
         (
             EfficientNetB0,
@@ -106,7 +153,22 @@ def test_the_choice_follows_the_device(name):
             (128, 224, 224, 3),
             {"depthwise_conv + bias": 18, "layer_norm": 19, "add_layer_norm": 3, SMALL: 1},
         ),
-        (UNet, (16, 256, 256, 3), {"group_norm + silu": 14}),
+        (
+            UNet,
+            (16, 256, 256, 3),
+            {"group_norm + silu": 14, "avg_pool": 3, "not replaced: XLA is as fast": 3},
+        ),
+        (PoolingUNet, (32, 256, 256, 3), {"batch_norm + relu": 14, "max_pool": 3, "upsample": 3}),
+        (
+            StyleTransfer,
+            (32, 256, 256, 3),
+            {
+                "instance_norm + relu": 10,
+                "instance_norm + residual": 5,
+                "pad": 14,
+                "upsample + padding": 2,
+            },
+        ),
     ],
 )
 def test_the_benchmarks_networks_on_a_gpu(network, shape, expected):

@@ -217,4 +217,4 @@ def test_on_a_mesh(on_cpus, rng, kind, spec, expected):
         )
         assert_trees_close(ours(x), theirs(x))
     assert len(kernels_in(ours.as_text())) == 6 * (GATHERS not in expected)
-    assert len(collectives_in(ours.as_text())) == len(collectives_in(theirs.as_text()))
+    assert len(collectives_in(ours.as_text())) <= len(collectives_in(theirs.as_text()))

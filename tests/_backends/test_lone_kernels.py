@@ -39,5 +39,8 @@ def test_they_reach_every_kernel_in_every_layout():
         assert_regime(launches, words)
     for words in ("holds_window several_steps", "-holds_window", "pairs", "-pairs window_stride"):
         assert_regime(launches, f"depthwise_backward {words}")
+    for kernel in ("pool", "bilinear", "replicate"):
+        for words in ("flat pairs", "flat -pairs", "-flat"):
+            assert_regime(launches, f"{kernel}_backward {words}")
     with on("simulator") as name:
         lone_kernels.launch_all(planned[::8], BACKENDS[name])

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import AxisType
 from meshes import KINDS, collectives_in, make_mesh, put_by_size
-from subjects import DISTINCT, subjects_of_shape
+from subjects import DISTINCT, IMAGE_LAYERS, subjects_of_shape
 
 pytestmark = pytest.mark.slow
 
@@ -25,7 +25,7 @@ NAMES = [*DISTINCT, "rms_norm", "cross_entropy", "cosine_distance"]
 
 def auto_axes_kept(name):
     """The table in docs/sharding.md."""
-    if name == "depthwise_conv":
+    if name in IMAGE_LAYERS:
         return {BATCH, CHANNELS}
     if name in [*ROW_NORMS, "cosine_distance"]:
         return {BATCH, LENGTH}
@@ -34,8 +34,8 @@ def auto_axes_kept(name):
 
 
 def runs_as_plain_jax(name, mesh, names):
-    """On an explicit mesh: a row, a cosine's vector, a group or a convolution's image is cut."""
-    if name == "depthwise_conv":
+    """On an explicit mesh: a row, a cosine's vector, a group or an image is cut."""
+    if name in IMAGE_LAYERS:
         return LENGTH in names
     shards = np.prod([mesh.shape[axis] for axis in names.get(CHANNELS, ())])
     return shards > {"group_norm": 2, "cosine_distance": 1, **dict.fromkeys(ROW_NORMS, 1)}.get(
@@ -98,5 +98,6 @@ def test_length_and_channels(name, kind):
 
 @pytest.mark.parametrize("splits", [(BATCH, CHANNELS), (CHANNELS, CHANNELS), (BATCH, None)])
 @pytest.mark.parametrize("kind", KINDS, ids=str)
-def test_a_convolutions_batch_and_channels(splits, kind):
-    check("depthwise_conv", kind, dict(a=4, b=2), splits)
+@pytest.mark.parametrize("name", ["depthwise_conv", "max_pool"])
+def test_an_image_layers_batch_and_channels(name, splits, kind):
+    check(name, kind, dict(a=4, b=2), splits)

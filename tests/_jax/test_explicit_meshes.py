@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from meshes import collectives_in, make_mesh, put, put_by_size
-from subjects import DISTINCT, assert_trees_close, subjects_of_shape
+from subjects import DISTINCT, IMAGE_LAYERS, assert_trees_close, subjects_of_shape
 
 import jaxmps
 
@@ -61,10 +61,7 @@ def specs_by_size(tree, size):
 @pytest.mark.parametrize(
     ("name", "other", "check_vma", "mesh"),
     [
-        *(
-            (name, CHANNELS if name == "depthwise_conv" else LENGTH, True, MESH)
-            for name in DISTINCT
-        ),
+        *((name, CHANNELS if name in IMAGE_LAYERS else LENGTH, True, MESH) for name in DISTINCT),
         ("batch_norm", CHANNELS, False, MESH),
         ("head", CHANNELS, False, MESH),
         ("class_indices", CHANNELS, True, MESH),

@@ -44,7 +44,7 @@ def test_every_file_that_defines_an_operation_is_reached():
         text = str(jax.make_jaxpr(entry)(**types, **entry.indices(SIZES[1])))
         reached |= {cls for cls in subclasses_of(Operation) if f"={cls.__name__}(" in text}
     # A file may also have operations for the steps or the variants of a listed one.
-    helpers = {"jaxmps._ops.norm.moments"}
+    helpers = {"jaxmps._ops.norm.moments", "jaxmps._ops.image_operation"}
     defined = {cls.__module__ for cls in subclasses_of(Operation)}
     assert {cls.__module__ for cls in reached} == defined - helpers
 

@@ -15,6 +15,7 @@ from subjects import BATCH, SUBJECTS
 
 import jaxmps
 from jaxmps._msl.installed import SOURCES
+from jaxmps._ops.catalog import CATALOG
 from jaxmps._runtime import encoding
 
 CHECKS = [export.DisabledSafetyCheck.custom_call(f"jaxmps_{name}") for name in jaxmps.backends()]
@@ -71,6 +72,7 @@ def test_loading_in_a_new_process(tmp_path, rng):
         call("reference")
         assert "jaxmps" not in sys.modules
         import jaxmps
+from jaxmps._ops.catalog import CATALOG
         call("cpu")
     """
     run_python(code, tmp_path, JAX_PLATFORMS="cpu")
@@ -136,5 +138,25 @@ def test_a_strided_convolution_with_symbolic_sizes(rng, name, shape):
         y, pullback = jax.vjp(exported.call, x)
         (dx,) = pullback(y)
     expected, gradients = oracle.depthwise_conv(*wide([x, weights, bias]), strides=2)
+    assert_close(y, expected)
+    assert_close(dx, gradients(expected)["x"])
+
+
+@pytest.mark.parametrize(
+    ("backend_name", "shape"), [("cpu", "b, 9, 8, 4"), ("reference", "b, h + 4, w + 4, 4")]
+)
+@pytest.mark.parametrize("name", ["max_pool", "avg_pool", "upsample", "pad"])
+def test_image_layers_with_symbolic_sizes(rng, backend_name, shape, name):
+    (entry,), x = (entry for entry in CATALOG if entry.name == name), normal(rng, (3, 9, 8, 4))
+
+    @jax.jit
+    def both(x):
+        y, pullback = jax.vjp(lambda x: entry(backend_name, x=x), x)
+        return y, *pullback(y)
+
+    with on("cpu"):
+        images = jax.ShapeDtypeStruct(export.symbolic_shape(shape), x.dtype)
+        y, dx = export.export(both, platforms=["cpu"], disabled_checks=CHECKS)(images).call(x)
+    expected, gradients = getattr(oracle, name)(wide(x), **entry.options)
     assert_close(y, expected)
     assert_close(dx, gradients(expected)["x"])

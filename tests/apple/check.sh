@@ -66,7 +66,7 @@ wait $arm64 || status=$?
 cat "$tools/arm64.log"
 
 if [[ $mode == --full ]]; then
-  operations=(tests/_ops/test_{norms,row_norms,losses,cross_entropy,head,arithmetic,depthwise}.py)
+  operations=(tests/_ops/test_{norms,row_norms,losses,cross_entropy,head,arithmetic,depthwise,resizing}.py)
   for path in wrapped copied; do
     JAXMPS_TEST_MOCK_METAL=$path JAXMPS_TEST_BACKENDS=metal "${pytest[@]}" "${operations[@]}" ||
       status=$?

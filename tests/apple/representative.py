@@ -10,6 +10,7 @@ from cases import (
     check_head,
     check_loss,
     check_norm,
+    check_resizing,
     check_row_norm,
 )
 from plans import launches_of, with_gradient
@@ -39,6 +40,10 @@ CASES = [
     partial(check_head, shape=(3, 8), classes=1001, z_loss=0.1, soft_cap=3.0),
     partial(check_depthwise, shape=(2, 9, 12, 6), window=(3, 3), dtype="bfloat16", strides=2),
     partial(check_depthwise, shape=(2, 8, 15, 5), window=(7, 7)),
+    partial(check_resizing, name="max_pool", shape=(2, 9, 8, 8), window_shape=3, strides=2),
+    partial(check_resizing, name="avg_pool", shape=(2, 9, 8, 3), window_shape=2, padding="SAME"),
+    partial(check_resizing, name="upsample", shape=(2, 5, 4, 6), factors=2, method="bilinear"),
+    partial(check_resizing, name="pad", shape=(2, 5, 4, 8), dtype="bfloat16", padding=2),
     partial(check_depthwise, shape=(1, 9, 12, 8), window=(9, 7), dtype="float16", dilation=(2, 1)),
     partial(check_arithmetic, name="divide", shapes=((6, 1, 300), (7, 1)), maximum=2.0),
 ]  # fmt: skip

@@ -83,11 +83,16 @@ def test_pooling(page, rng):
     found = jax.jit(
         lambda x: [
             page.max_pool(x, *options),
+            page.max_pool(x, *options, clamp=False),
             page.average_pool(x, *options),
             page.average_pool(x, *options, clamp=False),
         ]
     )(x)
-    functions = np.max, np.mean, lambda pixels, axis: np.sum(pixels, axis) / 6
+
+    def with_zeros(pixels, axis):
+        return np.max(pixels + [0 * pixels[0]] * (6 - len(pixels)), axis)
+
+    functions = np.max, with_zeros, np.mean, lambda pixels, axis: np.sum(pixels, axis) / 6
     for y, function in zip(found, functions, strict=True):
         assert_close(y, by_windows(x, "SAME_LOWER", lambda p, f=function: f(list(p.values()), 0)))
 

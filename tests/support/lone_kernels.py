@@ -28,6 +28,13 @@ ROWS = [(40, 96), (9, 1001), (2, 20000), (2, 20001)]
 # A shape, a window and strides.
 WINDOWS = [((2, 9, 11, 6), 3, 1), ((64, 29, 27, 66), 3, 1), ((64, 28, 28, 96), 7, 1)]
 WINDOWS += [((128, 29, 27, 131), 5, 2), ((32, 22, 21, 70), 9, 1), ((2, 15, 23, 5), 2, 5)]
+RESIZED = [(2, 9, 11, 24), (2, 7, 10, 6), (3, 7, 5, 21), (64, 29, 27, 48)]
+RESIZINGS = [
+    (jaxmps.max_pool, dict(window_shape=3, strides=2, padding="SAME")),
+    (jaxmps.max_pool, dict(window_shape=17, padding="SAME")),
+    (jaxmps.upsample, dict(factors=3, method="bilinear", align_corners=True)),
+    (jaxmps.pad, dict(padding=[(2, 1), (0, 12)])),
+]
 
 
 def _block(x, axis, backend):
@@ -66,6 +73,8 @@ def cases():
     for shape, window, strides in WINDOWS:
         shapes = [shape, (window, window, 1, shape[-1]), shape[-1:]]
         yield Case("", partial(jaxmps.depthwise_conv, strides=strides), shapes, "bfloat16")
+    for shape, (function, options) in itertools.product(RESIZED, RESIZINGS):
+        yield Case("", partial(function, **options), [shape], "bfloat16")
     yield Case("", _head, [(8, 16), (16, 6)])
 
 

@@ -101,6 +101,7 @@ def regimes(launch):
             "several_steps": cover["steps"] > 1,
             "channel_parts": cover["channel_parts"] > 1,
             "streams": cover["streams"],
+            "real_winners": options.get("winners") == "real_winners",
             "flat": cover["flat_threads"],
         }
         return found | {name for name, holds in facts.items() if holds}

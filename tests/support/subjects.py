@@ -103,6 +103,7 @@ ORACLES = {
     **dict.fromkeys(["layer_norm", "add_layer_norm"], _row_norm_oracle(centred=True)),
     **dict.fromkeys(["rms_norm", "add_rms_norm"], _row_norm_oracle(centred=False)),
     "depthwise_conv": oracle.depthwise_conv,
+    **{name: getattr(oracle, name) for name in ("max_pool", "avg_pool", "upsample", "pad")},
     "cross_entropy": _without_second(oracle.cross_entropy),
     "linear_cross_entropy": _without_second(oracle.linear_cross_entropy),
     **dict.fromkeys(KINDS, oracle.loss),
@@ -255,6 +256,8 @@ def subjects_of_shape(batch, length, channels):
 
 
 SUBJECTS = subjects_of_shape(BATCH, 5, 8)
+# Their kernels need whole images.
+IMAGE_LAYERS = ("depthwise_conv", "max_pool", "avg_pool", "upsample", "pad")
 
 # These differ from another subject only in a formula or an option, so the slower tests skip them.
 _SIMILAR = {
