@@ -114,8 +114,8 @@ def native_backend(request, monkeypatch):
 def all_kernels(monkeypatch):
     """Leaves no operation to XLA for being cheap, so that every call runs its kernel."""
     for name in "CPU_RULES", "CUDA_RULES", "PLUGIN_RULES":
-        rules = getattr(jaxmps._policy, name)
-        monkeypatch.setattr(jaxmps._policy, name, rules._replace(left_to_xla=frozenset()))
+        rules = getattr(jaxmps._policy, name)._replace(left_to_xla=frozenset(), fewest_channels=())
+        monkeypatch.setattr(jaxmps._policy, name, rules)
 
 
 @pytest.fixture

@@ -76,9 +76,14 @@ def shards_along(array: Typed, axis: int) -> int:
 
 
 def _fitted(mesh: AbstractMesh, spec: Spec, shape: Sequence[int]) -> Spec:
-    """Cuts or pads the spec to the rank of `shape`, and leaves broadcast axes unsplit."""
+    """Cuts or pads the spec to the rank of `shape`.
+
+    It leaves an axis unsplit if the shards do not divide it, as after a broadcast or a pool.
+    """
     pairs = zip(shape, spec + ((),) * len(shape), strict=False)
-    return tuple(() if n == 1 and shard_count(mesh, names) != 1 else names for n, names in pairs)
+    return tuple(
+        () if isinstance(n, int) and n % shard_count(mesh, names) else names for n, names in pairs
+    )
 
 
 def named_sharding(mesh: AbstractMesh, spec: Spec, shape: Sequence[int]) -> NamedSharding:

@@ -128,9 +128,10 @@ class Scale(NamedTuple):
 
     def interpolate(self, x: jax.Array, axis: int) -> jax.Array:
         """Upsamples one axis in plain JAX."""
+        if (factor := self.upsampled_size // self.size) == 1:
+            return x
         # Each pixel of x has `factor` pixels of y, its phases. They lie within one pixel of it, so
         # each is a blend of it and one neighbour. These distances are exact in 32 bits.
-        factor = self.upsampled_size // self.size
         pixels, phases = (jnp.arange(n, dtype=np.int32) for n in (self.size, factor))
         drift = pixels[:, None] * (factor * self.step - self.unit)
         distances = (drift + phases[None] * self.step + self.offset).astype(x.dtype) / self.unit

@@ -6,8 +6,9 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import numpy as np
+import oracle
 import pytest
-from harness import custom_calls_in, normal, on, wide
+from harness import assert_close, custom_calls_in, normal, on, wide
 from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
@@ -48,9 +49,10 @@ def run_in_shard_map(function, *arguments):
     compiled = jax.jit(function).lower(*arguments).compile()
     assert custom_calls_in(compiled.as_text())
     large = {(c.kind, c.size) for c in collectives_in(compiled.as_text()) if c.size >= 2 * SHARD}
-    # The images of a convolution have one more axis than the other arrays.
-    half = max(2 * SHARD, *(np.size(x) // 2 for x in jax.tree.leaves(arguments)))
-    assert large <= ({("all-gather", half)} if jax.__version_info__ < (0, 11) else set())
+    # Images have one more axis than the other arrays, and a layer may change their size.
+    halves = {max(2 * SHARD, np.size(x) // 2) for x in jax.tree.leaves(arguments)}
+    allowed = {("all-gather", half) for half in halves if jax.__version_info__ < (0, 11)}
+    assert large <= allowed
     return compiled(*arguments)
 
 
@@ -243,3 +245,26 @@ def test_equinox_under_vmap(rng):
 
     sharded = put(x, MESH, "a", "b"), put_by_size(state, MESH, {})
     assert_as_on_one_device(gradients, [x, state], sharded)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("max_pool", dict(window_shape=2)),
+        ("pad", dict(padding=[(1, 0), (0, 0)])),
+        ("depthwise_conv", dict(weights=np.ones((2, 2, 1, 4), "float32"), padding="VALID")),
+    ],
+)
+def test_rows_that_the_mesh_no_longer_divides_become_whole(rng, name, options):
+    x = normal(rng, (2, 8, 3, 4))
+
+    def both(x):
+        y, pullback = jax.vjp(lambda x: getattr(jaxmps, name)(x, **options), x)
+        return y, *pullback(y)
+
+    y, dx = jax.jit(both)(put(x, MESH, "a", "b"))
+    assert y.sharding.spec == P("a", None, None, None)
+    assert dx.sharding.spec == P("a", "b", None, None)
+    expected, gradients = getattr(oracle, name)(wide(x), **options)
+    assert_close(y, expected)
+    assert_close(dx, gradients(expected)["x"])

@@ -1,7 +1,6 @@
 """Compares a function with its accelerated self, and reads the table of what was replaced."""
 
 import collections
-import contextlib
 import re
 from unittest import mock
 
@@ -19,14 +18,9 @@ GATHERS = (
 )
 
 
-@contextlib.contextmanager
 def at_any_size():
-    """The tests' arrays are too small, and have too few channels, for a replacement to pay."""
-    with (
-        mock.patch("jaxmps._accelerate.costs.why_slower", lambda *arguments: None),
-        mock.patch("jaxmps._policy._is_left_to_xla", lambda *arguments: False),
-    ):
-        yield
+    """The tests' arrays are too small for a replacement to pay."""
+    return mock.patch("jaxmps._accelerate.costs.why_slower", lambda *arguments: None)
 
 
 def outcomes(function, *args, **kwargs):

@@ -249,9 +249,18 @@ def _with_more_options(batch, length, channels):
     }
 
 
+# The tests of sharding tell axes by their sizes, so these change only an image's width.
+_KEEPING_LENGTH = dict(
+    max_pool=dict(strides=(1, 2)), upsample=dict(factors=(1, 2)), pad=dict(padding=[(0, 0), (2, 1)])
+)
+
+
 def subjects_of_shape(batch, length, channels):
     sizes = dict(b=batch, l=length, w=3, c=channels, d=channels, v=channels)
-    typical = {entry.name: subject_of(entry, sizes) for entry in CATALOG}
+    typical = {}
+    for entry in CATALOG:
+        options = entry.options | _KEEPING_LENGTH.get(entry.name, {})
+        typical[entry.name] = subject_of(dataclasses.replace(entry, options=options), sizes)
     return typical | _with_more_options(batch, length, channels)
 
 
