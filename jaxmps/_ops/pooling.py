@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from .._backends.choice import Request
 from .._checks import Checker, compute_dtype
 from .._jax.arrays import required
 from .._msl.params import Fields
@@ -53,7 +54,13 @@ class Pool(Resizing):
         """`winners` is their dtype, if they are saved or read."""
         is_backward = "dy" in call.given
         source = call.given["dy" if is_backward else "x"]
-        images = Images(shape, self.slides, is_backward, source.dtype.itemsize)
+        # With one window along an axis, a longer stride changes nothing and spares the backward
+        # pass a search through the taps.
+        slides = tuple(
+            slide._replace(stride=max(slide.stride, slide.window)) if count == 1 else slide
+            for slide, count in zip(self.slides, self.output_pixels(*shape[1:3]), strict=True)
+        )
+        images = Images(shape, slides, is_backward, source.dtype.itemsize)
         if is_backward:
             results = dict(dx=call.output("dx", shape, source.dtype))
         else:
@@ -147,6 +154,13 @@ class AveragePool(Pool):
     counts_padding: bool
 
     name = "avg_pool"
+
+    def __call__(self, x: jax.Array, request: Request) -> jax.Array:
+        """A window over the whole image leaves the kernel too few threads, so that is a mean."""
+        axes = zip(self.slides, x.shape[-3:-1], strict=True)
+        if request is None and all(s == Slide(size, s.stride) for s, size in axes):
+            return x.mean((-3, -2), compute_dtype(x), keepdims=True).astype(x.dtype)
+        return super().__call__(x, request)
 
     def reference(self, inputs: ImageInputs) -> tuple[jax.Array, None]:
         def sums(x: jax.Array) -> jax.Array:

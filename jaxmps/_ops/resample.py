@@ -20,7 +20,6 @@ from .images import ImageArguments, Sizes
 
 PAD_MODES = ("reflect", "symmetric", "edge")
 _MOST_TAPS = int(header_constant("MOST_BILINEAR_TAPS"))
-_ROWS_AHEAD = 3
 
 
 class _Strips(NamedTuple):
@@ -28,7 +27,7 @@ class _Strips(NamedTuple):
 
     kernel: str  # without "_forward" or "_backward"
     pixels: Shape  # the rows and columns that its strips cover
-    loads: int  # that a thread makes at once for each of its rows
+    loads: int | None  # see `strip_cover`
     options: Fields
     params: Fields
 
@@ -173,11 +172,12 @@ class Bilinear(Resizing):
         rows, columns = self._scales(shape)
         # A column of dx has a gap on either side.
         taps = min(ceil_div(2 * columns.unit, columns.step), columns.upsampled_size)
-        options = dict(taps=taps if taps <= _MOST_TAPS else 0, rows_ahead=_ROWS_AHEAD)
+        options = dict(taps=taps if taps <= _MOST_TAPS else 0)
         params = dict(rows=rows._asdict(), columns=columns._asdict())
         # The strips of the forward pass run along the gaps between the rows.
-        pixels = (rows.size + 1, columns.upsampled_size) if "x" in call.given else shape[1:3]
-        strips = _Strips("bilinear", pixels, 1, options, params)
+        gaps = rows.size + 1, columns.upsampled_size
+        pixels, loads = (gaps, 1) if "x" in call.given else (shape[1:3], None)
+        strips = _Strips("bilinear", pixels, loads, options, params)
         return strips.run(call, shape, self.output_shape(shape))
 
 

@@ -64,6 +64,7 @@ CASES = {
     "a large window": ("max_pool", (1, 14, 20, 8), dict(window_shape=13, padding="SAME")),
     "more than 256 taps": ("max_pool", (1, 19, 20, 8), dict(window_shape=(17, 18))),
     "the whole image": ("avg_pool", (2, 7, 7, 8), dict(window_shape=7, strides=7)),
+    "a whole sequence": ("max_pool", (2, 50, 8), dict(window_shape=50)),
     "a stride past the window": ("max_pool", (2, 15, 23, 5), dict(window_shape=2, strides=5)),
     "windows of only padding": ("max_pool", (1, 3, 4, 2), dict(window_shape=3, padding=PAIRS)),
     "nothing to average": (
@@ -219,6 +220,19 @@ def test_the_regimes_of_large_arrays(backend_name, shape, dtype, words, name, op
         pytest.skip(f"{backend_name} is not among the backends")
     with on(backend_name) as backend:
         check_resizing(backend, name, shape, dtype, **options)
+
+
+def test_the_average_of_a_large_window_keeps_its_digits(native_backend):
+    """In one chain of additions, equal terms would all round the same way."""
+    x = np.full((1, 201, 200, 1), 0.1, "float32")
+    y = run(lambda x: jaxmps.avg_pool(x, 200, backend=native_backend), x, backend=native_backend)
+    assert_close(y, np.full((1, 2, 1, 1), 0.1), scale=0.1)
+
+
+def test_the_average_of_a_whole_image_is_a_mean(rng):
+    x = normal(rng, (2, 7, 5, 8), "bfloat16")
+    y = run(functools.partial(jaxmps.avg_pool, window_shape=(7, 5)), x, backend="reference")
+    assert_close(y, wide(x).mean((1, 2), keepdims=True))
 
 
 def test_aligned_positions_stay_exact_in_a_long_sequence(backend):

@@ -20,6 +20,8 @@ _POOL_LANES = 4
 _LARGEST_WINDOW, _LARGEST_STRIDE, _WIDEST_ROW = 5, 4, 32
 # A thread needs about this many bytes in flight to hide the memory's latency.
 _STRIP_BYTES = 32
+# A rolled loop costs no registers, and a longer strip shares less of dy with its neighbours.
+_ROLLED_STRIP_ROWS = 8
 
 
 def _pool_block(setting: Setting, images: Images) -> Block:
@@ -50,14 +52,21 @@ def pool_cover(setting: Setting, images: Images) -> Cover:
     return cover_without_sums(setting, images, block)
 
 
-def _strip(setting: Setting, images: Images, loads: int) -> Block:
-    lanes = widest_lanes(setting, images.shape[3], images.element_bytes)
-    rows = ceil_div(_STRIP_BYTES, lanes * images.element_bytes * loads)
-    return Block(Unrolled(min(rows, _MOST_STRIP_ROWS, images.shape[1])), Unrolled(), lanes)
+def _strip(setting: Setting, images: Images, loads: int | None) -> Block:
+    lanes, rows = widest_lanes(setting, images.shape[3], images.element_bytes), _ROLLED_STRIP_ROWS
+    if loads:
+        rows = min(ceil_div(_STRIP_BYTES, lanes * images.element_bytes * loads), _MOST_STRIP_ROWS)
+    return Block(Unrolled(min(rows, images.shape[1])), Unrolled(), lanes)
 
 
-def strip_cover(setting: Setting, shape: tuple[int, ...], element_bytes: int, loads: int) -> Cover:
-    """Covers images of that shape, for a thread that makes that many `loads` for each row."""
+def strip_cover(
+    setting: Setting, shape: tuple[int, ...], element_bytes: int, loads: int | None
+) -> Cover:
+    """Covers images of that shape with strips.
+
+    A thread makes that many `loads` for each of its rows, all at once. With None, it takes its rows
+    one after another.
+    """
     images = Images(shape, (Slide(), Slide()), element_bytes=element_bytes)
     block = _CPU_STRIP if setting.device.is_cpu else _strip(setting, images, loads)
     return cover_without_sums(setting, images, block)

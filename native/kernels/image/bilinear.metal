@@ -1,8 +1,8 @@
 // Bilinear upsampling of channels-last images.
 //
 // Along an axis, *gap* g lies between pixels g - 1 and g of x. The first and the last gap lie
-// outside x, and repeat its edge. A thread interpolates along a row first, and then uses that result
-// for all the rows of y in the two gaps next to it.
+// outside x, and repeat its edge. A thread interpolates along a row first, and then uses that
+// result for all the rows of y in the two gaps next to it.
 #include "strips.h"
 
 #define MOST_BILINEAR_TAPS 32
@@ -19,7 +19,6 @@ struct Scale {
 struct BilinearOptions {
   int strip_rows;  // gaps in the forward pass, and rows of dx in the backward
   int taps;        // the most columns of dy that reach one of dx, or 0 if too many
-  int rows_ahead;  // how far a GPU prefetches dy, since a thread loads only one row at a time
   uint dtype;
 };
 
@@ -154,14 +153,6 @@ INLINE Channels sum_along_row(constant BilinearParams& p, thread const BilinearO
   return sum;
 }
 
-INLINE void prefetch_links(thread const BilinearOptions& o, Source dy, long index) {
-#ifdef JAXMPS_PREFETCHES
-  if (o.rows_ahead != 0) compat::prefetch(advanced(dy, index).data);
-#else
-  (void)o, (void)dy, (void)index;
-#endif
-}
-
 kernel void bilinear_backward(constant BilinearParams& p [[buffer(0)]],
                               device const uchar* dy [[buffer(1)]], device uchar* dx [[buffer(2)]],
                               uint3 threadgroup_position [[threadgroup_position_in_grid]],
@@ -178,7 +169,6 @@ kernel void bilinear_backward(constant BilinearParams& p [[buffer(0)]],
     const Region large =
         whole_image(p.cover, place.image, p.rows.upsampled_size, p.columns.upsampled_size);
     const int first_gap = strip.rows.first, last_gap = min(first_gap + rows, p.rows.size);
-    const int last_row = start_of(p.rows, last_gap + 1);
     ColumnLinks links;
     links.column = strip.columns.first;
     links.first = start_of(p.columns, links.column);
@@ -188,14 +178,11 @@ kernel void bilinear_backward(constant BilinearParams& p [[buffer(0)]],
     EACH_VECTOR (channel, lanes, share) {
       int row = start_of(p.rows, first_gap);
       long line = index_in(large, row, links.first) + channel;
-      // The threads of a pixel spread their prefetches over the second half of its links.
-      const long ahead = o.rows_ahead * large.row_pitch + long(o.taps / 2) * p.cover.channels + long(channel) * (o.taps / 2 - 1);
       Channels above = {};
       KEEP_ROLLED
       for (int gap = first_gap; gap <= last_gap; ++gap) {
         Channels below = {};
         for (const int end = start_of(p.rows, gap + 1); row < end; ++row) {
-          if (row + o.rows_ahead < last_row) prefetch_links(o, from, line + ahead);
           const Channels sum = sum_along_row(p, o, from, line, links, lanes);
           // In the first and the last gap, all of the weight goes to the edge.
           const real down = gap == 0 ? 1 : gap == p.rows.size ? 0 : fraction_of(p.rows, gap, row);

@@ -8,7 +8,7 @@
 
 #include "../lib/storage.h"
 
-// This tells the build which variants to compile.
+// This tells the build which variants to compile. TAKES_WIDE_CHANNELS adds packs of 4 and 8.
 #define TAKES_CHANNELS
 
 #if LAYOUT == SOLO

@@ -72,7 +72,8 @@ INLINE int taps_inside(constant WindowAxis& axis, int size, int output) {
 INLINE real count_inside(constant Cover& cover, bool is_transposed, int row, int column) {
   const int rows = is_transposed ? cover.rows.target_size : cover.rows.source_size;
   const int columns = is_transposed ? cover.columns.target_size : cover.columns.source_size;
-  return real(taps_inside(cover.rows, rows, row)) * real(taps_inside(cover.columns, columns, column));
+  return real(taps_inside(cover.rows, rows, row)) *
+         real(taps_inside(cover.columns, columns, column));
 }
 
 // What a pixel of the source is multiplied by, before it is added to any of the target.
@@ -91,13 +92,14 @@ INLINE real target_weight(constant Cover& cover, thread const PoolOptions& o, in
 // What a thread keeps for one pixel of the target.
 struct Running {
   Channels value;
+  Channels earlier_rows;  // their sum, for an average
   // The other two are for the forward pass of a max pool.
   Channels winner;
   Channels squares;  // their sum is NaN exactly if a tap was, and costs less than a comparison
 };
 
 INLINE Running before_any_tap(thread const PoolOptions& o) {
-  return Running{filled(padding_of(o)), Channels{}, Channels{}};
+  return Running{filled(padding_of(o)), Channels{}, Channels{}, Channels{}};
 }
 
 INLINE void add_tap(thread Running& running, thread const PoolOptions& o, Channels tap,
@@ -114,9 +116,16 @@ INLINE void add_tap(thread Running& running, thread const PoolOptions& o, Channe
   }
 }
 
+// Sums a window row by row, since one long chain of additions would lose digits.
+INLINE void end_row(thread Running& running, thread const PoolOptions& o) {
+  if (o.pooling == kMaximum) return;
+  running.earlier_rows = add_channels(running.earlier_rows, running.value);
+  running.value = Channels{};
+}
+
 INLINE void store_pixel(thread const Running& running, thread const PoolOptions& o,
                         thread const PoolArrays& arrays, long index, uint lanes, real weight) {
-  Channels value = scaled(running.value, weight);
+  Channels value = o.pooling == kMaximum ? running.value : scaled(running.earlier_rows, weight);
   if (finds_maxima(o)) {
     value = where_equal(running.squares, running.squares, value, running.squares);
     store_winners(o, arrays, index, lanes, running.winner);

@@ -48,12 +48,14 @@ INLINE void pool_vectors(constant Cover& cover, thread const PoolOptions& o,
       UNROLL_BLOCK
       for (int i = 0; i < kVectors; ++i) {
         Channels value = filled(padding_of(o)), winner = {};
-        if (is_inside) value = scaled(fetch_in_order(arrays.source, from + i * LANES, lanes), weight);
+        if (is_inside)
+          value = scaled(fetch_in_order(arrays.source, from + i * LANES, lanes), weight);
         if (reads_winners(o)) winner = fetch_winners(o, arrays, from + i * LANES, lanes);
         add_tap(running[i], o, filled(real(tap)), value, winner);
       }
       tap += is_transposed ? -cover.columns.stride : 1;
     }
+    for (Running& own : running) end_row(own, o);
     tap_row += is_transposed ? -cover.rows.stride : 1;
   }
   const real weight = target_weight(cover, o, rows.target, columns.target);
@@ -83,7 +85,8 @@ OUT_OF_LINE void pool_block(const Cover cover, const PoolArrays arrays, Share sh
       Share rest = share;
       const uint together = CPU_POOL_VECTORS * LANES;
       for (uint& at = rest.first_channel; at + together <= rest.end_channel; at += together) {
-        pool_vectors<CPU_POOL_VECTORS>(cover, o, arrays, rows, columns[i], first + at, index + at, LANES);
+        pool_vectors<CPU_POOL_VECTORS>(cover, o, arrays, rows, columns[i], first + at, index + at,
+                                       LANES);
       }
       EACH_VECTOR (at, lanes, rest) {
         pool_vectors<1>(cover, o, arrays, rows, columns[i], first + at, index + at, lanes);
@@ -96,7 +99,7 @@ template <bool kIsTransposed>
 INLINE void pool(constant Cover& cover, thread const PoolOptions& o, PoolArrays arrays,
                  Share share) {
   arrays.results = streamed_if(cover.streams, arrays.results);
-#define WITH(pooling_, winners_)                       \
+#define WITH(pooling_, winners_)                      \
   if (o.pooling == pooling_ && o.winners == winners_) \
   pool_block<kIsTransposed, pooling_, winners_>(cover, arrays, share, place)
   EACH_PLACE (place, cover, share) {

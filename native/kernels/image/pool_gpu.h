@@ -53,6 +53,7 @@ INLINE void pool(constant Cover& cover, thread const PoolOptions& o, PoolArrays 
       patch.first += share.first_channel;
       add_section(running, cover, o, arrays, patch, rows.tap * cover.columns.window + columns.tap);
     }
+    EACH_CELL (i, row, column, shape.rows.pixels, shape.columns.pixels) end_row(running[i], o);
   }
   EACH_CELL (i, row, column, shape.rows.pixels, shape.columns.pixels) {
     if (!is_inside(block, row, column)) continue;

@@ -9,6 +9,7 @@
 
 #define TAKES_WIDE_CHANNELS
 
+// The limit for a kernel that unrolls its loop over the rows.
 #define MOST_STRIP_ROWS 4
 // A CPU's kernels are built ahead of time, for strips of this length.
 #define CPU_STRIP_ROWS 2
