@@ -43,7 +43,9 @@ SECTIONS = {
     "steps": (
         "Image models",
         "*jaxmps* is the flax model under `accelerate`, and *by hand* is a copy that was edited to "
-        "call jaxmps. The U-Net has group norm, SiLU and a per-pixel loss. The denoiser has a "
+        "call jaxmps. UNet has group norm, SiLU and a per-pixel loss. PoolingUNet has batch norm, "
+        "max pooling and bilinear upsampling. StyleTransfer is Johnson's network with instance "
+        "norm, reflect padding and nearest upsampling, under a squared error. The denoiser has a "
         "diffusion model's residual blocks, with biased convolutions and a time embedding, which "
         "only `accelerate` folds into the norms. Parameters are float32. PyTorch runs the "
         "classifiers channels last, and on a GPU compiled, with bfloat16 autocast.",

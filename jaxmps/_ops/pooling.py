@@ -1,10 +1,11 @@
 """Max and average pooling. The kernels are in native/kernels/image/pool.metal."""
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Set
-from typing import TypeAlias
+from collections.abc import Iterator, Set
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,11 +25,8 @@ from .images import ImageArguments, Padding, Sizes
 
 # The kernels count taps in float32.
 MOST_TAPS = 2**24
-# Up to this many taps, plain JAX selects the winners from slices, which XLA fuses.
+# Up to this many taps, plain JAX takes a slice for each, which XLA fuses.
 _MOST_SLICES = 25
-
-# A pixel's value, row and column.
-_Candidate: TypeAlias = tuple[jax.Array, jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,11 +84,21 @@ class Pool(Resizing):
         return call.run(results)
 
 
-def _better(kept: _Candidate, new: _Candidate) -> _Candidate:
-    """XLA's rule for the gradient of a maximum. A row of -1 marks the initial value."""
-    stays = ((kept[0] >= new[0]) & (kept[1] >= 0)) | (new[1] < 0)
-    value, row, column = (lax.select(stays, *pair) for pair in zip(kept, new, strict=True))
-    return value, row, column
+class _Taps(NamedTuple):
+    """Sums up some consecutive taps of a window."""
+
+    maximum: jax.Array
+    # The value and position of the one that gets the gradient. A row of -1 marks no taps at all.
+    value: jax.Array
+    row: jax.Array
+    column: jax.Array
+
+    def joined(self, later: "_Taps") -> "_Taps":
+        """The choice is XLA's. Its own maximum is not used, since on a CPU that can drop a NaN."""
+        is_larger = (self.maximum >= later.maximum) | jnp.isnan(self.maximum)
+        stays = ((self.value >= later.value) & (self.row >= 0)) | (later.row < 0)
+        conditions = is_larger, stays, stays, stays
+        return _Taps._make(map(lax.select, conditions, self, later))
 
 
 class MaxPool(Pool):
@@ -110,38 +118,45 @@ class MaxPool(Pool):
         rows, columns = (lax.broadcasted_iota(np.int32, shape, len(shape) - n) for n in (3, 2))
         return rows * np.int32(self.slides[0].stride), columns * np.int32(self.slides[1].stride)
 
+    def _slices(self, padded: jax.Array, shape: Shape) -> Iterator[jax.Array]:
+        """For each tap, the pixels that it links with a y of that shape."""
+        window, strides, _ = self._window(padded.ndim)
+        for start in itertools.product(*map(range, window)):
+            axes = zip(start, shape, strides, strict=True)
+            ends = [first + (count - 1) * stride + 1 for first, count, stride in axes]
+            yield lax.slice(padded, start, ends, strides)
+
+    def _takes_slices(self, shape: Shape) -> bool:
+        return taps_of(self.slides) <= _MOST_SLICES and 0 not in shape
+
     def reference(self, inputs: ImageInputs) -> tuple[jax.Array, jax.Array]:
         x, lowest = inputs.x, np.array(-np.inf, inputs.x.dtype)
-        window, strides, padding = self._window(x.ndim)
-        y = lax.reduce_window(x, lowest, lax.max, window, strides, padding)
+        (window, strides, padding), shape = self._window(x.ndim), self.output_shape(x.shape)
         padded = jnp.pad(x, padding, constant_values=lowest)
-        if taps_of(self.slides) == 1:
-            # On a CPU, XLA before jax 0.12 turns a NaN into -inf if it is alone in its window.
-            y = lax.slice(padded, [0] * x.ndim, padded.shape, strides)
         places = (lax.broadcasted_iota(np.int32, padded.shape, x.ndim - n) for n in (3, 2))
-        candidates = lax.stop_gradient(padded), *places
-        start = lowest, np.int32(-1), np.int32(-1)
-        _, rows, columns = lax.reduce_window(candidates, start, _better, window, strides)
-        top, left = self._corners(y.shape)
-        winners = (rows - top) * np.int32(self.slides[1].window) + (columns - left)
-        return y, winners.astype(self._winners_dtype(compute_dtype(x)))
+        pixels = _Taps(padded, padded, *places)
+        if self._takes_slices(shape):
+            taps = map(_Taps, *(self._slices(array, shape) for array in pixels))
+            found = functools.reduce(_Taps.joined, taps)
+        else:
+            none = _Taps._make(map(jnp.asarray, [lowest, lowest, np.int32(-1), np.int32(-1)]))
+            found = lax.reduce_window(pixels, none, _Taps.joined, window, strides)
+        top, left = self._corners(shape)
+        winners = (found.row - top) * np.int32(self.slides[1].window) + (found.column - left)
+        return found.maximum, winners.astype(self._winners_dtype(compute_dtype(x)))
 
     def resume(self, inputs: ImageInputs, saved: jax.Array | None) -> jax.Array:
         """Picks the winners from x."""
         x, winners = inputs.x, required(saved).astype(np.int32)
-        window, strides, padding = self._window(x.ndim)
-        padded = jnp.pad(x.astype(compute_dtype(x)), padding)
-        if not winners.size or taps_of(self.slides) > _MOST_SLICES:
-            top, left = self._corners(winners.shape)
-            down, right = jnp.divmod(winners, np.int32(self.slides[1].window))
-            *batch, _, _, channels = jnp.indices(winners.shape, np.int32, sparse=True)
-            return padded[*batch, top + down, left + right, channels].astype(x.dtype)
-        y = jnp.zeros(winners.shape, padded.dtype)
-        for tap, start in enumerate(itertools.product(*map(range, window))):
-            axes = zip(start, winners.shape, strides, strict=True)
-            ends = [first + (count - 1) * stride + 1 for first, count, stride in axes]
-            y += jnp.where(winners == tap, lax.slice(padded, start, ends, strides), 0)
-        return y.astype(x.dtype)
+        padded = jnp.pad(x.astype(compute_dtype(x)), self._window(x.ndim)[2])
+        if self._takes_slices(winners.shape):
+            slices = enumerate(self._slices(padded, winners.shape))
+            picked = (jnp.where(winners == tap, pixels, 0) for tap, pixels in slices)
+            return functools.reduce(lax.add, picked).astype(x.dtype)
+        top, left = self._corners(winners.shape)
+        down, right = jnp.divmod(winners, np.int32(self.slides[1].window))
+        *batch, _, _, channels = jnp.indices(winners.shape, np.int32, sparse=True)
+        return padded[*batch, top + down, left + right, channels].astype(x.dtype)
 
     def launch(self, call: ImageCall, shape: Shape, save: bool) -> Arrays:
         has_winners = save or "winners" in call.given
