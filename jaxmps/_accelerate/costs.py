@@ -18,7 +18,7 @@ from .cross_entropy import LossSite
 from .graph import JaxprNode, JaxprValue, reachable
 from .head import HeadSite
 from .norm_site import NormSite
-from .resizing import ResizingSite
+from .resizing_site import ResizingSite
 from .sites import Site
 from .terms import ELEMENTWISE
 from .views import is_float, is_view, source

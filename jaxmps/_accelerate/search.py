@@ -13,7 +13,8 @@ from .norm_site import NormSite
 from .own_norms import own_norm_at
 from .replay import Replay, Step, bodies_of, with_bodies, with_original
 from .report import Finding, near_miss_at
-from .resizing import NearMiss, resizings_in
+from .resizing import resizings_in
+from .resizing_site import NearMiss
 from .sites import Site
 
 

@@ -218,3 +218,18 @@ def test_on_a_mesh(on_cpus, rng, kind, spec, expected):
         assert_trees_close(ours(x), theirs(x))
     assert len(kernels_in(ours.as_text())) == 6 * (GATHERS not in expected)
     assert len(collectives_in(ours.as_text())) <= len(collectives_in(theirs.as_text()))
+
+
+def test_a_scan_keeps_no_more_than_the_original(on_cpus):
+    def loss(x, weights):
+        def layer(x, w):
+            return pad("reflect", (1, 1), (1, 1))(x)[:, 1:-1, 2:] @ w, None
+
+        return jnp.sin(lax.scan(layer, x, weights)[0]).sum()
+
+    types = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(2, 32, 32, 16), (24, 16, 16)]]
+    ours, theirs = (
+        jax.jit(jax.grad(f, (0, 1))).lower(*types).compile().memory_analysis().temp_size_in_bytes
+        for f in (jaxmps.accelerate(loss), loss)
+    )
+    assert outcomes(loss, *types) == {"pad": 1} and ours < 1.1 * theirs

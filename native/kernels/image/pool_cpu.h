@@ -99,14 +99,14 @@ template <bool kIsTransposed>
 INLINE void pool(constant Cover& cover, thread const PoolOptions& o, PoolArrays arrays,
                  Share share) {
   arrays.results = streamed_if(cover.streams, arrays.results);
-#define WITH(pooling_, winners_)                      \
+#define POOL_IF(pooling_, winners_)                   \
   if (o.pooling == pooling_ && o.winners == winners_) \
   pool_block<kIsTransposed, pooling_, winners_>(cover, arrays, share, place)
   EACH_PLACE (place, cover, share) {
-    if (!kIsTransposed) WITH(kMaximum, kNoWinners);
-    WITH(kMaximum, kByteWinners);
-    WITH(kMaximum, kRealWinners);
-    WITH(kAverage, kNoWinners);
-    WITH(kAverageInside, kNoWinners);
+    if (!kIsTransposed) POOL_IF(kMaximum, kNoWinners);
+    POOL_IF(kMaximum, kByteWinners);
+    POOL_IF(kMaximum, kRealWinners);
+    POOL_IF(kAverage, kNoWinners);
+    POOL_IF(kAverageInside, kNoWinners);
   }
 }
