@@ -46,6 +46,7 @@ class Rules(NamedTuple):
     head_logits: int = 0
     resizing_elements: int = 0  # of the larger side of a pool, an upsampling or a padding
     keeps_image_layers: bool = False  # whether those and depthwise convolutions stay as they are
+    keeps_global_maxima: bool = False  # whether XLA is faster at the max pool of a whole image
     prefers_matmuls: bool = False  # whether XLA runs a 1x1 convolution faster as a matmul
     fuses_neighbours: bool = False  # whether XLA fuses elementwise steps into its own norms
     forward_gains: tuple[str, ...] = ()  # the kinds of norm that gain without a backward pass
@@ -95,6 +96,7 @@ CUDA_RULES = Rules(
     logits=2**18,
     head_logits=2**22,
     resizing_elements=2**16,
+    keeps_global_maxima=True,
     fuses_neighbours=True,
 )
 # Metal works on XLA's CPU arrays, so its rival is the CPU, and the CPU's sizes hold. It must also

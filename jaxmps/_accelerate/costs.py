@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Set
 
 from .. import _policy
-from .._ops.pooling import AveragePool
+from .._ops.pooling import AveragePool, MaxPool
 from .._ops.resample import Replicate
 from .._policy import Rules
 from .convolutions import DepthwiseSite
@@ -108,6 +108,9 @@ def _why_resizing_is_slower(
     sizes = max(x.size, site.result.size), x.shape[site.layout.channel_axis]
     if reason := _policy.why_resizing_is_slower(rules, operation.name, *sizes, site.has_gather):
         return reason
+    pixels = site.layout.of_pixels(x.shape, 1)
+    if rules.keeps_global_maxima and isinstance(operation, MaxPool) and operation.is_global(pixels):
+        return "XLA is faster for the maximum of a whole image"
     # XLA is within a few times of the memory floor on these, so one more pass undoes the gain.
     is_cheap_pool = isinstance(operation, AveragePool) and not operation.overlaps
     if not is_cheap_pool and (site.has_gather or not isinstance(operation, Replicate)):

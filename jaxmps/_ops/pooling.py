@@ -37,6 +37,11 @@ class Pool(Resizing):
     def overlaps(self) -> bool:
         return any(slide.window > slide.stride for slide in self.slides)
 
+    def is_global(self, pixels: Shape) -> bool:
+        """Whether its one window is exactly an image of that many rows and columns."""
+        axes = zip(self.slides, pixels, strict=True)
+        return all(slide == Slide(size, slide.stride) for slide, size in axes)
+
     def output_pixels(self, rows: int, columns: int) -> Shape:
         return tuple(map(Slide.output_size, self.slides, (rows, columns)))
 
@@ -172,8 +177,7 @@ class AveragePool(Pool):
 
     def __call__(self, x: jax.Array, request: Request) -> jax.Array:
         """A window over the whole image leaves the kernel too few threads, so that is a mean."""
-        axes = zip(self.slides, x.shape[-3:-1], strict=True)
-        if request is None and all(s == Slide(size, s.stride) for s, size in axes):
+        if request is None and self.is_global(x.shape[-3:-1]):
             return x.mean((-3, -2), compute_dtype(x), keepdims=True).astype(x.dtype)
         return super().__call__(x, request)
 

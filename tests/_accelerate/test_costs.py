@@ -80,6 +80,12 @@ CASES = {
         "batch_norm",
     ),
     "a max pool": (pooled(nn.max_pool), IMAGES, "max_pool", "max_pool"),
+    "a global maximum": (
+        lambda x: nn.max_pool(x, (64, 64)),
+        IMAGES,
+        "not replaced: XLA is faster for the maximum of a whole image",
+        "max_pool",
+    ),
     "a small pool": (pooled(nn.max_pool), (2, 8, 8, 8), SMALL, SMALL),
     "a step before a pool": (
         lambda x: pooled(nn.avg_pool)(nn.relu(x)),

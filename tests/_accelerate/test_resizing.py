@@ -188,7 +188,8 @@ def test_second_derivatives_and_forward_mode(exact_backend, rng, case):
         slopes = jax.grad(lambda x: jnp.sin(function(x)).sum())(x)
         return (slopes**2).sum() + jax.jvp(function, (x,), (x,))[1].sum()
 
-    function, x = LIBRARIES[case][0], normal(rng, IMAGES, "float64")
+    # On a GPU, JAX's own tangent of a float64 max pool has only half the digits.
+    function, x = LIBRARIES[case][0], normal(rng, IMAGES, "float32")
     gradient = jax.jit(jax.grad(penalty, 1), static_argnums=0)
     assert_trees_close(gradient(jaxmps.accelerate(function), x), gradient(function, x))
 
