@@ -143,7 +143,7 @@ def with_odd_values(rng, x, values):
 
 
 @pytest.mark.parametrize("values", [[0], [-np.inf], [np.nan, 0, 0, np.inf, -np.inf]], ids=str)
-@pytest.mark.parametrize(("window", "stride"), [(1, 2), (2, 2), (3, 2), (7, 1)])
+@pytest.mark.parametrize(("window", "stride"), [(1, 2), (2, 2), (3, 2), (3, 1), (5, 1), (7, 1)])
 def test_the_gradient_of_a_maximum_goes_where_xlas_does(backend, rng, values, window, stride):
     x = with_odd_values(rng, normal(rng, (2, 9, 10, 8), "bfloat16"), values)
     x[0, :4] = values[0]

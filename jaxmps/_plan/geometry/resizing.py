@@ -39,10 +39,12 @@ def _pool_block(setting: Setting, images: Images) -> Block:
         return Unrolled.whole(pixels if slide.stride < min(slide.window, 3) else 1, slide)
 
     if rows != Slide() and columns.window <= _LARGEST_WINDOW:
-        across = unrolled(columns, 2, _LARGEST_WINDOW)
+        # With a stride of 1, the windows in a column of the forward pass share most of their rows.
+        height, width = (4, 2) if images.is_transposed else (5, 1) if rows.stride == 1 else (2, 2)
+        across = unrolled(columns, width, _LARGEST_WINDOW)
         # The taps must come in row-major order, so rows are unrolled only if the columns are.
         largest = _LARGEST_WINDOW if across.taps == columns.window else 0
-        return Block(unrolled(rows, 4 if images.is_transposed else 2, largest), across, lanes)
+        return Block(unrolled(rows, height, largest), across, lanes)
     return Block(Unrolled(), unrolled(columns, 8, _WIDEST_ROW), lanes)
 
 

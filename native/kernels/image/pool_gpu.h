@@ -3,6 +3,38 @@
 
 #include "pool.h"
 
+// Does what `add_tap` would do for each tap of a row, given the result for that row alone.
+INLINE void add_row(thread Running& running, thread const Running& row, int first_tap) {
+  // A NaN anywhere in the row would have displaced the earlier winner.
+  const Channels rival = where_equal(row.squares, row.squares, row.value, row.squares);
+  const Channels winner = add_channels(row.winner, filled(real(first_tap)));
+  running.winner = where_at_least(running.value, rival, running.winner, winner);
+  running.value = where_at_least(running.value, rival, running.value, row.value);
+  running.squares = add_channels(running.squares, row.squares);
+}
+
+// Windows above one another have rows in common, so this searches each row of the patch only once.
+INLINE void find_maxima_by_rows(thread Running* block, thread const PoolOptions& o,
+                                thread const Fetched* patch, int first_tap) {
+  const BlockShape shape = o.shape;
+  const int width = patch_size(shape.columns, false);
+  EACH_CELL (i, patch_row, column, patch_size(shape.rows, false), shape.columns.pixels) {
+    Running own = before_any_tap(o);
+    UNROLL
+    for (int tap = 0; tap < shape.columns.taps; ++tap) {
+      const Fetched pixel = patch[patch_row * width + column * shape.columns.stride + tap];
+      add_tap(own, o, filled(real(tap)), converted(pixel, o.dtype), Channels{});
+    }
+    UNROLL
+    for (int row = 0; row < shape.rows.pixels; ++row) {
+      const int tap_row = linking_tap(shape.rows, false, row, patch_row);
+      if (tap_row < 0) continue;
+      add_row(block[row * shape.columns.pixels + column], own,
+              first_tap + tap_row * shape.columns.taps);
+    }
+  }
+}
+
 // Adds the taps of one section to the pixels of the block.
 INLINE void add_section(thread Running* block, constant Cover& cover, thread const PoolOptions& o,
                         thread const PoolArrays& arrays, thread const Region& patch,
@@ -20,6 +52,9 @@ INLINE void add_section(thread Running* block, constant Cover& cover, thread con
     }
   }
   keep_loads_above();
+  if (finds_maxima(o) && shape.rows.stride == 1 && shape.rows.taps > 2) {
+    return find_maxima_by_rows(block, o, values, first_tap);
+  }
   EACH_CELL (i, patch_row, patch_column, rows, columns) {
     const real weight = source_weight(cover, o, position_in(patch.rows, patch_row),
                                       position_in(patch.columns, patch_column));
