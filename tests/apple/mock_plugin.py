@@ -177,7 +177,8 @@ def _simulate(options, body, results, *operands):
             if parameter.is_params:
                 params = given[name][: int(macros["PARAMS_BYTES"])]
         fixed = macros["FIXED_OPTIONS"]
-        assert fixed == "0" or params.startswith(np.uint32(re.findall(r"\d+", fixed)).tobytes())
+        words = np.int64(re.findall(r"-?\d+", fixed)).astype(np.uint32)
+        assert fixed == "0" or params.startswith(words.tobytes())
         variant = ";".join(f"{name}={macros[name]}" for name in ("REAL", "PACK_SIZE", "LAYOUT"))
         plan = ["plan 1 launch", source.id, kernel, variant, fixed, "1 1 0 0", params.hex()]
         text = " ".join([*plan, str(len(slots)), *slots])

@@ -125,7 +125,8 @@ INLINE void end_row(thread Running& running, thread const PoolOptions& o) {
 
 INLINE void store_pixel(thread const Running& running, thread const PoolOptions& o,
                         thread const PoolArrays& arrays, long index, uint lanes, real weight) {
-  Channels value = o.pooling == kMaximum ? running.value : scaled(running.earlier_rows, weight);
+  Channels value = running.value;
+  if (o.pooling != kMaximum) value = scaled(running.earlier_rows, weight);
   if (finds_maxima(o)) {
     value = where_equal(running.squares, running.squares, value, running.squares);
     store_winners(o, arrays, index, lanes, running.winner);

@@ -106,7 +106,7 @@ INLINE uint writer_of(constant Tiling& tiling, uint entry) {
 
 // Loops over this thread's cells. It has the same cells in every such loop, so it needs no barrier
 // to read what it wrote in an earlier one.
-#define EACH_CELL(c, tile, walk)                                             \
+#define EACH_OWN_CELL(c, tile, walk)                                         \
   KEEP_ROLLED                                                                \
   for (uint c = (tile).at.y * (walk).across + (tile).at.x; c < (tile).cells; \
        c += (walk).across * (walk).down)
@@ -159,7 +159,7 @@ INLINE void sum_cells(threadgroup real* totals, thread const Pack& sums, constan
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
   // Sum those that belong to each cell.
-  EACH_CELL (c, tile, walk) {
+  EACH_OWN_CELL (c, tile, walk) {
     const uint row = planar ? c : c % PACK_SIZE;
     const uint first = planar ? 0 : c / PACK_SIZE;
     real total = 0;

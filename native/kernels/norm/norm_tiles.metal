@@ -98,7 +98,7 @@ INLINE void measure_tile(Exchange<Moments> exchange, Held x, Cells cells, consta
       centre.element[i] = fma(values.element[i], 1 / max_count, centre.element[i]);
   }
   sum_cells(cells.mean, centre, p.tiling, p.walk, tile, work);
-  EACH_CELL (c, tile, p.walk)
+  EACH_OWN_CELL (c, tile, p.walk)
     cells.mean[c] *= fast::divide(max_count, real(max(count_in_cell(p.walk, tile, c), 1u)));
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
@@ -115,7 +115,7 @@ INLINE void measure_tile(Exchange<Moments> exchange, Held x, Cells cells, consta
   }
   sum_cells(cells.first, deltas, p.tiling, p.walk, tile, work);
   sum_cells(cells.second, squares, p.tiling, p.walk, tile, work);
-  EACH_CELL (c, tile, p.walk) {
+  EACH_OWN_CELL (c, tile, p.walk) {
     const real count = real(count_in_cell(p.walk, tile, c));
     const real offset = cells.first[c] / max(count, real(1));
     const real centred = cells.second[c] - cells.first[c] * offset;
@@ -187,7 +187,7 @@ kernel void norm_tiles(constant NormParams& p [[buffer(0)]], device const uchar*
     tile = tile_of(tiling, p.walk, o.planar != 0, member, thread_index);
     hold(held, in.x, p.walk, tile.at);
     if (thread_index == 0) *missing_entry = *overflowed = 0;
-    EACH_CELL (c, tile, p.walk) {
+    EACH_OWN_CELL (c, tile, p.walk) {
       cells.scale[c] = given.gamma[channel_of(p, tile, c)];
       cells.beta[c] = given.beta[channel_of(p, tile, c)];
     }
@@ -210,7 +210,7 @@ kernel void norm_tiles(constant NormParams& p [[buffer(0)]], device const uchar*
   if (*overflowed != 0) remeasure(totals, covered, in, p, thread_index, work);
 
   // Work out each cell's mean and scale. One cell of each channel writes the statistics.
-  EACH_CELL (c, tile, p.walk) {
+  EACH_OWN_CELL (c, tile, p.walk) {
     const uint channel = channel_of(p, tile, c);
     Shifted total;
     if (o.shifted != 0) {
@@ -294,7 +294,7 @@ kernel void norm_tiles_backward(
       prefetch_steps(in.residual.data, 8 * bytes_of(o.residual_dtype), p.walk, tile.at);
     }
     if (thread_index == 0) *missing_entry = 0;
-    EACH_CELL (c, tile, p.walk) {
+    EACH_OWN_CELL (c, tile, p.walk) {
       const uint channel = channel_of(p, tile, c);
       const real rstd = rstd_of(given.variance[channel], p.variance);
       cells.mean[c] = given.mean[channel];
@@ -310,7 +310,7 @@ kernel void norm_tiles_backward(
     propagate(sums, p, read_options, held_x, held_dy, arrays, affine, feedback, tile.at);
     sum_cells(cells.first, sums.dbeta, tiling, p.walk, tile, work);
     sum_cells(cells.second, sums.dgamma, tiling, p.walk, tile, work);
-    EACH_CELL (c, tile, p.walk)
+    EACH_OWN_CELL (c, tile, p.walk)
       write_entry(exchange, tile.first_entry + c, Sums{cells.first[c], cells.second[c]});
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
@@ -341,7 +341,7 @@ kernel void norm_tiles_backward(
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
   }
-  EACH_CELL (c, tile, p.walk) {
+  EACH_OWN_CELL (c, tile, p.walk) {
     const uint group = small_quotient(channel_of(p, tile, c) - covered.first, tiling.group_size);
     const Sums total = value_in<Sums>(read_entry(totals, first_group + group));
     const Feedback cell_feedback =

@@ -39,8 +39,9 @@ def fits(text, slots):
     options = re.search(r"#define FIXED_OPTIONS (.*)", text)
     if params is None or not size or not options:
         return True
-    words = [] if options[1] == "0" else re.findall(r"\d+", options[1])
-    return len(params) == int(size[1]) and params.startswith(np.uint32(words).tobytes())
+    words = [] if options[1] == "0" else re.findall(r"-?\d+", options[1])
+    expected = np.int64(words).astype(np.uint32).tobytes()
+    return len(params) == int(size[1]) and params.startswith(expected)
 
 
 def execute(dispatch):
