@@ -72,7 +72,6 @@ def test_loading_in_a_new_process(tmp_path, rng):
         call("reference")
         assert "jaxmps" not in sys.modules
         import jaxmps
-from jaxmps._ops.catalog import CATALOG
         call("cpu")
     """
     run_python(code, tmp_path, JAX_PLATFORMS="cpu")
