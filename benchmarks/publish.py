@@ -83,7 +83,8 @@ SECTIONS = {
         "Pooling, upsampling and padding in other models",
         "In order, these are from YOLOv4, GoogLeNet, a network for raw waveforms, LeNet, "
         "Inception-v3, pix2pixHD, PSPNet, Stable Diffusion, HRNet, SegFormer (two), CycleGAN and "
-        "MelGAN. They informed the GPU's plans for overlapping windows, large factors and odd channels.",
+        "MelGAN. They informed the GPU's plans for overlapping windows, large factors and odd "
+        "channels.",
     ),
     "shapes": ("Nearby shapes", "These are image norms and cross entropies of odd sizes."),
     "row-shapes": ("Layer norm at other widths", "A row too long to stay on chip is read twice."),
