@@ -162,9 +162,8 @@ def image_objective(network: type, shape: tuple[int, ...], dtype: str, fused: bo
             {"params": params, **statistics}, images, mutable=["batch_stats"]
         )
         if network is StyleTransfer:
-            return optax.squared_error(
-                *(x.astype("float32") for x in (logits, images))
-            ).mean(), updated
+            errors = optax.squared_error(logits.astype("float32"), images.astype("float32"))
+            return errors.mean(), updated
         if fused:
             return jaxmps.loss(logits, labels, kind="softmax_cross_entropy"), updated
         terms = optax.softmax_cross_entropy_with_integer_labels(logits.astype("float32"), labels)

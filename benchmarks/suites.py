@@ -41,12 +41,15 @@ def row_shapes(gpu: bool) -> list[Workload]:
     return rows + wide * gpu
 
 
+def _sized(gpu: bool, shape: tuple[int, ...]) -> tuple[tuple[int, ...], str]:
+    """The shape and dtype to time, given a GPU's shape. A CPU gets a sixteenth of the batch."""
+    return (shape, "bfloat16") if gpu else ((max(1, shape[0] // 16), *shape[1:]), "float32")
+
+
 def _depthwise(gpu: bool, rows: list[tuple[tuple[int, ...], int, int]]) -> list[Workload]:
-    """Each row has a GPU's shape, a window and a stride. A CPU gets a sixteenth of the batch."""
-    dtype, share = ("bfloat16", 1) if gpu else ("float32", 16)
     return [
-        Workload(DEPTHWISE, (max(1, batch // share), *rest), dtype, window=window, stride=stride)
-        for (batch, *rest), window, stride in rows
+        Workload(DEPTHWISE, *_sized(gpu, shape), window=window, stride=stride)
+        for shape, window, stride in rows
     ]
 
 
@@ -79,11 +82,9 @@ def depthwise_shapes(gpu: bool) -> list[Workload]:
 
 
 def _resizing(gpu: bool, rows: list[tuple[str, tuple[int, ...], int, int]]) -> list[Workload]:
-    """Each row has an operation, and then the same entries as for `_depthwise`."""
-    sized = _depthwise(gpu, [row[1:] for row in rows])
     return [
-        Resizing(row[0], own.shape, own.dtype, window=own.window, stride=own.stride)
-        for row, own in zip(rows, sized, strict=True)
+        Resizing(operation, *_sized(gpu, shape), window=window, stride=stride)
+        for operation, shape, window, stride in rows
     ]
 
 

@@ -67,14 +67,15 @@ def _users(value: JaxprValue) -> list[JaxprNode]:
     ]
 
 
-def _fuses_with_producer(norm: NormSite) -> bool:
-    """Whether XLA would fuse the operation that computes x, and so never store x.
+def _is_elementwise_result(x: JaxprValue) -> bool:
+    """A sum does not count, since XLA fuses that into the matmul before it."""
+    return x.op in ELEMENTWISE - {"add", "sub"}
 
-    A sum does not count, since XLA fuses that into the matmul before it.
-    """
+
+def _fuses_with_producer(norm: NormSite) -> bool:
+    """Whether XLA would fuse the operation that computes x, and so never store x."""
     x = source(norm.arrays["x"][-1].value)
-    is_elementwise = x.op in ELEMENTWISE - {"add", "sub"}
-    return is_elementwise and not x.is_result and norm.nodes.issuperset(_users(x))
+    return _is_elementwise_result(x) and not x.is_result and norm.nodes.issuperset(_users(x))
 
 
 def _fuses_with_users(norm: NormSite) -> bool:
@@ -115,11 +116,12 @@ def _why_resizing_is_slower(
     is_cheap_pool = isinstance(operation, AveragePool) and not operation.overlaps
     if not is_cheap_pool and (site.has_gather or not isinstance(operation, Replicate)):
         return None
-    neighbours = _matmuls_around(x, site.result, x.size)
-    if site.layout.is_channels_first and "conv_general_dilated" not in neighbours:
+    if site.layout.is_channels_first and (
+        "conv_general_dilated" not in _matmuls_around(x, site.result, x.size)
+    ):
         return _TRANSPOSED
     before = source(x)
-    is_fused = before.op in ELEMENTWISE - {"add", "sub"} and before.producer not in replaced
+    is_fused = _is_elementwise_result(before) and before.producer not in replaced
     return _FUSED_BEFORE if rules.fuses_neighbours and is_cheap_pool and is_fused else None
 
 

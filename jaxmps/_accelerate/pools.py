@@ -19,7 +19,7 @@ def _slides(window: JaxprNode) -> list[Slide]:
 
 
 def _counted_axes(sums: Access) -> list[tuple[Digits, Slide, int]] | None:
-    """Describes the axes on which it depends how many taps of each window are in the image."""
+    """Describes the axes that affect how many of a window's taps lie inside the image."""
     window = sums.value.made_by("reduce_window_sum")
     if window is None or sums.axes is None or max(window.params["base_dilation"], default=1) > 1:
         return None

@@ -72,21 +72,19 @@ def _interpolation_at(node: JaxprNode) -> _Interpolation | None:
 def _bilinear_at(first: JaxprNode) -> ResizingSite | None:
     if (step := _interpolation_at(first)) is None:
         return None
-    x, node = step.x, first
+    x = step.x
     order, factors = [*range(len(x.shape))], [1] * len(x.shape)
-    while True:
-        if node.op == "transpose":
+    node: JaxprNode | None = first
+    while node and step and factors[order[step.axis]] == 1:
+        factors[axis := order.pop(step.axis)] = step.factor
+        order.insert(0 if step.comes_first else len(order), axis)
+        # A last transpose stays, so that the next site may read either side of it.
+        result, result_order = node.outputs[0], tuple(order)
+        node = result.sole_user
+        while node and node.op == "transpose":
             order = [order[axis] for axis in node.params["permutation"]]
-        elif (step := _interpolation_at(node)) and factors[order[step.axis]] == 1:
-            factors[axis := order.pop(step.axis)] = step.factor
-            order.insert(0 if step.comes_first else len(order), axis)
-            # A last transpose stays, so that the next site may read either side of it.
-            result, result_order = node.outputs[0], tuple(order)
-        else:
-            break
-        if (user := node.outputs[0].sole_user) is None:
-            break
-        node = user
+            node = node.outputs[0].sole_user
+        step = _interpolation_at(node) if node else None
     if (layout := ImageAxes.of([factor > 1 for factor in factors])) is None:
         return None
     site = ResizingSite(
@@ -106,24 +104,23 @@ def _site_of(copy: Copy, result: JaxprValue) -> ResizingSite | None:
     if (layout := ImageAxes.of([axis != Replication() for axis in copy.axes])) is None:
         return None
     operation = Replicate(layout.of_pixels(copy.axes, Replication()), copy.mode)
-    nodes = nodes_from(copy.source, result)
-    if not operation.pads and not any(node.op == "gather" for node in nodes):
-        # A repeat along one axis is seldom an image's: attention repeats its keys in that way. And
-        # a broadcast of one pixel is best left as it is.
-        sizes = layout.of_pixels(copy.source.shape, 1)
-        if 1 in sizes or any(axis.factor == 1 for axis in operation.axes):
-            return None
     kinds = ["nearest upsampling"] * operation.upsamples + [f"{copy.mode} padding"] * operation.pads
     assert result.producer
-    return ResizingSite(
+    site = ResizingSite(
         origin=result.producer,
         result=result,
-        nodes=nodes,
+        nodes=nodes_from(copy.source, result),
         kind=" and ".join(kinds),
         operation=operation,
         x=copy.source,
         layout=layout,
     )
+    if operation.pads or site.has_gather:
+        return site
+    # A repeat along one axis is seldom an image's: attention repeats its keys in that way. And a
+    # broadcast of one pixel is best left as it is.
+    is_broadcast = 1 in layout.of_pixels(copy.source.shape, 1)
+    return None if is_broadcast or any(axis.factor == 1 for axis in operation.axes) else site
 
 
 def _copy_at(node: JaxprNode) -> ResizingSite | None:

@@ -24,7 +24,7 @@ Padding: TypeAlias = str | Sequence[Sequence[int]]
 # The kernels count positions along an axis in 32 bits, a few blocks past its padding.
 _LONGEST_AXIS = 2**30
 _LARGEST_STEP = 2**20
-# Upsampling and padding count up to three times as far as their result reaches.
+# Padding computes positions up to three times the length of its result, also in 32 bits.
 LONGEST_RESULT = 2**29
 
 
@@ -117,6 +117,13 @@ class ImageArguments(NamedTuple):
             raise self.check.value_error(
                 f"a spatial axis with its padding and window must be at most {_LONGEST_AXIS} long; "
                 f"got {size}, padding of {slide[3:]} and a window that spans {slide.reach}"
+            )
+
+    def check_not_negative(self, padding: Sizes | Padding, pairs: list[tuple[int, int]]) -> None:
+        """`padding` is the argument as it was given, and `pairs` is what it means."""
+        if any(min(pair) < 0 for pair in pairs):
+            raise self.check.value_error(
+                f"padding must not be negative; got {padding!r}. Slice x to crop it."
             )
 
     def check_result_length(self, name: str, value: Sizes | Padding, length: int) -> None:

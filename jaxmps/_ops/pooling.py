@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from .._backends.choice import Request
 from .._checks import Checker, compute_dtype
-from .._jax.arrays import required
+from .._jax.arrays import required, total
 from .._msl.params import Fields
 from .._plan.builder import dtype_option
 from .._plan.geometry.resizing import pool_cover
@@ -156,8 +156,8 @@ class MaxPool(Pool):
         padded = jnp.pad(x.astype(compute_dtype(x)), self._window(x.ndim)[2])
         if self._takes_slices(winners.shape):
             slices = enumerate(self._slices(padded, winners.shape))
-            picked = (jnp.where(winners == tap, pixels, 0) for tap, pixels in slices)
-            return functools.reduce(lax.add, picked).astype(x.dtype)
+            picked = [jnp.where(winners == tap, pixels, 0) for tap, pixels in slices]
+            return total(picked).astype(x.dtype)
         top, left = self._corners(winners.shape)
         down, right = jnp.divmod(winners, np.int32(self.slides[1].window))
         *batch, _, _, channels = jnp.indices(winners.shape, np.int32, sparse=True)
@@ -203,10 +203,8 @@ def _slides(
         raise images.check.value_error(
             f"window_shape may span at most {MOST_TAPS} pixels; got {window_shape!r}"
         )
-    if not isinstance(padding, str) and any(min(s.before, s.after) < 0 for s in slides):
-        raise images.check.value_error(
-            f"padding must not be negative; got {padding!r}. Slice x to crop it."
-        )
+    if not isinstance(padding, str):
+        images.check_not_negative(padding, [(slide.before, slide.after) for slide in slides])
     return slides
 
 

@@ -242,11 +242,8 @@ def pad(
     mode, shape = check.choice("mode", mode, PAD_MODES), images.spatial_shape
     given = [(padding, padding)] * len(shape) if isinstance(padding, int | np.integer) else padding
     pairs = images.pairs(given, "one integer")
+    images.check_not_negative(padding, pairs)
     for size, pair in zip(shape, pairs, strict=True):
-        if min(pair) < 0:
-            raise check.value_error(
-                f"padding must not be negative; got {padding!r}. Slice x to crop it."
-            )
         if size == 0 and any(pair):
             raise check.value_error(
                 f"padding needs a pixel to copy; got {padding!r} for x of shape {images.x.shape}"
