@@ -62,7 +62,7 @@ _COSTLY_LOSSES = {
     "kl_divergence",
 }
 
-# Timed on x86-64, with AVX2 and with AVX-512.
+# Timed on x86-64, with AVX2 and with AVX-512. Image layers were timed only with AVX-512.
 CPU_RULES = Rules(
     left_to_xla=_ARITHMETIC | _CHEAP_LOSSES,
     fewest_channels=(("avg_pool", 4), ("nearest upsample", 16), ("pad", 16)),
