@@ -52,10 +52,13 @@ SECTIONS = {
     ),
     "transformers": (
         "Language models",
-        "On a GPU a step has 16 sequences of 1024 tokens, bfloat16 matmuls and cuDNN's attention. "
-        "GPT-2 has 12 layers of width 768 and 50257 classes with tied embeddings. The Llama-like "
-        "model has 8 layers of width 1024, SwiGLU and 151936 classes. On a CPU both have 4 layers "
-        "of width 256 and 8 sequences of 256 tokens in float32, and the second has 32000 classes.",
+        "Each step returns its loss, its accuracy and its gradients. On a GPU it has bfloat16 "
+        "matmuls and cuDNN's attention. GPT-2 has 12 layers of width 768, 50257 classes and 16 "
+        "sequences of 1024 tokens. The Llama-like model has as many tokens, 8 layers of width "
+        "1024, rotary embeddings and 151936 classes. BERT-base has dropout, except in its "
+        "attention, 30522 classes and 32 sequences of 512. Qwen3 has 14 of the 28 layers of "
+        "Qwen3-0.6B, and 8 sequences of 1024. On a CPU all have 4 layers of width 256 and 8 "
+        "sequences of 256 tokens in float32, and the two largest vocabularies shrink to 32000.",
     ),
     "head": (
         "The language-model head",

@@ -25,6 +25,8 @@ MODELS = {
     "GPT-2": "^GPT-2$",
     "GPT-2, padded vocabulary": "^GPT-2, padded",
     "Llama-like": "^Llama",
+    "BERT-base": "^BERT",
+    "Qwen3-0.6B, half its layers": "^Qwen3",
 }
 _FAMILIES = {
     **{name: (name,) for name in ("batch norm", "instance norm", "group norm")},

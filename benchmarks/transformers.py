@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
@@ -15,7 +14,9 @@ import jaxmps
 from .models import random_variables
 from .steps import Model, Objective, Step
 
-_HEAD_WIDTH = 64
+_ROTARY_BASE = 1e4
+# BERT predicts this share of the tokens.
+_MASKED_SHARE = 0.15
 
 
 def _head_loss(fused: bool, hidden: jax.Array, weights: jax.Array, labels: jax.Array) -> jax.Array:
@@ -26,30 +27,74 @@ def _head_loss(fused: bool, hidden: jax.Array, weights: jax.Array, labels: jax.A
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
+def _loss_and_accuracy(
+    fused: bool,
+    hidden: jax.Array,
+    weights: jax.Array,
+    bias: jax.Array | None,
+    labels: jax.Array,
+    mask: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    weights, shares = weights.astype(hidden.dtype), mask / mask.sum()
+    if fused:
+        options: Any = dict(bias=bias, weights=shares, reduction="sum")
+        loss, top = jaxmps.linear_cross_entropy(
+            hidden, weights, labels, return_argmax=True, **options
+        )
+    else:
+        logits = hidden @ weights
+        logits = (
+            logits if bias is None else logits + bias.astype(logits.dtype)[None, None]
+        ).astype("float32")
+        terms = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        loss, top = (terms * shares).sum(), logits.argmax(-1)
+    return loss, ((top == labels) * shares).sum()
+
+
+def _rotated(heads: jax.Array) -> jax.Array:
+    """Rotary position embeddings, for an array of (batch, length, heads, width)."""
+    length, half = heads.shape[1], heads.shape[-1] // 2
+    angles = jnp.outer(jnp.arange(length), _ROTARY_BASE ** -(jnp.arange(half) / half))[
+        None, :, None
+    ]
+    first, second = jnp.split(heads, 2, -1)
+    cosine, sine = jnp.cos(angles), jnp.sin(angles)
+    halves = first * cosine - second * sine, second * cosine + first * sine
+    return jnp.concatenate(halves, -1).astype(heads.dtype)
+
+
 class AddNorm(nn.Module):
     """Adds a branch to the residual stream. Returns the norm of the sum, and the sum."""
 
-    is_llama: bool
+    is_rms: bool
     fused: bool
 
     @nn.compact
-    def __call__(self, x: jax.Array, branch: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        names = ["scale"] if self.is_llama else ["scale", "bias"]
+    def __call__(
+        self, x: jax.Array, branch: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        names = ["scale"] if self.is_rms else ["scale", "bias"]
         params = {name: self.param(name, nn.initializers.ones, x.shape[-1:]) for name in names}
         if self.fused and branch is not None:
-            add_norm = jaxmps.add_rms_norm if self.is_llama else jaxmps.add_layer_norm
+            add_norm = jaxmps.add_rms_norm if self.is_rms else jaxmps.add_layer_norm
             return add_norm(x, branch, *params.values())
         x = x if branch is None else x + branch
         if self.fused:
-            return (jaxmps.rms_norm if self.is_llama else jaxmps.layer_norm)(x, *params.values()), x
-        layer = (nn.RMSNorm if self.is_llama else nn.LayerNorm)(1e-5, x.dtype, parent=None)
+            return (jaxmps.rms_norm if self.is_rms else jaxmps.layer_norm)(x, *params.values()), x
+        layer = (nn.RMSNorm if self.is_rms else nn.LayerNorm)(1e-5, x.dtype, parent=None)
         return layer.apply({"params": params}, x), x
 
 
 class Transformer(nn.Module):
-    """GPT-2 with tied embeddings, or a Llama-like model with RMS norm, SwiGLU and no biases."""
+    """A language model of one of four families. It returns its loss and its accuracy.
 
-    is_llama: bool
+    gpt2    layer norm, GELU, learned positions and tied embeddings
+    bert    the same, but with each norm after its sum, dropout, and a loss on some tokens
+    llama   RMS norm, SwiGLU, rotary positions and no biases
+    qwen3   the same, with tied embeddings, grouped queries, and a norm of each query and key
+    """
+
+    family: Literal["gpt2", "bert", "llama", "qwen3"]
     layers: int
     width: int
     classes: int
@@ -57,53 +102,99 @@ class Transformer(nn.Module):
     dtype: str
     fused: bool = False
 
-    def attend(self, x: jax.Array, dense: Callable[[int], nn.Dense]) -> jax.Array:
-        heads = dense(3 * self.width)(x).reshape(*x.shape[:2], -1, _HEAD_WIDTH)
+    @property
+    def is_llama_like(self) -> bool:
+        return self.family in ("llama", "qwen3")
+
+    def dense(self, x: jax.Array, features: int) -> jax.Array:
+        return nn.Dense(features, use_bias=not self.is_llama_like, dtype=self.dtype)(x)
+
+    def norm(self, x: jax.Array, branch: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+        return AddNorm(self.is_llama_like, self.fused)(x, branch)
+
+    def attend(self, x: jax.Array) -> jax.Array:
+        if self.family == "qwen3":
+            queries, keys, values = (
+                self.dense(x, share * self.width).reshape(*x.shape[:2], -1, 128)
+                for share in (2, 1, 1)
+            )
+            queries, keys = self.norm(queries)[0], self.norm(keys)[0]
+        else:
+            heads = self.dense(x, 3 * self.width).reshape(*x.shape[:2], -1, 64)
+            queries, keys, values = jnp.split(heads, 3, 2)
+        if self.is_llama_like:
+            queries, keys = _rotated(queries), _rotated(keys)
         implementation: Any = "cudnn" if self.dtype == "bfloat16" else None
         mixed = jax.nn.dot_product_attention(
-            *jnp.split(heads, 3, 2), is_causal=True, implementation=implementation
+            queries, keys, values, is_causal=self.family != "bert", implementation=implementation
         )
-        return dense(self.width)(mixed.reshape(x.shape))
+        return self.dense(mixed.reshape(*x.shape[:2], -1), self.width)
 
-    def feed_forward(self, x: jax.Array, dense: Callable[[int], nn.Dense]) -> jax.Array:
-        inner = dense(4 * self.width)(x)
-        inner = nn.silu(inner) * dense(4 * self.width)(x) if self.is_llama else nn.gelu(inner)
-        return dense(self.width)(inner)
+    def feed_forward(self, x: jax.Array) -> jax.Array:
+        features = (3 if self.family == "qwen3" else 4) * self.width
+        inner = self.dense(x, features)
+        if self.is_llama_like:
+            return self.dense(nn.silu(inner) * self.dense(x, features), self.width)
+        return self.dense(nn.gelu(inner, approximate=self.family == "gpt2"), self.width)
+
+    def decode(self, x: jax.Array) -> jax.Array:
+        branch = None
+        for sublayer in [self.attend, self.feed_forward] * self.layers:
+            y, x = self.norm(x, branch)
+            branch = sublayer(y)
+        return self.norm(x, branch)[0]
+
+    def encode(self, x: jax.Array) -> jax.Array:
+        dropout = nn.Dropout(0.1, deterministic=False)
+        x = dropout(self.norm(x)[0])
+        for sublayer in [self.attend, self.feed_forward] * self.layers:
+            x, _ = self.norm(dropout(sublayer(x)), x)
+        return self.norm(nn.gelu(self.dense(x, self.width), approximate=False))[0]
 
     @nn.compact
-    def __call__(self, tokens: jax.Array, labels: jax.Array) -> jax.Array:
-        dense = functools.partial(nn.Dense, use_bias=not self.is_llama, dtype=self.dtype)
-        norm = functools.partial(AddNorm, self.is_llama, self.fused)
+    def __call__(
+        self, tokens: jax.Array, labels: jax.Array, mask: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
         embed = nn.Embed(self.classes, self.width, self.dtype)
-        x, branch = embed(tokens), None
-        if not self.is_llama:
+        x, weights, bias = embed(tokens), embed.embedding.T, None
+        if not self.is_llama_like:
             x += nn.Embed(self.tokens[1], self.width, self.dtype)(jnp.arange(self.tokens[1])[None])
-        for sublayer in [self.attend, self.feed_forward] * self.layers:
-            y, x = norm()(x, branch)
-            branch = sublayer(y, dense)
-        weights = embed.embedding.T
-        if self.is_llama:
+        if self.family == "llama":
             weights = self.param("head", nn.initializers.zeros, weights.shape)
-        return _head_loss(self.fused, norm()(x, branch)[0], weights, labels)
+        if self.family == "bert":
+            bias = self.param("bias", nn.initializers.zeros, (self.classes,))
+        hidden = self.encode(x) if self.family == "bert" else self.decode(x)
+        return _loss_and_accuracy(self.fused, hidden, weights, bias, labels, mask)
 
 
 def language_models(gpu: bool) -> list[Model]:
     if gpu:
-        gpt2 = Transformer(False, 12, 768, 50257, (16, 1024), "bfloat16")
-        llama = Transformer(True, 8, 1024, 151936, (16, 1024), "bfloat16")
+        gpt2 = Transformer("gpt2", 12, 768, 50257, (16, 1024), "bfloat16")
+        llama = Transformer("llama", 8, 1024, 151936, (16, 1024), "bfloat16")
+        bert = Transformer("bert", 12, 768, 30522, (32, 512), "bfloat16")
+        qwen = Transformer("qwen3", 14, 1024, 151936, (8, 1024), "bfloat16")
     else:
-        gpt2 = Transformer(False, 4, 256, 50257, (8, 256), "float32")
-        llama = Transformer(True, 4, 256, 32000, (8, 256), "float32")
+        gpt2 = Transformer("gpt2", 4, 256, 50257, (8, 256), "float32")
+        llama = Transformer("llama", 4, 256, 32000, (8, 256), "float32")
+        bert = Transformer("bert", 4, 256, 30522, (8, 256), "float32")
+        qwen = Transformer("qwen3", 4, 256, 32000, (8, 256), "float32")
     padded = dataclasses.replace(gpt2, classes=50304)
     models = {"GPT-2": gpt2, "GPT-2, padded to 50304 classes": padded, "Llama-like": llama}
+    models |= {"BERT": bert, "Qwen3": qwen}
     return [Model(name, functools.partial(language_objective, m)) for name, m in models.items()]
 
 
 def language_objective(model: Transformer, fused: bool) -> Objective:
-    model = dataclasses.replace(model, fused=fused)
-    tokens, labels = jax.random.randint(jax.random.key(0), (2, *model.tokens), 0, model.classes)
-    variables = random_variables(jax.eval_shape(model.init, jax.random.key(0), tokens, labels))
-    return Objective(model.apply, (variables, tokens, labels))
+    model, keys = dataclasses.replace(model, fused=fused), jax.random.split(jax.random.key(0), 3)
+    tokens, labels = jax.random.randint(keys[0], (2, *model.tokens), 0, model.classes)
+    share = _MASKED_SHARE if model.family == "bert" else 1.0
+    batch = tokens, labels, jax.random.bernoulli(keys[1], share, model.tokens)
+    variables = random_variables(jax.eval_shape(model.init, keys[2], *batch))
+
+    def loss(variables: Any, key: jax.Array, *batch: jax.Array) -> Any:
+        return model.apply(variables, *batch, rngs={"dropout": key})
+
+    return Objective(loss, (variables, keys[2], *batch), has_aux=True)
 
 
 def head_sizes(gpu: bool) -> list[tuple[tuple[int, int, int], str]]:

@@ -11,6 +11,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from . import _pickling
 from ._accelerate.api import accelerate as accelerate
+from ._accelerate.api import assume_device as assume_device
 from ._accelerate.api import explain as explain
 from ._backends.choice import backends as backends
 from ._ops.arithmetic import add as add

@@ -111,6 +111,7 @@ PLUGIN_RULES = Rules(left_to_xla=_ARITHMETIC, head_logits=2**26, keeps_image_lay
 PLUGIN_PLAIN_RULES = PLUGIN_RULES._replace(
     dense_norm_elements=2**20, image_norm_elements=2**20, pixels=64
 )
+DEVICE_RULES = {"cpu": CPU_RULES, "cuda": CUDA_RULES, "metal": METAL_RULES, "mps": PLUGIN_RULES}
 
 # The array sizes at which a Mac times Metal against its CPU. Below the first, the CPU finishes in
 # about the time of one wait for the GPU.
@@ -125,6 +126,8 @@ _LARGEST_SHIFTED_GROUP = 64
 _LARGEST_JOINED_ITEM = 2**14
 # A head needs this many classes, and this many times as many as its width.
 _HEAD_CLASSES, _HEAD_CLASSES_PER_WIDTH = 2**12, 4
+# A fourth matmul needs logits of this many times the size of the weights' gradient.
+_RECOMPUTED_LOGITS = 2
 _TOO_SMALL = "it is too small to gain"
 
 
@@ -271,9 +274,12 @@ def why_loss_is_slower(rules: Rules, positions: int, classes: int, shards: int) 
 
 
 def why_head_is_slower(
-    rules: Rules, positions: int, classes: int, width: int, logit_bytes: int
+    rules: Rules, positions: int, classes: int, width: int, logit_bytes: int, recomputes: bool
 ) -> str | None:
-    """For `accelerate`, which then still considers the cross entropy alone."""
+    """For `accelerate`, which then still considers the cross entropy alone.
+
+    `recomputes` says that the backward pass takes a fourth matmul.
+    """
     if classes < max(_HEAD_CLASSES, _HEAD_CLASSES_PER_WIDTH * width):
         return "there are too few classes to gain"
     if positions * classes < rules.head_logits:
@@ -281,4 +287,6 @@ def why_head_is_slower(
     # The head sums the weights' gradient in an array of its own, of float32 or wider.
     if positions * min(logit_bytes, 4) < width * 4:
         return "the weights are larger than the logits"
+    if recomputes and positions * min(logit_bytes, 4) < width * 4 * _RECOMPUTED_LOGITS:
+        return "it would take a fourth matmul, to save little memory"
     return None

@@ -41,10 +41,10 @@ def test_jaxmps_and_xla_compute_the_same(native_backend, operation):
     assert_same(Workload(operation, (2, 4, 5, 64), secondary_shape=(1, 1, 1, 64)))
 
 
-@pytest.mark.parametrize("is_llama", [False, True])
+@pytest.mark.parametrize("family", ["gpt2", "bert", "llama", "qwen3"])
 @pytest.mark.slow
-def test_the_transformers_compute_the_same(native_backend, is_llama):
-    transformer = Transformer(is_llama, 1, 64, 21, (2, 8), "float32")
+def test_the_transformers_compute_the_same(native_backend, family):
+    transformer = Transformer(family, 1, 128, 21, (2, 16), "float32")
     with jax.default_matmul_precision("highest"):
         steps = Model("", functools.partial(language_objective, transformer)).steps()
     *ours, theirs = (jax.tree.leaves(step.compiled(*step.args)) for step in steps.values())

@@ -68,7 +68,9 @@ def test_a_larger_site_is_never_worse(rules, shape, axis, extra):
             not _policy.why_norm_is_slower(rules, "batch", (a, b, c), c),
             not _policy.why_norm_is_slower(rules, "group", (a, b, c), c),
             not _policy.why_loss_is_slower(rules, a * b, c, shards=2),
-            not _policy.why_head_is_slower(rules, a * b, c, width=768, logit_bytes=2),
+            not _policy.why_head_is_slower(
+                rules, a * b, c, width=768, logit_bytes=2, recomputes=True
+            ),
         ]
 
     larger = [size + extra * (i == axis) for i, size in enumerate(shape)]

@@ -5,16 +5,18 @@
 sites replaced (replay.py). `explain` stops after the search, and prints what it found.
 """
 
+import contextlib
 import functools
+import re
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import ParamSpec, TypeVar, cast
 
 import jax
 from jax import lax
 
 from .._checks import Checker
-from .._policy import Rules, expected_rules
+from .._policy import DEVICE_RULES, Rules, expected_rules
 from .arguments import (
     CallResults,
     NotCacheableError,
@@ -24,6 +26,8 @@ from .arguments import (
     snapshot_of_function,
     trace,
 )
+from .gradients import advice_on_gradient
+from .memory import temporary_memory
 from .mutations import CallParts, Function
 from .nnx_state import is_nnx_object, update_context
 from .report import table
@@ -36,6 +40,15 @@ _Result = TypeVar("_Result")
 # Outside `jax.jit`, a function is compiled for at most this many sets of non-array arguments.
 # Otherwise a Python number that changes with each call would cost a compilation every time.
 _MAX_PROGRAMS = 8
+
+
+# Unlike an ordinary context variable, this is part of `jax.jit`'s cache key.
+_assumed_device = jax.make_user_context(None)
+
+
+def _rules(check: Checker) -> Rules | None:
+    device = _assumed_device.value
+    return DEVICE_RULES[device] if device else expected_rules(check.backend(None))
 
 
 def _require_function(check: Checker, function: object) -> None:
@@ -57,16 +70,25 @@ def _is_being_staged() -> bool:
 
 class _Accelerated:
     def __init__(self, check: Checker, function: Function) -> None:
+        self._advice: str | None = None  # set if the function turns out to take its own gradient
+
         def _accelerated(
             rules: Rules | None, static: Static[PureCall], arrays: Sequence[jax.Array]
         ) -> tuple[Static[CallResults], Sequence[jax.Array]]:
             program, results = trace(check, function, static, arrays)
-            return results, Search(program, rules).replay().function()(*arrays)
+            search = Search(program, rules)
+            self._advice = self._advice or advice_on_gradient(search.graph)
+            return results, search.replay().function()(*arrays)
 
         self._check, self._function = check, function
         self._traced, self._compiled = _accelerated, jax.jit(_accelerated, static_argnums=(0, 1))
         self._keys: set[Hashable] = set()
-        self._has_warned = False
+        self._warned: set[str] = set()
+
+    def _warn_once(self, subject: str, message: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
+            warnings.warn(f"jaxmps.accelerate: {message}", RuntimeWarning, stacklevel=4)
 
     def _key_for(self, call: PackedCall) -> Static[PureCall] | str:
         """Returns the call's cache key, or the reason why the call cannot be cached."""
@@ -84,7 +106,7 @@ class _Accelerated:
         is_disabled = jax.config.jax_disable_jit  # type: ignore[attr-defined]
         if is_disabled or _is_under_another_interpreter((self._function, args, kwargs)):
             return self._function(*args, **kwargs)
-        rules = expected_rules(self._check.backend(None))
+        rules = _rules(self._check)
         with update_context():
             call = PackedCall(self._function, args, kwargs)
             # Under an outer `jit`, that `jit` does the compiling and caching.
@@ -93,15 +115,14 @@ class _Accelerated:
             if not isinstance(static, str):
                 run = self._traced if is_staged else self._compiled
                 results, arrays = run(rules, static, call.arrays)
+                if self._advice:
+                    self._warn_once("gradient", self._advice)
                 return call.finish(results.with_arrays(arrays))
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"jaxmps.accelerate: some calls run as written, because {static}. Call the "
-                "function under jax.jit, or pass what changes as an array or an nnx object.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+        self._warn_once(
+            "cache",
+            f"some calls run as written, because {static}. Call the function under jax.jit, or "
+            "pass what changes as an array or an nnx object.",
+        )
         return self._function(*args, **kwargs)
 
 
@@ -127,16 +148,68 @@ def accelerate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
     return accelerated
 
 
-def explain(function: Callable[..., object], /, *args: object, **kwargs: object) -> str:
+def _with_axes(names: Sequence[str], function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Binds each named axis, with a size of 1."""
+    for name in names:
+        function = jax.vmap(function, in_axes=None, axis_name=name, axis_size=1)
+    return function
+
+
+def explain(
+    function: Callable[..., object],
+    /,
+    *args: object,
+    measure_memory: bool = False,
+    **kwargs: object,
+) -> str:
     """Returns a table of what `accelerate` would and would not replace in this call, and why.
 
-    Nothing is computed or changed, and arrays may be given as `jax.ShapeDtypeStruct`s. The table is
-    for people to read: its wording may change.
+    Nothing is computed or changed, and arrays may be given as `jax.ShapeDtypeStruct`s. If the
+    function uses a named axis of a `pmap`, `shard_map` or `vmap`, pass one device's arrays. The
+    table is for people to read: its wording may change.
+
+    Args:
+        measure_memory: Whether to end with the temporary memory of the function and its gradient,
+            without and with `accelerate`. This compiles both, for JAX's default device.
     """
     check = Checker("explain")
     _require_function(check, function)
-    rules = expected_rules(check.backend(None))
-    with update_context():
-        call = PackedCall(function, args, kwargs)
+    rules = _rules(check)
+    lines: list[str] = []
+    names: list[str] = []
+
+    def describe(call: PackedCall) -> None:
         program, _ = trace(check, function, call.static, call.arrays)
-        return table(Search(program, rules).findings)
+        search = Search(program, rules)
+        lines.append(table(search.findings))
+        if advice := advice_on_gradient(search.graph):
+            lines.append(f"Note: {advice}")
+        if measure_memory:
+            bind = functools.partial(_with_axes, names)
+            lines.append(temporary_memory(program, search.replay(), call, bind))
+
+    while not lines:
+        try:
+            with update_context():
+                call = PackedCall(function, args, kwargs)
+                jax.eval_shape(_with_axes(names, functools.partial(describe, call)))
+        except NameError as error:
+            # Only JAX's error tells which named axes the function expects.
+            unbound = re.search(r"unbound axis name: ([^\s.]+)", str(error))
+            if not unbound or unbound[1] in names:
+                raise
+            names.append(unbound[1])
+    return "\n".join(lines)
+
+
+@contextlib.contextmanager
+def assume_device(device: str) -> Iterator[None]:
+    """Within this context, `explain` and `accelerate` choose their sites as on that device.
+
+    So a laptop can show what a GPU would get. The program still runs where JAX puts it.
+
+    Args:
+        device: "cpu", "cuda", "metal" or "mps".
+    """
+    with _assumed_device(Checker("assume_device").choice("device", device, DEVICE_RULES)):
+        yield

@@ -42,6 +42,7 @@ class _Choice:
     keeps_splits: Callable[[int], bool]
     replacement: Version | None = None  # None once the call has been differentiated
     reverse_mode: Version | None = None  # set for a JVP, until partial evaluation splits it
+    fixed: frozenset[int] = frozenset()  # the operands that only the original can differentiate
 
     def __repr__(self) -> str:
         return "jaxmps.accelerate"
@@ -51,7 +52,9 @@ class _Choice:
             version and transform(version) for version in (self.replacement, self.reverse_mode)
         )
         evaluated, original = transform(self.evaluated), transform(self.original)
-        return _Choice(evaluated, original, self.keeps_splits, replacement, reverse_mode)
+        return _Choice(
+            evaluated, original, self.keeps_splits, replacement, reverse_mode, self.fixed
+        )
 
 
 _choice_p = core.Primitive("jaxmps_choice_by_use")
@@ -69,6 +72,7 @@ def choice_by_use(
     replacement: Version,
     needs_gradient: bool,
     keeps_splits: Callable[[int], bool],
+    fixed: frozenset[int],
 ) -> list[jax.Array]:
     """Calls one of two versions, which must be pure, agree in types, and close over no tracer.
 
@@ -81,7 +85,7 @@ def choice_by_use(
     # This is dead code, which is never compiled. It lets `checkify` see the original operations.
     original(*lax.stop_gradient(operands))
     evaluated = original if needs_gradient else replacement
-    return _bind(operands, _Choice(evaluated, original, keeps_splits, replacement))
+    return _bind(operands, _Choice(evaluated, original, keeps_splits, replacement, fixed=fixed))
 
 
 def _with_respect_to(version: Version, operands: _Arrays, varied: Sequence[int]) -> Version:
@@ -129,7 +133,8 @@ def _jvp(
 
     operands = [*primals, *given.values()]
     of_jvp = _Choice(original_jvp, original_jvp, choice.keeps_splits, reverse_mode=reverse_mode)
-    found = _bind(operands, of_jvp) if choice.replacement else original_jvp(*operands)
+    has_kernels = choice.replacement and choice.fixed.isdisjoint(varied)
+    found = _bind(operands, of_jvp) if has_kernels else original_jvp(*operands)
     # `found` has the results, followed by one tangent for each float result.
     outputs = len(found) - len(_floats(found)) // 2
     results, rest = found[:outputs], iter(found[outputs:])

@@ -15,6 +15,7 @@ from .._ops.resample import Replicate
 from .._policy import Rules
 from .convolutions import DepthwiseSite
 from .cross_entropy import LossSite
+from .formulas import LOGITS
 from .graph import JaxprNode, JaxprValue, reachable
 from .head import HeadSite
 from .norm_site import NormSite
@@ -26,6 +27,8 @@ from .views import is_float, is_view, source
 _MATMULS = ("conv_general_dilated", "dot_general")
 # How many operations to search, in each direction, for a neighbouring matmul or convolution.
 _SEARCH_LIMIT = 32
+# The terms of the sum that a norm may fuse. No decision may depend on their order.
+_TERMS = ("x", "branch")
 _TRANSPOSED = "its input would have to be transposed"
 _FUSED_BEFORE = "XLA fuses it with the step before"
 
@@ -49,7 +52,8 @@ def _matmuls_around(x: JaxprValue, result: JaxprValue, least: int) -> set[str | 
 
 
 def _matmuls_around_norm(norm: NormSite) -> set[str | None]:
-    return _matmuls_around(norm.arrays["x"][-1].value, norm.result, norm.result.size)
+    terms = (norm.arrays[name][-1].value for name in _TERMS if name in norm.arrays)
+    return {op for x in terms for op in _matmuls_around(x, norm.result, norm.result.size)}
 
 
 def with_best_layout(norm: NormSite) -> NormSite:
@@ -73,9 +77,12 @@ def _is_elementwise_result(x: JaxprValue) -> bool:
 
 
 def _fuses_with_producer(norm: NormSite) -> bool:
-    """Whether XLA would fuse the operation that computes x, and so never store x."""
-    x = source(norm.arrays["x"][-1].value)
-    return _is_elementwise_result(x) and not x.is_result and norm.nodes.issuperset(_users(x))
+    """Whether XLA would fuse the operations that compute x and any branch, and store neither."""
+    terms = (source(norm.arrays[name][-1].value) for name in _TERMS if name in norm.arrays)
+    return all(
+        _is_elementwise_result(x) and not x.is_result and norm.nodes.issuperset(_users(x))
+        for x in terms
+    )
 
 
 def _fuses_with_users(norm: NormSite) -> bool:
@@ -127,14 +134,14 @@ def _why_resizing_is_slower(
 
 def _has_other_gradient(loss: LossSite) -> bool:
     """XLA stores only the sum of the logits' gradients, but a kernel's must be stored as well."""
-    others = (user for user in _users(loss.logits[-1].value) if user not in loss.nodes)
-    return any(user.op != "stop_gradient" and any(map(is_float, user.outputs)) for user in others)
+    others = (user for known, user in loss.other_users(True) if known.cases[0] == LOGITS)
+    return any(any(map(is_float, user.outputs)) for user in others)
 
 
 def _why_loss_is_slower(loss: LossSite, rules: Rules) -> str | None:
-    logits = loss.logits_operand()
-    shards = logits.split_axes().get((loss.classes,), 1) if logits else 1
-    if reason := _policy.why_loss_is_slower(rules, loss.losses.size, loss.classes.size, shards):
+    split = loss.source.operand.split_axes() if loss.source else {}
+    shards = split.get((loss.reading.classes,), 1)
+    if reason := _policy.why_loss_is_slower(rules, loss.positions, loss.classes, shards):
         return reason
     if _has_other_gradient(loss):
         return "another term uses the logits, and their gradient would be stored twice"
@@ -142,8 +149,8 @@ def _why_loss_is_slower(loss: LossSite, rules: Rules) -> str | None:
 
 
 def _why_head_is_slower(head: HeadSite, rules: Rules) -> str | None:
-    sizes = head.loss.losses.size, head.loss.classes.size, head.width
-    return _policy.why_head_is_slower(rules, *sizes, head.matmul.outputs[0].dtype.itemsize)
+    sizes = head.positions, head.classes, head.width, head.logits_dtype.itemsize
+    return _policy.why_head_is_slower(rules, *sizes, recomputes=not head.total)
 
 
 def needs_gradient(site: Site, rules: Rules) -> bool:
@@ -165,8 +172,8 @@ def why_slower(site: Site, rules: Rules, replaced: Set[JaxprNode]) -> str | None
             return _policy.why_depthwise_is_slower(rules)
         case ResizingSite():
             return _why_resizing_is_slower(site, rules, replaced)
-        case LossSite():
-            return _why_loss_is_slower(site, rules)
         case HeadSite():
             return _why_head_is_slower(site, rules)
+        case LossSite():
+            return _why_loss_is_slower(site, rules)
     return None

@@ -1,194 +1,391 @@
-"""The patterns of softmax cross entropy, and the call that replaces them."""
+"""The site of a softmax cross entropy: one call that gives every output of a `Reading`."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._backends.choice import requested_backend
-from .._ops.loss.api import parsed_loss
-from .._ops.loss.arguments import LossCall, as_int32
+from .._backends.choice import Request, requested_backend
+from .._jax.arrays import required, total
+from .._jax.derivatives import apply
+from .._jax.sharding import sharded_like, spec_of
+from .._ops.loss.api import ClassLoss
+from .._ops.loss.arguments import as_int32
 from .._ops.loss.class_shards import keeps_any_split
-from .._ops.loss.spec import SOFTMAX, LossInputs, LossSpec
+from .._ops.loss.spec import SOFTMAX, Inputs, LossInputs, LossSpec, Outputs
+from .formulas import LOGITS, LOGSUMEXP, ONE, Formula, Mark, Quantity, is_close
 from .graph import Arrays, JaxprNode, JaxprValue
-from .patterns import Match, Pattern, Use, either, label, matches
-from .sites import Operand, Property, Site, arithmetic_type, described, nodes_between
-from .views import Access, Axes, Chain, Digit, is_float, row_major, size_of
+from .logits import Cases, Known, Labels, Reading
+from .logits_source import ANNOTATIONS
+from .rows import Given, Rows, shared_cuts
+from .sites import Property, Site, arithmetic_type, described
+from .views import chain
 
-# A formula reduces over the classes several times. This unused counter stands for all of those.
-_CLASS = 2**62
+# One array for each quantity and mark that the formulas have, in the layout of the kernel's terms.
+Numbers = Mapping[Quantity | Mark, Array]
 
-
-def _pick(x: Array, indices: Array) -> Array:
-    """The program wraps negative indices before this gather, and that step is not replaced."""
-    return jnp.take_along_axis(x, indices[:, None], -1, wrap_negative_indices=False)[:, 0]
-
-
-def _maximum(x: Array) -> Array:
-    return jnp.max(x, -1, initial=-jnp.inf)
+_SMOOTHED_PARTS = Quantity.TERM, Quantity.UNIFORM_TERM
 
 
-def _logsumexp(x: Array) -> Array:
-    maximum = _maximum(x)
-    shift = lax.stop_gradient(jnp.where(jnp.isfinite(maximum), maximum, 0))
-    return jnp.log(jnp.abs(jnp.exp(x - shift[:, None]).sum(-1))) + shift
+def _smoothing_of(formulas: Sequence[Formula]) -> float | None:
+    """Returns the label smoothing with which they all use the labels, if there is one."""
+    shares = []
+    for terms in (formula.terms for formula in formulas):
+        for product in (product for product in terms if product.quantity in _SMOOTHED_PARTS):
+            own, uniform = (terms.get(product._replace(quantity=q), 0) for q in _SMOOTHED_PARTS)
+            shares.append(uniform / (own + uniform) if own + uniform else math.nan)
+    return shares[0] if all(is_close(share, shares[0]) for share in shares) else None
 
 
-def _log_softmax(x: Array) -> Array:
-    shifted = x - lax.stop_gradient(_maximum(x)[:, None])
-    return shifted - jnp.log(jnp.exp(shifted).sum(-1, keepdims=True))
+def _smoothed(formula: Formula) -> Formula:
+    """Rewrites the formula for a TERM that has the smoothing in it."""
+    terms = (
+        (p._replace(quantity=Quantity.TERM) if p.quantity in _SMOOTHED_PARTS else p, number)
+        for p, number in formula.terms.items()
+    )
+    return Formula(Formula.sum_of(terms).terms, formula.is_exponential)
 
 
-def _by_indices(x: Array, indices: Array) -> Array:
-    return _logsumexp(x) - _pick(x, indices)
+def _without_slope(formula: Formula) -> Formula:
+    """Drops the derivative of a maximum that cancels wherever the class index is in range.
+
+    That is the case in `z - z.max()` without a `stop_gradient`.
+    """
+    coefficient = formula.coefficient(Quantity.MAXIMUM_SLOPE)
+    if not coefficient.is_multiple(ONE - Formula.of(Mark.IS_VALID)):
+        return formula
+    terms = {p: n for p, n in formula.terms.items() if p.quantity is not Quantity.MAXIMUM_SLOPE}
+    return Formula(terms, formula.is_exponential)
 
 
-def _log_likelihood_by_indices(x: Array, indices: Array) -> Array:
-    return _pick(_log_softmax(x), indices)
+def _with_any_index(formula: Formula) -> Formula | None:
+    """Rewrites the formula for a TERM that has the log-sum-exp's gradient at a bad index.
+
+    optax's loss does. The kernels then need no cotangent for the log-sum-exp, which is faster.
+    """
+    at_bad_index = (ONE - Formula.of(Mark.IS_VALID)).times(LOGSUMEXP)
+    taken_in = at_bad_index and formula.coefficient(Quantity.TERM).times(at_bad_index)
+    if not taken_in or (Quantity.TERM in formula.quantities) != (
+        Mark.NAN_IF_INVALID in formula.marks
+    ):
+        return None
+    found = Formula((formula - taken_in).terms, formula.is_exponential)
+    return found if found.quantities <= {Quantity.TERM, Quantity.TOP} else None
 
 
-def _log_likelihood(x: Array, labels: Array) -> Array:
-    products = labels * _log_softmax(x)
-    return either(products, label("masked", jnp.where(labels != 0, products, 0))).sum(-1)
-
-
-def _one_hot(indices: Array) -> Array:
-    return (indices[:, None] == lax.broadcasted_iota(indices.dtype, (1, 3), 1)).astype("float64")
-
-
-# Each pattern and its sign, keyed by its last operation.
-_FORMULAS: dict[str, tuple[Pattern, int]] = {
-    "sub": (_by_indices, 1),
-    "gather": (_log_likelihood_by_indices, -1),
-    "reduce_sum": (_log_likelihood, -1),
-}
-
-
-class _SafeIndices(NamedTuple):
-    """Class indices that are safe for the kernels, with corrections for those out of range."""
-
-    indices: Array
-    has_gradient: Array | None  # None if every position has one
-    nan_or_zero: Array  # added to the losses, to give NaN where an index is out of range
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _cross_entropy(spec: LossSpec, backend: Request, inputs: Inputs) -> Outputs:
+    return apply(ClassLoss(spec), inputs, backend)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LossSite(Site):
-    replacement = "jaxmps.cross_entropy"
     supported = frozenset({Property.FLOAT64, Property.MORE_VARYING})
 
-    losses: JaxprValue  # unreduced, one for each position
-    logits: Chain
-    labels: Chain
-    classes: Digit
-    sign: int
-    is_one_hot: bool = False  # then an index out of range gives 0, and not NaN
-    masks_labels: bool = False  # whether a dense label of 0 has a gradient of 0
+    reading: Reading
+    labels: Labels
+    # Whether a value that the function returns may be one that its caller drops.
+    may_drop_results: bool
+
+    @classmethod
+    def of(cls, reading: Reading, may_drop_results: bool) -> "LossSite | None":
+        """Returns None unless an output depends on the logits at some labels."""
+        outputs = reading.outputs
+        if not reading.labels or not any(Quantity.TERM in k.cases[0].quantities for k in outputs):
+            return None
+        return cls(
+            origin=reading.labels.node,
+            result=outputs[-1].access.value,
+            nodes=frozenset(reading.nodes),
+            own_nodes=frozenset(node for node in reading.nodes if node.op in ANNOTATIONS),
+            reading=reading,
+            labels=reading.labels,
+            may_drop_results=may_drop_results,
+        )
+
+    # The formulas, and the options of the kernel that they need.
+
+    @functools.cached_property
+    def outputs(self) -> list[Known]:
+        outputs = self.reading.outputs
+        if not self.labels.is_gathered:
+            return outputs
+        return [known._replace(cases=(*map(_without_slope, known.cases),)) for known in outputs]
 
     @property
-    def is_dense(self) -> bool:
-        return is_float(self.labels[0].value)
+    def _as_read(self) -> list[Formula]:
+        return [case for output in self.outputs for case in output.cases]
+
+    @property
+    def has_mean_logits(self) -> bool:
+        """Whether `numbers` gives UNIFORM_TERM."""
+        return False
+
+    @functools.cached_property
+    def smoothing(self) -> float:
+        return 0.0 if self.has_mean_logits else _smoothing_of(self._as_read) or 0.0
+
+    @functools.cached_property
+    def allows_any_index(self) -> bool:
+        return not self.labels.is_clamped and all(map(_with_any_index, self._as_read))
+
+    def cases_of(self, output: Known) -> Cases:
+        if self.allows_any_index:
+            return (*filter(None, map(_with_any_index, output.cases)),)
+        return (*map(_smoothed, output.cases),) if self.smoothing else output.cases
+
+    @functools.cached_property
+    def formulas(self) -> list[Formula]:
+        return [case for output in self.outputs for case in self.cases_of(output)]
+
+    @functools.cached_property
+    def quantities(self) -> set[Quantity]:
+        return {quantity for formula in self.formulas for quantity in formula.quantities}
+
+    def spec(self, channel_axis: int) -> LossSpec:
+        """Has the original's conventions, where our functions' differ."""
+        is_smoothed_index = self.smoothing and not self.labels.is_dense
+        return LossSpec(
+            kind=SOFTMAX,
+            real=arithmetic_type(self.nodes),
+            summed=False,
+            counts=None,
+            channel_axis=channel_axis,
+            smoothing=self.smoothing,
+            ignore_index=None,
+            returns_logsumexp=bool(self.quantities - {Quantity.TERM, Quantity.TOP}),
+            returns_argmax=Quantity.TOP in self.quantities,
+            # As in a shard of the classes, a bad index then has only the smoothing for a label.
+            all_classes=self.classes if is_smoothed_index else None,
+            caps_minus_infinity=True,
+            allows_any_index=self.allows_any_index,
+        )
+
+    # The layouts.
+
+    @property
+    def classes(self) -> int:
+        return self.reading.classes.size
+
+    @functools.cached_property
+    def rows(self) -> Rows:
+        """The layout of the kernel's terms. It lacks the positions that every use cuts off."""
+        own = self.labels.given.rows
+        cuts = shared_cuts([own.cuts, *(output.cuts for output in self.outputs)])
+        return own if own.cuts == cuts else Rows(cuts, own.cuts[len(cuts)].axes)
+
+    @property
+    def positions(self) -> int:
+        return math.prod(self.rows.shape)
+
+    @property
+    def start_rows(self) -> Rows:
+        """The layout in which to read the logits or the hidden states."""
+        return Rows((), self.rows.cuts[0].axes if self.rows.cuts else self.rows.axes)
 
     @property
     def channel_axis(self) -> int:
-        """The axis at which the program's logits have their classes."""
-        digits = self.logits[0].digits
-        before = size_of(digits[: digits.index(self.classes)])
-        shape = self.losses.shape
-        fits = (axis for axis in range(len(shape) + 1) if math.prod(shape[:axis]) == before)
-        return max(fits, default=len(shape))
+        is_as_read = self.rows == self.labels.given.rows
+        return self.labels.channel_axis if is_as_read else len(self.rows.axes)
+
+    @functools.cached_property
+    def source(self) -> Given | None:
+        """The array from which the kernel's logits come."""
+        start, classes = chain(self.reading.start, exact=True), ((self.reading.classes,),)
+        found = Given.of(start, self.start_rows, classes)
+        return found if found and found.operand.is_whole else None
+
+    def _factors(self, output: Known) -> list[Given]:
+        first, second = output.cases
+        mask = [self.reading.mask] if self.reading.mask and first != second else []
+        return [*mask, *first.factors, *second.factors]
+
+    def inputs(self) -> list[JaxprValue]:
+        factors = [factor for output in self.outputs for factor in self._factors(output)]
+        every = self.source, self.labels.given, *factors
+        return [given.operand.value for given in every if given]
 
     @property
-    def _axes(self) -> Axes:
-        positions, axis = row_major(self.losses.shape), self.channel_axis
-        return (*positions[:axis], (self.classes,), *positions[axis:])
+    def by_products(self) -> Sequence[JaxprValue]:
+        return [output.access.value for output in self.outputs[:-1]]
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(map(size_of, self._axes))
-
-    def logits_operand(self) -> Operand | None:
-        operand = Operand.best_of(self.logits, self._axes)
-        return operand if operand and operand.is_whole else None
-
-    def labels_operand(self) -> Operand | None:
-        axes = self._axes if self.is_dense else row_major(self.losses.shape)
-        return Operand.best_of(self.labels, axes)
-
-    def obstacle(self) -> str | None:
-        has_operands = self.logits_operand() and self.labels_operand()
-        return super().obstacle() if has_operands else "no kernel supports its axes"
+    # Whether it can be replaced.
 
     @property
     def title(self) -> str:
-        return f"cross entropy of {described(self.logits[-1].value, self.shape)}"
-
-    def inputs(self) -> list[JaxprValue]:
-        return [o.value for o in (self.logits_operand(), self.labels_operand()) if o]
-
-    def properties(self) -> set[Property]:
-        is_too_long = self.classes.size >= np.iinfo(np.int32).max
-        return super().properties() | ({Property.TOO_LONG} if is_too_long else set())
-
-    def keeps_splits(self, devices: int) -> bool:
-        return self.channel_axis == len(self.losses.shape) and keeps_any_split(self.shape, devices)
-
-    def call(self, reduction: str, channel_axis: int, soft_cap: float | None = None) -> LossCall:
-        """Builds the loss with the original's conventions, where our functions' differ."""
-        spec = LossSpec(
-            kind=SOFTMAX,
-            real=arithmetic_type(self.nodes),
-            summed=reduction != "none",
-            counts=None,
-            channel_axis=channel_axis,
-            smoothing=0.0,
-            ignore_index=None,
-            soft_cap=soft_cap,
-            caps_minus_infinity=True,
-            allows_any_index=self._keeps_softmax,
-        )
-        return LossCall(spec, reduction, (), requested_backend("accelerate", None))
+        shape = [*self.rows.shape]
+        shape.insert(self.channel_axis, self.classes)
+        return f"cross entropy of {described(self.reading.start.value, shape)}"
 
     @property
-    def _keeps_softmax(self) -> bool:
-        """Whether an index out of range still has a gradient: that of the log-sum-exp."""
-        return self.root.op == "sub"
+    def replacement(self) -> str:
+        return "jaxmps.cross_entropy" + " + argmax" * (Quantity.TOP in self.quantities)
 
-    def given_labels(self, arrays: Arrays) -> Array:
-        operand = self.labels_operand()
-        assert operand
-        return jnp.broadcast_to(operand(arrays), self.shape if self.is_dense else self.losses.shape)
+    def properties(self) -> set[Property]:
+        found = super().properties()
+        if self.classes >= np.iinfo(np.int32).max:
+            found.add(Property.TOO_LONG)
+        # Under shard_map, every result of a kernel varies over every axis that any operand does.
+        varying = [value.type.manual_axis_type.varying for value in self.inputs()]
+        results = self.result, *self.by_products
+        if not all(v.type.manual_axis_type.varying.issuperset(a) for v in results for a in varying):
+            found.add(Property.LESS_VARYING)
+        return found
 
-    def given_indices(self, arrays: Arrays, real: np.dtype) -> _SafeIndices:
-        indices = as_int32(self.given_labels(arrays))
-        is_valid = (indices >= 0) & (indices < self.classes.size)
+    def keeps_splits(self, devices: int) -> bool:
+        shape = (*self.rows.shape, self.classes)
+        return self.channel_axis == len(self.rows.axes) and keeps_any_split(shape, devices)
+
+    def _is_kept(self, known: Known) -> bool:
+        """Whether the value is stored in any case, since it is the kernel's own operand."""
+        return known.cases[0] in (LOGITS, LOGITS.stopped())
+
+    def other_users(self, are_kept: bool = False) -> Iterator[tuple[Known, JaxprNode]]:
+        """Yields the uses of values for each class that are not part of the site."""
+        for known in self.reading.known.values():
+            if known.is_per_class and self._is_kept(known) == are_kept:
+                yield from ((known, user) for user in self.reading.other_users(known.access.value))
+
+    def per_class_values(self) -> list[JaxprValue]:
+        known = self.reading.known.values()
+        return [k.access.value for k in known if k.is_per_class and not self._is_kept(k)]
+
+    def shares_a_value(self) -> bool:
+        """If the caller does use a value that is returned, the original code computes it."""
+        return any(
+            value.is_result and not self.may_drop_results for value in self.per_class_values()
+        )
+
+    def _has_layouts(self) -> bool:
+        if not self.source or not self.source.rows.route(self.rows, self.source.last):
+            return False
+        is_sharded = any(any(spec_of(value.type)) for value in self.inputs())
+        routes = [self.rows.route(output.rows) for output in self.outputs]
+        pairs = [(self.labels.given, self.rows)]
+        pairs += [(f, output.rows) for output in self.outputs for f in self._factors(output)]
+        has_routes = all(route and (route.keeps_axes or not is_sharded) for route in routes)
+        return has_routes and all(given.can_reach(rows) for given, rows in pairs)
+
+    def _why_not_computable(self) -> str | None:
+        for formula in self.formulas:
+            used = formula.quantities
+            is_bare_maximum = Quantity.MAXIMUM in used and Quantity.LOGARITHM not in used
+            if is_bare_maximum or Quantity.MAXIMUM_SLOPE in used:
+                return "something else uses the largest logit"
+            if not all(math.isfinite(n) or not any(p) for p, n in formula.terms.items()):
+                return "it multiplies by a constant that is not finite"
+        if Quantity.UNIFORM_TERM in self.quantities and not self.has_mean_logits:
+            return "it uses the mean logit, and not only to smooth the labels"
+        if self.reading.masks_labels and self.reading.dense_reads > 1:
+            return "it masks its labels in only some of their uses"
+        if any(k.access.value.dtype == bool for k in self.outputs):
+            return "something else tests the largest logit"
+        return None
+
+    def obstacle(self) -> str | None:
+        if users := [user for _, user in self.other_users()]:
+            if self.reading.has_other_labels:
+                return "it takes the same logits with two sets of labels"
+            return f"something else ({users[0].op}) uses {self._what_is_shared}"
+        if not self._has_layouts():
+            return "no kernel supports its axes"
+        if self.shares_a_value():
+            return f"a loop or a call returns {self._what_is_shared}"
+        return self._why_not_computable() or self.why_unsupported()
+
+    _what_is_shared = "the probabilities of all classes"
+
+    # The replacement.
+
+    def label_arrays(self, arrays: Arrays, real: np.dtype) -> tuple[Array, Numbers]:
+        """Returns labels that are safe for the kernels, and the marks that correct for that."""
+        labels = self.labels.given.onto(self.rows, arrays)
+        if self.labels.is_dense:
+            labels = _masking_zeros(labels) if self.reading.masks_labels else labels
+            return labels, {Mark.MASS: labels.sum(-1, real)}
+        labels = as_int32(labels)
+        is_valid = (labels >= 0) & (labels < self.classes)
         # The NaN comes from sqrt(-1). A constant NaN would stop a healthy program under
         # `jax.debug_nans`, and jaxlib 0.10.2 folds 0 / 0 to 0 inside small sums on the CPU.
-        if self.is_one_hot:
-            nan_or_zero = jnp.zeros_like(indices, real)
-        else:
-            nan_or_zero = jnp.sqrt(is_valid.astype(real) - 1)
-        if self._keeps_softmax:
-            return _SafeIndices(jnp.where(is_valid, indices, -1), None, nan_or_zero)
-        return _SafeIndices(jnp.where(is_valid, indices, 0), is_valid, nan_or_zero)
+        nans = jnp.sqrt(is_valid.astype(real) - 1)
+        marks: Numbers = {Mark.IS_VALID: is_valid.astype(real), Mark.NAN_IF_INVALID: nans}
+        if self.labels.is_clamped:
+            return labels.clip(0, self.classes - 1), marks
+        return jnp.where(
+            is_valid, labels, -1 if self.allows_any_index or self.smoothing else 0
+        ), marks
+
+    def numbers_from(self, found: Outputs, marks: Numbers) -> dict[Quantity | Mark, Array]:
+        """`found.value` has the unweighted terms."""
+        numbers = {**marks, Quantity.TERM: found.value}
+        is_exact = self.allows_any_index or self.smoothing or self.labels.is_clamped
+        if Mark.IS_VALID in marks and not is_exact:
+            numbers[Quantity.TERM] = jnp.where(marks[Mark.IS_VALID] != 0, found.value, 0)
+        if found.tops is not None:
+            numbers[Quantity.TOP] = found.tops
+        if found.maxima is not None:
+            maxima, logarithms = found.maxima, required(found.logarithms)
+            numbers |= {Quantity.MAXIMUM: maxima, Quantity.LOGARITHM: logarithms}
+            numbers[Quantity.SQUARE] = jnp.square(maxima + logarithms)
+        return numbers
+
+    def value_of(self, output: Known, numbers: Numbers, arrays: Arrays) -> Array:
+        """Evaluates an output's formula, in the arithmetic's type."""
+        rows, real = output.rows, numbers[Quantity.TERM].dtype
+        route = self.rows.route(rows)
+        assert route
+
+        def product_of(parts: list[Array]) -> Array:
+            like = max(parts, key=lambda part: any(spec_of(part)))
+            return functools.reduce(jnp.multiply, sharded_like(parts, like))
+
+        def evaluated(formula: Formula) -> Array:
+            # Each quantity appears once, so that coefficients cancel before they multiply it.
+            sums: list[Array] = []
+            for quantity, is_stopped in dict.fromkeys(product[:2] for product in formula.terms):
+                coefficients = [
+                    product_of(
+                        [
+                            jnp.full(
+                                rows.shape, number, "int32" if quantity is Quantity.TOP else real
+                            )
+                        ]
+                        + [route(numbers[mark]) for mark in Mark if mark in product.marks]
+                        + [factor.onto(rows, arrays).astype(real) for factor in product.factors]
+                    )
+                    for product, number in formula.coefficient(quantity, is_stopped).terms.items()
+                ]
+                own = [route(numbers[quantity])] if quantity else []
+                own = lax.stop_gradient(own) if is_stopped else own
+                sums.append(product_of([*own, total(coefficients)]))
+            found = total(sums) if sums else jnp.zeros(rows.shape, output.access.value.dtype)
+            return jnp.exp(found) if formula.is_exponential else found
+
+        kept, others = self.cases_of(output)
+        found = evaluated(kept)
+        if self.reading.mask and output.cases[0] != output.cases[1]:
+            found = jnp.where(self.reading.mask.onto(rows, arrays), found, evaluated(others))
+        summed = range(found.ndim - len(output.summed), found.ndim)
+        return found.sum(summed, found.dtype).reshape(output.access.value.shape)
 
     def run(self, arrays: Arrays) -> Sequence[Array]:
-        operand, call = self.logits_operand(), self.call("none", self.channel_axis)
-        assert operand
-        logits = operand(arrays)
-        if self.is_dense:
-            labels = self.given_labels(arrays)
-            labels = _masking_zeros(labels) if self.masks_labels else labels
-            losses = parsed_loss(call, LossInputs(logits, labels))
-        else:
-            indices, weights, nan_or_zero = self.given_indices(arrays, call.spec.real)
-            losses = parsed_loss(call, LossInputs(logits, indices, weights)) + nan_or_zero
-        return [losses if self.sign > 0 else -losses]
+        assert self.source
+        spec = self.spec(self.channel_axis)
+        labels, marks = self.label_arrays(arrays, spec.real)
+        logits = jnp.moveaxis(self.source.onto(self.rows, arrays), -1, self.channel_axis)
+        if self.labels.is_dense:
+            labels = jnp.moveaxis(labels, -1, self.channel_axis)
+        backend = requested_backend("accelerate", None)
+        numbers = self.numbers_from(
+            _cross_entropy(spec, backend, LossInputs(logits, labels)), marks
+        )
+        *others, last = (self.value_of(output, numbers, arrays) for output in self.outputs)
+        return [last, *others]
 
 
 @jax.custom_jvp
@@ -200,64 +397,3 @@ def _masking_zeros(labels: Array) -> Array:
 @_masking_zeros.defjvp
 def _masking_zeros_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     return _masking_zeros(*primals), jnp.where(primals[0] != 0, tangents[0], 0)
-
-
-def _by_class(use: Use) -> Chain:
-    """Returns the use's chain, with its reduction's counter renamed to `_CLASS`."""
-
-    def renamed(digit: Digit) -> Digit:
-        is_summed = use.reduction and digit.counter == use.reduction.counter
-        return digit._replace(counter=_CLASS) if is_summed else digit
-
-    return tuple(Access(value, tuple(map(renamed, digits))) for value, digits in use.chain)
-
-
-def _indices_of_one_hot(labels: Access, classes: Digit) -> Chain | None:
-    for match in matches(_one_hot, labels):
-        (iota,), indices = match.all("iota")[0].chain, match.all("indices")[0].chain
-        node, axes = iota.value.producer, iota.axes
-        if node and axes and axes[node.params["dimension"]] == (classes,):
-            is_integer = jnp.issubdtype(iota.value.dtype, jnp.integer)
-            if is_integer and jnp.iinfo(iota.value.dtype).max >= classes.size - 1:
-                return indices
-    return None
-
-
-def _site(node: JaxprNode, match: Match, sign: int) -> LossSite | None:
-    (result,), uses = node.outputs, match.shared("x")
-    logits, *others = map(_by_class, uses)
-    classes = [digit for digit in logits[0].digits if digit.counter != 0]
-    is_alike = all(other[0].digits == logits[0].digits for other in others)
-    if not is_alike or match.kept("x") is None or [d[:2] for d in classes] != [(_CLASS, 1)]:
-        return None
-    given = match.shared("indices" if match.all("indices") else "labels")
-    labels, *others = map(_by_class, given)
-    if any(other[0].digits != labels[0].digits for other in others):
-        return None
-    indices = _indices_of_one_hot(labels[-1], classes[0]) if is_float(labels[0].value) else None
-    ends = [use.chain for use in (*match.all("x"), *match.all(given[0].name))]
-    return LossSite(
-        origin=node,
-        result=result,
-        nodes=nodes_between(result, ends),
-        losses=result,
-        logits=logits,
-        labels=indices or labels,
-        classes=classes[0],
-        sign=sign,
-        is_one_hot=indices is not None,
-        # optax has this mask too, but its custom derivative rule ignores the mask.
-        masks_labels=any(
-            all(call.op != "transparent" for call in select.calls)
-            for use in match.all("masked")
-            if (select := use.chain[-1].value.producer)
-        ),
-    )
-
-
-def cross_entropy_at(node: JaxprNode) -> LossSite | None:
-    if node.op not in _FORMULAS or not is_float(node.outputs[0]):
-        return None
-    pattern, sign = _FORMULAS[node.op]
-    sites = (_site(node, match, sign) for match in matches(pattern, Access.whole(node.outputs[0])))
-    return next(filter(None, sites), None)

@@ -55,6 +55,7 @@ class JaxprValue:
     constant: Number | None = None  # set if every element is known to equal it
     users: "list[JaxprNode]" = dataclasses.field(default_factory=list)
     is_result: bool = False
+    integers: ArrayLike | None = None  # set for integers or flags that the program closes over
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -155,6 +156,9 @@ class JaxprGraph:
 
     def _constant(self, aval: AbstractValue, array: ArrayLike) -> JaxprValue:
         value = JaxprValue(aval, constant=_constant_of(array))  # type: ignore[arg-type]
+        is_known = not isinstance(array, jax.core.Tracer | jax.Ref)
+        if is_known and _is_real(value.dtype) and not jnp.issubdtype(value.dtype, jnp.floating):
+            value.integers = array
         self.constants[value] = cast(jax.Array, array)
         return value
 

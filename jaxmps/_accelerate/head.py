@@ -1,4 +1,4 @@
-"""Fuses a *head*: the matmul that computes logits, their cross entropy, and the mean after it."""
+"""The site of a *head*: a cross entropy together with the matmul that computes its logits."""
 
 import dataclasses
 import functools
@@ -8,95 +8,100 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
 
-from .._jax.sharding import vary_together
-from .._ops.loss.head import parsed_head
-from .._ops.loss.spec import HeadInputs, Precision
-from .cross_entropy import LossSite
-from .graph import Arrays, JaxprNode, JaxprValue
-from .patterns import Match, either, label, matches
-from .replay import bind, cast_like
-from .sites import Operand, Property, Site, described, nodes_between
-from .views import (
-    Access,
-    Arrangement,
-    Axes,
-    Digit,
-    flat_index,
-    is_cast,
-    is_float,
-    is_view,
-    row_major,
-)
+from .._backends.choice import Request, requested_backend
+from .._jax.arrays import required
+from .._jax.derivatives import apply
+from .._jax.pointwise import known_as
+from .._jax.sharding import sharded_like, vary_over
+from .._ops.loss.head import HeadOperation
+from .._ops.loss.spec import HeadInputs, HeadSpec, Layer, LossOutputs, Outputs, Precision
+from .cross_entropy import LossSite, Numbers
+from .formulas import Mark, Quantity
+from .graph import Arrays, JaxprValue, in_order
+from .logits import Known
+from .logits_source import ANNOTATIONS, Linear, OutputLayer, layer_behind
+from .rows import Given, class_axis
+from .sites import Property, described
+from .totals import Total, total_of
+from .views import is_float
 
 
-def _logits(hidden: Array, weights: Array, bias: Array, *, cap: Array) -> Array:
-    matmul = label("matmul", lax.dot_general(hidden, weights, (((1,), (1,)), ((), ()))))
-    logits = either(matmul, label("sum", matmul + bias))
-    return either(logits, cap * jnp.tanh(logits / cap))
-
-
-def _is_linear(node: JaxprNode, value: JaxprValue) -> bool:
-    """Whether the node is linear in that operand."""
-    if node.op == "select_n":
-        return all(case is value or case.constant == 0 for case in node.inputs[1:])
-    if node.op in ("neg", "reduce_sum", "slice", "mul"):
-        return True
-    return value is node.inputs[0] and (node.op == "div" or is_view(node))
-
-
-def _mean_after(losses: JaxprValue) -> list[JaxprNode]:
-    """Returns the linear operations that reduce the losses to one number, or else []."""
-    steps, value = [], losses
-    while (node := value.sole_user) and _is_linear(node, value) and is_float(node.outputs[0]):
-        others = [operand for operand in node.inputs if operand is not value]
-        # A scalar factor might be learned, and differentiating the head with respect to its
-        # position weights is slow.
-        if value.size == 1 and any(operand.constant is None for operand in others):
-            break
-        steps.append(node)
-        (value,) = node.outputs
-    return steps if value.size == 1 else []
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _head(spec: HeadSpec, backend: Request, inputs: HeadInputs) -> Outputs:
+    return apply(HeadOperation(spec), inputs, backend)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class HeadSite(Site):
-    replacement = "jaxmps.linear_cross_entropy"
+class HeadSite(LossSite):
     supported = LossSite.supported | {Property.RESHARDED}
+    _what_is_shared = "the logits"
 
-    loss: LossSite
-    matmul: JaxprNode
-    hidden: Operand
-    weights: Operand
-    bias: Operand | None
-    soft_cap: float | None
-    # Where the program slices positions off the logits, we slice them off the hidden states.
-    window: tuple[slice, ...]
-    onto_losses: Arrangement
-    mean: Sequence[JaxprNode]
+    layer: OutputLayer
+    total: Total | None = None
+
+    @property
+    def has_mean_logits(self) -> bool:
+        return self.layer.soft_cap is None
+
+    @functools.cached_property
+    def source(self) -> Given | None:
+        return self.layer.hidden_in(self.start_rows)
 
     @property
     def width(self) -> int:
-        return self.weights.arrangement.shape[0]
+        return self.layer.width.size if self.layer.width else 1
+
+    @property
+    def _own_outputs(self) -> list[Known]:
+        """The outputs that something needs beside the total."""
+        return [
+            k for k in self.outputs if not self.total or not self.total.takes_in(k.access.value)
+        ]
+
+    @property
+    def by_products(self) -> Sequence[JaxprValue]:
+        return [k.access.value for k in self._own_outputs if k.access.value is not self.result]
+
+    def inputs(self) -> list[JaxprValue]:
+        own = [operand.value for operand in self.layer.operands]
+        return super().inputs() + own + (self.total.factors if self.total else [])
 
     @property
     def title(self) -> str:
-        shape = (*self.loss.losses.shape, self.loss.classes.size)
-        return f"matmul and cross entropy of {described(self.matmul.outputs[0], shape)}"
+        shape = (*self.rows.shape, self.classes)
+        return f"matmul and cross entropy of {described(self.layer.matmul.outputs[0], shape)}"
 
-    def inputs(self) -> list[JaxprValue]:
-        operands = (self.hidden, self.weights, self.bias, self.loss.labels_operand())
-        steps = {self.loss.root, *self.mean}
-        factors = [
-            value for node in self.mean for value in node.inputs if value.producer not in steps
-        ]
-        return [operand.value for operand in operands if operand] + factors
+    @property
+    def replacement(self) -> str:
+        parts = [super().replacement.replace("cross", "linear_cross")]
+        if not self.total:
+            parts.append("with a fourth matmul, since the loss is no weighted sum of its terms")
+        if any(value.is_result for value in self.per_class_values()):
+            parts.append("and one more matmul if the caller uses the logits that are returned")
+        return ", ".join(parts)
+
+    def _is_kept(self, known: Known) -> bool:
+        return False
+
+    def per_class_values(self) -> list[JaxprValue]:
+        return [*super().per_class_values(), *self.layer.values]
+
+    def obstacle(self) -> str | None:
+        if self.labels.is_dense:
+            return "the labels are dense"
+        users = (user for value in self.layer.values for user in value.users)
+        other = next((user for user in users if user not in self.nodes), None)
+        if other and not self.reading.has_other_labels:
+            return f"something else ({other.op}) uses the logits"
+        return super().obstacle()
 
     def properties(self) -> set[Property]:
-        found = super().properties() | (self.loss.properties() & {Property.TOO_LONG})
-        if not _is_known_precision(self.matmul.params["precision"]):
+        found = super().properties()
+        if not _is_known_precision(self.layer.matmul.params["precision"]):
             found.add(Property.UNKNOWN_OPTION)
-        if self.hidden.arrangement.target[-1] in self.hidden.split_axes():
+        if self.source and (self.layer.width,) in self.source.operand.split_axes():
             found.add(Property.SPLIT_REDUCTION)
         return found
 
@@ -104,44 +109,108 @@ class HeadSite(Site):
         """The head gathers only a sharded width, for which XLA would all-reduce the logits."""
         return True
 
-    def _apply_mean(self, arrays: Arrays, losses: Array) -> Array:
-        """Replays the mean in the losses' dtype, since half precision would spoil small weights.
+    @property
+    def logits_dtype(self) -> np.dtype:
+        """A bias or a mask is applied in the type that the program applies it in."""
+        sums = [value for value in self.layer.values if value.op in ("add", "select_n")]
+        return _widest(self._matmul_dtype, *(value.dtype for value in sums))
 
-        It skips `pvary`, since the losses already vary over every `shard_map` axis that the mean
-        does. Its transpose would wrongly sum the position weights over the devices.
-        """
-        value = self.loss.losses
-        for node in self.mean:
-            if not is_cast(node) and node.op != "pvary":
-                given = (losses if v is value else arrays[v] for v in node.inputs)
-                pairs = zip(given, map(is_float, node.inputs), strict=True)
-                operands = [jnp.asarray(a, losses.dtype) if f else a for a, f in pairs]
-                (losses,) = bind(node, vary_together(operands))
-            (value,) = node.outputs
-        return losses
+    @property
+    def _matmul_dtype(self) -> np.dtype:
+        matmul = self.layer.matmul
+        return _widest(*(value.dtype for value in (*matmul.inputs, *matmul.outputs)))
+
+    def _constrained(self, linear: Linear) -> Linear:
+        """A sharding constraint on the logits passes to the arrays that they come from."""
+        for node in in_order(self.own_nodes):
+            sharding, known = node.params.get("sharding"), self.reading.known.get(node.inputs[0])
+            rank = linear.hidden.ndim
+            is_last = class_axis(known.access) == rank - 1 if known else True
+            if isinstance(sharding, NamedSharding) and node.inputs[0].type.ndim == rank and is_last:
+                *rows, classes = [*sharding.spec, *[None] * rank][:rank]
+                free = PartitionSpec.UNCONSTRAINED
+                hidden, weights = (
+                    lax.with_sharding_constraint(x, sharding.update(spec=PartitionSpec(*spec)))
+                    for x, spec in zip(linear[:2], ([*rows, free], [free, classes]), strict=True)
+                )
+                linear = linear._replace(hidden=hidden, weights=weights)
+        return linear
+
+    def _weights(
+        self, total: Total, known: Numbers, arrays: Arrays, real: np.dtype
+    ) -> Sequence[Array]:
+        """Returns the total's gradients by each position's term, logarithm and square."""
+        like = jax.ShapeDtypeStruct(self.rows.shape, real)
+        zeros = sharded_like(jnp.zeros_like(like), known[Mark.IS_VALID])
+        zeros = vary_over(zeros, total.value.type.manual_axis_type.varying)
+
+        def total_at(terms: Array, logarithms: Array, squares: Array) -> Array:
+            tops = zeros.astype("int32")
+            numbers = self.numbers_from(LossOutputs(terms, None, zeros, logarithms, tops), known)
+            return self._total(total, numbers | {Quantity.SQUARE: squares}, arrays)
+
+        value, pull_back = jax.vjp(total_at, zeros, zeros, zeros)
+        return lax.stop_gradient(pull_back(jnp.ones_like(value)))
+
+    def _total(self, total: Total, numbers: Numbers, arrays: Arrays) -> Array:
+        used = (output for output in self.outputs if output.access.value in total.outputs)
+        values = {k.access.value: self.value_of(k, numbers, arrays) for k in used}
+        real = numbers[Quantity.TERM].dtype
+        values = {v: sharded_like(x.astype(real), v.type) for v, x in values.items()}
+        return total.evaluated(arrays | values, real)
+
+    def numbers_from(self, found: Outputs, marks: Numbers) -> dict[Quantity | Mark, Array]:
+        """`marks` has the negated mean logit in the place of UNIFORM_TERM."""
+        numbers = super().numbers_from(found, marks)
+        if Quantity.UNIFORM_TERM in marks:
+            below_maximum = required(found.maxima) + marks[Quantity.UNIFORM_TERM]
+            numbers[Quantity.UNIFORM_TERM] = below_maximum + required(found.logarithms)
+        return numbers
 
     def run(self, arrays: Arrays) -> Sequence[Array]:
-        loss, dtype = self.loss, self.matmul.outputs[0].dtype
-        call = loss.call("sum", len(loss.losses.shape), self.soft_cap)
-        hidden = self.onto_losses(self.hidden(arrays)[self.window]).astype(dtype)
-        indices, has_gradient, index_nans = loss.given_indices(arrays, call.spec.real)
-        # A label out of range or a NaN in the hidden states makes a loss NaN, which the program's
-        # mean may or may not mask. The head itself skips every position whose weight is 0.
-        nans = jnp.where(jnp.isnan(hidden), lax.stop_gradient(hidden), 0).sum(-1)
-        like = loss.losses.type.update(
-            dtype=call.spec.real, manual_axis_type=self.result.type.manual_axis_type
+        assert self.source
+        loss, total = self.spec(len(self.rows.axes)), self.total
+        loss = dataclasses.replace(loss, soft_cap=self.layer.soft_cap)
+        hidden = self.source.onto(self.rows, arrays)
+        # A factor that is not a constant multiplies the hidden states, in the logits' type.
+        hidden = hidden.astype(self._matmul_dtype) if self.layer.scales_hidden else hidden
+        linear = self._constrained(self.layer.linear(hidden, arrays, loss.real))
+        labels, marks = self.label_arrays(arrays, loss.real)
+        labels, marks = (
+            sharded_like(labels, hidden),
+            {k: sharded_like(marks[k], hidden) for k in marks},
         )
-        mean = functools.partial(self._apply_mean, arrays)
-        nan_or_zero, pull_back = jax.vjp(mean, cast_like(index_nans + nans, like))
-        # The mean is linear, so its gradient is the weight that it gives each position.
-        (position_weights,) = pull_back(jnp.full_like(nan_or_zero, loss.sign))
-        if has_gradient is not None:
-            position_weights = jnp.where(has_gradient, position_weights, 0)
-        bias = self.bias(arrays) if self.bias else None
-        weights = self.weights(arrays).astype(dtype)
-        inputs = HeadInputs(hidden, weights, bias, indices, position_weights, None)
-        value = parsed_head(call, _for_all_matmuls(self.matmul.params["precision"]), inputs)
-        return [value.reshape(nan_or_zero.shape) + nan_or_zero]
+        if Quantity.UNIFORM_TERM in self.quantities:
+            marks = {**marks, Quantity.UNIFORM_TERM: -linear.mean_logits(loss.real)}
+
+        inputs = HeadInputs(*linear[:3], labels, None, None)
+        if total:
+            weights, of_logarithms, of_squares = self._weights(total, marks, arrays, loss.real)
+            inputs = inputs._replace(
+                weights=weights,
+                logarithm_weights=of_logarithms if loss.returns_logsumexp else None,
+                square_weights=of_squares if Quantity.SQUARE in self.quantities else None,
+            )
+        precision = _for_all_matmuls(self.layer.matmul.params["precision"])
+        layer = Layer(precision, self.logits_dtype, self._matmul_dtype, linear.scale)
+        spec = HeadSpec(loss, 0 if total else labels.ndim, layer, returns_terms=bool(total))
+        found = _head(spec, requested_backend("accelerate", None), inputs)
+
+        per_position = found._replace(value=required(found.terms)) if total else found
+        numbers = self.numbers_from(per_position, marks)
+        values = {k.access.value: self.value_of(k, numbers, arrays) for k in self._own_outputs}
+        if total:
+            # The program's own steps give the value, with its NaNs, and the derivatives by their
+            # other operands. The head's sum adds those by the logits.
+            numbers = self.numbers_from(lax.stop_gradient(per_position), marks)
+            own = self._total(total, numbers, arrays)
+            values[total.value] = known_as(own, own + found.value)
+        return [values[value] for value in (self.result, *self.by_products)]
+
+
+def _widest(*dtypes: np.dtype) -> np.dtype:
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*dtypes)
 
 
 def _is_known_precision(precision: object) -> bool:
@@ -158,79 +227,24 @@ def _for_all_matmuls(precision: tuple[lax.Precision, ...] | Precision) -> Precis
     return precision or lax.Precision.DEFAULT
 
 
-def _before_slice(
-    logits: Access, classes: Digit
-) -> tuple[Access, Axes, Axes, tuple[slice, ...]] | None:
-    """Looks through a slice of the positions, such as `logits[:, :-1]`.
+def heads_around(loss: LossSite, result: JaxprValue) -> list[HeadSite] | str | None:
+    """Returns the ways to fuse the loss with its matmul, best first.
 
-    Returns the unsliced logits, the position axes before and after slicing, and the slice.
+    Otherwise it returns the reason against that, or None if no matmul is in sight. `result` is the
+    program's first result.
     """
-    node, axes = logits.value.made_by("slice"), logits.axes
-    if node is None or axes is None or (classes,) not in axes:
-        return None
-    (whole,), place, params = node.inputs, axes.index((classes,)), node.params
-    if whole.shape[place] != classes.size:
-        return None
-    others = [axis for axis in range(len(axes)) if axis != place]
-    positions = row_major([whole.shape[axis] for axis in others])
-    ends = params["start_indices"], params["limit_indices"], params["strides"] or [1] * len(axes)
-    window = tuple(slice(*(end[axis] for end in ends)) for axis in others)
-    digits = flat_index([*positions[:place], (classes,), *positions[place:]])
-    return Access(whole, digits), positions, tuple(axes[axis] for axis in others), window
-
-
-def _head(
-    loss: LossSite, match: Match, positions: Axes, remaining: Axes, window: tuple[slice, ...]
-) -> HeadSite | str | None:
-    hidden_use, weights_use = match.all("hidden")[0], match.all("weights")[0]
-    matmul = match.all("matmul")[0].chain[-1].value
-    assert hidden_use.reduction and matmul.producer
-    width = row_major([hidden_use.reduction.count], hidden_use.reduction.counter)
-    classes, losses = ((loss.classes,),), row_major(loss.losses.shape)
-    hidden = Operand.best_of(hidden_use.chain, positions + width)
-    weights = Operand.best_of(weights_use.chain, width + classes)
-    bias = Operand.best_of(match.all("bias")[0].chain, classes) if match.all("bias") else None
-    onto_losses = Arrangement.of(flat_index(remaining + width), losses + width)
-    if not hidden or not weights or not onto_losses or (match.all("bias") and not bias):
-        return None
-    operands = [operand for operand in (hidden, weights, bias) if operand]
-    if not all(operand.is_whole for operand in operands):
-        return None
-    cap = match.number("cap") if match.all("cap") else None
-    if cap is not None and not 1e-30 < cap < 1e30:
-        return None
-    sums = [use.chain[-1].value for use in match.all("sum")]
-    if any(value.dtype != matmul.dtype for value in (*matmul.producer.inputs, *sums)):
-        return "the logits have a wider dtype than the matmul's operands"
-    if not (mean := _mean_after(loss.losses)):
-        return "no mean or sum follows, or something else uses the unreduced losses"
-    ends = [use.chain for name in ("hidden", "weights", "bias") for use in match.all(name)]
-    views = nodes_between(loss.losses, [*ends, loss.labels])
-    head = HeadSite(
-        origin=loss.origin,
-        result=mean[-1].outputs[0],
-        nodes=views | {*mean},
-        loss=loss,
-        matmul=matmul.producer,
-        hidden=hidden,
-        weights=weights,
-        bias=bias,
-        soft_cap=cap,
-        window=window,
-        onto_losses=onto_losses,
-        mean=mean,
-    )
-    if head.shares_a_value():
-        return "something else uses the logits"
-    return head.obstacle() or head
-
-
-def head_around(loss: LossSite) -> HeadSite | str | None:
-    """Returns the head, or why its matmul cannot be fused, or None if there is no matmul."""
-    logits, positions = loss.logits[-1], row_major(loss.losses.shape)
-    unsliced = logits, positions, positions, ()
-    logits, positions, remaining, window = _before_slice(logits, loss.classes) or unsliced
-    for match in matches(_logits, logits):
-        if found := _head(loss, match, positions, remaining, window):
-            return "the labels are dense" if loss.is_dense else found
-    return None
+    layer = layer_behind(loss.reading.start, loss.reading.scale)
+    if not isinstance(layer, OutputLayer):
+        return layer
+    fields = {field.name: getattr(loss, field.name) for field in dataclasses.fields(loss)}
+    nodes = loss.nodes | layer.nodes
+    annotations = frozenset(node for node in nodes if node.op in ANNOTATIONS)
+    head = dataclasses.replace(HeadSite(**fields, layer=layer), nodes=nodes, own_nodes=annotations)
+    floats = [output for output in loss.outputs if is_float(output.access.value)]
+    linear = [k.access.value for k in floats if not any(case.is_exponential for case in k.cases)]
+    if not (total := total_of(linear, [k.access.value for k in loss.outputs], result)):
+        return [head]
+    return [
+        dataclasses.replace(head, total=total, nodes=nodes | {*total.nodes}, result=total.value),
+        head,
+    ]

@@ -33,17 +33,29 @@ def _scaled(deviations: Array, variance: Array, gamma: Array, epsilon: Array) ->
     return either(standardised, standardised * gamma)
 
 
-def _centred(x: Array, gamma: Array, *, epsilon: Array) -> Array:
+def _centred(x: Array, gamma: Array, epsilon: Array) -> Array:
     mean, variance = _moments(x)
     return _scaled(x - mean, variance, gamma, epsilon)
 
 
-def _root_mean_square(x: Array, gamma: Array, *, epsilon: Array) -> Array:
+def _root_mean_square(x: Array, gamma: Array, epsilon: Array) -> Array:
     return _scaled(x, _mean(x * x), gamma, epsilon)
 
 
-def _frozen(x: Array, mean: Array, variance: Array, gamma: Array, *, epsilon: Array) -> Array:
+def _frozen(x: Array, mean: Array, variance: Array, gamma: Array, epsilon: Array) -> Array:
     return _scaled(x - mean, variance, gamma, epsilon)
+
+
+def _folded(
+    x: Array, mean: Array, variance: Array, gamma: Array, beta: Array, epsilon: Array
+) -> Array:
+    """Keras and TensorFlow fold the mean into the bias: `x * k + (beta - mean * k)`."""
+    x, shift, negated = (_scaled(y, variance, gamma, epsilon) for y in (x, mean, -mean))
+    return either(x + either(beta - shift, negated + beta, negated), x - shift)
+
+
+def _folded_centred(x: Array, gamma: Array, beta: Array, epsilon: Array) -> Array:
+    return _folded(x, *_moments(x), gamma, beta, epsilon)
 
 
 def _blended(x: Array, flag: Array, running: Array, *, new: Array, old: Array) -> Array:
@@ -94,7 +106,30 @@ def _arrays(match: Match, *names: str) -> dict[str, Chain]:
     return {name: found for name in names if (found := match.array(name))}
 
 
-def _with_own_statistics(node: JaxprNode, match: Match, is_centred: bool) -> NormSite | None:
+def _nodes_of(match: Match, result: JaxprValue, *names: str) -> frozenset[JaxprNode]:
+    uses = (use for name in (*names, "epsilon") for use in match.all(name))
+    return nodes_between(result, (use.chain for use in uses))
+
+
+def _is_consistent(match: Match) -> bool:
+    """A folded norm has its factor twice. Gamma must be in both or in neither, on the same axes."""
+    gammas = match.all("gamma")
+    return not gammas or (len(gammas) == len(match.all("epsilon")) and bool(match.array("gamma")))
+
+
+def _epsilon(match: Match) -> float | JaxprValue | None:
+    """Returns None unless it is one number for the whole array, and not a negative constant."""
+    found = match.array("epsilon")
+    if not found or (value := found[-1].value).size != 1:
+        return None
+    if (number := found[0].value.constant) is None:
+        return None if statistics_behind(value) else value
+    return float(number) if 0 <= number < math.inf else None
+
+
+def _with_own_statistics(
+    node: JaxprNode, match: Match, epsilon: float | JaxprValue, is_centred: bool
+) -> NormSite | None:
     """Builds the site of a norm that computes its own statistics."""
     uses, (result,) = match.shared("x"), node.outputs
     x = next(use.chain for use in uses if not use.reduction)
@@ -102,15 +137,14 @@ def _with_own_statistics(node: JaxprNode, match: Match, is_centred: bool) -> Nor
     kept = match.kept("x")
     if kept is None or len(names) > 1 or (not is_centred and _is_centred_otherwise(x[-1].value)):
         return None
-    arrays = dict(x=x) | _arrays(match, "gamma")
-    chains = [*(use.chain for use in match.all("x")), *arrays.values()]
+    arrays = dict(x=x) | _arrays(match, "gamma", "beta")
     site = NormSite(
         origin=node,
         result=result,
-        nodes=nodes_between(result, chains),
+        nodes=_nodes_of(match, result, *arrays),
         arrays=arrays,
         kept=kept,
-        epsilon=match.number("epsilon"),
+        epsilon=epsilon,
         is_centred=is_centred,
         axis_names=tuple(sorted(names.pop(), key=str)),
     )
@@ -130,8 +164,12 @@ def _is_centred_otherwise(x: JaxprValue) -> bool:
     return bool(node and statistics_behind(source(node.inputs[1])))
 
 
-def _with_given_statistics(node: JaxprNode, match: Match) -> NormSite | None:
-    arrays, (result,) = _arrays(match, "x", "mean", "variance", "gamma"), node.outputs
+def _with_given_statistics(
+    node: JaxprNode, match: Match, epsilon: float | JaxprValue
+) -> NormSite | None:
+    arrays, (result,) = _arrays(match, "x", "mean", "variance", "gamma", "beta"), node.outputs
+    if not arrays.keys() >= {"mean", "variance"}:
+        return None
     mean, variance = arrays["mean"][-1], arrays["variance"][-1]
     if len(mean.digits) != 1 or mean.digits != variance.digits or mean.value.size == result.size:
         return None
@@ -141,25 +179,34 @@ def _with_given_statistics(node: JaxprNode, match: Match) -> NormSite | None:
     return NormSite(
         origin=node,
         result=result,
-        nodes=nodes_between(result, arrays.values()),
+        nodes=_nodes_of(match, result, *arrays),
         arrays=arrays,
         kept=mean.digits,
-        epsilon=match.number("epsilon"),
+        epsilon=epsilon,
     )
+
+
+_Rule = Callable[[JaxprNode, Match, float | JaxprValue], NormSite | None]
+_PRODUCTS: dict[Pattern, _Rule] = {
+    _centred: functools.partial(_with_own_statistics, is_centred=True),
+    _root_mean_square: functools.partial(_with_own_statistics, is_centred=False),
+    _frozen: _with_given_statistics,
+}
+_SUMS: dict[Pattern, _Rule] = {
+    _folded_centred: _PRODUCTS[_centred],
+    _folded: _with_given_statistics,
+}
+# The patterns, by their last operation.
+_RULES = dict(mul=_PRODUCTS, div=_PRODUCTS, add=_SUMS, sub=_SUMS)
 
 
 def norm_at(node: JaxprNode) -> NormSite | None:
     """Returns the norm whose standardisation ends at this node, if there is one."""
-    if node.op not in ("mul", "div") or not is_float(node.outputs[0]) or is_view(node):
+    if node.op not in _RULES or not is_float(node.outputs[0]) or is_view(node):
         return None
-    rules: dict[Pattern, Callable[[JaxprNode, Match], NormSite | None]] = {
-        _centred: functools.partial(_with_own_statistics, is_centred=True),
-        _root_mean_square: functools.partial(_with_own_statistics, is_centred=False),
-        _frozen: _with_given_statistics,
-    }
-    for pattern, rule in rules.items():
-        for match in matches(pattern, Access.whole(node.outputs[0])):
-            if match.number("epsilon") >= 0 and (site := rule(node, match)):
+    for pattern, rule in _RULES[node.op].items():
+        for match in filter(_is_consistent, matches(pattern, Access.whole(node.outputs[0]))):
+            if (epsilon := _epsilon(match)) is not None and (site := rule(node, match, epsilon)):
                 return site
     return None
 

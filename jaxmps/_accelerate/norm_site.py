@@ -114,7 +114,8 @@ _MIN_SIZE_RATIO = 4
 _IMAGE_PROPERTIES = {Property.FLOAT64, Property.MORE_VARYING, Property.RESIDUAL, Property.SHIFT}
 # The properties that each kind of norm supports.
 _SUPPORTED = {
-    "row": {Property.FLOAT64, Property.MORE_VARYING, Property.UNCENTRED, Property.SUM_BEFORE},
+    "row": {Property.FLOAT64, Property.MORE_VARYING}
+    | {Property.UNCENTRED, Property.SUM_BEFORE, Property.TRACED_EPSILON},
     "instance": _IMAGE_PROPERTIES,
     "group": _IMAGE_PROPERTIES,
     "batch": _IMAGE_PROPERTIES
@@ -129,7 +130,7 @@ class NormSite(Site):
 
     arrays: Mapping[str, Chain]  # keyed by the argument names of jaxmps's functions
     kept: Digits  # the digits of the result's index along which the statistics vary
-    epsilon: float
+    epsilon: float | JaxprValue  # the second if it is traced
     is_centred: bool = True
     axis_names: tuple[Hashable, ...] = ()
     activation: Activation = None
@@ -154,6 +155,7 @@ class NormSite(Site):
             Property.NAMED_AXIS: bool(self.axis_names),
             Property.GIVEN_STATISTICS: self.is_frozen,
             Property.RETURNED_STATISTICS: bool({*self.extras.values()} - {"y", "total"}),
+            Property.TRACED_EPSILON: bool(self.constants),
             Property.SUM_BEFORE: "branch" in self.arrays,
             Property.SHIFT: SHIFTS[0] in self.arrays,
             Property.RESIDUAL: "residual" in self.arrays,
@@ -236,8 +238,13 @@ class NormSite(Site):
     def _outputs(self) -> list[Access]:
         return [Access.whole(self.result), *self.extras]
 
+    @property
+    def constants(self) -> Sequence[JaxprValue]:
+        return [self.epsilon] if isinstance(self.epsilon, JaxprValue) else []
+
     def inputs(self) -> list[JaxprValue]:
-        return [operand.value for operand in (self.operands["x"], *self.operands.values())]
+        operands = self.operands["x"], *self.operands.values()
+        return [*(operand.value for operand in operands), *self.constants]
 
     def obstacle(self) -> str | None:
         if self._fit:
@@ -279,6 +286,9 @@ class NormSite(Site):
         if self.axis_names:
             options["axis_name"] = self.axis_names
         function = getattr(row_norms if form.kind == "row" else norms, self.function)
+        if isinstance(self.epsilon, JaxprValue):
+            options["epsilon"] = arrays[self.epsilon]
+            function = functools.partial(row_norms.with_traced_epsilon, self.function)
         results = _call_with_shifts(function, shifts, given, options)
         y, *more = results if isinstance(results, tuple) else (results,)
         named = dict(y=y)

@@ -25,7 +25,7 @@ from .views import Access, Chain, Digit, Digits, chain, flat_index, size_of, spl
 Pattern = Callable[..., jax.Array]
 
 _SHAPE = (3, 3)
-_DTYPES = {"indices": "int32", "flag": "bool"}
+_DTYPES = {"flag": "bool"}
 
 # These primitives appear only in patterns, which are traced but never run.
 _either_p = Primitive("either")
@@ -98,7 +98,7 @@ def _parsed(pattern: Pattern) -> _Expression:
             return _Expression("constant", number=value.constant)
         node = value.producer
         assert node
-        if node.op in ("either", "label", "iota"):
+        if node.op in ("either", "label"):
             operands = [parse(Access.whole(operand)) for operand in node.inputs]
             return _Expression(node.op, operands, node.params.get("name", node.op))
         parts, exponents = zip(*_product(access, 1), strict=True)
@@ -205,9 +205,6 @@ class _Matcher:
             earlier = (use.chain[0].value.constant for use in found.all(part.name))
             is_finite = value.constant is not None and math.isfinite(value.constant)
             if is_finite and all(n == value.constant for n in earlier):
-                yield found.adding(Use(part.name, (access,), within))
-        elif part.op == "iota":
-            if value.op == "iota":
                 yield found.adding(Use(part.name, (access,), within))
         elif value not in self.stops:
             for operands, reduction in self._readings(part, access):

@@ -24,8 +24,8 @@ _BODIES = {
     "shard_map": ["jaxpr"],
     "while": ["cond_jaxpr", "body_jaxpr"],
 }
-# The casts, broadcasts and one-hot encoding of an operand take fewer operations than this.
-_MAX_RECOMPUTE_DEPTH = 8
+# Casting, broadcasting, encoding and smoothing an operand take fewer operations than this.
+_MAX_RECOMPUTE_DEPTH = 12
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,6 +81,7 @@ def with_original(
     constants: Arrays,
     needs_gradient: bool,
     keeps_splits: Callable[[int], bool],
+    undifferentiated: Sequence[JaxprValue],
 ) -> Step:
     """Pairs a step with the nodes that it replaces, so that `choice_by_use` can run either."""
     # Reverse mode saves every input. So a value that only the original reads, such as a one-hot
@@ -110,7 +111,8 @@ def with_original(
 
     def run(arrays: Arrays) -> list[jax.Array]:
         operands = [arrays[value] for value in inputs]
-        return choice_by_use(operands, original, replacement, needs_gradient, keeps_splits)
+        fixed = frozenset(i for i, value in enumerate(inputs) if value in undifferentiated)
+        return choice_by_use(operands, original, replacement, needs_gradient, keeps_splits, fixed)
 
     return Step(step.node, [*inputs], step.outputs, run)
 
@@ -180,14 +182,15 @@ class Replay:
         ordered: dict[JaxprNode, Step] = {}
         waiting: list[JaxprNode] = []
         for node in in_order(needed):
+            waiting.append(node)
             candidates = [node]
-            if node in replacements:  # it may produce what the waiting nodes need
-                candidates, waiting = [node, *waiting], []
-            for candidate in candidates:
+            while candidates:
+                candidate = candidates.pop(0)
                 if all(producer in ordered for producer in producers(needed[candidate].inputs)):
                     ordered[candidate] = needed[candidate]
-                else:
-                    waiting.append(candidate)
+                    waiting.remove(candidate)
+                    if candidate in replacements:  # it may produce what the waiting nodes need
+                        candidates = [*waiting]
         assert not waiting, "replacements depend on one another"
         return [*ordered.values()]
 

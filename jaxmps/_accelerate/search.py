@@ -1,21 +1,29 @@
 """Walks a program and the programs nested in it, finds the sites, and decides which to replace."""
 
 import dataclasses
+import itertools
 
 from .._policy import Rules
 from . import convolutions, costs
 from .convolutions import DepthwiseSite, MatmulSite, convolution_at
-from .cross_entropy import LossSite, cross_entropy_at
-from .graph import JaxprGraph, JaxprNode, Program, body_in
-from .head import HeadSite, head_around
+from .cross_entropy import LossSite
+from .gradients import is_differentiated
+from .graph import JaxprGraph, JaxprNode, Program, body_in, reachable, source_of
+from .head import heads_around
+from .logits import Reading
+from .logits_source import exponents_at, logits_behind
+from .near_misses import near_miss_at, softmax_miss
 from .norm_rules import norm_at, with_neighbours_fused
 from .norm_site import NormSite
 from .own_norms import own_norm_at
 from .replay import Replay, Step, bodies_of, with_bodies, with_original
-from .report import Finding, near_miss_at
+from .report import Finding
 from .resizing import resizings_in
 from .resizing_site import NearMiss
 from .sites import Site
+from .views import Access
+
+_DERIVED = "it is part of a derivative"
 
 
 def _has_symbolic_size(graph: JaxprGraph) -> bool:
@@ -27,56 +35,63 @@ class Search:
     """The sites of one program.
 
     `rules` is None on a device without kernels. `veto` is a reason to replace nothing, in which
-    case the sites are only listed.
+    case the sites are only listed. `is_nested` says that the program is part of another.
     """
 
-    def __init__(self, program: Program, rules: Rules | None, veto: str | None = None) -> None:
-        self._graph, self._rules = JaxprGraph(program), rules
+    def __init__(
+        self,
+        program: Program,
+        rules: Rules | None,
+        veto: str | None = None,
+        is_nested: bool = False,
+    ) -> None:
+        self.graph, self._rules, self._is_nested = JaxprGraph(program), rules, is_nested
         self._veto = veto or (None if rules else "no kernels run on this device")
         self._steps: list[Step] = []
         self._replaced: set[JaxprNode] = set()
         self._seen: set[JaxprNode] = set()
         self._origins: set[JaxprNode] = set()
+        self._step_of: dict[JaxprNode, Step] = {}
         self.findings: list[Finding] = []
-        if _has_symbolic_size(self._graph):
-            self._record(self._graph.nodes[0], "everything here", "some sizes are symbolic")
+        if _has_symbolic_size(self.graph):
+            self._record(self.graph.nodes[0], "everything here", "some sizes are symbolic")
             return
-        for node in self._graph.nodes:
+        for node in self.graph.nodes:
             if node not in self._seen:
                 self._visit(node)
         # These come last, so that they never take a view that a norm or a loss would have fused.
-        for resizing in resizings_in(self._graph):
+        for resizing in resizings_in(self.graph):
             if isinstance(resizing, NearMiss):
                 self._record(*resizing)
             else:
                 self._decide(resizing, self._why_not(resizing))
-        for node in self._graph.nodes:
+        for node in self.graph.nodes:
             if node not in self._seen and (found := near_miss_at(node)):
                 self._record(node, *found)
         self.findings.sort(key=lambda f: next(n.position for n in f.path if n.position >= 0))
 
     def replay(self) -> Replay:
-        return Replay(self._graph, self._steps, self._replaced)
+        return Replay(self.graph, self._steps, self._replaced)
 
     def _record(self, node: JaxprNode, title: str, outcome: str, **flags: bool) -> None:
         self.findings.append(Finding((*node.calls, node), title, outcome, **flags))
 
     def _visit(self, node: JaxprNode) -> None:
         if node.op in ("custom_jvp_call", "custom_vjp_call"):
-            veto: str | None = f"it is inside a {node.op.removesuffix('_call')}"
-            self._enter(node, [Search(body_in(node.params), self._rules, veto)])
+            body, kind = body_in(node.params), node.op.removesuffix("_call")
+            veto: str | None = f"it is inside the {kind} function {source_of(body)[0]}"
+            self._enter(node, [Search(body, self._rules, veto, True)])
         elif bodies := bodies_of(node):
-            is_derived = node.params.get("differentiated")
-            veto = self._veto or ("it is part of a derivative" if is_derived else None)
-            self._enter(node, [Search(body, self._rules, veto) for body in bodies])
+            veto = self._veto or (_DERIVED if is_differentiated(node) else None)
+            self._enter(node, [Search(body, self._rules, veto, True) for body in bodies])
         elif not node.outputs or not getattr(node.outputs[0].type, "size", 0):
             return
         elif convolution := convolution_at(node):
             self._consider_convolution(convolution)
-        elif norm := own_norm_at(self._graph, node) or norm_at(node):
+        elif norm := own_norm_at(self.graph, node) or norm_at(node):
             self._consider_norm(norm)
-        elif loss := cross_entropy_at(node):
-            self._consider_loss(loss)
+        elif exponents := exponents_at(node):
+            self._consider_softmax(exponents)
 
     def _enter(self, node: JaxprNode, bodies: "list[Search]") -> None:
         found = [finding for body in bodies for finding in body.findings]
@@ -91,7 +106,24 @@ class Search:
         if not self._replaced.isdisjoint(site.nodes):
             return "it overlaps another replacement"
         obstacle = site.obstacle() or site.why_gathered()
+        if obstacle and is_differentiated(site.origin):
+            return _DERIVED
+        if not obstacle and isinstance(site, LossSite) and not self._can_wait_for(site):
+            return "one of its intermediate values is needed before its result"
         return obstacle or costs.why_slower(site, self._rules, self._replaced)
+
+    def _can_wait_for(self, site: LossSite) -> bool:
+        """Whether all that uses the site's early outputs can run after its last."""
+
+        def users(node: JaxprNode) -> list[JaxprNode]:
+            # Each output of a replacement waits for all its inputs.
+            outputs = self._step_of[node].outputs if node in self._step_of else ()
+            return [*node.users, *(user for value in outputs for user in value.users)]
+
+        outputs, end = {site.result, *site.by_products}, site.root.position
+        later = {*reachable([user for value in outputs for user in value.users], users)}
+        later_inputs = (value in outputs or value.producer in later for value in site.inputs())
+        return not any(later_inputs) and not any(n.has_effects and n.position < end for n in later)
 
     def _decide(self, site: Site, reason: str | None, remark: str = "") -> None:
         """Replaces the site, unless there is a `reason` not to, and records the outcome."""
@@ -102,10 +134,13 @@ class Search:
             return
         assert self._rules
         step, needs_gradient = site.step(), costs.needs_gradient(site, self._rules)
-        constants = self._graph.constants
-        step = with_original(step, site.nodes, constants, needs_gradient, site.keeps_splits)
+        constants = self.graph.constants
+        step = with_original(
+            step, site.nodes, constants, needs_gradient, site.keeps_splits, site.constants
+        )
         self._steps.append(step)
         self._replaced |= site.nodes
+        self._step_of |= dict.fromkeys(site.nodes, step)
         flags = dict(is_replaced=True, needs_gradient=needs_gradient)
         self._record(site.origin, site.title, site.replacement + remark, **flags)
 
@@ -129,11 +164,29 @@ class Search:
         reason = self._why_not(site)
         self._decide(dataclasses.replace(site, nodes=found.nodes) if reason else site, reason)
 
-    def _consider_loss(self, loss: LossSite) -> None:
-        head = None if loss.obstacle() else head_around(loss)
-        reason = self._why_not(head) if isinstance(head, HeadSite) else head
-        if isinstance(head, HeadSite) and not reason:
-            self._decide(head, None)
-        else:
-            remark = f", without the matmul: {reason}" if reason else ""
-            self._decide(loss, self._why_not(loss), remark)
+    def _consider_softmax(self, exponents: Access) -> None:
+        """Tries the head first, and then the cross entropy alone."""
+        reading = Reading(*logits_behind(exponents, is_for_head=True))
+        if not self._seen.isdisjoint(node for node in reading.nodes if node.op == "exp"):
+            return
+        if not (loss := LossSite.of(reading, not self._is_nested)):
+            self._seen |= {node for node in reading.nodes if node.op in ("log", "reduce_sum")}
+            if found := softmax_miss(reading):
+                self._seen.add(found[0])
+                self._record(*found)
+            return
+        heads = heads_around(loss, self.graph.results[0])
+        against_head = heads if isinstance(heads, str) else None
+        for head in heads if isinstance(heads, list) else ():
+            if not (reason := self._why_not(head)):
+                return self._decide(head, None)
+            against_head = against_head or reason
+        # A kernel that reads less of the program may fit where one that reads more does not.
+        start = logits_behind(exponents, is_for_head=False)
+        ways = (Reading(*start, *reads) for reads in itertools.product([True, False], repeat=2))
+        sites = [*filter(None, (LossSite.of(way, not self._is_nested) for way in ways))]
+        if site := next((site for site in sites if not self._why_not(site)), None):
+            remark = f", without the matmul: {against_head}" if against_head else ""
+            return self._decide(site, None, remark)
+        reason = self._why_not(sites[0]) if sites else against_head
+        self._decide(loss, reason or "its logits are computed twice, and no matmul gives them")

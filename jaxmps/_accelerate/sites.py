@@ -44,11 +44,13 @@ class Property(enum.Enum):
     NAMED_AXIS = "only batch norm can take statistics over a named axis"
     SUM_OF_COPIES = "it sums over a named axis along which its input does not vary"
     MORE_VARYING = "its operands are not all split as its input is"
+    LESS_VARYING = "one of its results is not split as its operands are"
     RESHARDED = "it changes its sharding midway"
     SPLIT_REDUCTION = "the mesh splits an axis that it sums over"
     SPLIT_STATISTICS = "the mesh splits the statistics that it returns"
     GIVEN_STATISTICS = "only batch norm can take given statistics"
     RETURNED_STATISTICS = "something else uses one of its intermediate values"
+    TRACED_EPSILON = "only layer and RMS norm can take an epsilon that is traced"
     SUM_BEFORE = "only layer and RMS norm can fuse the sum before them"
     SHIFT = "layer and RMS norm cannot fuse a bias before them"
     RESIDUAL = "layer and RMS norm cannot fuse a residual after them"
@@ -64,6 +66,7 @@ _UNDERSTOOD = {
     *("dtype", "fill_value", "indices_are_sorted", "limit_indices", "mode", "new_dtype"),
     *("new_sizes", "permutation", "precision", "preferred_element_type", "shape", "slice_sizes"),
     *("start_indices", "strides", "unique_indices", "weak_type", "y"),
+    "index_dtype",
     *("batch_group_count", "feature_group_count", "lhs_dilation", "padding", "padding_config"),
     *("base_dilation", "rhs_dilation", "window_dilation", "window_dimensions", "window_strides"),
     # These show in the results' types, which are read below.
@@ -200,8 +203,9 @@ class Site(abc.ABC):
 
     @property
     def root(self) -> JaxprNode:
-        assert self.result.producer
-        return self.result.producer
+        """The replacement runs at the position of this node."""
+        outputs = self.result, *self.by_products
+        return in_order(value.producer for value in outputs if value.producer)[-1]
 
     @property
     @abc.abstractmethod
@@ -216,6 +220,11 @@ class Site(abc.ABC):
     @property
     def by_products(self) -> Sequence[JaxprValue]:
         """The intermediate values that the replacement also returns, such as a norm's mean."""
+        return ()
+
+    @property
+    def constants(self) -> Sequence[JaxprValue]:
+        """The inputs that the replacement cannot differentiate. If they vary, the original runs."""
         return ()
 
     @abc.abstractmethod
@@ -280,6 +289,9 @@ class Site(abc.ABC):
         returned = self._returned()
         if returned.intersection(self.inputs()) or not self._can_wait(returned):
             return "one of its intermediate values is needed before its result"
+        return self.why_unsupported()
+
+    def why_unsupported(self) -> str | None:
         return reason_against(self.properties() - self.supported)
 
     def why_gathered(self) -> str | None:

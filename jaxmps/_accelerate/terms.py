@@ -20,7 +20,7 @@ ELEMENTWISE = {
     *("integer_pow", "is_finite", "log", "logistic", "max", "mul", "ne", "neg", "pow", "relu"),
     *("relu6", "rsqrt", "select_n", "sqrt", "square", "stop_gradient", "sub", "tanh"),
 }
-COMMUTATIVE = {"add", "dot", "eq", "max", "ne"}
+COMMUTATIVE = {"add", "max"}
 SUMS = {"reduce_sum", *PSUMS}
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2}
 # A digit with this counter does not vary: its value is its `unit`.
@@ -54,7 +54,7 @@ def axis_size(node: JaxprNode, name: Hashable) -> int:
 
 
 def _reduced(access: Access, so_far: Reduction) -> tuple[Access, Reduction] | None:
-    """Returns the operand of a sum or maximum, and `so_far` extended by its reduced axes."""
+    """Returns the operand of a reduction, and `so_far` extended by its reduced axes."""
     node, kept = access.value.producer, access.axes
     if not node or kept is None or len(node.inputs) != 1 or node.params.get("axis_index_groups"):
         return None
@@ -138,35 +138,6 @@ def _dot(access: Access, node: JaxprNode) -> Iterator[Term]:
     yield Term("dot", operands, reduction)
 
 
-def _pick(access: Access, node: JaxprNode) -> Iterator[Term]:
-    """Reads a gather of one entry along one axis, which gives NaN for an index out of range."""
-    (table, indices), numbers, axes = node.inputs, node.params["dimension_numbers"], access.axes
-    fill = node.params["fill_value"]
-    if node.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP or fill == fill or axes is None:
-        return
-    if len(numbers.start_index_map) != 1 or not table.size:
-        return
-    (along,) = numbers.start_index_map
-    reduction = Reduction(next(_counters), table.shape[along])
-    of_indices = [axis for place, axis in enumerate(axes) if place not in numbers.offset_dims]
-    offsets = (axes[place] for place in numbers.offset_dims)
-    batch = dict(
-        zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
-    )
-    own = []
-    for place, size in enumerate(table.shape):
-        if place in batch:
-            own.append(of_indices[batch[place]])
-        elif place == along and place in numbers.collapsed_slice_dims:
-            own += row_major([size], reduction.counter)
-        elif place == along or node.params["slice_sizes"][place] != size:
-            return
-        elif place not in numbers.collapsed_slice_dims:
-            own.append(next(offsets))
-    operands = [Access(table, flat_index(own)), Access(indices, flat_index(of_indices))]
-    yield Term("pick", operands, reduction)
-
-
 def _elementwise_operands(access: Access, node: JaxprNode) -> list[Access] | None:
     operands = [*filter(None, map(access.of_operand, node.inputs))]
     return operands if len(operands) == len(node.inputs) else None
@@ -177,13 +148,11 @@ def terms(access: Access) -> Iterator[Term]:
     if (node := access.value.producer) is None:
         return
     yield from _means(access)
-    if node.op in ("reduce_sum", "reduce_max"):
+    if node.op in ("reduce_sum", "reduce_or"):
         if found := _reduced(access, Reduction(next(_counters), 1)):
             yield Term(node.op, [found[0]], found[1])
     elif node.op == "dot_general":
         yield from _dot(access, node)
-    elif node.op == "gather":
-        yield from _pick(access, node)
     elif node.op in ELEMENTWISE and (operands := _elementwise_operands(access, node)):
         yield Term(node.op, operands)
 

@@ -2,16 +2,19 @@
 
 import gc
 import inspect
+import re
 import weakref
+from functools import partial
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from accelerated import outcomes
 from frameworks import assert_trees_close
-from harness import custom_calls_in, normal, run
+from harness import custom_calls_in, normal, on, run
 
 import jaxmps
 
@@ -134,3 +137,69 @@ def test_explain_gives_each_site_with_its_line(exact_backend):
 def test_only_functions_are_taken(entry):
     with pytest.raises(TypeError, match=f"{entry.__name__}: function must be callable; got dict"):
         entry({})
+
+
+def training_step(transform=lambda loss: loss):
+    def step(x):
+        gradient = jax.grad(transform(energy))(x)
+        return x - gradient
+
+    return step, inspect.getsourcelines(step)[1] + 1
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, jax.jit, lambda f: lambda x: jax.lax.map(f, x[None])]
+)
+def test_a_step_that_holds_its_gradient_gets_one_warning(exact_backend, x, wrap):
+    step, line = training_step()
+    advice = rf"takes its gradient, at test_api.py:{line},.* jax.value_and_grad\(jaxmps.accelerate"
+    fast = jaxmps.accelerate(wrap(step))
+    with pytest.warns(RuntimeWarning, match=advice) as caught:
+        results = fast(x), fast(x[:2]), jax.jit(fast)(x)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert_trees_close(results[0], wrap(step)(x))
+    assert re.search(advice, jaxmps.explain(wrap(step), x))
+
+
+@pytest.mark.filterwarnings("error")
+def test_no_warning_for_a_gradient_penalty_or_an_accelerated_loss(exact_backend, x):
+    def penalised(x):
+        return energy(x) + jnp.square(jax.grad(energy)(x)).sum()
+
+    step, _ = training_step(jaxmps.accelerate)
+    for function in (penalised, step):
+        assert_trees_close(jaxmps.accelerate(function)(x), function(x))
+
+
+def test_explain_binds_the_named_axes_that_a_loss_uses(exact_backend, x):
+    def function(x):
+        mean = jax.lax.pmean(x.mean(0, keepdims=True), "batch")
+        variance = jax.lax.pmean(jnp.square(x - mean).mean(0, keepdims=True), "batch")
+        return jax.lax.psum(((x - mean) * jax.lax.rsqrt(variance + 1e-2)).sum(), "model")
+
+    assert outcomes(function, x, measure_memory=True) == {"batch_norm": 1}
+    with pytest.raises(NameError, match="missing"):
+        jaxmps.explain(lambda: missing)  # noqa: F821
+
+
+def test_explain_measures_memory_when_asked():
+    def loss(weights, hidden, labels, *, memory):
+        logits = hidden @ weights * memory
+        return optax.softmax_cross_entropy_with_integer_labels(
+            logits, labels
+        ).mean(), logits.argmax(-1)
+
+    args = [*map(jax.ShapeDtypeStruct, [(32, 8192), (4096, 32), (4096,)], ["f", "f", "i"])]
+    with on("cpu"):
+        assert "MiB" not in jaxmps.explain(loss, *args, memory=2)
+        last = jaxmps.explain(loss, *args, memory=2, measure_memory=True).splitlines()[-1]
+        steps = [
+            jax.jit(jax.grad(partial(f, memory=2), has_aux=True))
+            for f in (loss, jaxmps.accelerate(loss))
+        ]
+        expected = [
+            step.lower(*args).compile().memory_analysis().temp_size_in_bytes for step in steps
+        ]
+    found = [float(number) * 2**20 for number in re.findall(r"([\d.]+) MiB", last)]
+    np.testing.assert_allclose(found, expected, rtol=0.02)
+    assert found[1] < found[0] / 4

@@ -1,7 +1,5 @@
 """Which sites pay on which device. Only shapes are traced."""
 
-from unittest import mock
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -10,19 +8,20 @@ import pytest
 from accelerated import outcomes
 from jax import lax
 
+import jaxmps
 from benchmarks.mobile_models import ConvNeXtT, EfficientNetB0
 from benchmarks.models import ResNet50, UNet
 from benchmarks.resizing_models import PoolingUNet, StyleTransfer
 from benchmarks.transformers import Transformer
-from jaxmps._policy import CPU_RULES, CUDA_RULES
 
 SMALL = "not replaced: it is too small to gain"
+FUSED_BEFORE = "not replaced: XLA fuses it with the step before"
 FEW_CLASSES = "cross_entropy, without the matmul: there are too few classes to gain"
 
 
-def outcomes_on(rules, function, *args):
-    with mock.patch("jaxmps._accelerate.api.expected_rules", lambda request: rules):
-        return outcomes(function, *args)
+def outcomes_on(device, function, *args, **kwargs):
+    with jaxmps.assume_device(device):
+        return outcomes(function, *args, **kwargs)
 
 
 def over(*axes):
@@ -70,7 +69,7 @@ CASES = {
     "a step before": (
         lambda x: over(1)(jnp.tanh(x)),
         (8192, 768),
-        "not replaced: XLA fuses it with the step before",
+        FUSED_BEFORE,
         "layer_norm",
     ),
     "a step after": (
@@ -90,7 +89,7 @@ CASES = {
     "a step before a pool": (
         lambda x: pooled(nn.avg_pool)(nn.relu(x)),
         IMAGES,
-        "not replaced: XLA fuses it with the step before",
+        FUSED_BEFORE,
         "avg_pool",
     ),
     "a repeat": (
@@ -127,7 +126,7 @@ CASES = {
 def test_the_choice_follows_the_device(name):
     function, shape, *expected = CASES[name]
     x = jax.ShapeDtypeStruct(shape, "float32")
-    found = [outcomes_on(rules, function, x) for rules in (CUDA_RULES, CPU_RULES)]
+    found = [outcomes_on(device, function, x) for device in ("cuda", "cpu")]
     assert found == [{outcome: 1} for outcome in expected]
 
 
@@ -181,14 +180,65 @@ def test_the_benchmarks_networks_on_a_gpu(network, shape, expected):
     def apply(x):
         return network(False, "bfloat16").init_with_output(jax.random.key(0), x)
 
-    assert outcomes_on(CUDA_RULES, apply, jax.ShapeDtypeStruct(shape, "bfloat16")) == expected
+    assert outcomes_on("cuda", apply, jax.ShapeDtypeStruct(shape, "bfloat16")) == expected
 
 
-@pytest.mark.parametrize("norm", ["layer_norm", "rms_norm"])
-def test_the_benchmarks_language_models_on_a_gpu(norm):
-    model = Transformer(norm == "rms_norm", 2, 768, 50257, (16, 1024), "float32")
-    tokens = jax.ShapeDtypeStruct(model.tokens, "int32")
-    variables = jax.eval_shape(model.init, jax.random.key(0), tokens, tokens)
-    found = outcomes_on(CUDA_RULES, model.apply, variables, tokens, tokens)
-    # GPT-2's first norm follows the sum of two embeddings, one of which is broadcast.
-    assert found == {norm: 1, f"add_{norm}": 4, "linear_cross_entropy": 1}
+@pytest.mark.parametrize(
+    ("family", "norms"),
+    [
+        # GPT-2's first norm follows the sum of two embeddings, one of which is broadcast.
+        ("gpt2", {"layer_norm": 1, "add_layer_norm": 4}),
+        ("llama", {"rms_norm": 1, "add_rms_norm": 4}),
+        ("qwen3", {"rms_norm": 5, "add_rms_norm": 4}),
+        ("bert", {"layer_norm": 1, "add_layer_norm": 4, FUSED_BEFORE: 1}),
+    ],
+)
+def test_the_benchmarks_language_models_on_a_gpu(family, norms):
+    model, key = Transformer(family, 2, 768, 50257, (16, 1024), "float32"), jax.random.key(0)
+    batch = [jax.ShapeDtypeStruct(model.tokens, dtype) for dtype in ("int32", "int32", "bool")]
+    variables = jax.eval_shape(model.init, key, *batch)
+    found = outcomes_on("cuda", model.apply, variables, *batch, rngs={"dropout": key})
+    assert found == {**norms, "linear_cross_entropy + argmax": 1}
+
+
+@pytest.mark.parametrize("has_dropout", [(True, False), (False, True)], ids=["first", "second"])
+def test_the_order_of_a_sum_makes_no_difference(has_dropout):
+    def function(*terms):
+        dropped = (
+            jnp.where(x > 0, 2 * x, 0) if has else x
+            for x, has in zip(terms, has_dropout, strict=True)
+        )
+        return over(1)(jnp.add(*dropped))
+
+    x = jax.ShapeDtypeStruct((8192, 768), "float32")
+    assert outcomes_on("cuda", function, x, x) == {"add_layer_norm": 1}
+
+
+def test_a_fourth_matmul_must_save_memory():
+    def terms(x):
+        logits, labels = x @ jnp.ones((512, 32000)), jnp.zeros(len(x), int)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+
+    few, many = (
+        outcomes_on("cuda", terms, jax.ShapeDtypeStruct((n, 512), "float32")) for n in (768, 1024)
+    )
+    assert few == {
+        "cross_entropy, without the matmul: it would take a fourth matmul, to save little memory": 1
+    }
+    assert [outcome.partition(",")[0] for outcome in many] == ["linear_cross_entropy"]
+
+
+def test_an_assumed_device_reaches_through_jits_cache():
+    step = jax.jit(jax.grad(lambda x: jaxmps.accelerate(over(1))(jnp.tanh(x)).sum()))
+    x = jax.ShapeDtypeStruct((256, 768), "float32")  # large enough for a CPU, but not for a GPU
+    for device in ("cpu", "cuda", "cpu"):
+        with jaxmps.assume_device(device):
+            assert ("jaxmps" in str(step.trace(x).jaxpr)) == (device == "cpu")
+
+
+def test_each_device_can_be_assumed():
+    x = jax.ShapeDtypeStruct((4, 256), "float32")
+    found = {device: outcomes_on(device, over(1), x) for device in ("metal", "mps")}
+    assert found == {"metal": {SMALL: 1}, "mps": {"layer_norm": 1}}
+    with pytest.raises(ValueError, match=r"assume_device: device must be one of .* got 'tpu'"):
+        outcomes_on("tpu", over(1), x)

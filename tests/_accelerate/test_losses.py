@@ -45,6 +45,9 @@ LOSSES = {
     ),
     "by hand": lambda x, labels: -picked(jax.nn.log_softmax(x), labels).mean(),
     "by hand, dense": lambda x, labels: -(smoothed(labels) * jax.nn.log_softmax(x)).sum(-1),
+    "a sum": lambda x, labels: jax.nn.logsumexp(x, -1) + picked(x, labels),
+    "pseudo-labels": lambda x, _: by_indices(x, x.argmax(-1)),
+    "mixed labels": lambda x, n: optax.softmax_cross_entropy(x, smoothed(n) + smoothed(n[::-1])),
     "mapped": jax.vmap(jax.vmap(by_indices)),
 }
 
@@ -55,23 +58,83 @@ def test_cross_entropies(exact_backend, rng, labels, name):
     assert_becomes("cross_entropy", LOSSES[name], logits, labels, backend=exact_backend)
 
 
+def clipped(x, labels):
+    probabilities = jax.nn.softmax(x)
+    probabilities /= probabilities.sum(-1, keepdims=True)
+    return -picked(jnp.log(probabilities.clip(1e-2, 1 - 1e-2)), labels)
+
+
+def stable_sigmoid(x, labels):
+    return jnp.maximum(x, 0) - x * smoothed(labels) + jnp.log1p(jnp.exp(-jnp.abs(x)))
+
+
+@jax.custom_vjp
+def with_own_gradient(x, targets):
+    return -(targets * (x - jax.nn.logsumexp(x, -1, keepdims=True))).sum(-1)
+
+
+with_own_gradient.defvjp(
+    lambda x, targets: (with_own_gradient(x, targets), jax.nn.softmax(x) - targets),
+    lambda difference, cotangent: (cotangent[..., None] * difference, None),
+)
+SIGMOID = "accelerate has no rule for it; jaxmps.loss computes it"
 NEAR_MISSES = {
-    "another array": lambda x, labels: jax.nn.logsumexp(x, -1) - picked(2 * x, labels),
-    "another axis": lambda x, labels: picked(jax.nn.log_softmax(x, 1), labels),
-    "masked classes": lambda x, labels: by_indices(x, labels, where=x < 99),
-    "a sum": lambda x, labels: jax.nn.logsumexp(x, -1) + picked(x, labels),
+    "another array": (
+        lambda x, labels: jax.nn.logsumexp(x, -1) - picked(jnp.sin(x), labels),
+        "no kernel supports what else is done (sin) with its classes",
+    ),
+    "another axis": (
+        lambda x, labels: picked(jax.nn.log_softmax(x, 1), labels),
+        "no kernel supports what else is done (gather) with its classes",
+    ),
+    "no labels": (lambda x, _: jax.nn.logsumexp(x, -1), "it is part of no cross entropy"),
+    "an entropy too": (
+        lambda x, n: by_indices(x, n) + (jax.nn.softmax(x) * jax.nn.log_softmax(x)).sum(-1),
+        "something else (mul) uses the probabilities of all classes",
+    ),
+    "two sets of labels": (
+        lambda x, n: (lambda log_p: picked(log_p, n) + picked(log_p, n[::-1]))(
+            jax.nn.log_softmax(x)
+        ),
+        "it takes the same logits with two sets of labels",
+    ),
+    "the largest logit too": (
+        lambda x, n: by_indices(x, n) + x.max(-1),
+        "something else uses the largest logit",
+    ),
+    "a clipped softmax": (
+        clipped,
+        "it clips or shifts them before the logarithm; compute the loss from logits",
+    ),
+    "sigmoid": (lambda x, n: optax.sigmoid_binary_cross_entropy(x, smoothed(n)), SIGMOID),
+    "sigmoid, by hand": (stable_sigmoid, SIGMOID),
+    "a custom gradient": (
+        lambda x, n: with_own_gradient(x, smoothed(n)),
+        "it is inside the custom_vjp function with_own_gradient",
+    ),
 }
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
-def test_near_misses_are_not_replaced(exact_backend, rng, labels, name):
-    logits = normal(rng, (*labels.shape, CLASSES), "float64")
-    outcome = "not replaced: it is part of no known cross entropy"
-    assert_becomes(outcome, NEAR_MISSES[name], logits, labels, backend=exact_backend)
+def test_near_misses_are_listed_and_not_replaced(exact_backend, rng, labels, name):
+    logits, (loss, reason) = normal(rng, (*labels.shape, CLASSES), "float64"), NEAR_MISSES[name]
+    assert_becomes(f"not replaced: {reason}", loss, logits, labels, backend=exact_backend)
+
+
+def test_attention_is_not_listed(rng):
+    def attention(x):
+        return jax.nn.dot_product_attention(x, x, x, is_causal=True) + jax.nn.softplus(x)
+
+    assert "finds nothing" in jaxmps.explain(attention, normal(rng, (2, 4, 3, 8), "float32"))
 
 
 def masked_mean(terms, mask):
     return (terms * mask).sum() / mask.sum()
+
+
+def printed(x):
+    jax.debug.print("{}", x)
+    return x
 
 
 HEADS = {
@@ -88,16 +151,30 @@ HEADS = {
     "capped": (HEAD, lambda x, labels: by_indices(2 * jnp.tanh(x / 2), labels).mean()),
     "one hot": (HEAD, lambda x, n: LOSSES["one hot"](x, n).mean()),
     "by hand": (HEAD, LOSSES["by hand"]),
-    "accuracy": (
-        alone("something else uses the logits"),
-        lambda x, n: (by_indices(x, n).mean(), (x.argmax(-1) == n).mean()),
+    "top five": (
+        alone("something else (top_k) uses the logits"),
+        lambda x, n: (by_indices(x, n).mean(), (jax.lax.top_k(x, 5)[1] == n[..., None]).mean()),
     ),
-    "terms": (
-        alone("no mean or sum follows, or something else uses the unreduced losses"),
-        by_indices,
+    "dense": (
+        alone("the labels are dense"),
+        lambda x, n: optax.softmax_cross_entropy(x, jnp.sin(smoothed(n))).mean(),
     ),
-    "dense": (alone("the labels are dense"), lambda x, n: LOSSES["dense"](x, n).mean()),
-    "temperature": ("cross_entropy", lambda x, labels: by_indices(x / 2, labels).mean()),
+    "an activation": (
+        alone("it cannot fuse a step (relu) after the matmul"),
+        lambda x, labels: by_indices(jax.nn.relu(x), labels).mean(),
+    ),
+    "a checkpoint": (
+        alone("the logits come out of a loop or a call (remat2)"),
+        lambda x, labels: by_indices(jax.checkpoint(jnp.sin)(x), labels).mean(),
+    ),
+    "weights by accuracy": (
+        f"{HEAD} + argmax, with a fourth matmul, since the loss is no weighted sum of its terms",
+        lambda x, n: masked_mean(by_indices(x, n), x.argmax(-1) != n),
+    ),
+    "a loss that is printed": (
+        HEAD,
+        lambda x, n: printed(by_indices(x, n).mean()),
+    ),
 }
 
 

@@ -299,7 +299,7 @@ def test_a_head_with_a_dot_algorithm(native_backend, head, preset):
     [
         (rms, (1, 2**31)),
         (lambda x: standardised(x, lambda v: local_mean(v, 0)), (2**32, 2)),
-        (lambda x: optax.softmax_cross_entropy(x, lax.stop_gradient(x)), (1, 2**31)),
+        (lambda x: optax.softmax_cross_entropy(x, jnp.sin(jnp.ones_like(x))), (1, 2**31)),
     ],
     ids=["row", "batch", "classes"],
 )

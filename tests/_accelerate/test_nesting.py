@@ -63,7 +63,10 @@ PROGRAMS = {
     "checkpoint": ("rms_norm", jax.checkpoint(rms)),
     "all at once": ("rms_norm", jax.jit(jax.checkpoint(jax.jit(twice)))),
     "vmap": ("rms_norm", lambda x, g: jax.vmap(rms, (None, 0))(x, jnp.stack([g, -g]))),
-    "custom_vjp": ("not replaced: it is inside a custom_vjp", with_own_gradient),
+    "custom_vjp": (
+        "not replaced: it is inside the custom_vjp function with_own_gradient",
+        with_own_gradient,
+    ),
     "custom_jvp": ("rms_norm", lambda x, g: relu(rms(x, g))),
 }
 
@@ -90,9 +93,10 @@ def test_a_while_loop(exact_backend, arrays):
 
 def test_a_gradient_that_was_taken_first_is_unchanged(exact_backend, arrays):
     function = jax.grad(lambda x, g: jnp.sin(jax.checkpoint(rms)(rms(x, g), g)).sum(), (0, 1))
-    (first, *_) = found = outcomes(function, *arrays)
-    assert first.startswith("not replaced")
-    assert_becomes(found, function, *arrays, backend=exact_backend)
+    found = outcomes(function, *arrays)
+    assert "not replaced: it is part of a derivative" in found
+    with pytest.warns(RuntimeWarning, match="already takes its gradient"):
+        assert_becomes(found, function, *arrays, backend=exact_backend)
 
 
 def test_names_are_kept(exact_backend, arrays):

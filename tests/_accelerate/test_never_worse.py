@@ -59,7 +59,7 @@ SPLITS = {
     "instance norm by pixels": (through(nn.InstanceNorm()), 2),
     "batch norm by channels": (through(nn.BatchNorm(False)), 3),
     "batch norm by pixels": (through(nn.BatchNorm(False)), 1),
-    "few classes": (lambda x: optax.softmax_cross_entropy(x, jnp.full_like(x, 0.5)).mean(), 3),
+    "few classes": (lambda x: optax.softmax_cross_entropy(x, jnp.ones_like(x).cumsum(0)).mean(), 3),
 }
 
 
@@ -134,7 +134,7 @@ def test_the_logits_are_not_kept_twice(name):
     types = [((32, 32768), "float32"), ((2048, 32), "float32"), ((2048,), "int32")]
     theirs, ours = compiled_both_ways(function, *(jax.ShapeDtypeStruct(*t) for t in types))
     assert memory(ours) <= memory(theirs) + 2**20
-    assert bool(custom_calls_in(ours.as_text())) == (name == "accuracy")
+    assert bool(custom_calls_in(ours.as_text())) == (name in ("accuracy", "z-loss"))
 
 
 def test_a_head_with_fewer_rows_than_features_keeps_its_matmul():

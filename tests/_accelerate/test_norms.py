@@ -6,11 +6,12 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from accelerated import assert_becomes, assert_rounds_like, outcomes
 from flax import nnx
-from frameworks import randomized
-from harness import normal, wide
+from frameworks import assert_trees_close, randomized
+from harness import normal, run, wide
 from jax import lax
 
 import jaxmps
@@ -33,6 +34,15 @@ def layer(x, gamma):
 def batch(x, gamma):
     centred = x - x.mean((0, 1, 2), keepdims=True)
     return centred * lax.rsqrt((centred * centred).mean((0, 1, 2), keepdims=True) + 1e-2) * gamma
+
+
+def batch_moments(x):
+    return x.mean((0, 1, 2), keepdims=True), x.var((0, 1, 2), keepdims=True)
+
+
+def folded(x, mean, variance, gamma, beta):
+    factor = gamma * lax.rsqrt(variance + 1e-2)
+    return x * factor + (beta - mean * factor)
 
 
 @pytest.fixture
@@ -190,11 +200,16 @@ FORMULAS = {
         lambda x, g, _: (x - mean(x)) * (g * lax.rsqrt(mean(x * x) - mean(x) ** 2 + 1e-2)),
         lambda x, g, o: layer(x, 1 + o[:, :1, :1]) + o[:, 1:2, :1],
         lambda x, g, _: jax.nn.standardize(x, epsilon=1e-2),
+        lambda x, g, _: folded(x, mean(x), x.var(-1, keepdims=True), g, g[..., ::-1]),
     ],
     "add_rms_norm": [lambda x, g, o: rms(x + o, g), lambda x, g, o: (rms(t := o + x, g), t)],
     # The sum is also the norm's beta, so it must exist first.
     "layer_norm + relu": [lambda x, g, o: jax.nn.relu(whole(t := x + o) + t)],
     "add_layer_norm + gelu": [lambda x, g, o: jax.nn.gelu(layer(x + o, g))],
+    "batch_norm_inference": [
+        lambda x, g, _: folded(x, g, jnp.exp(g), jnp.sin(g), 2 * g),
+        lambda x, g, _: x * (k := lax.rsqrt(jnp.exp(g) + 1e-2)) - g * k,
+    ],
     "batch_norm + residual": [lambda x, g, o: o + batch(x, g)],
     "batch_norm + residual + relu": [lambda x, g, o: jax.nn.relu(batch(x, g) + x)],
     "batch_norm + relu": [lambda x, g, o: jax.nn.relu(batch(x, g)) + o],
@@ -203,8 +218,10 @@ FORMULAS = {
     "batch_norm + hard_swish": [lambda x, g, o: jax.nn.hard_swish(batch(x, 4 * g))],
     "batch_norm + gelu_exact": [lambda x, g, o: jax.nn.gelu(batch(x, g), approximate=False)],
     "batch_norm + silu": [lambda x, g, o: (y := batch(x, g)) * jax.nn.sigmoid(y)],
-    # Something else needs the value before the activation, or it only looks like one.
     "batch_norm": [
+        lambda x, g, _: folded(x, *batch_moments(x), g, g[..., ::-1]),
+        lambda x, g, _: (lambda m, v: (folded(x, m, v, g, -g), m.ravel(), v))(*batch_moments(x)),
+        # Something else needs the value before the activation, or it only looks like one.
         lambda x, g, o: (jax.nn.relu(y := batch(x, g)), y),
         lambda x, g, o: (y := batch(x, g)) * jax.nn.sigmoid(1.7 * y),
         lambda x, g, o: (y := batch(x, g)) * jax.nn.sigmoid(y[::-1]),
@@ -213,9 +230,11 @@ FORMULAS = {
         lambda x, g, _: x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-2),
         lambda x, g, _: (x - mean(x)) * lax.rsqrt(x.var(-1, ddof=1, keepdims=True) + 1e-2),
     ],
-    "not replaced: it has no constant epsilon inside the root": [
+    "not replaced: it has no epsilon inside the root": [
         lambda x, g, _: x / (jnp.sqrt(mean(x * x)) + 1e-2),
-        lambda x, g, o: x * lax.rsqrt(mean(x * x) + jnp.exp(o[0, 0, 0, 0])),
+    ],
+    "not replaced: only layer and RMS norm can take an epsilon that is traced": [
+        lambda x, g, o: (x - g) * lax.rsqrt(jnp.exp(g) + jnp.exp(o[0, 0, 0, 0]))
     ],
     "not replaced: it has a stop_gradient": [
         lambda x, g, _: x * lax.rsqrt(lax.stop_gradient(mean(x * x)) + 1e-2)
@@ -225,6 +244,8 @@ FORMULAS = {
     ],
     "not replaced: it matches no known formula": [
         lambda x, g, o: o * lax.rsqrt(mean(x * x) + 1e-2),
+        # Only one of the two terms has gamma.
+        lambda x, g, _: x * (k := lax.rsqrt(x.var(-1, keepdims=True) + 1e-2)) * g - mean(x) * k,
         lambda x, g, _: (x - mean(x)) * lax.rsqrt(mean(x * x) + 1e-2),
     ],
     "not replaced: something else uses one of its intermediate values": [
@@ -255,6 +276,25 @@ FORMULAS = {
 )
 def test_formulas(exact_backend, arrays, outcome, index):
     assert_becomes(outcome, FORMULAS[outcome][index], *arrays, backend=exact_backend)
+
+
+@pytest.mark.parametrize("width", [6, 300, 70000])
+def test_an_epsilon_that_is_traced(exact_backend, rng, width):
+    x, branch = (normal(rng, (2, width), "float64", spread=0.1) for _ in range(2))
+
+    def function(x, epsilon):
+        return jnp.sin(jax.nn.standardize(x + branch, epsilon=epsilon)).sum()
+
+    assert outcomes(function, x, np.float64(0.1)) == {"add_layer_norm": 1}
+    # The kernels have no gradient by epsilon, so the original runs if that is wanted.
+    for argnums, calls in [(0, 2), ((0, 1), 0)]:
+        ours, theirs = (
+            jax.vmap(jax.value_and_grad(f, argnums), (None, 0))
+            for f in (jaxmps.accelerate(function), function)
+        )
+        epsilons = np.array([0.1, 0.01, 3])
+        actual = run(ours, x, epsilons, backend=exact_backend, calls=calls)
+        assert_trees_close(actual, jax.jit(theirs)(x, epsilons))
 
 
 @pytest.mark.parametrize("norm", ["batch_norm", "instance_norm", "layer_norm"])

@@ -369,6 +369,4 @@ def test_a_mobilenet_in_keras(exact_backend, rng, images):
         variables = model.trainable_variables, model.non_trainable_variables
         params, state = drawn(rng, [[variable.value for variable in some] for some in variables])
         params, state = jax.tree.map(np.float32, (params, state))
-        sites = {name: count for name, count in MOBILE.items() if "norm" not in name}
-        sites["not replaced: it matches no known formula"] = 3
-        assert_trains_alike(objective, params, state, images, sites, exact_backend, calls=5)
+        assert_trains_alike(objective, params, state, images, MOBILE, exact_backend)

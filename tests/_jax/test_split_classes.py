@@ -155,3 +155,20 @@ def test_second_derivatives_over_a_named_axis(x64, logits):
     with on("cpu"):
         found = jax.jit(jax.hessian(loss))(np.float64(logits))
     assert_close(found, np.diag(softmax) - np.outer(softmax, softmax))
+
+
+@pytest.mark.parametrize("route", [True, False, AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy"])
+def test_the_top_class_of_all_shards(backend, rng, name, route):
+    # Few values make ties, within a shard and between shards.
+    logits = np.float32(rng.integers(3, size=(8, CLASSES)))
+    logits[0], logits[1, :20] = 1, -5
+    arrays = dict(hidden=np.eye(8, dtype="f"), kernel=logits)
+    if name == "cross_entropy":
+        logits[2], logits[3, [9, 17, 30]], logits[4, 25] = -np.inf, [np.inf, np.nan, np.nan], np.inf
+        arrays = dict(logits=logits)
+    cotangents = [np.float32(1), np.zeros(8, jax.dtypes.float0)]
+    specs, fixed = dict(logits=CLASSES_LAST, kernel=CLASSES_LAST), dict(labels=np.arange(8) * 4)
+    options = dict(shards=4, return_argmax=True, soft_cap=0.01)
+    (_, tops), _ = passes(name, backend, route, arrays, fixed, specs, cotangents, **options)
+    np.testing.assert_array_equal(tops, logits.argmax(-1))

@@ -89,6 +89,7 @@ OTHERS = [
     ("cross_entropy", dict(class_weights=X[0]), ValueError, r"class_weights must .* \(4,\)"),
     ("cross_entropy", dict(soft_cap=0), ValueError, "soft_cap must lie between"),
     ("cross_entropy", dict(z_loss=-1), ValueError, "z_loss must be a finite number, 0 or more"),
+    ("cross_entropy", dict(return_argmax=1), TypeError, "return_argmax must be True or"),
     ("cross_entropy", dict(return_logsumexp=1), TypeError, "return_logsumexp must be True or"),
     ("cross_entropy", dict(axis_name="model"), ValueError, "axis_name must be bound"),
     ("linear_cross_entropy", dict(kernel=np.ones((5, 4))), ValueError, "kernel .* its transpose"),

@@ -1,6 +1,7 @@
 """Compares a function with its accelerated self, and reads the table of what was replaced."""
 
 import collections
+import itertools
 import re
 from unittest import mock
 
@@ -26,7 +27,8 @@ def at_any_size():
 def outcomes(function, *args, **kwargs):
     """How often `explain` lists each."""
     counts = collections.Counter()
-    for line in jaxmps.explain(function, *args, **kwargs).splitlines()[1:-1]:
+    rows = jaxmps.explain(function, *args, **kwargs).splitlines()[1:]
+    for line in itertools.takewhile(lambda line: "  " in line, rows):
         _, _, times, outcome = re.split(r"  +", line)
         counts[outcome.removeprefix("jaxmps.")] += int(times)
     return dict(counts)

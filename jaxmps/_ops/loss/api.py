@@ -281,6 +281,7 @@ def cross_entropy(
     *,
     channel_axis: int = ...,
     return_logsumexp: Literal[False] = ...,
+    return_argmax: Literal[False] = ...,
     **options: Unpack[arguments.EntropyOptions],
 ) -> jax.Array: ...
 
@@ -292,6 +293,7 @@ def cross_entropy(
     *,
     channel_axis: int = ...,
     return_logsumexp: Literal[True],
+    return_argmax: Literal[False] = ...,
     **options: Unpack[arguments.EntropyOptions],
 ) -> tuple[jax.Array, jax.Array]: ...
 
@@ -302,7 +304,32 @@ def cross_entropy(
     labels: ArrayLike,
     *,
     channel_axis: int = ...,
-    return_logsumexp: bool,
+    return_logsumexp: Literal[False] = ...,
+    return_argmax: Literal[True],
+    **options: Unpack[arguments.EntropyOptions],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    channel_axis: int = ...,
+    return_logsumexp: Literal[True],
+    return_argmax: Literal[True],
+    **options: Unpack[arguments.EntropyOptions],
+) -> tuple[jax.Array, jax.Array, jax.Array]: ...
+
+
+@overload
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    channel_axis: int = ...,
+    return_logsumexp: bool = ...,
+    return_argmax: bool = ...,
     **options: Unpack[arguments.EntropyOptions],
 ) -> arguments.LossResult: ...
 
@@ -320,9 +347,10 @@ def cross_entropy(
     z_loss: float = 0.0,
     soft_cap: float | None = None,
     return_logsumexp: bool = False,
+    return_argmax: bool = False,
     axis_name: Hashable | None = None,
     backend: str | None = None,
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+) -> jax.Array | tuple[jax.Array, ...]:
     """Softmax cross entropy, differentiable with respect to the logits, dense labels and weights.
 
     A position's term is `weight * (z_loss * logsumexp**2 - sum(class_weights * labels * log p))`.
@@ -342,13 +370,16 @@ def cross_entropy(
         z_loss: Keeps the logits from drifting; 1e-4 is usual.
         soft_cap: With `c`, the logits become `c * tanh(logits / c)`, except that -inf stays -inf.
         return_logsumexp: Whether to return each position's log-sum-exp too, after any cap.
+        return_argmax: Whether to return each position's top class too, as `jnp.argmax` of the
+            logits gives it. Weights and `ignore_index` do not affect it.
         axis_name: The shard_map axis over which the classes are split, in order. Indices count
             through all shards; dense labels are split like the logits; class weights may be either.
         backend: One of `jaxmps.backends()`; by default JAXMPS_BACKEND, or else the best here.
 
     Returns:
         A scalar, or the terms for "none": float32, or float64 if an input is. With
-        `return_logsumexp`, a pair of that and the log-sum-exp. Both are differentiable.
+        `return_logsumexp` or `return_argmax`, a tuple of that, then any log-sum-exp, which is
+        differentiable too, and then any top classes, as int32.
     """
     check = Checker("cross_entropy")
     logits = check.floating("logits", logits)
@@ -363,7 +394,6 @@ def cross_entropy(
     spec = arguments.parse_spec(
         check, SOFTMAX, inputs, axis, reduction, label_smoothing, ignore_index
     )
-    call = arguments.parse_entropy(
-        check, spec, reduction, z_loss, soft_cap, return_logsumexp, axis_name, backend
-    )
+    options = reduction, z_loss, soft_cap, return_logsumexp, return_argmax, axis_name, backend
+    call = arguments.parse_entropy(check, spec, shape[axis], *options)
     return parsed_loss(call, arguments.narrowed(spec.real, inputs))

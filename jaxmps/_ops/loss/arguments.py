@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from ..._backends.choice import Request
 from ..._checks import Checker, compute_dtype, with_rank_of
-from ..._jax.arrays import Tree
+from ..._jax.arrays import Tree, required
 from ..._jax.workarounds import checked_indices
 from . import class_shards
 from .spec import COSINE, REDUCTIONS, SOFTMAX, HeadInputs, Inputs, LossSpec, Outputs, has_indices
@@ -22,8 +22,8 @@ _INT32 = np.iinfo(np.int32)
 _UNBOUND_ADVICE = "Under plain jit leave it out: the softmax already covers every device."
 
 _Shape = tuple[int, ...]
-# The loss, or the loss and each position's log-sum-exp.
-LossResult = jax.Array | tuple[jax.Array, jax.Array]
+# The loss, alone or followed by each position's log-sum-exp, top class or both.
+LossResult = jax.Array | tuple[jax.Array, ...]
 
 
 class EntropyOptions(TypedDict, total=False):
@@ -65,9 +65,12 @@ class LossCall:
             if divisor is None:
                 divisor = jnp.asarray(math.prod(spec.terms_shape(shape)) * 1.0, value.dtype)
             value /= jnp.maximum(lax.stop_gradient(divisor), 1)
-        if outputs.maxima is None or outputs.logarithms is None:
-            return value
-        return value, outputs.maxima + outputs.logarithms
+        more = []
+        if spec.returns_logsumexp:
+            more.append(required(outputs.maxima) + required(outputs.logarithms))
+        if spec.returns_argmax:
+            more.append(required(outputs.tops))
+        return (value, *more) if more else value
 
 
 def class_axis(check: Checker, name: str, channel_axis: object, shape: _Shape) -> int:
@@ -175,10 +178,12 @@ def parse_spec(
 def parse_entropy(
     check: Checker,
     spec: LossSpec,
+    classes: int,
     reduction: str,
     z_loss: float,
     soft_cap: float | None,
     return_logsumexp: bool,
+    return_argmax: bool,
     axis_name: Hashable | None,
     backend: str | None,
 ) -> LossCall:
@@ -188,11 +193,18 @@ def parse_entropy(
         raise check.value_error(
             f"soft_cap must lie between 1e-30 and 1e30, or be None for no cap; got {soft_cap}"
         )
-    if not isinstance(return_logsumexp, bool | np.bool_):
-        raise check.type_error(f"return_logsumexp must be True or False; got {return_logsumexp!r}")
+    for name, flag in dict(return_logsumexp=return_logsumexp, return_argmax=return_argmax).items():
+        if not isinstance(flag, bool | np.bool_):
+            raise check.type_error(f"{name} must be True or False; got {flag!r}")
+    if return_argmax and classes == 0:
+        raise check.value_error("return_argmax needs at least 1 class; got 0")
     z_loss = check.number("z_loss", z_loss, low=0)
     spec = dataclasses.replace(
-        spec, z_loss=z_loss, soft_cap=cap, returns_logsumexp=bool(return_logsumexp)
+        spec,
+        z_loss=z_loss,
+        soft_cap=cap,
+        returns_logsumexp=bool(return_logsumexp),
+        returns_argmax=bool(return_argmax),
     )
     names = check.named_axes(axis_name, _UNBOUND_ADVICE)
     return LossCall(spec, reduction, names, check.backend(backend))

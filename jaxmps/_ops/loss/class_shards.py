@@ -13,6 +13,7 @@ from collections.abc import Callable, Set
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ..._jax.arrays import required, summed_to
@@ -25,7 +26,6 @@ from .spec import (
     SOFTMAX,
     Inputs,
     LossInputs,
-    LossOutputs,
     LossSpec,
     Outputs,
     Statistics,
@@ -34,6 +34,7 @@ from .spec import (
 
 # Logits of up to this many elements are cut into shards however few classes each shard gets.
 _SMALL_LOGITS = 2**20
+_INT32 = np.iinfo(np.int32)
 
 
 def _shard_spec(spec: LossSpec, all_classes: int) -> LossSpec:
@@ -53,6 +54,21 @@ def _for_fast_path(shard: LossSpec, own: Inputs) -> tuple[LossSpec, Inputs]:
     if not shard.is_one_hot(own):
         return shard, own
     return dataclasses.replace(shard, all_classes=None), own._replace(weights=own.labels >= 0)
+
+
+def _top_of_all(own: Outputs, classes: int, axis_name: Names) -> dict[str, jax.Array]:
+    """Returns each position's top class and its logit. The shards lie as in `_merge`."""
+    tops, logits = required(own.tops), lax.stop_gradient(required(own.top_logits))
+    shard = lax.broadcasted_iota("int32", tops.shape, 0)
+    if axis_name:
+        shard += lax.axis_index(axis_name) * len(tops)
+    # The smallest key among the largest logits wins. A NaN counts as +inf, with a negative key.
+    keys = (shard * classes + tops) + jnp.where(jnp.isnan(logits), _INT32.min, 0).astype("int32")
+    logits = jnp.where(jnp.isnan(logits), jnp.inf, logits)
+    largest = lax.pmax(logits.max(0), axis_name) if axis_name else logits.max(0)
+    key = jnp.where(logits == largest[None], keys, _INT32.max).min(0)
+    key = lax.pmin(key, axis_name) if axis_name else key
+    return dict(tops=key & _INT32.max, top_logits=jnp.where(key < 0, jnp.nan, largest))
 
 
 def _merge(
@@ -100,6 +116,9 @@ def _merge(
         terms += reference.z_terms(spec, shift + top + beyond_top)
     weighted = times(reference.position_weights(spec, inputs), terms)
     outputs = reference.conclude(spec, weighted, reference.counted(spec, inputs, over_devices))
+    if spec.returns_argmax:
+        classes = all_classes // (len(maxima) * lax.axis_size(axis_name))
+        outputs = outputs._replace(**_top_of_all(own, classes, axis_name))
     return outputs._replace(maxima=shift, logarithms=top + beyond_top), mass
 
 
@@ -129,7 +148,7 @@ def over_named_axes(
     local = run(*_for_fast_path(shard, own))
     local, masses = jax.tree.map(lambda x: x[None], (local, _masses(shard, own)))
     outputs, _ = _merge(spec, inputs, all_classes, local, masses, axis_name)
-    return outputs if spec.returns_logsumexp else LossOutputs(*outputs[:2])
+    return outputs if spec.returns_logsumexp else outputs._replace(maxima=None, logarithms=None)
 
 
 def keeps_any_split(shape: tuple[int, ...], devices: int) -> bool:
@@ -224,7 +243,7 @@ class ClassShards:
         saved = Statistics(
             required(outputs.maxima), others, masses if spec.has_masses(inputs) else None
         )
-        return LossOutputs(*outputs[:2]), saved
+        return outputs._replace(maxima=None, logarithms=None), saved
 
     def backward(
         self, inputs: Inputs, saved: Statistics, cotangents: Outputs, wanted: Set[str]

@@ -28,17 +28,20 @@ from .spec import (
     HeadRows,
     HeadSpec,
     Inputs,
+    Layer,
+    LossOutputs,
     LossSpec,
     MatmulGradients,
     Outputs,
-    Precision,
 )
 
 _REFERENCE_BLOCK_ROWS = 512
+_PER_CLASS = {"kernel", "bias", "class_weights"}
 
 
 def _reference_outputs(spec: HeadSpec, inputs: HeadInputs) -> Outputs:
-    real, dtype = spec.loss.real, inputs.logits_dtype
+    real, layer = spec.loss.real, spec.layer
+    dtype = layer.logits_dtype
     # The parameters are widened outside the loop, so that their gradients are summed in that type.
     layer_weights = inputs.kernel.astype(real).reshape(inputs.kernel.shape[-2:])
     bias, class_weights = jax.tree.map(
@@ -54,13 +57,14 @@ def _reference_outputs(spec: HeadSpec, inputs: HeadInputs) -> Outputs:
 
     @jax.checkpoint
     def block(rows: HeadRows) -> Outputs:
-        logits = rounded(jnp.dot(rows.hidden.astype(real), layer_weights, precision=spec.precision))
+        product = jnp.dot(rows.hidden.astype(real), layer_weights, precision=layer.precision)
+        logits = rounded(product * layer.scale)
         if bias is not None:
             logits = rounded(logits + rounded(bias)[None])
         return over_classes(*spec.block_loss(logits, rows, class_weights))[0]
 
     blocks = Blocks.of_at_most(_REFERENCE_BLOCK_ROWS, inputs.positions)
-    return spec.reduce(blocks.join(lax.map(block, blocks.cut(inputs.rows(real)))))
+    return spec.reduce(inputs, blocks.join(lax.map(block, blocks.cut(spec.rows(inputs)))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +84,7 @@ class HeadOperation(Operation[HeadInputs, Outputs, MatmulGradients]):
     def fold_vmap_axis(self, item: HeadInputs, unmapped: Set[str]) -> Self | None:
         """Folding lets the examples under a vmap share one gradient of the layer's weights."""
         mapped = {name for name, x in item._asdict().items() if x is not None} - unmapped
-        if self.spec.forward_gradients or "hidden" in unmapped or mapped - {*HeadRows._fields}:
+        if self.spec.forward_gradients or "hidden" in unmapped or mapped & _PER_CLASS:
             return None
         return type(self)(dataclasses.replace(self.spec, kept_axes=self.spec.kept_axes + 1))
 
@@ -101,7 +105,8 @@ class HeadOperation(Operation[HeadInputs, Outputs, MatmulGradients]):
 
         rows = Split(*positions)
         saved = MatmulGradients._make([rows, per_class(inputs.kernel), per_class(inputs.bias)])
-        of_inputs = HeadInputs._make([*saved, rows, rows, per_class(inputs.class_weights)])
+        class_weights = per_class(inputs.class_weights)
+        of_inputs = HeadInputs._make([*saved, rows, rows, class_weights, rows, rows])
         # These gradients come from the reference, which needs all the classes.
         plain = frozenset(["weights", "class_weights"] if classes else [])
         return Partition(of_inputs, rows, saved, classes, plain_gradients=plain)
@@ -132,12 +137,12 @@ class HeadOperation(Operation[HeadInputs, Outputs, MatmulGradients]):
     def forward(
         self, target: Target, inputs: HeadInputs, save: bool
     ) -> tuple[Outputs, MatmulGradients]:
-        rows = inputs.rows(self.spec.loss.real)
-        wanted = self.spec.forward_gradients if save else frozenset()
-        if wanted:
-            rows = rows._replace(cotangent=jnp.ones_like(rows.weights))
-        outputs, gradients = run_blocks(target, self.spec, inputs, rows, wanted)
-        return self.spec.reduce(outputs), MatmulGradients(**gradients)
+        spec = self.spec
+        wanted = spec.forward_gradients if save else frozenset()
+        one = LossOutputs(jnp.ones((), spec.loss.real))
+        rows = spec.rows_with(inputs, one) if wanted else spec.rows(inputs)
+        outputs, gradients = run_blocks(target, spec, inputs, rows, wanted)
+        return spec.reduce(inputs, outputs), MatmulGradients(**gradients)
 
     def backward(
         self,
@@ -147,20 +152,18 @@ class HeadOperation(Operation[HeadInputs, Outputs, MatmulGradients]):
         cotangents: Outputs,
         wanted: Set[str],
     ) -> Gradients:
-        cotangent, rank = cotangents.value, len(inputs.positions)
+        cotangent = cotangents.value
         if cotangent is None:
             cotangent = jnp.zeros(inputs.positions[: self.spec.kept_axes], self.spec.loss.real)
         from_matmuls = wanted & MATMUL_INPUTS
-        is_saved = cotangents.logarithms is None and from_matmuls <= self.spec.forward_gradients
+        is_scalar = cotangents.logarithms is None and cotangents.terms is None
+        is_saved = is_scalar and from_matmuls <= self.spec.forward_gradients
         # A set's order differs between processes, which must all trace the same program.
         names = sorted(from_matmuls)
         if is_saved:
             found = {name: times(cotangent, getattr(saved, name)) for name in names}
         else:
-            rows = inputs.rows(self.spec.loss.real)._replace(
-                cotangent=jnp.expand_dims(cotangent, range(self.spec.kept_axes, rank)),
-                logsumexp_cotangent=cotangents.logarithms,
-            )
+            rows = self.spec.rows_with(inputs, cotangents)
             found = (
                 run_blocks(target, self.spec, inputs, rows, from_matmuls)[1] if from_matmuls else {}
             )
@@ -177,14 +180,14 @@ def _weights_of_mean(loss: LossSpec, inputs: HeadInputs) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def parsed_head(
-    call: arguments.LossCall, precision: Precision, inputs: HeadInputs
+def _parsed_head(
+    call: arguments.LossCall, layer: Layer, inputs: HeadInputs
 ) -> arguments.LossResult:
     def run(loss: LossSpec, of_loss: Inputs) -> Outputs:
         local = inputs._replace(labels=of_loss.labels, weights=of_loss.weights)
         if loss.summed and call.reduction != "sum":
             local = local._replace(weights=_weights_of_mean(loss, local))
-        spec = HeadSpec(loss, 0 if loss.summed else len(local.positions), precision)
+        spec = HeadSpec(loss, 0 if loss.summed else len(local.positions), layer)
         outputs = apply(HeadOperation(spec), local, call.backend)
         return outputs._replace(divisor=jnp.ones((), loss.real))
 
@@ -223,6 +226,7 @@ def linear_cross_entropy(
     *,
     bias: ArrayLike | None = ...,
     return_logsumexp: Literal[False] = ...,
+    return_argmax: Literal[False] = ...,
     **options: Unpack[arguments.EntropyOptions],
 ) -> jax.Array: ...
 
@@ -235,6 +239,7 @@ def linear_cross_entropy(
     *,
     bias: ArrayLike | None = ...,
     return_logsumexp: Literal[True],
+    return_argmax: Literal[False] = ...,
     **options: Unpack[arguments.EntropyOptions],
 ) -> tuple[jax.Array, jax.Array]: ...
 
@@ -246,7 +251,34 @@ def linear_cross_entropy(
     labels: ArrayLike,
     *,
     bias: ArrayLike | None = ...,
-    return_logsumexp: bool,
+    return_logsumexp: Literal[False] = ...,
+    return_argmax: Literal[True],
+    **options: Unpack[arguments.EntropyOptions],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def linear_cross_entropy(
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = ...,
+    return_logsumexp: Literal[True],
+    return_argmax: Literal[True],
+    **options: Unpack[arguments.EntropyOptions],
+) -> tuple[jax.Array, jax.Array, jax.Array]: ...
+
+
+@overload
+def linear_cross_entropy(
+    hidden: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = ...,
+    return_logsumexp: bool = ...,
+    return_argmax: bool = ...,
     **options: Unpack[arguments.EntropyOptions],
 ) -> arguments.LossResult: ...
 
@@ -265,9 +297,10 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     soft_cap: float | None = None,
     return_logsumexp: bool = False,
+    return_argmax: bool = False,
     axis_name: Hashable | None = None,
     backend: str | None = None,
-) -> jax.Array | tuple[jax.Array, jax.Array]:
+) -> jax.Array | tuple[jax.Array, ...]:
     """`cross_entropy(hidden @ kernel + bias, labels)`, without ever holding all the logits.
 
     The logits are computed one block of rows at a time. With a scalar result, the forward pass also
@@ -297,8 +330,8 @@ def linear_cross_entropy(
     spec = arguments.parse_spec(
         check, SOFTMAX, inputs, axis, reduction, label_smoothing, ignore_index
     )
-    call = arguments.parse_entropy(
-        check, spec, reduction, z_loss, soft_cap, return_logsumexp, axis_name, backend
-    )
-    precision = jax.default_matmul_precision.value
-    return parsed_head(call, precision, arguments.narrowed(spec.real, inputs))
+    options = reduction, z_loss, soft_cap, return_logsumexp, return_argmax, axis_name, backend
+    call = arguments.parse_entropy(check, spec, shape[axis], *options)
+    inputs = arguments.narrowed(spec.real, inputs)
+    layer = Layer(jax.default_matmul_precision.value, inputs.operand_dtype, inputs.operand_dtype)
+    return _parsed_head(call, layer, inputs)

@@ -6,11 +6,13 @@ from collections.abc import Sequence, Set
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ..._jax.arrays import present, required
 from ..._jax.operation import Target, require_static
 from ..._jax.pieces import Pieces
+from ..._jax.pointwise import times
 from ..._jax.sharding import vary_together
 from ..._jax.workarounds import keep_whole
 from ..._plan.device import is_static
@@ -51,13 +53,14 @@ class Matmuls:
         def padded(vector: jax.Array) -> jax.Array:
             return jnp.pad(vector.reshape(classes), (0, padding))
 
-        dtype, class_weights = inputs.logits_dtype, inputs.class_weights
+        dtype, class_weights = spec.layer.logits_dtype, inputs.class_weights
         if class_weights is None and padding and spec.loss.smoothing:
             class_weights = jnp.ones(classes, bool)  # so that smoothing gives the padding no label
         self.class_weights = None if class_weights is None else padded(class_weights)
         self.bias = None if inputs.bias is None else padded(inputs.bias.astype(dtype))
-        weights = jnp.pad(inputs.kernel.astype(dtype).reshape(-1, classes), ((0, 0), (0, padding)))
-        self.layer_weights = self._gathered(weights)
+        weights = inputs.kernel.astype(inputs.operand_dtype).reshape(-1, classes)
+        self.layer_weights = self._gathered(jnp.pad(weights, ((0, 0), (0, padding))))
+        self.weights_for_gradient = self.layer_weights.astype(spec.layer.gradient_dtype)
 
     def _gathered(self, weights: jax.Array) -> jax.Array:
         """Undoes any sharding along the hidden axis, as in FSDP, so that no step has to."""
@@ -67,13 +70,7 @@ class Matmuls:
         """Returns the parameters' gradients, and each block's outputs and gradient of `hidden`."""
 
         def step(sums: Gradients, rows: HeadRows) -> tuple[Gradients, tuple[Outputs, Gradients]]:
-            weights = self.layer_weights
-            logits = jnp.dot(
-                rows.hidden.astype(weights.dtype), weights, precision=self.spec.precision
-            )
-            if self.bias is not None:
-                logits += jnp.expand_dims(self.bias, range(logits.ndim - 1))
-            outputs, dlogits = self._cross_entropy(logits, rows)
+            outputs, dlogits = self._cross_entropy(self._logits(rows.hidden), rows)
             found = {} if dlogits is None else self._gradients(rows, dlogits)
             sums = {name: total + found.pop(name) for name, total in sums.items()}
             if "kernel" in sums:
@@ -89,6 +86,16 @@ class Matmuls:
         others = parameters, self.class_weights, self._first_class
         zeros, blocks, _ = vary_together((zeros, blocks, others))
         return lax.scan(step, zeros, blocks)
+
+    def _logits(self, hidden: jax.Array) -> jax.Array:
+        weights, layer = self.layer_weights, self.spec.layer
+        axes = [hidden.ndim - 1], [0]
+        logits = self._matmul(hidden.astype(weights.dtype), weights, axes, layer.logits_dtype)
+        if layer.scale != 1:
+            logits *= layer.scale
+        if self.bias is not None:
+            logits += jnp.expand_dims(self.bias, range(logits.ndim - 1))
+        return logits
 
     @property
     def _first_class(self) -> jax.Array:
@@ -107,6 +114,11 @@ class Matmuls:
             outputs, saved = ClassLoss(spec).forward(target, inputs, True)
         else:
             outputs, saved = ClassLoss(spec).reference(inputs)
+        if rows.square_cotangent is not None:
+            logsumexp = required(outputs.maxima) + required(outputs.logarithms)
+            through_square = times(rows.square_cotangent, 2 * logsumexp)
+            cotangent = required(rows.logsumexp_cotangent) + through_square
+            rows = rows._replace(logsumexp_cotangent=cotangent)
         return outputs, self._dlogits(logits, rows, saved) if self.wanted else None
 
     def _in_one_launch(self, logits: jax.Array, rows: HeadRows) -> tuple[Outputs, jax.Array | None]:
@@ -116,17 +128,19 @@ class Matmuls:
         results = {
             name: call.output(name, call.terms_shape) for name in ("terms", "maxima", "other_exps")
         }
+        results |= call.top_outputs()
         if self.wanted:
             results["dy"] = call.output_in_place("dlogits", call.given.predictions)
-        cotangents = dict(cotangent=rows.cotangent, logsumexp_cotangent=rows.logsumexp_cotangent)
+        cotangents = call.operands(dict(zip(rows._fields[3:], rows[3:], strict=True)))
         flags = dict(
-            y_gradient="dy" in results, has_logsumexp_cotangent=rows.logsumexp_cotangent is not None
+            y_gradient="dy" in results,
+            has_logsumexp_cotangent="logsumexp_cotangent" in cotangents,
+            has_square_cotangent="square_cotangent" in cotangents,
         )
-        call.launch_forward(
-            flags, weights=call.given.weights, **results, **call.operands(cotangents)
-        )
+        call.launch_forward(flags, weights=call.given.weights, **results, **cotangents)
         found = call.run(results)
         outputs = LossOutputs(found["terms"], None, found["maxima"], jnp.log1p(found["other_exps"]))
+        outputs = outputs._replace(tops=found.get("tops"), top_logits=found.get("top_logits"))
         return outputs, found.get("dy")
 
     def _dlogits(self, logits: jax.Array, rows: HeadRows, saved: Statistics | None) -> jax.Array:
@@ -135,7 +149,9 @@ class Matmuls:
         weights = reference.position_weights(spec, inputs)
         inputs = inputs._replace(labels=rows.labels - self._first_class, weights=weights)
         all_classes = spec.all_classes or self.classes * lax.axis_size(self.target.across)
-        spec = dataclasses.replace(spec, ignore_index=None, all_classes=all_classes)
+        spec = dataclasses.replace(
+            spec, ignore_index=None, all_classes=all_classes, returns_argmax=False
+        )
         saved, _ = vary_together((saved, logits))
 
         def used_outputs(logits: jax.Array) -> tuple[jax.Array, jax.Array | None]:
@@ -148,34 +164,39 @@ class Matmuls:
 
     def _gradients(self, rows: HeadRows, dlogits: jax.Array) -> Gradients:
         found, row_axes = {}, range(dlogits.ndim - 1)
+        weights, real = self.weights_for_gradient, self.spec.loss.real
+        narrow = dlogits.astype(weights.dtype)
         if "hidden" in self.wanted:
-            found["hidden"] = self._matmul(dlogits, self.layer_weights, ([dlogits.ndim - 1], [1]))
+            found["hidden"] = self._matmul(narrow, weights, ([dlogits.ndim - 1], [1]), real)
         if "kernel" in self.wanted:
             # A row with no gradient may hold NaN, which a matmul would not cancel with its zeros.
-            hidden = rows.hidden.astype(dlogits.dtype)
+            hidden = rows.hidden.astype(weights.dtype)
             hidden = jnp.where(self._has_gradient(rows)[..., None], hidden, 0)
-            found["kernel"] = self._matmul(hidden, dlogits, (row_axes, row_axes))
+            found["kernel"] = self._matmul(hidden, narrow, (row_axes, row_axes), real)
         if "bias" in self.wanted:
-            found["bias"] = dlogits.sum(row_axes, self.spec.loss.real)
+            found["bias"] = dlogits.sum(row_axes, real)
         return found
 
     def _matmul(
-        self, left: jax.Array, right: jax.Array, axes: tuple[Sequence[int], Sequence[int]]
+        self,
+        left: jax.Array,
+        right: jax.Array,
+        axes: tuple[Sequence[int], Sequence[int]],
+        dtype: np.dtype,
     ) -> jax.Array:
-        """Contracts the given axes of each operand. The result has the arithmetic's type."""
-        real = self.spec.loss.real
+        """Contracts the given axes of each operand, and gives a result of that type."""
         if self.target.is_on_plugin:
             # jax-mps ignores the result type that a matmul asks for, and float16 would overflow.
-            left, right = left.astype(real), right.astype(real)
-        return lax.dot_general(left, right, (axes, ((), ())), self.spec.precision, real)
+            left, right = left.astype(dtype), right.astype(dtype)
+        return lax.dot_general(left, right, (axes, ((), ())), self.spec.layer.precision, dtype)
 
     def _has_gradient(self, rows: HeadRows) -> jax.Array:
         is_used = (rows.weights != 0) & (rows.cotangent != 0)
         if self.spec.loss.ignore_index is not None:
             is_used &= rows.labels != self.spec.loss.ignore_index
-        if rows.logsumexp_cotangent is None:
-            return is_used
-        return is_used | (rows.logsumexp_cotangent != 0)
+        for cotangent in jax.tree.leaves((rows.logsumexp_cotangent, rows.square_cotangent)):
+            is_used |= cotangent != 0
+        return is_used
 
 
 # Each block reads and writes the whole gradient of the layer's weights. With this many rows in a
@@ -190,12 +211,14 @@ _FEWEST_SHARDED_BLOCKS = 4
 _MOST_PADDING = 1 / 16
 # With float16 logits, the cotangents are scaled so that the largest is just below this.
 _FLOAT16_COTANGENT = 2.0**9
+# The log-sum-exp is not known before the loop. Up to 128 times this, dlogits still fits float16.
+_LARGE_LOGSUMEXP = 2.0**8
 
 
 def _block_rows(matmuls: Matmuls) -> int:
     """The most rows in a block of one item on one device, however many rows there are in all."""
     weights, target = matmuls.layer_weights, matmuls.target
-    fitting = _MOST_BYTES // (weights.shape[1] * weights.dtype.itemsize)
+    fitting = _MOST_BYTES // (weights.shape[1] * matmuls.spec.layer.logits_dtype.itemsize)
     rows = min(_ROWS_ON_CPU if target.is_on_cpu else _ROWS_ON_ACCELERATOR, fitting)
     return max(1, rows // target.items_per_device // ROW_ALIGNMENT) * ROW_ALIGNMENT
 
@@ -249,6 +272,8 @@ def _float16_scale(rows: HeadRows, class_weights: jax.Array | None) -> jax.Array
         size *= jnp.maximum(largest(class_weights.astype(size.dtype)), 1)
     if rows.logsumexp_cotangent is not None:
         size = jnp.maximum(size, largest(rows.logsumexp_cotangent))
+    if rows.square_cotangent is not None:
+        size = jnp.maximum(size, 2 * _LARGE_LOGSUMEXP * largest(rows.square_cotangent))
     return jnp.ldexp(jnp.full_like(size, _FLOAT16_COTANGENT), -jnp.frexp(size)[1].clip(-100, 100))
 
 
@@ -261,7 +286,7 @@ def run_blocks(
     """
     require_static(inputs.kernel)
     matmuls, scale = Matmuls(target, spec, inputs, wanted), None
-    if wanted and inputs.logits_dtype == jnp.float16:
+    if wanted and spec.layer.gradient_dtype == jnp.float16:
         scale = _float16_scale(rows, matmuls.class_weights)
         rows = HeadRows(*rows[:3], *jax.tree.map(lambda cotangent: cotangent * scale, rows[3:]))
     if matmuls.is_on_auto_mesh:
@@ -274,6 +299,8 @@ def run_blocks(
         gradients[name] = padded[..., : matmuls.classes].reshape(getattr(inputs, name).shape)
     if scale is not None:
         gradients = {name: gradient / scale for name, gradient in gradients.items()}
+    if spec.layer.scale != 1:
+        gradients = {n: x if n == "bias" else x * spec.layer.scale for n, x in gradients.items()}
     if "hidden" in wanted:
         gradients["hidden"] = target.total(gradients["hidden"])
     return outputs, gradients

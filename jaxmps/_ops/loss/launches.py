@@ -33,6 +33,9 @@ from .spec import (
     has_indices,
 )
 
+# The size of the struct Top, with its padding.
+_TOP_REALS = 2
+
 
 class ClassLossCall(Call):
     def __init__(
@@ -138,21 +141,30 @@ class ClassLossCall(Call):
             return "loss_rows_in_place"
         return "loss_rows" if self.geometry.regime is Regime.ROWS else "loss_positions"
 
+    def top_outputs(self) -> dict[str, Buffer]:
+        if not self.spec.returns_argmax:
+            return {}
+        tops = self.output("tops", self.terms_shape, np.int32)
+        return dict(tops=tops, top_logits=self.output("top_logits", self.terms_shape))
+
     def launch_forward(self, flags: Fields, **buffers: Buffer | None) -> None:
-        geometry = self.geometry
-        walk, measuring = geometry.forward_walk(), dict(chained=geometry.is_chained)
+        geometry, finds_tops = self.geometry, "tops" in buffers
+        walk = geometry.forward_walk()
+        measuring = dict(chained=geometry.is_chained, finds_tops=finds_tops)
         if geometry.slices == 1:
             return self._launch(self._kernel, walk, {**flags, **measuring}, True, **buffers)
-        slices = self.scratch("slices", (geometry.positions, geometry.slices, REDUCED_REALS))
-        self._launch(
-            self._kernel, walk, dict(measuring, phase="measure_slices"), True, slices=slices
-        )
-        merging, slices = dict(flags, phase="merge_slices"), slices.as_input()
-        self._launch(self._kernel, geometry.merging_walk(), merging, True, slices=slices, **buffers)
+        shape = geometry.positions, geometry.slices
+        slices = dict(slices=self.scratch("slices", (*shape, REDUCED_REALS)))
+        if finds_tops:
+            slices["slice_tops"] = self.scratch("slice_tops", (*shape, _TOP_REALS))
+        self._launch(self._kernel, walk, dict(measuring, phase="measure_slices"), True, **slices)
+        merging = dict(flags, phase="merge_slices", finds_tops=finds_tops)
+        buffers |= {name: buffer.as_input() for name, buffer in slices.items()}
+        self._launch(self._kernel, geometry.merging_walk(), merging, True, **buffers)
 
     def forward(self, save: bool) -> tuple[LossOutputs[Buffer], SoftmaxSaved[Buffer] | None]:
-        spec, saved = self.spec, None
-        buffers = dict(weights=self.given.weights)
+        spec, saved, tops = self.spec, None, self.top_outputs()
+        buffers = dict(weights=self.given.weights, **tops)
         if save and spec.kind != COSINE:
             names = SoftmaxSaved._fields[: 3 if self.has_masses else 2]
             saved = SoftmaxSaved(*(self.output(name, self.terms_shape) for name in names))
@@ -161,14 +173,14 @@ class ClassLossCall(Call):
         if not spec.summed:
             terms = self.output("terms", self.terms_shape)
             self.launch_forward(flags, terms=terms, **buffers)
-            return LossOutputs(terms), saved
+            return LossOutputs(terms, **tops), saved
         partials_shape = (1, self.geometry.terms_walk().grid.threadgroups, 1, 1)
         sums, counts = (self.scratch(name, partials_shape) for name in ("sums", "counts"))
         self.launch_forward(flags, terms=sums, counts=counts, **buffers)
         total = self.output("sum", ())
         count = self.output("count", ()) if spec.counts else None
         launch_sums(self, [(sums, total), (counts, count)] if count else [(sums, total)])
-        return LossOutputs(total, count), saved
+        return LossOutputs(total, count, **tops), saved
 
     def backward(
         self,
@@ -290,10 +302,10 @@ def run_forward(
         return call.run(call.forward(save))
 
     outputs, saved = cut.pieces.map(run, cut.inputs)
-    return (
-        jax.tree.map(lambda x: cut.join(x, () if spec.summed else cut.terms_shape), outputs),
-        jax.tree.map(lambda x: cut.join(x, cut.terms_shape), saved),
-    )
+    sums, rest = outputs[:2], (outputs[2:], saved)
+    sums = jax.tree.map(lambda x: cut.join(x, () if spec.summed else cut.terms_shape), sums)
+    per_position, saved = jax.tree.map(lambda x: cut.join(x, cut.terms_shape), rest)
+    return LossOutputs._make((*sums, *per_position)), saved
 
 
 def run_backward(
@@ -311,7 +323,9 @@ def run_backward(
         saved, cotangents = cut.without_class_axis(operands[1:])
         return call.run(call.backward(saved, cotangents.value, cotangents.logarithms, wanted))
 
-    of_positions = cut.with_class_axis((saved, cotangents._replace(divisor=None, maxima=None)))
+    of_positions = cut.with_class_axis(
+        (saved, LossOutputs(cotangents.value, logarithms=cotangents.logarithms))
+    )
     stacked = cut.pieces.map(run, (cut.inputs, *of_positions))
     found = {name: cut.join(x, getattr(cut.inputs, name).shape) for name, x in stacked.items()}
     if "weights" in found and inputs.weights is not None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
@@ -298,6 +299,19 @@ def _logits(spec: LossSpec, inputs: Inputs) -> jax.Array:
 
 def resume(spec: LossSpec, inputs: Inputs, saved: Statistics | None) -> Outputs:
     """Computes the outputs from what `over_classes` saved, which is None for cosine distance."""
+    outputs = _differentiable_outputs(spec, inputs, saved)
+    if not spec.returns_argmax:
+        return outputs
+    logits, axis = lax.stop_gradient(inputs.predictions).astype(spec.real), spec.channel_axis
+    # XLA's own maximum drops a NaN on some CPUs, and its argmax gathers from a mesh's devices.
+    largest = jnp.where(jnp.isnan(logits).any(axis), jnp.nan, logits.max(axis))
+    is_top = (logits == jnp.expand_dims(largest, axis)) | jnp.isnan(logits)
+    classes = lax.broadcasted_iota("int32", logits.shape, axis)
+    tops = jnp.where(is_top, classes, np.iinfo(np.int32).max).min(axis)
+    return outputs._replace(tops=tops, top_logits=largest)
+
+
+def _differentiable_outputs(spec: LossSpec, inputs: Inputs, saved: Statistics | None) -> Outputs:
     axis, y, a = spec.channel_axis, _logits(spec, inputs), targets(spec, inputs)
     w, counts = position_weights(spec, inputs), counted(spec, inputs)
     if saved is None:

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..._jax.arrays import Tree
+from ..._jax.arrays import Tree, required, total
+from ..._jax.pointwise import pointwise, product_or_zero, times
 from ..._plan.device import ceil_div
 
 SOFTMAX = "softmax_cross_entropy"
@@ -48,6 +49,10 @@ class LossOutputs(NamedTuple, Generic[_T]):
     # derivative, and are kept separate so that the logarithms stay accurate.
     maxima: _T | None = None
     logarithms: _T | None = None
+    # Each position's top class, and its logit before any cap, which has no derivative.
+    tops: _T | None = None
+    top_logits: _T | None = None
+    terms: _T | None = None  # unweighted, if `HeadSpec.returns_terms`
 
 
 class SoftmaxSaved(NamedTuple, Generic[_T]):
@@ -83,6 +88,7 @@ class LossSpec:
     z_loss: float = 0.0
     soft_cap: float | None = None
     returns_logsumexp: bool = False
+    returns_argmax: bool = False
     # The total number of classes, if the predictions are only a shard of them. An index outside the
     # shard is then not an error.
     all_classes: int | None = None
@@ -145,6 +151,7 @@ class HeadRows(NamedTuple):
     weights: jax.Array  # 0 in the rows that pad the last block
     cotangent: jax.Array | None = None
     logsumexp_cotangent: jax.Array | None = None
+    square_cotangent: jax.Array | None = None  # of the log-sum-exp's square; needs the one above
 
 
 class HeadInputs(NamedTuple):
@@ -156,13 +163,17 @@ class HeadInputs(NamedTuple):
     labels: jax.Array  # broadcasts to (...), as do the positions' weights
     weights: jax.Array | None
     class_weights: jax.Array | None
+    # With `HeadSpec.returns_terms`, the sum also has these multiples of each position's
+    # `LossOutputs.logarithms`, and of the square of its log-sum-exp. They have no derivatives.
+    logarithm_weights: jax.Array | None = None
+    square_weights: jax.Array | None = None
 
     @property
     def positions(self) -> tuple[int, ...]:
         return self.hidden.shape[:-1]
 
     @property
-    def logits_dtype(self) -> np.dtype:
+    def operand_dtype(self) -> np.dtype:
         with jax.numpy_dtype_promotion("standard"):
             return jnp.promote_types(self.hidden.dtype, self.kernel.dtype)
 
@@ -180,11 +191,25 @@ class HeadInputs(NamedTuple):
         return LossInputs(cast(jax.Array, logits), labels, self.weights, self.class_weights)
 
 
+class Layer(NamedTuple):
+    """How a head computes its logits, `scale * (hidden @ kernel) + bias`."""
+
+    precision: Precision  # of the matmuls, fixed when the call is traced
+    logits_dtype: np.dtype
+    # The type in which the gradients' matmuls take their operands. It is narrower than the logits'
+    # only if a wider bias promoted those.
+    gradient_dtype: np.dtype
+    scale: float = 1.0
+
+
 @dataclasses.dataclass(frozen=True)
 class HeadSpec:
     loss: LossSpec
     kept_axes: int  # how many leading axes of the positions the terms are not summed over
-    precision: Precision  # of the matmuls, fixed when the call is traced
+    layer: Layer
+    # For `accelerate`: the unweighted terms are returned beside their sum. As long as only the sum
+    # is differentiated, the head still takes three matmuls.
+    returns_terms: bool = False
     # The inputs whose gradients the forward pass computes, for a cotangent of 1.
     forward_gradients: frozenset[str] = frozenset()
 
@@ -199,9 +224,44 @@ class HeadSpec:
         weights = None if class_weights is None else jnp.expand_dims(class_weights, range(axis))
         return spec, LossInputs(logits, rows.labels, rows.weights, weights)
 
-    def reduce(self, per_row: Outputs) -> Outputs:
-        value = per_row.value.sum(range(self.kept_axes, per_row.value.ndim))
-        return per_row._replace(value=value) if self.loss.returns_logsumexp else LossOutputs(value)
+    def rows(self, inputs: HeadInputs) -> HeadRows:
+        rows = inputs.rows(self.loss.real)
+        return rows._replace(weights=jnp.ones_like(rows.weights)) if self.returns_terms else rows
+
+    def rows_with(self, inputs: HeadInputs, cotangents: Outputs) -> HeadRows:
+        """Gives the rows their part of the outputs' cotangents."""
+        rows, real = self.rows(inputs), self.loss.real
+        of_sum = cotangents.value
+        if of_sum is None:
+            of_sum = jnp.zeros(inputs.positions[: self.kept_axes], real)
+        of_sum = jnp.expand_dims(of_sum, range(self.kept_axes, len(inputs.positions)))
+        if not self.returns_terms:
+            return rows._replace(cotangent=of_sum, logsumexp_cotangent=cotangents.logarithms)
+
+        def of_row(weights: jax.Array | None, own: jax.Array | None = None) -> jax.Array | None:
+            through_sum = None if weights is None else product_or_zero(of_sum, weights)
+            parts = [part for part in (through_sum, own) if part is not None]
+            return total(parts) if parts else None
+
+        return rows._replace(
+            cotangent=of_row(inputs.rows(real).weights, cotangents.terms),
+            logsumexp_cotangent=of_row(inputs.logarithm_weights, cotangents.logarithms),
+            square_cotangent=of_row(inputs.square_weights),
+        )
+
+    def reduce(self, inputs: HeadInputs, per_row: Outputs) -> Outputs:
+        terms = per_row.value
+        if self.returns_terms:
+            per_row = per_row._replace(terms=terms)
+            logarithms = required(per_row.logarithms)
+            squares = pointwise(jnp.square, required(per_row.maxima) + logarithms)
+            weights = inputs.rows(self.loss.real).weights
+            every = weights, inputs.logarithm_weights, inputs.square_weights
+            pairs = zip(every, (terms, logarithms, squares), strict=True)
+            terms = total([times(weight, x) for weight, x in pairs if weight is not None])
+        if not self.loss.returns_logsumexp:
+            per_row = per_row._replace(maxima=None, logarithms=None)
+        return per_row._replace(value=terms.sum(range(self.kept_axes, terms.ndim)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -180,7 +180,7 @@ class Measurement(NamedTuple):
     def stored_variance(self) -> jax.Array:
         return stored_variance(self.variance, jnp.sqrt(self.in_units) * self.unit)
 
-    def rstd(self, epsilon: float) -> jax.Array:
+    def rstd(self, epsilon: float | jax.Array) -> jax.Array:
         """1 / sqrt(variance + epsilon). Epsilon is negligible if the variance overflows."""
         beyond_range = lax.rsqrt(self.in_units) / self.unit
         return jnp.where(

@@ -51,6 +51,7 @@ class RowNormCall(Call):
             mask_broadcast=broadcast_kind,
             has_gamma="gamma" in self.given,
             has_beta="beta" in self.given,
+            has_epsilon="epsilon" in buffers,
             activation=spec.activation,
             **flags,
         )
@@ -77,8 +78,8 @@ class RowNormCall(Call):
             total["total"] = self.output("total", self.shape, total_dtype)
         statistics = self._statistics(save) if save or walk.tiles > 1 else {}
         if walk.tiles == 1:
-            buffers = self.given | y | total | statistics
-            self._launch("row_norm", walk, buffers, stage=walk.stage, saves=save)
+            every = self.given | y | total | statistics
+            self._launch("row_norm", walk, every, stage=walk.stage, saves=save)
             return y | total | statistics
 
         shape = (1, walk.tiles, self.rows.count, 1)
@@ -86,10 +87,13 @@ class RowNormCall(Call):
         self._launch("row_norm", walk, self.given | total | partials, stage="measure")
         grid, merged = gather(self.setting, shape)
         options: Fields = dict(
-            centred=self.spec.centred, mask_dtype=dtype_option(self.given.get("mask"))
+            centred=self.spec.centred,
+            mask_dtype=dtype_option(self.given.get("mask")),
+            has_epsilon="epsilon" in self.given,
         )
         params: Fields = dict(options=options, partials=merged, epsilon=self.spec.epsilon)
-        self.launch("row_norm_finish", grid, params, partials | statistics, _MOMENTS * grid.threads)
+        buffers = dict(**partials, **statistics, epsilon=self.given.get("epsilon"))
+        self.launch("row_norm_finish", grid, params, buffers, _MOMENTS * grid.threads)
         inputs = {name: self.given.get(name) for name in PARAMETERS}
         inputs["x"] = total.get("total", self.given["x"])
         inputs |= {name: buffer.as_input() for name, buffer in statistics.items()}

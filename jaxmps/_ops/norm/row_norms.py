@@ -104,7 +104,8 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
         return self.spec.activation == "identity" and names <= {*PARAMETERS}
 
     def fold_vmap_axis(self, item: RowInputs, unmapped: Set[str]) -> Self | None:
-        return None if unmapped & {"x", "branch"} else self
+        has_many_epsilons = item.epsilon is not None and "epsilon" not in unmapped
+        return None if has_many_epsilons or unmapped & {"x", "branch"} else self
 
     def linearized(
         self, inputs: RowInputs, outputs: RowOutputs, tangents: RowInputs
@@ -140,6 +141,7 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
     def _run_piece(self, target: Target, arrays: _Arrays, plan: _Plan) -> _Arrays:
         layout = RowLayout.of(RowInputs._make(map(arrays.get, RowInputs._fields)))
         folds = dict.fromkeys(PARAMETERS, layout.parameter) | dict(mask=layout.mask)
+        folds |= dict(epsilon=lambda array: array.reshape(1, 1))
         folds |= dict.fromkeys(RowStatistics._fields, layout.per_row)
         folded = {name: folds.get(name, layout.elements)(x) for name, x in arrays.items()}
         shared = {name: x[0] for name, x in folded.items() if len(x) == 1}
@@ -186,20 +188,23 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
         if dy is None:
             zeros = {name: jnp.zeros_like(getattr(inputs, name)) for name in wanted}
             return present(zeros | dict(x=dtotal))
-        given = dict(inputs._asdict(), **saved._asdict(), dy=dy)
+        given = dict(inputs._asdict(), **saved._asdict(), dy=dy, epsilon=None)
         given["dtotal"] = dtotal if "x" in wanted else None
         return self._run(target, present(given), lambda call: call.backward(wanted))
 
 
 class _PluginRowNorm(RowNorm):
-    """Uses jax-mps's calls, unless there is a mask. MLX then skips the unused statistics."""
+    """Uses jax-mps's calls, unless there is a mask or an array for epsilon. MLX then skips the
+    unused statistics.
+    """
 
     def reference(self, inputs: RowInputs) -> tuple[RowOutputs, RowStatistics]:
         outputs, statistics = super().reference(inputs)
-        return self.resume(inputs, statistics) if inputs.mask is None else outputs, statistics
+        is_plain = inputs.mask is None and inputs.epsilon is None
+        return self.resume(inputs, statistics) if is_plain else outputs, statistics
 
     def resume(self, inputs: RowInputs, saved: RowStatistics) -> RowOutputs:
-        if inputs.mask is not None:
+        if inputs.mask is not None or inputs.epsilon is not None:
             return super().resume(inputs, saved)
         options = inputs.gamma, inputs.beta, self.spec.centred, self.spec.epsilon
         return reference.finish(self.spec, inputs, lambda x: reference.fused_norm(x, *options))
@@ -235,9 +240,10 @@ def _normalize(
     x: ArrayLike,
     axis: int | Sequence[int],
     keywords: RowKeywords,
+    epsilon: jax.Array | None = None,
     **others: ArrayLike | None,
 ) -> RowOutputs:
-    """The body of the public function `name`."""
+    """The body of the public function `name`. For an array `epsilon`, see `RowInputs`."""
     check = Checker(name)
     x = check.floating("x", x)
     if not x.shape:
@@ -249,7 +255,25 @@ def _normalize(
             f"axis must be one axis or several adjacent ones; got {axis} for x of shape {x.shape}"
         )
     spec, inputs = parse_rows(check, name.endswith("layer_norm"), x, others, axes, keywords)
+    if epsilon is not None:
+        inputs = inputs._replace(epsilon=epsilon.astype(spec.real).reshape((1,) * x.ndim))
     return row_norm(spec, axes, check.backend(keywords.backend), inputs)
+
+
+def with_traced_epsilon(
+    name: str,
+    x: jax.Array,
+    axis: Sequence[int],
+    epsilon: jax.Array,
+    activation: Activation,
+    dtype: DTypeLike,
+    backend: str | None,
+    **others: jax.Array | None,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """For `accelerate`: the public function `name`, with an epsilon that has no derivative."""
+    keywords = RowKeywords(0.0, 0.0, activation, None, dtype, backend)
+    y, total = _normalize(name, x, axis, keywords, epsilon, **others)
+    return y if total is None else (y, total)
 
 
 def layer_norm(

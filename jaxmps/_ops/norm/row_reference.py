@@ -35,7 +35,8 @@ def measure(spec: RowNormSpec, inputs: RowInputs, across: Across = None) -> RowS
     over = StatisticAxes((-1,), across=across)
     count = over.count(x, mask, "int32").astype(x.dtype)
     found = measure_variance(over, x, mask, count, spec.centred)
-    mean, rstd = found.mean if spec.centred else None, found.rstd(spec.epsilon)
+    epsilon = spec.epsilon if inputs.epsilon is None else lax.stop_gradient(inputs.epsilon)
+    mean, rstd = found.mean if spec.centred else None, found.rstd(epsilon)
     kept = RowStatistics(mean, rstd, None if mask is None else count)
     return jax.tree.map(lambda column: column[..., 0], kept)
 

@@ -235,6 +235,8 @@ class RowInputs(NamedTuple):
     gamma: jax.Array | None = None
     beta: jax.Array | None = None
     mask: jax.Array | None = None
+    # For `accelerate`: one number, without a derivative, that replaces the spec's epsilon.
+    epsilon: jax.Array | None = None
 
 
 class RowOutputs(NamedTuple):

@@ -58,10 +58,12 @@ struct LossOptions {
   uint weight_broadcast;
   uint cotangent_broadcast;
   uint has_logsumexp_cotangent;
-  uint summed;         // forward: write partial sums and counts instead of the terms
-  uint count_weights;  // forward: count only the positions that have a non-zero weight
-  uint saves;          // forward: write M, R and, unless it is 1, sum(a)
-  uint y_gradient;     // backward: which gradients to write
+  uint has_square_cotangent;  // in place: L^2 has a cotangent too
+  uint finds_tops;            // forward: write each position's top class and its logit
+  uint summed;                // forward: write partial sums and counts instead of the terms
+  uint count_weights;         // forward: count only the positions that have a non-zero weight
+  uint saves;                 // forward: write M, R and, unless it is 1, sum(a)
+  uint y_gradient;            // backward: which gradients to write
   uint label_gradient;
   uint class_weight_gradient;
 };
@@ -73,6 +75,7 @@ struct LossShared {
   uint weights;
   uint cotangent;
   uint logsumexp_cotangent;
+  uint square_cotangent;
   uint maxima;
   uint other_exps;
   uint masses;

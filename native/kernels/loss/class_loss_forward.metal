@@ -5,7 +5,7 @@
 //   loss_positions   is for short rows, and for classes that are not the last axis
 //
 // Both write either each position's term or each threadgroup's sum of them. They can also save the
-// numbers that the backward pass needs.
+// numbers that the backward pass needs, and find each position's top class.
 #include "terms.h"
 
 struct LossOutputs {
@@ -13,12 +13,15 @@ struct LossOutputs {
   device real* maxima;
   device real* other_exps;
   device real* masses;
+  device int* tops;
+  device real* top_logits;
 };
 
-INLINE LossOutputs outputs_of(constant LossParams& p, uint item, device real* terms,
-                              device real* maxima, device real* other_exps, device real* masses) {
+// Returns one item's part of all items' outputs.
+INLINE LossOutputs outputs_of(constant LossParams& p, uint item, LossOutputs all) {
   const ulong first = item * p.positions;
-  return LossOutputs{terms + first, maxima + first, other_exps + first, masses + first};
+  return LossOutputs{all.terms + first,  all.maxima + first, all.other_exps + first,
+                     all.masses + first, all.tops + first,   all.top_logits + first};
 }
 
 // Writes the threadgroup's partial sum and partial count. Every thread must call this.
@@ -39,7 +42,8 @@ kernel void loss_rows(constant LossParams& p [[buffer(0)]], device const uchar* 
                       device const uchar* weights [[buffer(4)]], device real* terms [[buffer(5)]],
                       device real* counts [[buffer(6)]], device real* maxima [[buffer(7)]],
                       device real* other_exps [[buffer(8)]], device real* masses [[buffer(9)]],
-                      device Running* slices [[buffer(10)]],
+                      device Running* slices [[buffer(10)]], device Top* slice_tops [[buffer(11)]],
+                      device int* tops [[buffer(12)]], device real* top_logits [[buffer(13)]],
                       threadgroup real* memory [[threadgroup(0)]],
                       uint3 threadgroup_position [[threadgroup_position_in_grid]],
                       uint3 threadgroups [[threadgroups_per_grid]],
@@ -50,12 +54,16 @@ kernel void loss_rows(constant LossParams& p [[buffer(0)]], device const uchar* 
   const uint row = at.plane;
   const int label = at.steps != 0 ? index_at(in, o, row) : 0;
   slices += at.item * p.positions * p.slices;
+  slice_tops += at.item * p.positions * p.slices;
 
   // Reduce the row. If this is only a slice, a second launch merges the slices and goes on from
   // here.
-  const Running r = measure_row(at, label, p, o, in, slices, memory);
+  Top top = no_top();
+  const Running r = measure_row(top, at, label, p, o, in, Slices{slices, slice_tops}, memory);
   if (o.phase == kMeasureSlices) {
-    if (is_team_leader(p.walk, at)) slices[ulong(row) * p.slices + at.slice] = r;
+    if (!is_team_leader(p.walk, at)) return;
+    slices[ulong(row) * p.slices + at.slice] = r;
+    if (o.finds_tops != 0) slice_tops[ulong(row) * p.slices + at.slice] = top;
     return;
   }
 
@@ -63,12 +71,17 @@ kernel void loss_rows(constant LossParams& p [[buffer(0)]], device const uchar* 
   Sums own = {0, 0};
   if (is_team_leader(p.walk, at)) {
     const PositionResult result = finish_row(r, label, weight_at(p, o, in, row), p, o);
-    const LossOutputs out = outputs_of(p, at.item, terms, maxima, other_exps, masses);
+    const LossOutputs out =
+        outputs_of(p, at.item, LossOutputs{terms, maxima, other_exps, masses, tops, top_logits});
     if (o.summed == 0) out.terms[row] = result.term;
     if (o.saves != 0) {
       out.maxima[row] = r.maximum;
       out.other_exps[row] = result.other_exps;
       if (saves_masses(o)) out.masses[row] = result.mass;
+    }
+    if (o.finds_tops != 0) {
+      out.tops[row] = int(top.index);
+      out.top_logits[row] = top.logit;
     }
     own = Sums{result.term, result.divisor};
   }
@@ -77,11 +90,32 @@ kernel void loss_rows(constant LossParams& p [[buffer(0)]], device const uchar* 
                memory);
 }
 
-// The labels at a thread's positions.
+// The labels at a thread's positions, and the top classes so far.
 struct Labels {
   Indices index;
   Pack picked;  // if one_hot: the y of each label's class
+  Indices top;
+  Pack top_logit;
 };
+
+INLINE void set_top(thread Labels& labels, uint i, Top top) {
+  labels.top.element[i] = int(top.index);
+  labels.top_logit.element[i] = top.logit;
+}
+
+INLINE void compare_class(thread Labels& labels, thread const Pack& y, uint c, Span positions) {
+  EACH_ELEMENT (i, positions) {
+    const Top top = {labels.top_logit.element[i], uint(labels.top.element[i])};
+    set_top(labels, i, after_class(top, y.element[i], c));
+  }
+}
+
+INLINE void store_tops(LossOutputs out, Span positions, thread const Labels& labels) {
+  device int* first = out.tops + positions.offset;
+  EACH_ELEMENT (i, positions)
+    first[LAYOUT == STRIDED ? i * positions.stride : i] = labels.top.element[i];
+  store(sink(out.top_logits), positions, labels.top_logit);
+}
 
 // Adds class `c` to the running sums of each of this thread's positions.
 INLINE void accumulate_class(thread RunningPacks& r, thread Labels& labels, thread const Pack& y,
@@ -145,6 +179,7 @@ INLINE void accumulate_classes(thread RunningPacks& r, thread Labels& labels, Sp
       if (turn.loads) {
         load_class(ys[turn.slot], p, o, in, stage, at.x, min(c, end - 1), elements);
       } else if (c < end) {
+        if (o.finds_tops != 0) compare_class(labels, ys[turn.slot], c, positions);
         if (o.capped != 0) apply_cap(ys[turn.slot], positions, p.cap);
         accumulate_class(r, labels, ys[turn.slot], c, class_span(p, elements, c), p, o, in);
       }
@@ -166,6 +201,11 @@ INLINE void accumulate_staged_row(thread RunningPacks& r, thread Labels& labels,
                                   uint row, constant LossParams& p, LossOptions o) {
   const uint label = min(uint(labels.index.element[0]), p.classes - 1), last = p.classes - 1;
   const real picked = staged_class(stage, o, row, label);
+  if (o.finds_tops != 0) {
+    Top top = no_top();
+    for (uint c = 0; c < p.classes; ++c) top = after_class(top, staged_class(stage, o, row, c), c);
+    set_top(labels, 0, top);
+  }
   // Overwrite the label's class with the last class, so that the loops cover all the others.
   write_staged(staged_row(stage, row), o.y_dtype, label, staged_class(stage, o, row, last));
   real maximum = fmax(-p.largest_real, picked);
@@ -185,6 +225,12 @@ INLINE void accumulate_rows_end_to_end(thread RunningPacks& r, thread Labels& la
   const Span span = rows.span;
   Pack y, maximum;
   load(y, in.y, o.one_hot != 0 ? without_prefetch(span) : span);
+  for (uint row = 0; o.finds_tops != 0 && row < rows.count; ++row) {
+    Top top = no_top();
+    for (uint c = 0; c < rows.length; ++c)
+      top = after_class(top, y.element[row * rows.length + c], c);
+    set_top(labels, rows.first + row, top);
+  }
   if (o.capped != 0) apply_cap(y, span, p.cap);
   if (o.cosine == 0) {
     max_rows(r.maximum, y, rows, -p.largest_real);
@@ -237,6 +283,8 @@ INLINE Sums measure_positions(thread Labels& labels, Span positions, Stage stage
   RunningPacks r;
   fill(r, positions, no_classes(p.largest_real));
   fill(labels.picked, positions, 0);
+  if (o.finds_tops != 0)
+    EACH_ELEMENT (i, positions) set_top(labels, i, no_top());
   if (LAYOUT != SOLO && o.staged != 0 && o.one_hot != 0) {
     accumulate_staged_row(r, labels, stage, at.x, p, o);
 #if LAYOUT == SOLO
@@ -279,6 +327,7 @@ INLINE Sums measure_positions(thread Labels& labels, Span positions, Stage stage
     store(sink(out.other_exps), positions, r.other_exps);
     if (saves_masses(o)) store(sink(out.masses), positions, r.mass);
   }
+  if (o.finds_tops != 0) store_tops(out, positions, labels);
   return Sums{sum_elements(terms, positions), sum_elements(divisors, positions)};
 }
 
@@ -290,7 +339,8 @@ kernel void loss_positions(constant LossParams& p [[buffer(0)]],
                            device const uchar* weights [[buffer(4)]],
                            device real* terms [[buffer(5)]], device real* counts [[buffer(6)]],
                            device real* maxima [[buffer(7)]], device real* other_exps [[buffer(8)]],
-                           device real* masses [[buffer(9)]],
+                           device real* masses [[buffer(9)]], device int* tops [[buffer(10)]],
+                           device real* top_logits [[buffer(11)]],
                            threadgroup real* memory [[threadgroup(0)]],
                            uint3 threadgroup_position [[threadgroup_position_in_grid]],
                            uint3 threadgroups [[threadgroups_per_grid]],
@@ -298,7 +348,8 @@ kernel void loss_positions(constant LossParams& p [[buffer(0)]],
   const LossOptions o = OPTIONS(p);
   const Place at = place_of(p.walk, true, threadgroup_position, threadgroups, thread_index);
   const LossInputs in = inputs_of(p, o, at.item, y, labels, class_weights, weights);
-  const LossOutputs out = outputs_of(p, at.item, terms, maxima, other_exps, masses);
+  const LossOutputs out =
+      outputs_of(p, at.item, LossOutputs{terms, maxima, other_exps, masses, tops, top_logits});
   Sums own = {0, 0};
   // Every thread takes every step, even an empty one, because staging has barriers.
   for (uint k = 0; k < p.walk.slice_steps; ++k) {

@@ -10,7 +10,9 @@ kernel void loss_rows_in_place(
     device const uchar* weights [[buffer(4)]], device const real* cotangent [[buffer(5)]],
     device const real* logsumexp_cotangent [[buffer(6)]], device real* terms [[buffer(7)]],
     device real* maxima [[buffer(8)]], device real* other_exps [[buffer(9)]],
-    device uchar* dy [[buffer(10)]], threadgroup real* memory [[threadgroup(0)]],
+    device uchar* dy [[buffer(10)]], device const real* square_cotangent [[buffer(11)]],
+    device int* tops [[buffer(12)]], device real* top_logits [[buffer(13)]],
+    threadgroup real* memory [[threadgroup(0)]],
     uint3 threadgroup_position [[threadgroup_position_in_grid]],
     uint3 threadgroups [[threadgroups_per_grid]],
     uint thread_index [[thread_index_in_threadgroup]]) {
@@ -24,7 +26,8 @@ kernel void loss_rows_in_place(
   const int label = at.steps != 0 ? index_at(in, o, row) : 0;
 
   // First read: reduce the row, and write its term.
-  const Running r = measure_row(at, label, p, o, in, nullptr, memory);
+  Top top = no_top();
+  const Running r = measure_row(top, at, label, p, o, in, Slices{nullptr, nullptr}, memory);
   if (at.steps == 0) return;
 
   const real weight = weight_at(p, o, in, row);
@@ -34,6 +37,10 @@ kernel void loss_rows_in_place(
     terms[position] = result.term;
     maxima[position] = r.maximum;
     other_exps[position] = result.other_exps;
+    if (o.finds_tops != 0) {
+      tops[position] = int(top.index);
+      top_logits[position] = top.logit;
+    }
   }
   if (o.y_gradient == 0) return;
 
@@ -47,6 +54,11 @@ kernel void loss_rows_in_place(
   if (o.has_logsumexp_cotangent != 0) {
     known.logsumexp_cotangent =
         logsumexp_cotangent[ITEM_IN(p, logsumexp_cotangent, at.item) * p.positions + row];
+  }
+  if (o.has_square_cotangent != 0) {
+    known.logsumexp_cotangent +=
+        times(square_cotangent[ITEM_IN(p, square_cotangent, at.item) * p.positions + row],
+              2 * (r.maximum + log_one_plus(result.other_exps)));
   }
   Saved saved;
   fill_saved(saved, at.span, known, label, p, o);

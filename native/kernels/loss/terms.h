@@ -4,6 +4,7 @@
 
 #include "class_loss.h"
 #include "running.h"
+#include "top.h"
 
 struct PositionResult {
   real term;
@@ -65,11 +66,17 @@ INLINE void add_exponentials(thread Running& r, thread Pack& y, Span span, real 
 }
 
 // Adds one pack of a row to the running sums. `first` is the class of its first element.
-INLINE void accumulate_pack(thread Running& r, thread Pack& y, Span span, uint first, int index,
-                            constant LossParams& p, LossOptions o, LossInputs in) {
+INLINE void accumulate_pack(thread Running& r, thread Top& top, thread Pack& y, Span span,
+                            uint first, int index, constant LossParams& p, LossOptions o,
+                            LossInputs in) {
   finish_load(y, in.y, span, p, o);
-  if (o.capped != 0) apply_cap(y, span, p.cap);
   mask_out_of_row(y, -INFINITY, span, first, p, o);
+  if (o.finds_tops != 0) top = after_pack(top, y, span, first);
+  if (o.capped != 0) {
+    apply_cap(y, span, p.cap);
+    // The cap may have made -inf finite.
+    mask_out_of_row(y, -INFINITY, span, first, p, o);
+  }
   const real before = r.maximum;
   if (o.cosine == 0) r.maximum = max_elements(y, span, before);
   if (o.one_hot == 0) {
@@ -100,8 +107,8 @@ INLINE void accumulate_pack(thread Running& r, thread Pack& y, Span span, uint f
 }
 
 // Returns the running sums over all of this thread's steps.
-INLINE Running accumulate_steps(thread const Place& at, int label, constant LossParams& p,
-                                LossOptions o, LossInputs in) {
+INLINE Running accumulate_steps(thread Top& top, thread const Place& at, int label,
+                                constant LossParams& p, LossOptions o, LossInputs in) {
   const uint depth = DEPTH(4);
   Running r = no_classes(p.largest_real);
   RunningChain earlier = chain_of(r);
@@ -117,33 +124,43 @@ INLINE Running accumulate_steps(thread const Place& at, int label, constant Loss
       earlier = extended(earlier, r);
       r = no_classes(p.largest_real);
     }
-    accumulate_pack(r, ys[turn.slot], span, first_class(p, at, span), label, p, o, in);
+    accumulate_pack(r, top, ys[turn.slot], span, first_class(p, at, span), label, p, o, in);
   }
   if (o.chained == 0) return r;
   return value_of(extended(earlier, r));
 }
 
+// What an earlier launch found in each slice of each row.
+struct Slices {
+  device const Running* sums;
+  device const Top* tops;
+};
+
 // Merges this thread's share of a row's slices. In this phase the walk covers the array of slices.
-INLINE Running merge_slices(thread const Place& at, device const Running* slices,
-                            constant LossParams& p) {
+INLINE Running merge_slices(thread Top& top, thread const Place& at, Slices slices,
+                            constant LossParams& p, LossOptions o) {
   Running r = no_classes(p.largest_real);
   for (uint k = 0; k < at.steps; ++k) {
     const Span span = span_at(p.walk, at, k);
-    EACH_ELEMENT (i, span) r = combine(r, slices[span.offset + i * span.stride]);
+    EACH_ELEMENT (i, span) r = combine(r, slices.sums[span.offset + i * span.stride]);
+    if (o.finds_tops != 0)
+      EACH_ELEMENT (i, span) top = combine(top, slices.tops[span.offset + i * span.stride]);
   }
   return r;
 }
 
-// Returns the sums over this team's row. Every thread must call this. With one-hot labels, only the
-// team leader's `distance` is valid.
-INLINE Running measure_row(thread const Place& at, int label, constant LossParams& p, LossOptions o,
-                           LossInputs in, device const Running* slices, threadgroup real* memory) {
+// Returns the sums over this team's row, and finds its top class if the options ask for that. Every
+// thread must call this. With one-hot labels, only the team leader's `distance` is valid.
+INLINE Running measure_row(thread Top& top, thread const Place& at, int label,
+                           constant LossParams& p, LossOptions o, LossInputs in, Slices slices,
+                           threadgroup real* memory) {
   const bool is_last = o.one_hot != 0 && o.phase != kMeasureSlices;
   const bool picks = is_last && is_team_leader(p.walk, at) && uint(label) < p.classes;
   const real picked = picks ? read(in.y, ulong(at.plane) * p.classes + label) : real(0);
-  const Running own =
-      o.phase == kMergeSlices ? merge_slices(at, slices, p) : accumulate_steps(at, label, p, o, in);
+  const Running own = o.phase == kMergeSlices ? merge_slices(top, at, slices, p, o)
+                                              : accumulate_steps(top, at, label, p, o, in);
   const Running r = reduce(own, team_of(p.walk, at), memory);
+  if (o.finds_tops != 0) top = reduce(top, team_of(p.walk, at), memory);
   if (!is_last) return r;
   const real at_label =
       o.capped != 0 ? capped(picked, p.cap.limit, p.cap.of_minus_infinity).value : picked;

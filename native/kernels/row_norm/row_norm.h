@@ -36,6 +36,7 @@ struct RowOptions {
   uint mask_broadcast;
   uint has_gamma;
   uint has_beta;
+  uint has_epsilon;  // forward: epsilon is in a buffer, and not among the parameters
   uint activation;
   uint saves;       // forward: write the statistics
   uint x_gradient;  // backward: which gradients to write
@@ -74,6 +75,7 @@ struct RowShared {
   uint means;
   uint rstds;
   uint counts;
+  uint epsilon;
 };
 
 struct RowParams {

@@ -172,7 +172,7 @@ INLINE void measure_band(thread Pack& means, thread Pack& rstds, thread const Pa
 // The whole forward pass for short rows on a CPU.
 OUT_OF_LINE void normalize_bands(constant RowParams& p, Band band, Source xs, Source branches,
                                  device const real* gamma, device const real* beta, Sink y,
-                                 Sink total, SavedRows saved) {
+                                 Sink total, SavedRows saved, real epsilon) {
   const RowOptions o = OPTIONS(p);
   Pack gammas, betas, x, added, means, rstds;
   load_band_parameter(gammas, o.has_gamma != 0, 1, gamma, ITEM_IN(p, gamma, band.item), p.walk,
@@ -190,7 +190,7 @@ OUT_OF_LINE void normalize_bands(constant RowParams& p, Band band, Source xs, So
       round_to(x, total.dtype, span);
       store(total, span, x);
     }
-    measure_band(means, rstds, x, rows, each, o.centred != 0, p.epsilon);
+    measure_band(means, rstds, x, rows, each, o.centred != 0, epsilon);
     if (o.saves != 0 && o.centred != 0) store(sink(saved.means), each, means);
     if (o.saves != 0) store(sink(saved.rstds), each, rstds);
     standardise(x, means, rstds, rows);
@@ -211,6 +211,7 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
                      device uchar* total [[buffer(7)]], device real* means [[buffer(8)]],
                      device real* rstds [[buffer(9)]], device real* counts [[buffer(10)]],
                      device RowMoments* partials [[buffer(11)]],
+                     device const real* epsilon [[buffer(12)]],
                      threadgroup real* memory [[threadgroup(0)]],
                      uint3 threadgroup_position [[threadgroup_position_in_grid]],
                      uint thread_index [[thread_index_in_threadgroup]]) {
@@ -220,11 +221,12 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
   const SavedRows saved = {means + rows_before, rstds + rows_before, counts + rows_before};
   const Source xs = source(x, o.x_dtype, ITEM_IN(p, x, at.item) * size);
   const Source branches = source(branch, o.branch_dtype, ITEM_IN(p, branch, at.item) * size);
+  const real own_epsilon = o.has_epsilon != 0 ? epsilon[ITEM_IN(p, epsilon, at.item)] : p.epsilon;
 #if LAYOUT == SOLO
   if (o.stage == kEndToEnd) {
     return normalize_bands(p, band_of(p.walk, threadgroup_position), xs, branches, gamma, beta,
                            sink(y, o.y_dtype, at.item * size),
-                           sink(total, o.total_dtype, at.item * size), saved);
+                           sink(total, o.total_dtype, at.item * size), saved, own_epsilon);
   }
 #endif
 
@@ -269,7 +271,7 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
         if (is_leader) partials[rows_before * p.walk.tiles + at.tile * p.walk.rows + row.index] = m;
         continue;
       }
-      s = statistics_of(m, p.epsilon);
+      s = statistics_of(m, own_epsilon);
       if (is_leader && o.saves != 0) save(saved, row.index, s, m.moments.count, o);
     }
 
@@ -292,6 +294,7 @@ struct RowFinishParams {
   RowOptions options;
   Partials partials;
   real epsilon;
+  RowShared shared;
 };
 
 // For long rows: merges the moments of each row's tiles, and writes the row's statistics.
@@ -299,11 +302,14 @@ kernel void row_norm_finish(constant RowFinishParams& p [[buffer(0)]],
                             device const RowMoments* partials [[buffer(1)]],
                             device real* means [[buffer(2)]], device real* rstds [[buffer(3)]],
                             device real* counts [[buffer(4)]],
+                            device const real* epsilon [[buffer(5)]],
                             threadgroup real* memory [[threadgroup(0)]],
                             uint3 threadgroup_position [[threadgroup_position_in_grid]],
                             uint thread_index [[thread_index_in_threadgroup]]) {
   const RowOptions o = OPTIONS(p);
   const Gather gather = gather_of(p.partials, threadgroup_position, thread_index);
+  const real own_epsilon =
+      o.has_epsilon != 0 ? epsilon[ITEM_IN(p, epsilon, threadgroup_position.y)] : p.epsilon;
   EACH_OUTPUT (i, gather) {
     MomentsAccumulator unscaled = {0, 0, {0, 0}, {0, 0}}, shrunk = unscaled;
     for (uint tile = gather.team.member; tile < gather.count; tile += gather.team.size) {
@@ -316,6 +322,6 @@ kernel void row_norm_finish(constant RowFinishParams& p [[buffer(0)]],
     const RowMoments both = {all, reduce(value_of(shrunk), gather.team, memory).moments.squares};
     if (gather.count == 0 || gather.team.member != 0) continue;
     const ulong row = ulong(threadgroup_position.y) * p.partials.outputs + gather.output + i;
-    save(SavedRows{means, rstds, counts}, row, statistics_of(both, p.epsilon), all.count, o);
+    save(SavedRows{means, rstds, counts}, row, statistics_of(both, own_epsilon), all.count, o);
   }
 }
