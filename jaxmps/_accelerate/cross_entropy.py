@@ -20,9 +20,9 @@ from .._ops.loss.class_shards import keeps_any_split
 from .._ops.loss.spec import SOFTMAX, Inputs, LossInputs, LossSpec, Outputs
 from .formulas import LOGITS, LOGSUMEXP, ONE, Formula, Mark, Quantity, is_close
 from .graph import Arrays, JaxprNode, JaxprValue
-from .logits import Cases, Known, Labels, Reading
+from .logits import Cases, FoundLabels, Known, Reading
 from .logits_source import ANNOTATIONS
-from .rows import Given, Rows, shared_cuts
+from .rows import Given, RowOrder, shared_cuts
 from .sites import Property, Site, arithmetic_type, described
 from .views import chain
 
@@ -86,9 +86,10 @@ def _cross_entropy(spec: LossSpec, backend: Request, inputs: Inputs) -> Outputs:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LossSite(Site):
     supported = frozenset({Property.FLOAT64, Property.MORE_VARYING})
+    _function, _what_is_shared = "cross_entropy", "the probabilities of all classes"
 
     reading: Reading
-    labels: Labels
+    labels: FoundLabels
     # Whether a value that the function returns may be one that its caller drops.
     may_drop_results: bool
 
@@ -173,20 +174,20 @@ class LossSite(Site):
         return self.reading.classes.size
 
     @functools.cached_property
-    def rows(self) -> Rows:
+    def rows(self) -> RowOrder:
         """The layout of the kernel's terms. It lacks the positions that every use cuts off."""
         own = self.labels.given.rows
         cuts = shared_cuts([own.cuts, *(output.cuts for output in self.outputs)])
-        return own if own.cuts == cuts else Rows(cuts, own.cuts[len(cuts)].axes)
+        return own if own.cuts == cuts else RowOrder(cuts, own.cuts[len(cuts)].axes)
 
     @property
     def positions(self) -> int:
         return math.prod(self.rows.shape)
 
     @property
-    def start_rows(self) -> Rows:
+    def start_rows(self) -> RowOrder:
         """The layout in which to read the logits or the hidden states."""
-        return Rows((), self.rows.cuts[0].axes if self.rows.cuts else self.rows.axes)
+        return RowOrder((), self.rows.cuts[0].axes if self.rows.cuts else self.rows.axes)
 
     @property
     def channel_axis(self) -> int:
@@ -224,7 +225,7 @@ class LossSite(Site):
 
     @property
     def replacement(self) -> str:
-        return "jaxmps.cross_entropy" + " + argmax" * (Quantity.TOP in self.quantities)
+        return f"jaxmps.{self._function}" + " + argmax" * (Quantity.TOP in self.quantities)
 
     def properties(self) -> set[Property]:
         found = super().properties()
@@ -297,8 +298,6 @@ class LossSite(Site):
         if self.shares_a_value():
             return f"a loop or a call returns {self._what_is_shared}"
         return self._why_not_computable() or self.why_unsupported()
-
-    _what_is_shared = "the probabilities of all classes"
 
     # The replacement.
 

@@ -16,7 +16,7 @@ from .._jax.derivatives import apply
 from .._jax.pointwise import known_as
 from .._jax.sharding import sharded_like, vary_over
 from .._ops.loss.head import HeadOperation
-from .._ops.loss.spec import HeadInputs, HeadSpec, Layer, LossOutputs, Outputs, Precision
+from .._ops.loss.spec import HeadInputs, HeadMatmul, HeadSpec, LossOutputs, Outputs, Precision
 from .cross_entropy import LossSite, Numbers
 from .formulas import Mark, Quantity
 from .graph import Arrays, JaxprValue, in_order
@@ -36,7 +36,7 @@ def _head(spec: HeadSpec, backend: Request, inputs: HeadInputs) -> Outputs:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HeadSite(LossSite):
     supported = LossSite.supported | {Property.RESHARDED}
-    _what_is_shared = "the logits"
+    _function, _what_is_shared = "linear_cross_entropy", "the logits"
 
     layer: OutputLayer
     total: Total | None = None
@@ -75,7 +75,7 @@ class HeadSite(LossSite):
 
     @property
     def replacement(self) -> str:
-        parts = [super().replacement.replace("cross", "linear_cross")]
+        parts = [super().replacement]
         if not self.total:
             parts.append("with a fourth matmul, since the loss is no weighted sum of its terms")
         if any(value.is_result for value in self.per_class_values()):
@@ -192,8 +192,9 @@ class HeadSite(LossSite):
                 square_weights=of_squares if Quantity.SQUARE in self.quantities else None,
             )
         precision = _for_all_matmuls(self.layer.matmul.params["precision"])
-        layer = Layer(precision, self.logits_dtype, self._matmul_dtype, linear.scale)
-        spec = HeadSpec(loss, 0 if total else labels.ndim, layer, returns_terms=bool(total))
+        dtypes = self.logits_dtype, self._matmul_dtype
+        matmul = HeadMatmul(precision, *dtypes, linear.scale, self.layer.is_tied)
+        spec = HeadSpec(loss, 0 if total else labels.ndim, matmul, returns_terms=bool(total))
         found = _head(spec, requested_backend("accelerate", None), inputs)
 
         per_position = found._replace(value=required(found.terms)) if total else found

@@ -12,7 +12,7 @@ from .constants import evaluated
 from .formula_rules import applied
 from .formulas import ONE, Formula, Mark
 from .graph import JaxprNode, JaxprValue
-from .rows import CLASS, Given, Rows, class_axis, has_classes
+from .rows import CLASS, Given, RowOrder, class_axis, has_classes
 from .terms import terms
 from .views import Access, Axes, Chain, Digits, chain, flat_index, is_float, size_of
 
@@ -70,7 +70,7 @@ def _compared(op: str, one_hot: Formula, other: Formula) -> Formula | None:
 
 
 def one_hot_formula(
-    access: Access, rows: Rows, indices: list[Chain], depth: int = _MAX_DEPTH
+    access: Access, rows: RowOrder, indices: list[Chain], depth: int = _MAX_DEPTH
 ) -> Formula | None:
     """Reads a value as one-hot labels that may be smoothed and masked, or as a part of those.
 

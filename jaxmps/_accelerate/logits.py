@@ -21,7 +21,7 @@ from .rows import (
     Cut,
     Cuts,
     Given,
-    Rows,
+    RowOrder,
     class_axis,
     has_classes,
     in_own_order,
@@ -53,14 +53,14 @@ class Known(NamedTuple):
         return has_classes(self.access.digits)
 
     @property
-    def rows(self) -> Rows:
+    def rows(self) -> RowOrder:
         axes = self.access.axes
         if axes is None or (self.is_per_class and class_axis(self.access) is None):
             axes = (tuple(digit for digit in self.access.digits if digit.counter != CLASS),)
-        return Rows(self.cuts, without_classes(axes) + self.summed)
+        return RowOrder(self.cuts, without_classes(axes) + self.summed)
 
 
-class Labels(NamedTuple):
+class FoundLabels(NamedTuple):
     given: Given
     identity: Hashable
     node: JaxprNode  # the first that reads them
@@ -111,7 +111,7 @@ class Reading:
         self._reads_means, self._reads_argmax = reads_means, reads_argmax
         self.known = {start.value: Known(start, (), (LOGITS.scaled(1 / scale),) * 2)}
         self.nodes: set[JaxprNode] = set()
-        self.labels: Labels | None = None
+        self.labels: FoundLabels | None = None
         self.has_other_labels = False
         self.mask: Given | None = None
         self._mask_identity: Hashable = None
@@ -206,7 +206,7 @@ class Reading:
         along, identity = class_axis(at.access), (identity_of(found[0]), at.cuts, is_clamped)
         if not given or along is None:
             return False
-        self.labels = self.labels or Labels(given, identity, node, along, is_dense, is_clamped)
+        self.labels = self.labels or FoundLabels(given, identity, node, along, is_dense, is_clamped)
         self.dense_reads += is_dense
         self.has_other_labels |= self.labels.identity != identity
         return self.labels.identity == identity

@@ -15,7 +15,7 @@ from .formulas import is_close
 from .graph import Arrays, JaxprNode, JaxprValue, reachable
 from .labels import per_position
 from .replay import bodies_of
-from .rows import CLASS, Given, Rows, class_axis, has_classes, in_own_order, window_of
+from .rows import CLASS, Given, RowOrder, class_axis, has_classes, in_own_order, window_of
 from .sites import Operand, nodes_between
 from .terms import ELEMENTWISE, terms
 from .views import Access, Chain, Digit, chain, is_float, is_view, rounds, row_major, viewed
@@ -152,7 +152,7 @@ class Linear(NamedTuple):
         return mean if self.bias is None else mean + self.bias.mean(dtype=real)
 
 
-class _Step(NamedTuple):
+class _LayerStep(NamedTuple):
     """One step between the matmul and the logits. `apply` also takes the operand's array."""
 
     apply: Callable[..., Linear]
@@ -164,17 +164,19 @@ def _per_class(access: Access, classes: Digit) -> Operand | None:
     return Operand.best_of(chain(access, exact=True), ((classes,),))
 
 
-def _step_at(access: Access) -> tuple[Access, _Step] | None:
+def _step_at(access: Access) -> tuple[Access, _LayerStep] | None:
     """Returns the step that computes this value, and the value before it."""
     classes = next(digit for digit in access.digits if digit.counter == CLASS)
     if scaled := _unscaled(access):
-        return scaled[0], _Step(Linear.times, None, (scaled[1],))
+        return scaled[0], _LayerStep(Linear.times, None, (scaled[1],))
     for x, (other,), _ in _with_others(access, "mul", "div"):
         if factor := Operand.best_of(chain(other, exact=True), ()):
-            return x, _Step(Linear.times_array if access.value.op == "mul" else Linear.over, factor)
+            return x, _LayerStep(
+                Linear.times_array if access.value.op == "mul" else Linear.over, factor
+            )
     for x, (other,), _ in _with_others(access, "add"):
         if bias := _per_class(other, classes):
-            return x, _Step(Linear.plus, bias)
+            return x, _LayerStep(Linear.plus, bias)
     for x, (flags, fill, *more), place in _with_others(access, "select_n"):
         mask, number = _per_class(flags, classes), fill.value.constant
         if place and mask and mask.value.dtype == bool and number is not None and not more:
@@ -182,13 +184,13 @@ def _step_at(access: Access) -> tuple[Access, _Step] | None:
             def masked(linear: Linear, flags: jax.Array, fill: float, place: int = place) -> Linear:
                 return linear.masked(flags if place == 2 else ~flags, fill)
 
-            return x, _Step(masked, mask, (number,))
+            return x, _LayerStep(masked, mask, (number,))
     node, along = access.value.made_by("slice"), class_axis(access)
     if node and along is not None and (axes := access.axes):
         (whole,), kept = node.inputs, window_of(node)[along]
         if whole.size // whole.shape[along] == access.value.size // len(kept):
             wider = (*axes[:along], (Digit(CLASS, 1, whole.shape[along]),), *axes[along + 1 :])
-            return Access(whole, sum(wider, ())), _Step(Linear.sliced, None, (kept,))
+            return Access(whole, sum(wider, ())), _LayerStep(Linear.sliced, None, (kept,))
     return None
 
 
@@ -199,13 +201,14 @@ class OutputLayer:
     matmul: JaxprNode
     hidden: Chain
     weights: Operand
+    is_tied: bool  # whether the weights are stored with their classes first, as an embedding's are
     width: Digit | None  # None for a width of 1
-    steps: Sequence[_Step]  # in the program's order
+    steps: Sequence[_LayerStep]  # in the program's order
     soft_cap: float | None
     nodes: frozenset[JaxprNode]
     values: Sequence[JaxprValue]  # those of the nodes' results that have the logits' size
 
-    def hidden_in(self, rows: Rows) -> Given | None:
+    def hidden_in(self, rows: RowOrder) -> Given | None:
         found = Given.of(self.hidden, rows, ((self.width,) if self.width else (),))
         return found if found and found.operand.is_whole else None
 
@@ -250,7 +253,7 @@ def layer_behind(access: Access, scale: float) -> OutputLayer | str | None:
     If a step of it cannot be fused, returns the reason. Returns None if no matmul is in sight.
     """
     result, soft_cap, values = access.value, None, []
-    steps = [_Step(Linear.times, None, (scale,))]
+    steps = [_LayerStep(Linear.times, None, (scale,))]
     while True:
         values += [view.value for view in chain(access)]
         if not _is_whole(access, access):
@@ -282,6 +285,7 @@ def layer_behind(access: Access, scale: float) -> OutputLayer | str | None:
     ends = [(Access.whole(value),) for value in matmul.inputs]
     ends += [(Access.whole(step.operand.value),) for step in steps if step.operand]
     nodes, hidden = nodes_between(result, ends), chain(hidden[0], exact=True)
+    is_tied = has_classes(weights[-1].digits[:1])
     return OutputLayer(
-        matmul, hidden, operand, next(iter(width), None), steps, soft_cap, nodes, values
+        matmul, hidden, operand, is_tied, next(iter(width), None), steps, soft_cap, nodes, values
     )

@@ -1,6 +1,7 @@
 """Diagnoses code that resembles a norm or a loss but is no site, so that `explain` can list it."""
 
 import itertools
+from typing import NamedTuple
 
 from .graph import JaxprNode, JaxprValue, body_in, in_order, reachable, source_of
 from .logits import Reading
@@ -83,37 +84,38 @@ def _behind(value: JaxprValue, *ops: str) -> JaxprValue:
     return source(value)
 
 
-def _is_sigmoid_loss(node: JaxprNode) -> bool:
-    """Whether it is a sum that has a softplus of some logits, and labels times those or a softplus.
+class _Part(NamedTuple):
+    """A value in a sum of products."""
 
-    This finds the last operation of each usual spelling, and is only for `explain`.
-    """
+    value: JaxprValue
+    is_in_softplus: bool
+    is_weighted: bool  # whether something multiplies it, as a label would
+
+
+def _parts(value: JaxprValue, depth: int, is_weighted: bool = False) -> set[_Part]:
+    """Takes sums and products apart to that depth, and ignores signs."""
+    value = _behind(value, "neg")
+    node = value.producer
+    if node and _is_softplus(node):
+        return {_Part(_behind(node.inputs[0], "neg", "exp", "abs"), True, is_weighted)}
+    if not node or not depth or node.op not in ("add", "sub", "mul"):
+        return {_Part(value, False, is_weighted)}
+    is_weighted |= node.op == "mul"
+    inner = {part for x in node.inputs for part in _parts(x, depth - 1, is_weighted)}
+    return inner | {_Part(value, False, is_weighted)}
+
+
+def _is_sigmoid_loss(node: JaxprNode) -> bool:
+    """Whether it is `y * softplus(-z) + (1 - y) * softplus(z)`, or `softplus(z) - y * z`."""
     if node.op not in ("add", "sub"):
         return False
-
-    def parts(
-        value: JaxprValue, depth: int, is_weighted: bool
-    ) -> set[tuple[JaxprValue, str, bool]]:
-        value = _behind(value, "neg")
-        own = value.producer
-        if own and _is_softplus(own):
-            return {(_behind(own.inputs[0], "neg", "exp", "abs"), "softplus", is_weighted)}
-        if not own or not depth or own.op not in ("add", "sub", "mul"):
-            return {(value, "logits", is_weighted)}
-        is_weighted |= own.op == "mul"
-        inner = {part for x in own.inputs for part in parts(x, depth - 1, is_weighted)}
-        return inner | {(value, "logits", is_weighted)}
-
-    sides = [parts(value, 2, False) for value in node.inputs]
+    sides = [_parts(value, 2) for value in node.inputs]
+    # A weighted softplus needs another like it, and a bare one needs the weighted logits.
     return any(
-        kind == "softplus"
-        and logits is other
-        and is_weighted
-        and other_kind in (kind, "logits")
-        and is_own_weighted == (other_kind == kind)
-        for own, theirs in (sides, sides[::-1])
-        for logits, kind, is_own_weighted in own
-        for other, other_kind, is_weighted in theirs
+        _Part(part.value, is_in_softplus=part.is_weighted, is_weighted=True) in other_side
+        for side, other_side in (sides, sides[::-1])
+        for part in side
+        if part.is_in_softplus
     )
 
 

@@ -249,8 +249,9 @@ class NormSite(Site):
     def obstacle(self) -> str | None:
         if self._fit:
             return super().obstacle()
-        last = self._forms()[-1:]
-        unsupported = {p for form in last for p in self._required - _SUPPORTED[form.kind]}
+        # Only batch norm takes given statistics, and otherwise the row form is the most general.
+        closest = self._forms()[:1] if self.is_frozen else self._forms()[-1:]
+        unsupported = {p for form in closest for p in self._required - _SUPPORTED[form.kind]}
         return reason_against(unsupported) or "no kernel supports its axes"
 
     @property

@@ -92,7 +92,7 @@ class Route(NamedTuple):
         return array
 
 
-class Rows(NamedTuple):
+class RowOrder(NamedTuple):
     """The layout of an array that has an entry for each position that is left after the cuts."""
 
     cuts: Cuts
@@ -102,7 +102,7 @@ class Rows(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return tuple(map(size_of, self.axes))
 
-    def route(self, to: "Rows", last: Axes = ()) -> Route | None:
+    def route(self, to: "RowOrder", last: Axes = ()) -> Route | None:
         """`last` has any further axes of the array, such as the classes, which stay last."""
         shared = len(shared_cuts([self.cuts, to.cuts]))
         # Each leg has the axes that its step needs, the step, and the axes that the step leaves.
@@ -124,19 +124,19 @@ class Given:
     """A value of the program that is read for each position, such as the labels or a mask."""
 
     operand: Operand
-    rows: Rows
-    last: Axes = ()  # see `Rows.route`
+    rows: RowOrder
+    last: Axes = ()  # see `RowOrder.route`
 
     @classmethod
-    def of(cls, chain: Chain, rows: Rows, last: Axes = ()) -> "Given | None":
+    def of(cls, chain: Chain, rows: RowOrder, last: Axes = ()) -> "Given | None":
         operand = Operand.best_of(chain, rows.axes + last)
         return cls(operand, rows, last) if operand else None
 
-    def can_reach(self, to: Rows) -> bool:
+    def can_reach(self, to: RowOrder) -> bool:
         route = self.rows.route(to, self.last)
         return bool(route and (route.keeps_axes or not any(spec_of(self.operand.value.type))))
 
-    def onto(self, to: Rows, arrays: Arrays) -> jax.Array:
+    def onto(self, to: RowOrder, arrays: Arrays) -> jax.Array:
         route, shape = self.rows.route(to, self.last), (*self.rows.shape, *map(size_of, self.last))
         assert route
         return route(jnp.broadcast_to(self.operand(arrays), shape))

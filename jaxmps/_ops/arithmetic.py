@@ -21,7 +21,7 @@ from .._jax.pointwise import with_derivatives
 from .._jax.primitive import broadcast_together
 from .._jax.sharding import names_in, spec_of, without
 from .._jax.workarounds import simplification_barrier
-from .elementwise import Formula, Operands, Result, evaluate
+from .elementwise import ElementwiseFormula, Operands, Result, evaluate
 
 
 class ArithmeticInputs(NamedTuple):
@@ -158,7 +158,9 @@ class ArithmeticOperation(Operation[ArithmeticInputs, jax.Array, None]):
     ) -> dict[str, jax.Array]:
         spec, full = self.spec, jnp.broadcast_shapes(*(x.shape for x in jax.tree.leaves(operands)))
         names = ("primary_scale", "secondary_scale", "bias", "minimum", "maximum")
-        formula = Formula(spec.name, present({name: getattr(spec, name) for name in names}))
+        formula = ElementwiseFormula(
+            spec.name, present({name: getattr(spec, name) for name in names})
+        )
         return evaluate(target, spec.real, formula, full, operands, results, may_copy=False)
 
     def forward(

@@ -30,7 +30,7 @@ class Operands(NamedTuple, Generic[_T]):
     cotangent: _T | None = None
 
 
-class Formula(NamedTuple):
+class ElementwiseFormula(NamedTuple):
     name: str  # in formulas.h
     constants: Mapping[str, float]
 
@@ -45,7 +45,7 @@ class Result(NamedTuple):
 
 def _launch(
     plan: PlanBuilder,
-    formula: Formula,
+    formula: ElementwiseFormula,
     full: Sequence[int],
     operands: Operands[Buffer],
     outputs: Sequence[tuple[str, Buffer]],
@@ -88,7 +88,7 @@ def _launch(
 
 def launch_formula(
     plan: PlanBuilder,
-    formula: Formula,
+    formula: ElementwiseFormula,
     full: Sequence[int],
     operands: Operands[Buffer],
     outputs: Sequence[tuple[str, Buffer]],
@@ -109,13 +109,15 @@ def launch_sum(
 ) -> None:
     """Sums `values * factor` over the axes that `total` lacks."""
     operands = Operands(first=values, cotangent=factor)
-    launch_formula(plan, Formula("multiply", {}), values.shape, operands, [("value", total)])
+    launch_formula(
+        plan, ElementwiseFormula("multiply", {}), values.shape, operands, [("value", total)]
+    )
 
 
 def evaluate(
     target: Target,
     real: np.dtype,
-    formula: Formula,
+    formula: ElementwiseFormula,
     full: tuple[int, ...],
     operands: Operands[jax.Array],
     results: Mapping[str, Result],

@@ -185,3 +185,18 @@ def test_a_sharding_constraint_on_the_logits(on_cpus, rng, spec):
         for f in (jaxmps.accelerate(function), function)
     )
     assert ours < theirs / 2
+
+
+@pytest.mark.parametrize("classes", [CLASSES, 64])
+def test_a_tied_table_is_never_transposed(exact_backend, small, rng, classes):
+    def function(hidden, table, labels):
+        return ce((hidden + table[labels]) @ table.T, labels).mean()
+
+    hidden, _, labels = small
+    args = hidden, normal(rng, (classes, 3), "float64"), labels
+    assert_becomes(HEAD, function, *args, backend=exact_backend)
+    large = [*types()]
+    large[1] = jax.ShapeDtypeStruct((8192, 32), "float32")
+    with on("cpu"):
+        text = jax.jit(step_of(jaxmps.accelerate(function))).lower(*large).compile().as_text()
+    assert "f32[32,8192]" not in text

@@ -9,7 +9,7 @@ from jaxmps._backends.choice import BACKENDS
 from jaxmps._backends.ffi import SIMULATOR
 from jaxmps._jax.call import Call
 from jaxmps._jax.operation import Target
-from jaxmps._ops.elementwise import Formula, Operands, launch_formula
+from jaxmps._ops.elementwise import ElementwiseFormula, Operands, launch_formula
 from jaxmps._user_kernels.call import add_launch
 from jaxmps._user_kernels.entries import load
 from jaxmps._user_kernels.source import Definition, Input, Output
@@ -20,7 +20,9 @@ def scale_in_place(backend):
         call = Call(Target(BACKENDS[backend]), "float32")
         operands = Operands(**call.operands(dict(first=x, second=factors)))
         out = call.output_in_place("out", operands.first)
-        launch_formula(call, Formula("multiply", {}), x.shape, operands, [("value", out)])
+        launch_formula(
+            call, ElementwiseFormula("multiply", {}), x.shape, operands, [("value", out)]
+        )
         return call.run(out)
 
     return scale

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from jaxmps._ops.elementwise import Formula, Operands, launch_formula
+from jaxmps._ops.elementwise import ElementwiseFormula, Operands, launch_formula
 from jaxmps._plan.builder import PlanBuilder, launch_sums
 from jaxmps._plan.device import APPLE_GPU, Setting
 from jaxmps._plan.plan import Grid
@@ -18,7 +18,9 @@ def builder():
 
 def multiply(builder, first, second, out):
     operands = Operands(first, second)
-    launch_formula(builder, Formula("multiply", {}), out.shape, operands, [("value", out)])
+    launch_formula(
+        builder, ElementwiseFormula("multiply", {}), out.shape, operands, [("value", out)]
+    )
 
 
 def product(in_place=False):

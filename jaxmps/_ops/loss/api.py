@@ -16,7 +16,7 @@ from ..._jax.derivatives import apply
 from ..._jax.operation import Gradients, Operation, Saved, Target
 from ..._jax.partition import Partition, Split
 from ..._jax.sharding import names_in, spec_of, without
-from ..elementwise import Formula, Operands, Result, evaluate
+from ..elementwise import ElementwiseFormula, Operands, Result, evaluate
 from . import arguments, launches, reference
 from .class_shards import ClassShards
 from .spec import (
@@ -108,7 +108,7 @@ class ElementwiseLoss(_LossOperation[None]):
         constants = dict(smoothing=spec.smoothing, epsilon=spec.epsilon, delta=spec.delta)
         operands = Operands(inputs.predictions, inputs.labels, inputs.weights, cotangent)
         full = inputs.predictions.shape
-        formula = Formula(spec.kind, constants)
+        formula = ElementwiseFormula(spec.kind, constants)
         return evaluate(target, spec.real, formula, full, operands, results, may_copy=True)
 
     def forward(self, target: Target, inputs: Inputs, save: bool) -> tuple[Outputs, None]:

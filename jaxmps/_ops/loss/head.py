@@ -25,10 +25,10 @@ from .spec import (
     SOFTMAX,
     Blocks,
     HeadInputs,
+    HeadMatmul,
     HeadRows,
     HeadSpec,
     Inputs,
-    Layer,
     LossOutputs,
     LossSpec,
     MatmulGradients,
@@ -40,8 +40,8 @@ _PER_CLASS = {"kernel", "bias", "class_weights"}
 
 
 def _reference_outputs(spec: HeadSpec, inputs: HeadInputs) -> Outputs:
-    real, layer = spec.loss.real, spec.layer
-    dtype = layer.logits_dtype
+    real, matmul = spec.loss.real, spec.matmul
+    dtype = matmul.logits_dtype
     # The parameters are widened outside the loop, so that their gradients are summed in that type.
     layer_weights = inputs.kernel.astype(real).reshape(inputs.kernel.shape[-2:])
     bias, class_weights = jax.tree.map(
@@ -57,8 +57,8 @@ def _reference_outputs(spec: HeadSpec, inputs: HeadInputs) -> Outputs:
 
     @jax.checkpoint
     def block(rows: HeadRows) -> Outputs:
-        product = jnp.dot(rows.hidden.astype(real), layer_weights, precision=layer.precision)
-        logits = rounded(product * layer.scale)
+        product = jnp.dot(rows.hidden.astype(real), layer_weights, precision=matmul.precision)
+        logits = rounded(product * matmul.scale)
         if bias is not None:
             logits = rounded(logits + rounded(bias)[None])
         return over_classes(*spec.block_loss(logits, rows, class_weights))[0]
@@ -181,13 +181,13 @@ def _weights_of_mean(loss: LossSpec, inputs: HeadInputs) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _parsed_head(
-    call: arguments.LossCall, layer: Layer, inputs: HeadInputs
+    call: arguments.LossCall, matmul: HeadMatmul, inputs: HeadInputs
 ) -> arguments.LossResult:
     def run(loss: LossSpec, of_loss: Inputs) -> Outputs:
         local = inputs._replace(labels=of_loss.labels, weights=of_loss.weights)
         if loss.summed and call.reduction != "sum":
             local = local._replace(weights=_weights_of_mean(loss, local))
-        spec = HeadSpec(loss, 0 if loss.summed else len(local.positions), layer)
+        spec = HeadSpec(loss, 0 if loss.summed else len(local.positions), matmul)
         outputs = apply(HeadOperation(spec), local, call.backend)
         return outputs._replace(divisor=jnp.ones((), loss.real))
 
@@ -333,5 +333,7 @@ def linear_cross_entropy(
     options = reduction, z_loss, soft_cap, return_logsumexp, return_argmax, axis_name, backend
     call = arguments.parse_entropy(check, spec, shape[axis], *options)
     inputs = arguments.narrowed(spec.real, inputs)
-    layer = Layer(jax.default_matmul_precision.value, inputs.operand_dtype, inputs.operand_dtype)
-    return _parsed_head(call, layer, inputs)
+    matmul = HeadMatmul(
+        jax.default_matmul_precision.value, inputs.operand_dtype, inputs.operand_dtype
+    )
+    return _parsed_head(call, matmul, inputs)

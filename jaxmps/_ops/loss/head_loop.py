@@ -53,18 +53,20 @@ class Matmuls:
         def padded(vector: jax.Array) -> jax.Array:
             return jnp.pad(vector.reshape(classes), (0, padding))
 
-        dtype, class_weights = spec.layer.logits_dtype, inputs.class_weights
+        dtype, class_weights = spec.matmul.logits_dtype, inputs.class_weights
         if class_weights is None and padding and spec.loss.smoothing:
             class_weights = jnp.ones(classes, bool)  # so that smoothing gives the padding no label
         self.class_weights = None if class_weights is None else padded(class_weights)
         self.bias = None if inputs.bias is None else padded(inputs.bias.astype(dtype))
         weights = inputs.kernel.astype(inputs.operand_dtype).reshape(-1, classes)
-        self.layer_weights = self._gathered(jnp.pad(weights, ((0, 0), (0, padding))))
-        self.weights_for_gradient = self.layer_weights.astype(spec.layer.gradient_dtype)
+        self.class_axis = 0 if spec.matmul.is_tied else 1  # of the weights and their gradient
+        weights = jnp.moveaxis(jnp.pad(weights, ((0, 0), (0, padding))), 1, self.class_axis)
+        self.layer_weights = self._gathered(weights)
+        self.weights_for_gradient = self.layer_weights.astype(spec.matmul.gradient_dtype)
 
     def _gathered(self, weights: jax.Array) -> jax.Array:
         """Undoes any sharding along the hidden axis, as in FSDP, so that no step has to."""
-        return keep_whole(weights, [0]) if self.is_on_auto_mesh else weights
+        return keep_whole(weights, [1 - self.class_axis]) if self.is_on_auto_mesh else weights
 
     def scan(self, blocks: HeadRows) -> tuple[Gradients, tuple[Outputs, Gradients]]:
         """Returns the parameters' gradients, and each block's outputs and gradient of `hidden`."""
@@ -85,14 +87,17 @@ class Matmuls:
         # Under shard_map, a loop's carry must vary over the same mesh axes from the start.
         others = parameters, self.class_weights, self._first_class
         zeros, blocks, _ = vary_together((zeros, blocks, others))
-        return lax.scan(step, zeros, blocks)
+        sums, per_block = lax.scan(step, zeros, blocks)
+        if "kernel" in sums:
+            sums["kernel"] = jnp.moveaxis(sums["kernel"], self.class_axis, 1)
+        return sums, per_block
 
     def _logits(self, hidden: jax.Array) -> jax.Array:
-        weights, layer = self.layer_weights, self.spec.layer
-        axes = [hidden.ndim - 1], [0]
-        logits = self._matmul(hidden.astype(weights.dtype), weights, axes, layer.logits_dtype)
-        if layer.scale != 1:
-            logits *= layer.scale
+        weights, matmul = self.layer_weights, self.spec.matmul
+        axes = [hidden.ndim - 1], [1 - self.class_axis]
+        logits = self._matmul(hidden.astype(weights.dtype), weights, axes, matmul.logits_dtype)
+        if matmul.scale != 1:
+            logits *= matmul.scale
         if self.bias is not None:
             logits += jnp.expand_dims(self.bias, range(logits.ndim - 1))
         return logits
@@ -167,12 +172,14 @@ class Matmuls:
         weights, real = self.weights_for_gradient, self.spec.loss.real
         narrow = dlogits.astype(weights.dtype)
         if "hidden" in self.wanted:
-            found["hidden"] = self._matmul(narrow, weights, ([dlogits.ndim - 1], [1]), real)
+            axes = [dlogits.ndim - 1], [self.class_axis]
+            found["hidden"] = self._matmul(narrow, weights, axes, real)
         if "kernel" in self.wanted:
             # A row with no gradient may hold NaN, which a matmul would not cancel with its zeros.
             hidden = rows.hidden.astype(weights.dtype)
             hidden = jnp.where(self._has_gradient(rows)[..., None], hidden, 0)
-            found["kernel"] = self._matmul(hidden, narrow, (row_axes, row_axes), real)
+            left, right = (hidden, narrow) if self.class_axis else (narrow, hidden)
+            found["kernel"] = self._matmul(left, right, (row_axes, row_axes), real)
         if "bias" in self.wanted:
             found["bias"] = dlogits.sum(row_axes, real)
         return found
@@ -188,7 +195,7 @@ class Matmuls:
         if self.target.is_on_plugin:
             # jax-mps ignores the result type that a matmul asks for, and float16 would overflow.
             left, right = left.astype(dtype), right.astype(dtype)
-        return lax.dot_general(left, right, (axes, ((), ())), self.spec.layer.precision, dtype)
+        return lax.dot_general(left, right, (axes, ((), ())), self.spec.matmul.precision, dtype)
 
     def _has_gradient(self, rows: HeadRows) -> jax.Array:
         is_used = (rows.weights != 0) & (rows.cotangent != 0)
@@ -217,8 +224,8 @@ _LARGE_LOGSUMEXP = 2.0**8
 
 def _block_rows(matmuls: Matmuls) -> int:
     """The most rows in a block of one item on one device, however many rows there are in all."""
-    weights, target = matmuls.layer_weights, matmuls.target
-    fitting = _MOST_BYTES // (weights.shape[1] * matmuls.spec.layer.logits_dtype.itemsize)
+    classes, target = matmuls.layer_weights.shape[matmuls.class_axis], matmuls.target
+    fitting = _MOST_BYTES // (classes * matmuls.spec.matmul.logits_dtype.itemsize)
     rows = min(_ROWS_ON_CPU if target.is_on_cpu else _ROWS_ON_ACCELERATOR, fitting)
     return max(1, rows // target.items_per_device // ROW_ALIGNMENT) * ROW_ALIGNMENT
 
@@ -286,7 +293,7 @@ def run_blocks(
     """
     require_static(inputs.kernel)
     matmuls, scale = Matmuls(target, spec, inputs, wanted), None
-    if wanted and spec.layer.gradient_dtype == jnp.float16:
+    if wanted and spec.matmul.gradient_dtype == jnp.float16:
         scale = _float16_scale(rows, matmuls.class_weights)
         rows = HeadRows(*rows[:3], *jax.tree.map(lambda cotangent: cotangent * scale, rows[3:]))
     if matmuls.is_on_auto_mesh:
@@ -299,8 +306,8 @@ def run_blocks(
         gradients[name] = padded[..., : matmuls.classes].reshape(getattr(inputs, name).shape)
     if scale is not None:
         gradients = {name: gradient / scale for name, gradient in gradients.items()}
-    if spec.layer.scale != 1:
-        gradients = {n: x if n == "bias" else x * spec.layer.scale for n, x in gradients.items()}
+    if spec.matmul.scale != 1:
+        gradients = {n: x if n == "bias" else x * spec.matmul.scale for n, x in gradients.items()}
     if "hidden" in wanted:
         gradients["hidden"] = target.total(gradients["hidden"])
     return outputs, gradients

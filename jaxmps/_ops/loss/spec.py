@@ -191,7 +191,7 @@ class HeadInputs(NamedTuple):
         return LossInputs(cast(jax.Array, logits), labels, self.weights, self.class_weights)
 
 
-class Layer(NamedTuple):
+class HeadMatmul(NamedTuple):
     """How a head computes its logits, `scale * (hidden @ kernel) + bias`."""
 
     precision: Precision  # of the matmuls, fixed when the call is traced
@@ -200,13 +200,16 @@ class Layer(NamedTuple):
     # only if a wider bias promoted those.
     gradient_dtype: np.dtype
     scale: float = 1.0
+    # Whether the kernel is the transpose of an embedding table. The loop then holds it and its
+    # gradient that way round, since XLA would have to copy both to transpose them.
+    is_tied: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class HeadSpec:
     loss: LossSpec
     kept_axes: int  # how many leading axes of the positions the terms are not summed over
-    layer: Layer
+    matmul: HeadMatmul
     # For `accelerate`: the unweighted terms are returned beside their sum. As long as only the sum
     # is differentiated, the head still takes three matmuls.
     returns_terms: bool = False
