@@ -13,7 +13,7 @@ from jax import Array, lax
 from .._backends.choice import Request, requested_backend
 from .._jax.arrays import required, total
 from .._jax.derivatives import apply
-from .._jax.sharding import sharded_like, spec_of
+from .._jax.sharding import reshaped, sharded_like, spec_of
 from .._ops.loss.api import ClassLoss
 from .._ops.loss.arguments import as_int32
 from .._ops.loss.class_shards import keeps_any_split
@@ -76,6 +76,10 @@ def _with_any_index(formula: Formula) -> Formula | None:
         return None
     found = Formula((formula - taken_in).terms, formula.is_exponential)
     return found if found.quantities <= {Quantity.TERM, Quantity.TOP} else None
+
+
+def _sharded_alike(arrays: list[Array]) -> list[Array]:
+    return sharded_like(arrays, max(arrays, key=lambda array: any(spec_of(array))))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -269,7 +273,7 @@ class LossSite(Site):
         routes = [self.rows.route(output.rows) for output in self.outputs]
         pairs = [(self.labels.given, self.rows)]
         pairs += [(f, output.rows) for output in self.outputs for f in self._factors(output)]
-        has_routes = all(route and (route.keeps_axes or not is_sharded) for route in routes)
+        has_routes = all(route and (route.takes_shards or not is_sharded) for route in routes)
         return has_routes and all(given.can_reach(rows) for given, rows in pairs)
 
     def _why_not_computable(self) -> str | None:
@@ -340,8 +344,7 @@ class LossSite(Site):
         assert route
 
         def product_of(parts: list[Array]) -> Array:
-            like = max(parts, key=lambda part: any(spec_of(part)))
-            return functools.reduce(jnp.multiply, sharded_like(parts, like))
+            return functools.reduce(jnp.multiply, _sharded_alike(parts))
 
         def evaluated(formula: Formula) -> Array:
             # Each quantity appears once, so that coefficients cancel before they multiply it.
@@ -368,9 +371,12 @@ class LossSite(Site):
         kept, others = self.cases_of(output)
         found = evaluated(kept)
         if self.reading.mask and output.cases[0] != output.cases[1]:
-            found = jnp.where(self.reading.mask.onto(rows, arrays), found, evaluated(others))
+            parts = [self.reading.mask.onto(rows, arrays), found, evaluated(others)]
+            mask, if_kept, otherwise = _sharded_alike(parts)
+            found = jnp.where(mask, if_kept, otherwise)
         summed = range(found.ndim - len(output.summed), found.ndim)
-        return found.sum(summed, found.dtype).reshape(output.access.value.shape)
+        value = output.access.value
+        return reshaped(found.sum(summed, found.dtype), value.shape, spec_of(value.type))
 
     def run(self, arrays: Arrays) -> Sequence[Array]:
         assert self.source

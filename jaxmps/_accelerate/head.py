@@ -103,6 +103,10 @@ class HeadSite(LossSite):
             found.add(Property.UNKNOWN_OPTION)
         if self.source and (self.layer.width,) in self.source.operand.split_axes():
             found.add(Property.SPLIT_REDUCTION)
+        # The weights of the terms vary over the same axes of a shard_map as their total.
+        varying = self.total.value.type.manual_axis_type.varying if self.total else frozenset()
+        if not all(varying <= v.type.manual_axis_type.varying for v in self.by_products):
+            found.add(Property.LESS_VARYING)
         return found
 
     def keeps_splits(self, devices: int) -> bool:

@@ -272,7 +272,8 @@ class NormSite(Site):
         activation = self.activation[0] if isinstance(self.activation, tuple) else self.activation
         fused = [name for name in (SHIFTS[0], "residual") if name in self.arrays]
         fused += [str(activation)] if activation else []
-        return " + ".join([f"jaxmps.{self.function}", *fused])
+        condition = ", unless its epsilon is differentiated" if self.constants else ""
+        return " + ".join([f"jaxmps.{self.function}", *fused]) + condition
 
     def run(self, arrays: Arrays) -> Sequence[jax.Array]:
         form = self.form

@@ -84,7 +84,7 @@ class Route(NamedTuple):
     """The steps that take an array from one layout to another."""
 
     steps: Sequence[_Step]
-    keeps_axes: bool  # whether it splits and merges no axes, so that JAX can infer each sharding
+    takes_shards: bool  # whether each step can work out the sharding of its result
 
     def __call__(self, array: jax.Array) -> jax.Array:
         for step in self.steps:
@@ -110,13 +110,14 @@ class RowOrder(NamedTuple):
         legs = [(cut.axes_after, cut.undo, cut.axes) for cut in self.cuts[shared:][::-1]]
         legs += [(cut.axes, cut.apply, cut.axes_after) for cut in to.cuts[shared:]]
         steps: list[_Step] = []
-        axes, keeps_axes = self.axes, True
+        axes, takes_shards = self.axes, True
         for needed, step, after in [*legs, (to.axes, jnp.asarray, to.axes)]:
             if not (arrangement := Arrangement.of(flat_index(axes + last), needed + last)):
                 return None
-            keeps_axes &= arrangement.keeps_axes([*map(size_of, axes + last)])
+            shape = [*map(size_of, axes + last)]
+            takes_shards &= arrangement.is_reshape or arrangement.keeps_axes(shape)
             steps, axes = [*steps, arrangement, step], after
-        return Route(steps, keeps_axes)
+        return Route(steps, takes_shards)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,12 +130,12 @@ class Given:
 
     @classmethod
     def of(cls, chain: Chain, rows: RowOrder, last: Axes = ()) -> "Given | None":
-        operand = Operand.best_of(chain, rows.axes + last)
+        operand = Operand.best_of(chain, rows.axes + last, may_reshape=True)
         return cls(operand, rows, last) if operand else None
 
     def can_reach(self, to: RowOrder) -> bool:
         route = self.rows.route(to, self.last)
-        return bool(route and (route.keeps_axes or not any(spec_of(self.operand.value.type))))
+        return bool(route and (route.takes_shards or not any(spec_of(self.operand.value.type))))
 
     def onto(self, to: RowOrder, arrays: Arrays) -> jax.Array:
         route, shape = self.rows.route(to, self.last), (*self.rows.shape, *map(size_of, self.last))

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from .._checks import compute_dtype
-from .._jax.sharding import shards_along, spec_of
+from .._jax.sharding import names_in, shards_along, spec_after_reshape, spec_of
 from .graph import Arrays, JaxprNode, JaxprValue, in_order, reachable
 from .replay import Step, cast_like
 from .terms import ELEMENTWISE
@@ -139,19 +139,21 @@ class Operand:
     arrangement: Arrangement
 
     @classmethod
-    def of(cls, access: Access, axes: Axes) -> "Operand | None":
-        arrangement = Arrangement.of(access.digits, axes)
+    def of(cls, access: Access, axes: Axes, may_reshape: bool = False) -> "Operand | None":
+        """`may_reshape` lets a sharded value split or merge axes, as long as it stays sharded."""
+        value, arrangement = access.value, Arrangement.of(access.digits, axes)
         if arrangement is None:
             return None
-        # JAX cannot infer the sharding of most reshapes.
-        if any(spec_of(access.value.type)) and not arrangement.keeps_axes(access.value.shape):
-            return None
-        return cls(access.value, arrangement)
+        if (names := names_in(spec_of(value.type))) and not arrangement.keeps_axes(value.shape):
+            kept = names_in(spec_after_reshape(value.type, arrangement.shape))
+            if not may_reshape or not arrangement.is_reshape or kept != names:
+                return None
+        return cls(value, arrangement)
 
     @classmethod
-    def best_of(cls, chain: Chain, axes: Axes) -> "Operand | None":
+    def best_of(cls, chain: Chain, axes: Axes, may_reshape: bool = False) -> "Operand | None":
         """Picks the cheapest view to read: the smallest, the narrowest, then the least reshaped."""
-        usable = [found for access in reversed(chain) if (found := cls.of(access, axes))]
+        usable = [*filter(None, (cls.of(access, axes, may_reshape) for access in reversed(chain)))]
 
         def effort(operand: Operand) -> tuple[int, int, bool]:
             value, arrangement = operand.value, operand.arrangement

@@ -21,6 +21,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from .._jax.sharding import reshaped, spec_after_reshape
 from .graph import JaxprNode, JaxprValue
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -142,7 +143,13 @@ class Arrangement:
         """Whether an array of that shape needs none of its axes split or merged."""
         return sorted(n for n in shape if n != 1) == sorted(n for n in self.shape if n != 1)
 
+    @property
+    def is_reshape(self) -> bool:
+        return not self.transposes and size_of(self.source) == math.prod(self.shape)
+
     def __call__(self, array: jax.Array) -> jax.Array:
+        if self.is_reshape and not self.keeps_axes(array.shape):
+            return reshaped(array, self.shape, spec_after_reshape(array, self.shape))
         if self.transposes:
             array = array.reshape([digit.size for digit in self.source]).transpose(self._order)
         if array.size != math.prod(self.shape):

@@ -119,6 +119,14 @@ def replicated(tree: Tree) -> Tree:
     return jax.tree.map(lambda array: resharded(array, ()), tree)
 
 
+def spec_after_reshape(array: Typed, shape: Sequence[int]) -> Spec:
+    """A new axis stays split if it starts where a split axis did, and the shards divide it."""
+    old, spec = array.shape, spec_of(array)
+    names = {math.prod(old[:axis]): spec[axis] for axis in range(array.ndim) if old[axis] > 1}
+    kept = (names.get(math.prod(shape[:i]), ()) if n > 1 else () for i, n in enumerate(shape))
+    return _fitted(mesh_of(array), tuple(kept), shape)
+
+
 def reshaped(array: jax.Array, shape: Sequence[int], spec: Spec) -> jax.Array:
     """Takes the result's spec, which JAX infers only for the simplest reshapes."""
     if not any(spec_of(array)):

@@ -15,6 +15,10 @@ from jax import lax
 ACTIVATIONS = [jax.nn.relu, jax.nn.silu, jax.nn.gelu, jax.nn.leaky_relu, jnp.tanh, jax.nn.elu]
 
 
+def class_indices(position_axes, classes):
+    return jnp.expand_dims(jnp.arange(classes), range(position_axes))
+
+
 class Traits:
     """What a program has drawn that its comparison must allow for."""
 
@@ -66,8 +70,8 @@ class Program:
 
     def parameter(self, shape, varying_share=None):
         size = int(np.prod(shape))
-        start = self.random.randrange(self.supply.size - size)
-        value = self.supply[start : start + size].reshape(shape)
+        start = self.random.randrange(max(1, self.supply.size - size))
+        value = jnp.resize(self.supply[start : start + size], tuple(shape))
         for name in self.some_names(varying_share or self.varying_share):
             value = value * (1 - 0.3 * lax.axis_index(name).astype(value.dtype))
         return self.with_any_type(self.stored(value))
@@ -119,6 +123,13 @@ class Program:
             kept = [self.random.randrange(x.ndim)]
             deviations, variance = x - self.along(x, kept), jnp.exp(self.along(x, kept))
         epsilon = self.one_of(0.5, 0.1)
+        if self.rarely(0.1):
+            epsilon = self.one_of(lax.stop_gradient, jnp.positive)(jnp.exp(self.parameter(())))
+        if isinstance(mean, jax.Array) and self.rarely(0.15):
+            # Keras folds the statistics into gamma and beta.
+            gamma, beta = (self.along(x, [x.ndim - 1]) for _ in range(2))
+            factor = self.seen(gamma * lax.rsqrt(variance + epsilon))
+            return x * factor + self.seen(beta - mean * self.seen(factor))
         if self.rarely():
             return deviations / (jnp.sqrt(variance + 1) + epsilon)
         if self.rarely(0.5):
@@ -238,12 +249,51 @@ class Program:
         exact = lax.stop_gradient(self.parameter(shape).astype("float64"))
         return jnp.floor(99 * exact).astype(int) % (classes + 1 + self.rarely(0.15)) - 1
 
-    def terms(self, logits, labels):
-        classes = logits.shape[-1]
+    def one_hot(self, labels, classes):
+        """The labels for each class, perhaps smoothed."""
+        is_label = labels[..., None] == class_indices(labels.ndim, classes) + self.rarely()
+        one_hots = [
+            lambda: jax.nn.one_hot(labels, classes),
+            lambda: is_label.astype(float),
+            lambda: jnp.where(is_label, self.one_of(1.0, 0.75), self.one_of(0.0, 0.125)),
+            lambda: optax.smooth_labels(jax.nn.one_hot(labels, classes), self.one_of(0.0, 0.25)),
+            lambda: is_label * self.parameter(labels.shape)[..., None],
+        ]
+        return self.seen(self.one_of(*one_hots)())
 
-        def picked():
-            log_p = self.seen(jax.nn.log_softmax(logits))
-            return -jnp.take_along_axis(log_p, labels[..., None], -1)[..., 0]
+    def log_softmax(self, logits):
+        def by_hand():
+            shifted = self.seen(logits - lax.stop_gradient(logits.max(-1, keepdims=True)))
+            return shifted - jnp.log(self.seen(jnp.exp(shifted)).sum(-1, keepdims=True))
+
+        def difference():
+            return logits - self.seen(jax.nn.logsumexp(logits, -1, keepdims=True))
+
+        return self.seen(self.one_of(lambda: jax.nn.log_softmax(logits), difference, by_hand)())
+
+    def picked(self, values, labels):
+        def by_flat_index():
+            rows = values.reshape(labels.size, -1)
+            order = jnp.arange(labels.size)[:: -1 if self.rarely(0.1) else 1]
+            return rows[order, labels.ravel()].reshape(labels.shape)
+
+        def under_vmap():
+            return jnp.vectorize(lambda row, label: row[label], signature="(c),()->()")(
+                values, labels
+            )
+
+        def along_axis():
+            mode = self.one_of(None, None, "clip")
+            return jnp.take_along_axis(values, labels[..., None], -1, mode)[..., 0]
+
+        return self.seen(self.one_of(along_axis, along_axis, by_flat_index, under_vmap)())
+
+    def terms(self, logits, labels):
+        one_hot = functools.partial(self.one_hot, labels, logits.shape[-1])
+        log_p = functools.partial(self.log_softmax, logits)
+        by_index = functools.partial(
+            optax.softmax_cross_entropy_with_integer_labels, logits, labels
+        )
 
         def dense():
             return self.parameter(logits.shape) * (self.labels(logits.shape, 2) > 0)
@@ -254,28 +304,72 @@ class Program:
             return -jnp.where(t != 0, t * jax.nn.log_softmax(logits), 0).sum(-1)
 
         losses = [
-            *[lambda: optax.softmax_cross_entropy_with_integer_labels(logits, labels)] * 4,
-            picked,
-            lambda: optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, classes)),
-            lambda: -(self.seen(jax.nn.log_softmax(logits)) * dense()).sum(-1),
+            *[by_index] * 3,
+            lambda: by_index(where=labels > 0),
+            lambda: -self.picked(log_p(), labels),
+            lambda: jax.nn.logsumexp(logits, -1) - self.picked(self.seen(logits), labels),
+            lambda: optax.softmax_cross_entropy(logits, one_hot()),
+            lambda: -(one_hot() * log_p()).sum(-1),
+            lambda: -jnp.einsum("...c,...c->...", one_hot(), log_p()),
+            lambda: -(log_p() * dense()).sum(-1),
             masked,
         ]
         return self.seen(self.one_of(*losses)())
 
-    def loss(self, x):
+    def logits(self, x):
         classes = self.one_of(x.shape[-1], 5)
-        logits = self.seen(x @ self.parameter((x.shape[-1], classes)))
+        is_tied, shape = self.rarely(0.4), (x.shape[-1], classes)
+        logits = self.seen(
+            x @ (self.parameter(shape[::-1]).T if is_tied else self.parameter(shape))
+        )
+
+        def tempered(logits):
+            if not self.rarely(0.2):
+                return logits
+            return self.seen(logits / self.one_of(0.5, 3.0, jnp.exp(self.parameter(()))))
+
+        logits = tempered(logits)
         if self.rarely(0.5):
             logits = self.seen(logits + self.bias(logits))
         if self.rarely(0.3):
             logits = 2 * jnp.tanh(logits / self.one_of(2, 2, 3))
+        logits = tempered(logits)
+        if self.rarely(0.1):
+            logits = jnp.where(class_indices(x.ndim - 1, classes) != 2, logits, -30.0)
+        if self.rarely(0.1) and classes > 3:
+            logits = self.seen(logits)[..., :-1]
+        return logits
+
+    def statistic(self, logits, labels):
+        """Something else for each position. The last few are not among the kernel's numbers."""
+        statistics = [
+            *[lambda: (logits.argmax(-1) == labels).astype(float)] * 3,
+            lambda: jax.nn.softmax(logits).argmax(-1).astype(float),
+            *[lambda: jax.nn.logsumexp(logits, -1) ** 2] * 3,
+            lambda: jax.nn.logsumexp(logits, -1),
+            lambda: logits.mean(-1),
+            lambda: (-logits).argmax(-1).astype(float),
+            lambda: logits.max(-1),
+            lambda: jax.nn.logsumexp(2 * logits, -1),
+            lambda: self.terms(logits, self.labels(labels.shape, logits.shape[-1])),
+        ]
+        return self.seen(self.one_of(*statistics)())
+
+    def loss(self, x):
+        logits = self.logits(x)
+        if self.rarely(0.1):
+            self.extras.append(logits.argmax(-1).astype(float))
         if self.rarely(0.2):
             logits = logits[1:]
         logits = logits.astype("float64") if self.rarely(0.5) else logits
         logits = self.stored(logits) if not self.traits.has_infinities else logits
-        labels = self.labels(logits.shape[:-1], classes)
+        labels = self.labels(logits.shape[:-1], logits.shape[-1])
         terms, weights = self.terms(logits, labels), self.parameter(labels.shape, 0.7)
-        is_real = (labels >= 0) & (labels < classes)
+        if self.rarely(0.3):
+            self.extras.append(self.statistic(logits, labels))
+        if self.rarely(0.3):
+            terms = terms + 0.125 * self.statistic(logits, labels)
+        is_real = (labels >= 0) & (labels < logits.shape[-1])
         means = [
             terms.mean,
             lambda: terms.mean(0).sum(),
@@ -284,6 +378,7 @@ class Program:
             lambda: jnp.where(is_real, terms, self.one_of(0, 0, 1)).mean(),
             lambda: jnp.where(weights > 0, terms, 0).sum(),
             lambda: (terms * terms).mean(),
+            lambda: jax.nn.log_sigmoid(terms[0].sum() - terms[-1].mean()),
         ]
         value, names = self.one_of(*means)(), self.some_names(0.5)
         return self.over(names, self.one_of(lax.psum, lax.pmean), value)

@@ -113,6 +113,7 @@ WEIGHTED_SUMS = {
             * (one_hot(z, y[:, 1:]) * (y[:, 1:] > 0).astype(z.dtype)[..., None])
         )
     ),
+    "flat logits": lambda z, y: ce(z.reshape(-1, z.shape[-1]), y.ravel()).mean(),
     "a flat index": by_flat_index,
     "a flat index with numpy's range": lambda z, y: by_flat_index(z, y, np.arange),
     "three indices": by_three_indices,

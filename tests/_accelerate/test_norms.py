@@ -285,7 +285,9 @@ def test_an_epsilon_that_is_traced(exact_backend, rng, width):
     def function(x, epsilon):
         return jnp.sin(jax.nn.standardize(x + branch, epsilon=epsilon)).sum()
 
-    assert outcomes(function, x, np.float64(0.1)) == {"add_layer_norm": 1}
+    assert outcomes(function, x, np.float64(0.1)) == {
+        "add_layer_norm, unless its epsilon is differentiated": 1
+    }
     # The kernels have no gradient by epsilon, so the original runs if that is wanted.
     for argnums, calls in [(0, 2), ((0, 1), 0)]:
         ours, theirs = (

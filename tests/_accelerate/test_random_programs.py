@@ -93,7 +93,8 @@ def check_gradients(draw, backend):
     def both_ways(supply):
         return with_gradients(fast, [supply])(supply), fast(supply)
 
-    calls = int(any(map(is_replaced, draw.outcomes().keys() - {"a matmul"})))
+    certain = (o for o in draw.outcomes() if o != "a matmul" and "unless" not in o)
+    calls = int(any(map(is_replaced, certain)))
     # On a GPU, XLA adds the gradients of the program's own gathers in any order.
     checks = dict(calls=calls, repeats=backend != "cuda")
     (values, gradients), again = run(both_ways, draw.supply, backend=backend, **checks)
@@ -157,5 +158,7 @@ def test_a_good_share_of_sites_is_replaced_in_every_setting(exact_backend):
     norms = [f"{kind}_norm" for kind in ("batch", "group", "instance", "layer", "rms", "add_layer")]
     kinds = {re.split(r"[,:]| \+", outcome)[0] for outcome in every}
     assert kinds >= {*norms, "cross_entropy", "linear_cross_entropy", "not replaced"}
+    heads = "".join(outcome for outcome in every if outcome.startswith("linear_cross_entropy"))
+    assert "argmax" in heads and "fourth matmul" in heads
     assert kinds >= {"max_pool", "avg_pool", "upsample", "pad"}
     assert kinds >= {"depthwise_conv"} | ({"a matmul"} if exact_backend == "cpu" else set())

@@ -1,17 +1,18 @@
 """However a language model's loss is spelled, it gets the head, its own numbers and less memory."""
 
 from functools import partial
+from itertools import product
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from accelerated import assert_becomes, at_any_size, outcomes
+from accelerated import assert_becomes, assert_unchanged, at_any_size, outcomes
 from frameworks import assert_trees_close
 from harness import custom_calls_in, normal, on, run
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from meshes import make_mesh
+from meshes import KINDS, collectives_in, make_mesh
 
 import jaxmps
 from _accelerate import spellings
@@ -200,3 +201,49 @@ def test_a_tied_table_is_never_transposed(exact_backend, small, rng, classes):
     with on("cpu"):
         text = jax.jit(step_of(jaxmps.accelerate(function))).lower(*large).compile().as_text()
     assert "f32[32,8192]" not in text
+
+
+# JAX refuses many spellings on an Explicit mesh, and nearly all if the classes are split.
+SPLIT_BY_BATCH = [
+    "smoothing",
+    "one sum over all axes",
+    "optax's where",
+    "flat logits",
+    "a z-loss in the terms",
+    "a traced temperature",
+    "an accuracy of all positions",
+    "an accuracy beside flat logits",
+    "a focal loss",
+]
+SPLIT_BY_CLASS = ["on and off values", "a z-loss in the terms"]
+SPLITS = {"batch": (P("data"), P(), P("data")), "classes": (P(), P(None, "data"), P())}
+
+
+@pytest.mark.parametrize(
+    "split, name",
+    [*product(["batch"], SPLIT_BY_BATCH), *product(["classes"], SPLIT_BY_CLASS)],
+)
+@pytest.mark.parametrize("kind", KINDS)
+def test_on_a_mesh(on_cpus, rng, kind, split, name):
+    floats = (normal(rng, shape, "float64") for shape in [(8, 5, 3), (3, 256)])
+    args = *floats, rng.integers(256, size=(8, 5))
+    function, outcome = after_matmul(EVERY[name][0]), EVERY[name][1]
+    expected = jax.jit(step_of(function))(*args)
+    with jax.set_mesh(make_mesh(kind)):
+        args = jax.device_put(args, SPLITS[split])
+        assert outcomes(function, *args) == {outcome: 1}
+        step = step_of(jaxmps.accelerate(function))
+        assert_trees_close(run(step, *args, backend="cpu"), expected)
+        text = jax.jit(step).lower(*args).compile().as_text()
+    if split == "batch":
+        assert {collective.kind for collective in collectives_in(text)} == {"all-reduce"}
+
+
+def test_an_argmax_does_not_vary_by_device_just_because_the_loss_does(on_cpus, small):
+    def shard(hidden, weights, labels):
+        logits = hidden @ weights
+        loss = jax.lax.pcast(ce(logits, labels).sum(), "data", to="varying") / 3
+        return jax.lax.psum(loss, "data"), spellings.accuracy(logits, labels)
+
+    function = jax.shard_map(shard, mesh=make_mesh(), in_specs=P(), out_specs=P())
+    assert_unchanged(function, *small, backend="cpu")
