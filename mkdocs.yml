@@ -8,7 +8,7 @@ nav:
   - Home: index.md
   - Getting started: [install.md, tour.md, gradients.md, examples.md]
   - Apple's classes: [mps.md, porting-from-mps.md]
-  - Models: [accelerate.md, frameworks.md, sharding.md]
+  - Models: [accelerate.md, recipes.md, frameworks.md, sharding.md]
   - Operations:
       [norms.md, row-norms.md, losses.md, cross-entropy.md, depthwise.md, resizing.md,
        arithmetic.md,

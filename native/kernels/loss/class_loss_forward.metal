@@ -225,12 +225,8 @@ INLINE void accumulate_rows_end_to_end(thread RunningPacks& r, thread Labels& la
   const Span span = rows.span;
   Pack y, maximum;
   load(y, in.y, o.one_hot != 0 ? without_prefetch(span) : span);
-  for (uint row = 0; o.finds_tops != 0 && row < rows.count; ++row) {
-    Top top = no_top();
-    for (uint c = 0; c < rows.length; ++c)
-      top = after_class(top, y.element[row * rows.length + c], c);
-    set_top(labels, rows.first + row, top);
-  }
+  for (uint row = 0; o.finds_tops != 0 && row < rows.count; ++row)
+    set_top(labels, rows.first + row, top_among(y.element + row * rows.length, rows.length, 0));
   if (o.capped != 0) apply_cap(y, span, p.cap);
   if (o.cosine == 0) {
     max_rows(r.maximum, y, rows, -p.largest_real);
