@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from .graph import JaxprNode, body_in, source_of
 
-_LIBRARIES = {"jax", "jaxlib", "jaxtyping", "flax", "equinox", "haiku", "keras", "optax", "jaxmps"}
+_LAYER_LIBRARIES = {"flax", "equinox", "haiku", "keras", "penzai"}
+_LIBRARIES = {"jax", "jaxlib", "jaxtyping", "optax", "jaxmps", *_LAYER_LIBRARIES}
 _HEADINGS = ("source line", "found", "times", "outcome")
 
 
