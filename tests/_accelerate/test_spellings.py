@@ -195,7 +195,8 @@ def test_a_tied_table_is_never_transposed(exact_backend, small, rng, classes):
 
     hidden, _, labels = small
     args = hidden, normal(rng, (classes, 3), "float64"), labels
-    assert_becomes(HEAD, function, *args, backend=exact_backend)
+    # On a GPU, XLA adds up the lookup's gradient in no fixed order.
+    assert_becomes(HEAD, function, *args, backend=exact_backend, repeats=exact_backend != "cuda")
     large = [*types()]
     large[1] = jax.ShapeDtypeStruct((8192, 32), "float32")
     with on("cpu"):

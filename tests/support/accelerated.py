@@ -57,23 +57,23 @@ def with_gradients(function, args):
     return both
 
 
-def assert_unchanged(function, *args, backend, calls=2):
+def assert_unchanged(function, *args, backend, calls=2, repeats=True):
     """With gradients and without. `calls` is the least number of custom calls."""
     expected, fast = jax.jit(with_gradients(function, args))(*args), jaxmps.accelerate(function)
 
     def both_ways(*args):
         return with_gradients(fast, args)(*args), fast(*args)
 
-    actual = run(both_ways, *args, backend=backend, calls=calls)
+    actual = run(both_ways, *args, backend=backend, calls=calls, repeats=repeats)
     assert_trees_close(actual, (expected, expected[0]))
 
 
-def assert_becomes(expected, function, *args, backend, calls=1):
+def assert_becomes(expected, function, *args, backend, calls=1, repeats=True):
     """`expected` is one outcome, or how often each occurs."""
     expected = {expected: 1} if isinstance(expected, str) else expected
     assert outcomes(function, *args) == expected, jaxmps.explain(function, *args)
     is_replaced = any(not outcome.startswith("not replaced") for outcome in expected)
-    assert_unchanged(function, *args, backend=backend, calls=calls * is_replaced)
+    assert_unchanged(function, *args, backend=backend, calls=calls * is_replaced, repeats=repeats)
 
 
 def assert_rounds_like(function, oracle, *args, backend, roundings):
