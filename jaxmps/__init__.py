@@ -14,6 +14,7 @@ from ._accelerate.api import accelerate as accelerate
 from ._accelerate.api import assume_device as assume_device
 from ._accelerate.api import explain as explain
 from ._backends.choice import backends as backends
+from ._ops.activate import activate as activate
 from ._ops.arithmetic import add as add
 from ._ops.arithmetic import divide as divide
 from ._ops.arithmetic import multiply as multiply

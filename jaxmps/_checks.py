@@ -218,6 +218,11 @@ class Checker:
             ) from None
         return names
 
+    def same_shape(self, name: str, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        if array.shape != shape:
+            raise self.value_error(f"{name} must have x's shape, {shape}; got shape {array.shape}")
+        return array
+
     def broadcasts(self, name: str, array: jax.Array, shape: Sequence[int], to: str) -> jax.Array:
         """The array with the rank of `shape`, to which it must broadcast."""
         pairs = zip(reversed(array.shape), reversed(shape), strict=False)

@@ -28,7 +28,7 @@ from ._ops.norm.channel_api import (
 )
 from ._ops.norm.moments import Moments
 from ._ops.norm.named_axes import Shards
-from ._ops.norm.spec import NormKeywords, RowKeywords, parse, parse_rows, shaped_as_x
+from ._ops.norm.spec import NormKeywords, RowKeywords, parse, parse_rows
 from ._policy import layer_backend
 
 _Affine = tuple[jax.Array | None, jax.Array | None]  # scale and bias
@@ -60,7 +60,7 @@ def elements(
 ) -> Elements:
     x = check.array("x", x)
     if residual is not None:
-        residual = shaped_as_x(check, "residual", check.array("residual", residual), x.shape)
+        residual = check.same_shape("residual", check.array("residual", residual), x.shape)
     if mask is not None:
         mask = check.broadcasts("mask", check.array("mask", mask), x.shape, "x's shape")
         mask = mask.astype(bool)

@@ -44,12 +44,13 @@ class Rules(NamedTuple):
     pixels: int = 0  # of an image in an instance or group norm
     logits: int = 0
     head_logits: int = 0
+    activation_elements: int = 0
     resizing_elements: int = 0  # of the larger side of a pool, an upsampling or a padding
     keeps_image_layers: bool = False  # whether those and depthwise convolutions stay as they are
     keeps_global_maxima: bool = False  # whether XLA is faster at the max pool of a whole image
     prefers_matmuls: bool = False  # whether XLA runs a 1x1 convolution faster as a matmul
     fuses_neighbours: bool = False  # whether XLA fuses elementwise steps into its own norms
-    forward_gains: tuple[str, ...] = ()  # the kinds of norm that gain without a backward pass
+    forward_gains: tuple[str, ...] = ()  # the kinds of site that gain without a backward pass
 
 
 _ARITHMETIC = frozenset({"add", "subtract", "multiply", "divide"})
@@ -76,6 +77,7 @@ CPU_RULES = Rules(
     row_width=16,
     logits=2**22,
     head_logits=2**22,
+    activation_elements=2**17,
     resizing_elements=2**14,
     prefers_matmuls=True,
     forward_gains=("instance", "group"),
@@ -95,6 +97,7 @@ CUDA_RULES = Rules(
     pixels=64,
     logits=2**18,
     head_logits=2**22,
+    activation_elements=2**22,
     resizing_elements=2**16,
     keeps_global_maxima=True,
     fuses_neighbours=True,
@@ -105,7 +108,9 @@ METAL_RULES = CPU_RULES._replace(left_to_xla=frozenset(), row_pixels=0, unaligne
 # The rows for jax-mps come from counting MLX's launches. MLX fuses arithmetic but no reduction, so
 # the other kernels save launches at any size. The head is a loop, which only large logits repay.
 # Image layers are left to the plugin, since no count yet shows that our kernels save launches.
-PLUGIN_RULES = Rules(left_to_xla=_ARITHMETIC, head_logits=2**26, keeps_image_layers=True)
+PLUGIN_RULES = Rules(
+    left_to_xla=_ARITHMETIC | {"activate"}, head_logits=2**26, keeps_image_layers=True
+)
 # As plain JAX, a channel norm reads its array at least three times less often than flax's does, at
 # the price of about ten more small launches.
 PLUGIN_PLAIN_RULES = PLUGIN_RULES._replace(
@@ -128,6 +133,8 @@ _LARGEST_JOINED_ITEM = 2**14
 _HEAD_CLASSES, _HEAD_CLASSES_PER_WIDTH = 2**12, 4
 # A fourth matmul needs logits of this many times the size of the weights' gradient.
 _RECOMPUTED_LOGITS = 2
+# A tensor-parallel model shards an activation's last axis, which the kernel would have to gather.
+_LEFT_TO_XLA_ON_AUTO_MESHES = {"activate"}
 _TOO_SMALL = "it is too small to gain"
 
 
@@ -192,12 +199,20 @@ def _kernel_pays(backend: Backend, name: str, arrays: ArrayTypes, batch_rank: in
 
 
 def automatic_backend(
-    name: str, platform: str | None, arrays: ArrayTypes, batch_rank: int, is_exported: bool
+    name: str,
+    platform: str | None,
+    arrays: ArrayTypes,
+    batch_rank: int,
+    is_exported: bool,
+    auto_devices: int,
 ) -> Backend | None:
     """The backend for a call that names none, or None for plain JAX.
 
     `arrays` are the call's operands and results, whose first `batch_rank` axes count its items.
+    `auto_devices` is the size of the Auto mesh that it is on, or else 1.
     """
+    if auto_devices > 1 and name in _LEFT_TO_XLA_ON_AUTO_MESHES:
+        return None
     for backend in choice.candidates(platform, arrays):
         # JAX refuses to export the plugin's calls.
         is_allowed = not (is_exported and backend is MPS)
@@ -242,6 +257,13 @@ def why_norm_is_slower(rules: Rules, kind: str, shape: Sequence[int], features: 
     if kind in ("instance", "group") and elements < shape[0] * features * rules.pixels:
         return "XLA is as fast on images this small"
     return None
+
+
+def why_activation_is_slower(rules: Rules, elements: int) -> str | None:
+    """For `accelerate`."""
+    if "activate" in rules.left_to_xla:
+        return "this device's own operations are not known to be slower"
+    return _TOO_SMALL if elements < rules.activation_elements else None
 
 
 def why_depthwise_is_slower(rules: Rules) -> str | None:

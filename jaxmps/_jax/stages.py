@@ -198,6 +198,12 @@ def automatic_devices(ctx: mlir.LoweringRuleContext) -> int:
     return context.num_devices
 
 
+def auto_mesh_size(ctx: mlir.LoweringRuleContext) -> int:
+    """Like `automatic_devices`, but without the explicit axes, whose splits the types show."""
+    mesh = mesh_of(operand_types(ctx))
+    return automatic_devices(ctx) // shard_count(mesh, mesh.explicit_axes)
+
+
 def lower_stage(
     ctx: mlir.LoweringRuleContext,
     *operands: mlir.ir.Value,
@@ -248,7 +254,10 @@ def lower_stage(
 
     backend = named
     if request is None:
-        backend = automatic_backend(operation.name, platform, arrays, batch_rank, is_exported)
+        devices = auto_mesh_size(ctx)
+        backend = automatic_backend(
+            operation.name, platform, arrays, batch_rank, is_exported, devices
+        )
     if backend is None:
         return lower_plainly()
     if not is_exported:

@@ -1,4 +1,4 @@
-"""The activations that the norms fuse. See native/kernels/lib/activation.h."""
+"""The activations of `activate` and the norms. See native/kernels/lib/activation.h."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from .._checks import Checker
 from .._jax.pointwise import times, with_derivatives
 
 Activation = str | tuple[str, float] | Callable[..., jax.Array] | None
-"""A norm's `activation=`: None, a name, `("leaky_relu", slope)`, or a `jax.nn` function."""
+"""An `activation` argument: None, a name, `("leaky_relu", slope)`, or a `jax.nn` function."""
 
 PIECEWISE_LINEAR = ("relu", "relu6", "leaky_relu")
 _NAMES = (*PIECEWISE_LINEAR, "silu", "gelu", "gelu_exact", "hard_swish")
@@ -112,7 +112,7 @@ def _rectified_jvp(
     return _rectified(name, *primals), jnp.where(has_unit_slope(name, *primals), tangents[0], 0)
 
 
-def activate(name: str, negative_slope: float, z: jax.Array) -> jax.Array:
+def activated(name: str, negative_slope: float, z: jax.Array) -> jax.Array:
     if name == "identity":
         return z
     if name in ("relu", "relu6"):

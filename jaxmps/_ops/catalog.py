@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .activate import activate
 from .arithmetic import add, divide, multiply, subtract
 from .depthwise import depthwise_conv
 from .loss.api import cross_entropy, loss
@@ -72,6 +73,7 @@ CATALOG = [
     Entry(rms_norm, dict(x="bld", gamma="d")),
     Entry(add_layer_norm, dict(_TOKENS, branch="bld")),
     Entry(add_rms_norm, dict(x="bld", branch="bld", gamma="d")),
+    Entry(activate, dict(x="bld", bias="d", multiplier="bld"), dict(activation="gelu")),
     Entry(depthwise_conv, dict(x="blwc", weights="331c", bias="c")),
     Entry(max_pool, dict(x="blwc"), dict(window_shape=3, strides=2, padding="SAME")),
     Entry(avg_pool, dict(x="blwc"), dict(window_shape=3, padding="SAME")),

@@ -20,7 +20,7 @@ from .._ops.depthwise import depthwise_conv
 from .._ops.loss.api import cross_entropy, loss
 from .._ops.loss.spec import SOFTMAX
 from .._ops.norm.channel_api import batch_norm, instance_norm, shifted_group_norm
-from .._ops.norm.row_norms import rms_norm
+from .._ops.norm.row_norms import add_rms_norm, rms_norm
 
 UsualFormula = Callable[..., jax.Array]
 
@@ -163,6 +163,9 @@ def all_cases(batch: int) -> list[Case]:
     variants = {
         "channels first, gelu": Entry(
             instance_norm, planes, dict(channel_axis=1, activation="gelu")
+        ),
+        "gated branch": Entry(
+            add_rms_norm, dict(x="bld", branch="bld", branch_bias="d", branch_scale="b1d")
         ),
         "7x7, stride 2": Entry(
             depthwise_conv, dict(x="blwc", weights="771c", bias="c"), dict(strides=2)

@@ -23,6 +23,7 @@ VALID = {
     "add": dict(primary=X, secondary=X),
     "layer_norm": dict(x=X),
     "add_rms_norm": dict(x=X, branch=X),
+    "activate": dict(x=X, activation="silu"),
     "cross_entropy": dict(logits=X, labels=INDICES),
     "linear_cross_entropy": dict(hidden=X, kernel=np.ones((4, 5)), labels=INDICES),
 }
@@ -48,6 +49,21 @@ OF_EVERY_NORM = [
     (dict(dtype="float64"), TypeError, "dtype is float64, which needs jax_enable_x64"),
 ]
 OTHERS = [
+    ("activate", dict(activation="tanh"), ValueError, "activation must be None, 'relu'.*'tanh'"),
+    ("activate", dict(bias=np.ones(3)), ValueError, r"bias must .* \(4,\).*got shape \(3,\)"),
+    ("activate", dict(bias=np.ones((3, 4))), ValueError, r"bias must .*got shape \(3, 4\)"),
+    ("activate", dict(multiplier=X[0]), ValueError, r"multiplier must have x's shape.*\(3, 4\)"),
+    ("activate", dict(multiplier="half"), ValueError, "multiplier.*'second_half'.*got 'half'"),
+    (
+        "activate",
+        dict(x=X[..., 0], multiplier="first_half"),
+        ValueError,
+        "x's last axis must .*even",
+    ),
+    ("add_rms_norm", dict(branch_mask=X), TypeError, "branch_mask must be boolean.*got float32"),
+    ("add_rms_norm", dict(branch_mask=INDICES > 0), ValueError, "branch_mask must broadcast"),
+    ("add_rms_norm", dict(branch_bias=np.ones(3)), ValueError, "branch_bias goes along axis"),
+    ("add_rms_norm", dict(branch_scale=np.ones((2, 4))), ValueError, "branch_scale must broadcast"),
     ("batch_norm", dict(mask=X), TypeError, "mask must be boolean.*got float32"),
     ("batch_norm", dict(mask=INDICES > 0), ValueError, r"mask must broadcast.*got shape \(2, 3\)"),
     ("batch_norm", dict(axis_name="data"), ValueError, "axis_name must be bound.*got 'data'"),

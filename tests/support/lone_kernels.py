@@ -61,6 +61,15 @@ def _head(hidden, kernel, backend):
     return jaxmps.linear_cross_entropy(hidden, kernel, hidden.argmax(1))
 
 
+def _gated_norm(x, branch, bias, gate, backend):
+    parts = dict(branch_bias=bias, branch_scale=gate, branch_mask=branch > 0)
+    return jaxmps.add_layer_norm(x, branch, bias, bias, **parts)
+
+
+def _gated_unit(x, bias, multiplier="second_half", *, backend):
+    return jaxmps.activate(x, "gelu_exact", bias=bias, multiplier=multiplier)
+
+
 def cases():
     yield from all_cases(batch=1)
     families = [((_block, _instance, _group), IMAGES), ((_classify, _cosine), LOGITS)]
@@ -70,6 +79,9 @@ def cases():
     for shape in ROWS:
         yield Case("", jaxmps.layer_norm, [shape, shape[1:], shape[1:]], "bfloat16")
         yield Case("", jaxmps.multiply, [shape, shape[1:]])
+        yield Case("", _gated_norm, [shape, shape, shape[1:], shape[1:]], "bfloat16")
+        yield Case("", _gated_unit, [shape, shape[1:], shape], "bfloat16")
+        yield Case("", _gated_unit, [(shape[0], 2 * shape[1]), (2 * shape[1],)], "bfloat16")
     for shape, window, strides in WINDOWS:
         shapes = [shape, (window, window, 1, shape[-1]), shape[-1:]]
         yield Case("", partial(jaxmps.depthwise_conv, strides=strides), shapes, "bfloat16")

@@ -32,6 +32,22 @@ def activation_and_slope(z, activation):
     return z * (1 + t) / 2, (1 + t) / 2 + z * (1 - t * t) * c * (1 + 3 * 0.044715 * z * z) / 2
 
 
+def activate(x, activation, bias=0.0, multiplier=1.0):
+    """The value, and a function from a cotangent to the gradients."""
+    z, is_halved = x + bias, isinstance(multiplier, str)
+    order = -1 if is_halved and multiplier == "first_half" else 1
+    if is_halved:
+        z, multiplier = np.split(z, 2, -1)[::order]
+    y, slope = activation_and_slope(z, activation)
+
+    def gradients(dy):
+        dz, dmultiplier = dy * multiplier * slope, dy * y
+        dx = np.concatenate([dz, dmultiplier][::order], -1) if is_halved else dz
+        return dict(x=dx, bias=sum_to(dx, np.shape(bias)), multiplier=dmultiplier)
+
+    return y * multiplier, gradients
+
+
 class Norm:
     """Batch norm; with `groups`, per-image norm; with `mean` and `variance`, inference."""
 
@@ -132,6 +148,36 @@ class RowNorm:
             gamma=sum_to(dz * self.standard, np.shape(self.gamma)),
             beta=sum_to(dz, np.shape(self.beta)),
         )
+
+
+def add_branch(x, branch, branch_bias=0.0, branch_scale=1.0, branch_mask=True):
+    """The total, and a function from its cotangent to the gradients."""
+    kept = np.where(branch_mask, branch + branch_bias, 0)
+
+    def gradients(dtotal):
+        dbranch = np.where(branch_mask, dtotal * branch_scale, 0)
+        return dict(
+            x=dtotal,
+            branch=dbranch,
+            branch_bias=sum_to(dbranch, np.shape(branch_bias)),
+            branch_scale=sum_to(dtotal * kept, np.shape(branch_scale)),
+        )
+
+    return x + branch_scale * kept, gradients
+
+
+def add_norm(x, branch, **arguments):
+    """y and the total, and a function from their cotangents to the gradients."""
+    parts = {name: arguments.pop(name) for name in [*arguments] if name.startswith("branch_")}
+    total, through_sum = add_branch(x, branch, **parts)
+    total = total.astype(arguments.pop("total_dtype", "float64")).astype("float64")
+    norm = RowNorm(total, **arguments)
+
+    def gradients(dy, dtotal):
+        found = norm.gradients(dy, dtotal)
+        return found | through_sum(found["x"])
+
+    return norm.y, total, gradients
 
 
 def _elementwise(kind, y, t, smoothing, epsilon, delta):

@@ -88,7 +88,10 @@ def regimes(launch):
         "holds_window",
         "fetches_whole_patch",
     )
-    found |= {name for name in flags if options.get(name)}
+    found |= {name for name in (*flags, "has_bias", "has_multiplier_bias") if options.get(name)}
+    found |= {
+        f"branch_{name}" for name, value in options.get("branch", {}).items() if value is True
+    }
     found |= {
         value["broadcast_kind"]
         for value in options.values()

@@ -85,8 +85,8 @@ def _row_norm_oracle(centred):
         if branch is None:
             norm = oracle.RowNorm(x, **arrays, centred=centred)
             return norm.y, norm.gradients
-        norm = oracle.RowNorm(x + branch, **arrays, centred=centred)
-        return np.stack([norm.y, x + branch], -1), lambda g: norm.gradients(g[..., 0], g[..., 1])
+        y, total, gradients = oracle.add_norm(x, branch, **arrays, centred=centred)
+        return np.stack([y, total], -1), lambda g: gradients(g[..., 0], g[..., 1])
 
     return expected
 
@@ -102,6 +102,7 @@ ORACLES = {
     **dict.fromkeys(["instance_norm", "group_norm"], _channel_norm_oracle(per_image=True)),
     **dict.fromkeys(["layer_norm", "add_layer_norm"], _row_norm_oracle(centred=True)),
     **dict.fromkeys(["rms_norm", "add_rms_norm"], _row_norm_oracle(centred=False)),
+    "activate": oracle.activate,
     "depthwise_conv": oracle.depthwise_conv,
     **{name: getattr(oracle, name) for name in ("max_pool", "avg_pool", "upsample", "pad")},
     "cross_entropy": _without_second(oracle.cross_entropy),
@@ -135,8 +136,8 @@ def _add_layer_norm(floats, fixed, **options):
     """Both results count."""
 
     def expected(x, branch, **arrays):
-        norm = oracle.RowNorm(x + branch, **arrays, centred=True, **options)
-        return norm.y - (x + branch) / 2, lambda g: norm.gradients(g, -g / 2)
+        y, total, gradients = oracle.add_norm(x, branch, **arrays, centred=True, **options)
+        return y - total / 2, lambda g: gradients(g, -g / 2)
 
     def function(**arguments):
         y, total = jaxmps.add_layer_norm(**options | arguments)
@@ -220,6 +221,17 @@ def _with_more_options(batch, length, channels):
             dict(affine, branch=images, gamma=(batch, 1, channels)),
             dict(mask=np.arange(channels) % 4 > 0),
             activation="gelu_exact",
+        ),
+        "gated_branch": _add_layer_norm(
+            dict(affine, branch=images, branch_bias=(channels,), branch_scale=(batch, 1, channels)),
+            dict(branch_mask=np.random.default_rng(3).random(images) < 0.7),
+        ),
+        "halves": Subject(
+            *(
+                functools.partial(f, activation="silu", multiplier="first_half")
+                for f in (jaxmps.activate, oracle.activate)
+            ),
+            dict(x=images, bias=(channels,)),
         ),
         "head": _entropy(
             "linear_cross_entropy",

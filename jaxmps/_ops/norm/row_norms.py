@@ -22,8 +22,16 @@ from ..activation import Activation
 from ..axes import Folding
 from . import row_reference as reference
 from .moments import Across
-from .row_launches import PARAMETERS, RowNormCall
-from .spec import RowInputs, RowKeywords, RowNormSpec, RowOutputs, RowStatistics, parse_rows
+from .row_launches import RowNormCall
+from .spec import (
+    ROW_PARAMETERS,
+    RowInputs,
+    RowKeywords,
+    RowNormSpec,
+    RowOutputs,
+    RowStatistics,
+    parse_rows,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +50,7 @@ class RowLayout:
     @classmethod
     def of(cls, inputs: RowInputs) -> "RowLayout":
         shape = inputs.x.shape
-        parameters = [p for p in (inputs.gamma, inputs.beta) if p is not None]
+        parameters = [p for name in ROW_PARAMETERS if (p := getattr(inputs, name)) is not None]
         varies = [any(p.shape[axis] != 1 for p in parameters) for axis in range(len(shape) - 1)]
         start = len(varies)
         while start and (varies[start - 1] or shape[start - 1] == 1):
@@ -101,7 +109,7 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
     spec: RowNormSpec
 
     def is_linear_in(self, names: Set[str]) -> bool:
-        return self.spec.activation == "identity" and names <= {*PARAMETERS}
+        return self.spec.activation == "identity" and names <= {"gamma", "beta"}
 
     def fold_vmap_axis(self, item: RowInputs, unmapped: Set[str]) -> Self | None:
         has_many_epsilons = item.epsilon is not None and "epsilon" not in unmapped
@@ -110,19 +118,23 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
     def linearized(
         self, inputs: RowInputs, outputs: RowOutputs, tangents: RowInputs
     ) -> tuple[RowInputs, RowInputs]:
-        """Takes the total as the input, so that the backward pass keeps neither x nor branch."""
-        if inputs.branch is None or outputs.total is None:
+        """Takes the total in place of x. Only the scale's gradient needs the branch's values."""
+        if outputs.total is None or inputs.branch is None:
             return inputs, tangents
         x = outputs.total
+        added: list[jax.Array | None] = [tangents.x]
+        if inputs.branch_scale is None and inputs.branch_mask is None:
+            # x and the branch have the same gradient, so one array serves both.
+            added.append(tangents.branch)
+            inputs, tangents = inputs._replace(branch=None), tangents._replace(branch=None)
+        elif tangents.branch_scale is None and tangents.branch is not None:
+            inputs = inputs._replace(branch=tangents.branch)
         terms = [
             jnp.broadcast_arrays(sharded_like(t.astype(x.dtype), x), x)[0]
-            for t in tangents[:2]
+            for t in added
             if t is not None
         ]
-        return (
-            inputs._replace(x=x, branch=None),
-            tangents._replace(x=total(terms) if terms else None, branch=None),  # type: ignore[arg-type]
-        )
+        return inputs._replace(x=x), tangents._replace(x=total(terms) if terms else None)  # type: ignore[arg-type]
 
     def partition(self, inputs: RowInputs) -> Partition:
         split = Split(*spec_of(inputs.x))
@@ -132,15 +144,20 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
         statistics = reference.measure(self.spec, inputs)
         return reference.normalize(self.spec, inputs, statistics), statistics
 
-    def resume(self, inputs: RowInputs, saved: RowStatistics) -> RowOutputs:
+    def _normalize(self, inputs: RowInputs, saved: RowStatistics) -> RowOutputs:
         return reference.normalize(self.spec, inputs, saved, uses=1)
+
+    def resume(self, inputs: RowInputs, saved: RowStatistics) -> RowOutputs:
+        y, total = self._normalize(reference.from_total(inputs), saved)
+        return RowOutputs(y, None if total is None else total.astype(inputs.x.dtype))
 
     def with_plugin_calls(self) -> "RowNorm":
         return _PluginRowNorm(self.spec)
 
     def _run_piece(self, target: Target, arrays: _Arrays, plan: _Plan) -> _Arrays:
         layout = RowLayout.of(RowInputs._make(map(arrays.get, RowInputs._fields)))
-        folds = dict.fromkeys(PARAMETERS, layout.parameter) | dict(mask=layout.mask)
+        folds = dict.fromkeys(ROW_PARAMETERS, layout.parameter)
+        folds |= dict(mask=layout.mask, branch_mask=layout.mask)
         folds |= dict(epsilon=lambda array: array.reshape(1, 1))
         folds |= dict.fromkeys(RowStatistics._fields, layout.per_row)
         folded = {name: folds.get(name, layout.elements)(x) for name, x in arrays.items()}
@@ -151,7 +168,7 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
             return call.run(plan(call))
 
         def unfold(name: str, x: jax.Array) -> jax.Array:
-            if name in PARAMETERS:
+            if name in ROW_PARAMETERS:
                 return layout.parameter_gradient(x, arrays[name].shape)
             return x.reshape(layout.shape[:-1] if name in RowStatistics._fields else layout.shape)
 
@@ -164,7 +181,7 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
         pieces = Pieces.of(target, positions, tuple(map(target.piece_count, positions)), arrays)
         stacked = pieces.map(lambda target, piece: self._run_piece(target, piece, plan), arrays)
         return {
-            name: pieces.join(x, arrays[name].shape if name in PARAMETERS else None)
+            name: pieces.join(x, arrays[name].shape if name in ROW_PARAMETERS else None)
             for name, x in stacked.items()
         }
 
@@ -186,10 +203,14 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
     ) -> Gradients:
         dy, dtotal = cotangents
         if dy is None:
-            zeros = {name: jnp.zeros_like(getattr(inputs, name)) for name in wanted}
-            return present(zeros | dict(x=dtotal))
+
+            def total_from(varied: _Arrays) -> jax.Array:
+                return reference.from_total(inputs._replace(**varied)).x.astype(inputs.x.dtype)
+
+            _, pullback = jax.vjp(total_from, {name: getattr(inputs, name) for name in wanted})
+            return pullback(dtotal)[0]
         given = dict(inputs._asdict(), **saved._asdict(), dy=dy, epsilon=None)
-        given["dtotal"] = dtotal if "x" in wanted else None
+        given["dtotal"] = None if wanted <= {"gamma", "beta"} else dtotal
         return self._run(target, present(given), lambda call: call.backward(wanted))
 
 
@@ -201,11 +222,11 @@ class _PluginRowNorm(RowNorm):
     def reference(self, inputs: RowInputs) -> tuple[RowOutputs, RowStatistics]:
         outputs, statistics = super().reference(inputs)
         is_plain = inputs.mask is None and inputs.epsilon is None
-        return self.resume(inputs, statistics) if is_plain else outputs, statistics
+        return self._normalize(inputs, statistics) if is_plain else outputs, statistics
 
-    def resume(self, inputs: RowInputs, saved: RowStatistics) -> RowOutputs:
+    def _normalize(self, inputs: RowInputs, saved: RowStatistics) -> RowOutputs:
         if inputs.mask is not None or inputs.epsilon is not None:
-            return super().resume(inputs, saved)
+            return super()._normalize(inputs, saved)
         options = inputs.gamma, inputs.beta, self.spec.centred, self.spec.epsilon
         return reference.finish(self.spec, inputs, lambda x: reference.fused_norm(x, *options))
 
@@ -220,11 +241,11 @@ def normalize_along(
     """Moves `axes` to the end, and normalises. Rows that span named axes run as plain JAX."""
     rows = Folding.of(inputs.x, axes, inputs.x.ndim - len(axes))
     inputs = jax.tree.map(rows.fold, inputs)
-    gamma, beta = jax.tree.map(
+    parameters = jax.tree.map(
         lambda array: jnp.broadcast_to(array, (*array.shape[:-1], rows.size)),
-        (inputs.gamma, inputs.beta),
+        {name: getattr(inputs, name) for name in ROW_PARAMETERS},
     )
-    inputs = inputs._replace(gamma=gamma, beta=beta)
+    inputs = inputs._replace(**parameters)
     if across:
         inputs = sharded_like(inputs, inputs.x)
         statistics = reference.measure(spec, inputs, across)
@@ -343,19 +364,32 @@ def add_layer_norm(
     gamma_offset: float = 0.0,
     activation: Activation = None,
     mask: ArrayLike | None = None,
+    branch_bias: ArrayLike | None = None,
+    branch_scale: ArrayLike | None = None,
+    branch_mask: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     backend: str | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """`total = x + branch`, then `layer_norm(total)`, in one pass over memory.
 
     `branch` has x's shape. The total is rounded to its dtype before it is normalised, so the
-    results equal those of the two separate steps.
+    results equal those of the two separate steps. With all three optional parts of the branch,
+
+    `total = x + where(branch_mask, branch_scale * (branch + branch_bias), 0)`
+
+    Args:
+        branch_bias: Broadcasts to x as gamma does. It is the bias of the dense layer before.
+        branch_scale: Likewise: LayerScale, a gate of shape (B, 1, D), or dropout's `1 / keep`.
+        branch_mask: Booleans that broadcast to x, as for dropout or drop-path. Where it is False,
+            the branch adds nothing to any result or gradient, even if it holds NaN.
 
     Returns:
         `y` and `total`. The total has the promoted type of x and branch, and by default so has y.
     """
     options = RowKeywords(epsilon, gamma_offset, activation, mask, dtype, backend)
-    y, total = _normalize("add_layer_norm", x, axis, options, branch=branch, gamma=gamma, beta=beta)
+    parts = dict(branch_bias=branch_bias, branch_scale=branch_scale, branch_mask=branch_mask)
+    arrays = dict(parts, branch=branch, gamma=gamma, beta=beta)
+    y, total = _normalize("add_layer_norm", x, axis, options, None, **arrays)
     return y, required(total)
 
 
@@ -370,10 +404,15 @@ def add_rms_norm(
     gamma_offset: float = 0.0,
     activation: Activation = None,
     mask: ArrayLike | None = None,
+    branch_bias: ArrayLike | None = None,
+    branch_scale: ArrayLike | None = None,
+    branch_mask: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     backend: str | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """`total = x + branch`, then `rms_norm(total)`. It returns both, as `add_layer_norm` does."""
     options = RowKeywords(epsilon, gamma_offset, activation, mask, dtype, backend)
-    y, total = _normalize("add_rms_norm", x, axis, options, branch=branch, gamma=gamma, beta=beta)
+    parts = dict(branch_bias=branch_bias, branch_scale=branch_scale, branch_mask=branch_mask)
+    arrays = dict(parts, branch=branch, gamma=gamma, beta=beta)
+    y, total = _normalize("add_rms_norm", x, axis, options, None, **arrays)
     return y, required(total)

@@ -11,10 +11,46 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..._backends.mps import plugin_call
+from ..._checks import compute_dtype
+from ..._jax.pointwise import with_derivatives
 from ..._jax.workarounds import simplification_barrier
 from .affine import Affine, Statistics, affine, own_statistics
 from .moments import Across, StatisticAxes, measure_variance
-from .spec import RowInputs, RowNormSpec, RowOutputs, RowStatistics
+from .spec import BRANCH_PARTS, RowInputs, RowNormSpec, RowOutputs, RowStatistics
+
+
+def branch_term(inputs: RowInputs) -> jax.Array:
+    """What is added to x, unrounded. An absent branch counts as 0."""
+    bias, scale, mask = inputs.branch_bias, inputs.branch_scale, inputs.branch_mask
+    real = compute_dtype(inputs.x, inputs.branch, bias, scale)
+    term = jnp.zeros_like(inputs.x, real) if inputs.branch is None else inputs.branch.astype(real)
+    if bias is not None:
+        term += bias
+    if scale is not None:
+        term = with_derivatives(lambda term, scale: (term * scale, scale, term), term, scale)
+    return term if mask is None else jnp.where(mask, term, 0)
+
+
+@jax.custom_jvp
+def _including(inputs: RowInputs, term: jax.Array) -> jax.Array:
+    """Returns x, which includes the term already, with the term's first derivative added.
+
+    Only the innermost differentiation may add that, since outer ones get it through x. This takes
+    all the inputs so that the innermost one sees the call, whichever of them it varies.
+    """
+    return inputs.x
+
+
+_including.defjvp(lambda primals, tangents: (primals[0].x, tangents[0].x + tangents[1]))
+
+
+def from_total(inputs: RowInputs) -> RowInputs:
+    """Takes inputs whose x is the total. The result has no branch, and has the same tangent."""
+    if not inputs.has_branch_parts:
+        return inputs
+    term = branch_term(inputs)
+    x = _including(inputs._replace(x=inputs.x.astype(term.dtype)), term)
+    return inputs._replace(x=x, branch=None, **dict.fromkeys(BRANCH_PARTS))
 
 
 def total_of(inputs: RowInputs) -> jax.Array:
@@ -22,6 +58,8 @@ def total_of(inputs: RowInputs) -> jax.Array:
         return inputs.x
     with jax.numpy_dtype_promotion("standard"):
         exact = inputs.x + inputs.branch
+        if inputs.has_branch_parts:
+            exact = (inputs.x + branch_term(inputs)).astype(exact.dtype)
     # XLA may otherwise skip a rounding that is followed by a widening.
     if exact.dtype != jnp.bfloat16:
         return simplification_barrier(exact)

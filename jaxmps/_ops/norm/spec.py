@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from ..._checks import Checker, compute_dtype
 from ..._jax.arrays import present, required
 from ..._jax.sharding import spec_of
-from ..activation import PIECEWISE_LINEAR, Activation, activate, parse_activation
+from ..activation import PIECEWISE_LINEAR, Activation, activated, parse_activation
 from .moments import OVERFLOW_MARK, Moments, VarianceOptions
 
 _Shape = tuple[int, ...]
@@ -55,7 +55,7 @@ class _SharedSpec:
 
     def activated(self, z: jax.Array) -> jax.Array:
         """Applies the activation, and rounds to y's dtype."""
-        return activate(self.activation, self.negative_slope, z).astype(self.dtype)
+        return activated(self.activation, self.negative_slope, z).astype(self.dtype)
 
 
 def _parse_shared(
@@ -66,12 +66,6 @@ def _parse_shared(
     real = compute_dtype(x, dtype, *others)
     epsilon = check.number("epsilon", keywords.epsilon, low=0)
     return real, dtype, epsilon, *parse_activation(check, keywords.activation)
-
-
-def shaped_as_x(check: Checker, name: str, array: jax.Array, shape: _Shape) -> jax.Array:
-    if array.shape != shape:
-        raise check.value_error(f"{name} must have x's shape, {shape}; got shape {array.shape}")
-    return array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -204,7 +198,7 @@ def parse(
             vector = squeezed
         vectors[name] = vector
     if residual is not None:
-        residual = shaped_as_x(check, "residual", check.floating("residual", residual), x.shape)
+        residual = check.same_shape("residual", check.floating("residual", residual), x.shape)
     if mask is not None:
         mask = check.broadcasts("mask", check.boolean("mask", mask), x.shape, "x's shape")
 
@@ -228,7 +222,7 @@ class RowNormSpec(_SharedSpec):
 
 
 class RowInputs(NamedTuple):
-    """All have x's rank. gamma and beta have the compute dtype, and span a whole row."""
+    """All have x's rank. The `ROW_PARAMETERS` have the compute dtype, and span a whole row."""
 
     x: jax.Array
     branch: jax.Array | None = None
@@ -237,11 +231,22 @@ class RowInputs(NamedTuple):
     mask: jax.Array | None = None
     # For `accelerate`: one number, without a derivative, that replaces the spec's epsilon.
     epsilon: jax.Array | None = None
+    branch_bias: jax.Array | None = None
+    branch_scale: jax.Array | None = None
+    branch_mask: jax.Array | None = None
+
+    @property
+    def has_branch_parts(self) -> bool:
+        return any(getattr(self, name) is not None for name in BRANCH_PARTS)
+
+
+ROW_PARAMETERS = ("gamma", "beta", "branch_bias", "branch_scale")
+BRANCH_PARTS = ("branch_bias", "branch_scale", "branch_mask")
 
 
 class RowOutputs(NamedTuple):
     y: jax.Array
-    total: jax.Array | None  # x + branch, if there is a branch
+    total: jax.Array | None  # the sum of x and the branch, if there is one
 
 
 class RowStatistics(NamedTuple):
@@ -261,7 +266,7 @@ def _with_rank(check: Checker, name: str, array: jax.Array, shape: _Shape) -> ja
 def _row_parameter(
     check: Checker, name: str, array: jax.Array, shape: _Shape, axes: _Shape
 ) -> jax.Array:
-    """Gives gamma or beta x's rank. A vector lies along the row, wherever its axes are."""
+    """Gives a parameter x's rank. A vector lies along the row, wherever its axes are."""
     if array.ndim != 1 or array.shape == (1,):
         return _with_rank(check, name, array, shape)
     along = tuple(size if axis in axes else 1 for axis, size in enumerate(shape))
@@ -283,17 +288,17 @@ def parse_rows(
     axes: _Shape,
     keywords: RowKeywords,
 ) -> tuple[RowNormSpec, RowInputs]:
-    """Parses a row norm's call. `others` has gamma, beta and any branch. No axis is moved yet."""
+    """Parses a row norm's call. `others` has all arrays but x and mask. No axis is moved yet."""
     branch = None
     if "branch" in others:
-        branch = shaped_as_x(check, "branch", check.floating("branch", others["branch"]), x.shape)
+        branch = check.same_shape("branch", check.floating("branch", others["branch"]), x.shape)
     length = math.prod(x.shape[axis] for axis in axes)
     if isinstance(length, int) and length >= 2**31:
         raise check.value_error(f"a row must have fewer than 2^31 elements; got {length}")
     parameters = {
         name: _row_parameter(check, name, check.floating(name, value), x.shape, axes)
         for name, value in present(others).items()
-        if name != "branch"
+        if name in ROW_PARAMETERS
     }
     with jax.numpy_dtype_promotion("standard"):
         total = jnp.result_type(x, x if branch is None else branch)
@@ -303,8 +308,9 @@ def parse_rows(
     arrays = {name: array.astype(spec.real) for name, array in parameters.items()}
     if (offset := check.number("gamma_offset", keywords.gamma_offset)) and "gamma" in arrays:
         arrays["gamma"] += offset
-    if keywords.mask is not None:
-        arrays["mask"] = _with_rank(check, "mask", check.boolean("mask", keywords.mask), x.shape)
+    masks = present(dict(mask=keywords.mask, branch_mask=others.get("branch_mask")))
+    for name, mask in masks.items():
+        arrays[name] = _with_rank(check, name, check.boolean(name, mask), x.shape)
     # A weakly typed term takes the other's dtype.
     for name, term in present(dict(x=x, branch=branch)).items():
         arrays[name] = term.astype(total if term.weak_type else term.dtype)

@@ -16,7 +16,7 @@ _SHORT_UNALIGNED_RUN = 1024
 _ENOUGH_ROWS = 64
 _ENOUGH_ROWS_TO_REDUCE_ON_CPU = 96
 # A column's index must fit 32 bits, even after rows are folded.
-_MAX_COLUMNS = 2**28
+MAX_COLUMNS = 2**28
 # Planes that take a GPU's team more steps than this are too few to fill the GPU, and too large to
 # stay in its cache for a second read.
 _MAX_GPU_PLANE_STEPS = 16
@@ -37,16 +37,19 @@ def _suits_columns(setting: Setting, extent: Extent, pack_size: int, purpose: Pu
         purpose in (Purpose.MAP, Purpose.REDUCE)
         and planes > 1
         and (inner == 1 or (outer >= rows and inner < short))
-        and planes * inner < _MAX_COLUMNS
+        and planes * inner < MAX_COLUMNS
     )
 
 
-def choose_walk(setting: Setting, extent: Extent, pack_size: int, purpose: Purpose) -> Walk:
+def choose_walk(
+    setting: Setting, extent: Extent, pack_size: int, purpose: Purpose, may_fold: bool = True
+) -> Walk:
+    """Without `may_fold`, a column walk joins no rows, so they need not be adjacent in memory."""
     if extent.planes == 1:
         extent = extent._replace(outer=1, inner=extent.outer * extent.inner)
     by_columns = _suits_columns(setting, extent, pack_size, purpose)
     choose = cpu.choose if setting.device.is_cpu else gpu.choose
-    return choose(setting, extent, pack_size, purpose, by_columns)
+    return choose(setting, extent, pack_size, purpose, by_columns, may_fold)
 
 
 def whole_plane_walk(setting: Setting, extent: Extent, pack_size: int) -> Walk | None:

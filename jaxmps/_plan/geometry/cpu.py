@@ -40,11 +40,12 @@ def even_pack(length: int, most: int, line: int = _LINE) -> int:
     return ceil_div(ceil_div(length, ceil_div(length, most)), line) * line
 
 
-def _columns(setting: Setting, extent: Extent, line: int) -> Walk:
+def _columns(setting: Setting, extent: Extent, line: int, may_fold: bool) -> Walk:
     row = extent.planes * extent.inner
     # If rows end within a cache line, this many folds balance the costs of steps and of set-up.
     balanced = math.isqrt(_STEP_COST * extent.outer // row) if row % line else 1
     most = max(1, min(LARGEST_PACK // row, max(balanced, extent.outer // _FEWEST_FOLDED_ROWS)))
+    most = most if may_fold else 1
     # Whole cache lines matter most: a store that bypasses the cache is slow for part of one.
     folds = min(range(1, most + 1), key=lambda n: (n * row % line != 0, abs(n * row - SHORT_PACK)))
     elements = even_pack(folds * row, LARGEST_PACK, line)
@@ -69,11 +70,18 @@ def streams(setting: Setting, elements: int, run: int, line: int, in_order: bool
 
 
 def choose(
-    setting: Setting, extent: Extent, pack_size: int, purpose: Purpose, by_columns: bool
+    setting: Setting,
+    extent: Extent,
+    pack_size: int,
+    purpose: Purpose,
+    by_columns: bool,
+    may_fold: bool,
 ) -> Walk:
     line = max(_LINE, line_of(pack_size))
     walk = (
-        _columns(setting, extent, line) if by_columns else _planar(setting, extent, purpose, line)
+        _columns(setting, extent, line, may_fold)
+        if by_columns
+        else _planar(setting, extent, purpose, line)
     )
     all_steps = walk.unsliced_threadgroups * walk.steps * setting.items
     steps = {

@@ -39,9 +39,12 @@ def variant_for(setting: Setting, pack_size: int, length: int) -> Variant:
     return setting.variant(8, Layout.STRIDED)
 
 
-def _columns(setting: Setting, extent: Extent, pack_size: int, purpose: Purpose) -> Walk:
+def _columns(
+    setting: Setting, extent: Extent, pack_size: int, purpose: Purpose, may_fold: bool
+) -> Walk:
     row = extent.planes * extent.inner
-    variant = variant_for(setting, pack_size, extent.outer * row)
+    foldable_rows = extent.outer if may_fold else 1
+    variant = variant_for(setting, pack_size, foldable_rows * row)
     line = _LINE_THREADS[variant.layout]
     if variant.layout is Layout.ALIGNED:
         folds = folds_for(row, variant.pack_size)
@@ -50,7 +53,7 @@ def _columns(setting: Setting, extent: Extent, pack_size: int, purpose: Purpose)
         whole_lines = [n for n in range(line, most + 1, line) if packs % n == 0]
         across = max(whole_lines, default=ceil_div(packs, ceil_div(packs, 2 * most)))
     else:
-        folds = max(1, min(line * variant.pack_size // row, extent.outer))
+        folds = max(1, min(line * variant.pack_size // row, foldable_rows))
         packs = ceil_div(folds * row, variant.pack_size)
         across = min(line, packs)
     threads = setting.threads
@@ -81,9 +84,15 @@ def _planar(setting: Setting, extent: Extent, pack_size: int, purpose: Purpose) 
 
 
 def choose(
-    setting: Setting, extent: Extent, pack_size: int, purpose: Purpose, by_columns: bool
+    setting: Setting,
+    extent: Extent,
+    pack_size: int,
+    purpose: Purpose,
+    by_columns: bool,
+    may_fold: bool,
 ) -> Walk:
-    walk = (_columns if by_columns else _planar)(setting, extent, pack_size, purpose)
+    given = setting, extent, pack_size, purpose
+    walk = _columns(*given, may_fold) if by_columns else _planar(*given)
     if purpose in (Purpose.ROWS, Purpose.PLANES):
         return walk.sliced(walk.steps)
     threadgroups = walk.unsliced_threadgroups * setting.items

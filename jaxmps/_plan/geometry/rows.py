@@ -37,6 +37,7 @@ class Work(enum.Enum):
     ADDING_FORWARD = enum.auto()  # it also adds a residual branch
     BACKWARD = enum.auto()
     SUMMING_BACKWARD = enum.auto()  # it also sums the parameters' gradients
+    BRANCH_BACKWARD = enum.auto()  # it also goes back through a branch's bias, scale and mask
 
 
 class _Tuning(NamedTuple):
@@ -45,6 +46,7 @@ class _Tuning(NamedTuple):
     elements: int  # in a thread's registers
     threads: int  # in a threadgroup
     # How many threads fit a multiprocessor if each holds 8, 16, 24 or 32 float32 elements.
+    # It is 0 if a thread has too few registers for that many.
     resident_threads: tuple[int, ...]
 
 
@@ -56,6 +58,7 @@ _TUNING = {
     Work.ADDING_FORWARD: _FORWARD._replace(elements=16),
     Work.BACKWARD: _BACKWARD,
     Work.SUMMING_BACKWARD: _BACKWARD,
+    Work.BRANCH_BACKWARD: _BACKWARD._replace(resident_threads=(512, 256, 0, 0)),
 }
 
 
@@ -270,13 +273,13 @@ def _gpu_teams(setting: Setting, rows: Rows, pack_size: int, tuning: _Tuning) ->
 
 
 def _on_gpu(setting: Setting, rows: Rows, pack_size: int, work: Work) -> RowWalk:
-    is_backward = work in (Work.BACKWARD, Work.SUMMING_BACKWARD)
+    is_backward = work not in (Work.FORWARD, Work.ADDING_FORWARD)
     teams = _gpu_teams(setting, rows, pack_size, _TUNING[work])
     columns = ceil_div(rows.length, teams.width) * rows.period * setting.items
     multiprocessors = setting.device.multiprocessors
     at_once = max(1, multiprocessors * teams.per_multiprocessor * teams.together // columns)
     steps = ceil_div(rows.count // rows.period, at_once)
-    if work is Work.SUMMING_BACKWARD:
+    if work in (Work.SUMMING_BACKWARD, Work.BRANCH_BACKWARD):
         # Each threadgroup leaves partial results, so launch only as many as run at once.
         steps = max(steps, 2)
     elif teams.threads <= MAX_THREADS:

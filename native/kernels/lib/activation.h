@@ -1,4 +1,4 @@
-// The activations that the norms fuse. Each equals the jax.nn function of the same name.
+// The activations. Each equals the jax.nn function of the same name.
 #pragma once
 
 #include "normal.h"

@@ -1,7 +1,7 @@
 // Helpers for short rows on a CPU. Taken one at a time, such rows would spend most of their time
 // waiting for their reductions. So at each step a thread takes a band: several rows, end to end in
 // one pack. A step covers whole periods of gamma and beta. If a period does not fit in a pack,
-// several threads each take one band of it. Masks are not supported.
+// several threads each take one band of it. The statistics cannot be masked.
 #pragma once
 
 #include "../lib/short_rows.h"
@@ -46,6 +46,12 @@ INLINE void load_band_parameter(thread Pack& pack, bool given, real otherwise,
   }
   for (uint i = once.count; i < band.count * walk.length; ++i)
     pack.element[i] = pack.element[i - once.count];
+}
+
+INLINE void load_band_parameters(thread BranchPacks& branch, BranchArrays from, BranchOptions o,
+                                 constant RowWalk& walk, Band band) {
+  if (o.has_bias != 0) load_band_parameter(branch.bias, true, 0, from.bias, 0, walk, band);
+  if (o.has_scale != 0) load_band_parameter(branch.scale, true, 1, from.scale, 0, walk, band);
 }
 
 // Sums the band's periods pairwise, and writes the partial result.

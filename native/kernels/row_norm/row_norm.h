@@ -11,6 +11,7 @@
 #include "../lib/broadcast.h"
 #include "../lib/prefetch.h"
 #include "../lib/team_sums.h"
+#include "branch.h"
 
 // The most packs that a thread holds. The limit is a GPU's registers, or a CPU's stack.
 #define MOST_PACKS (LAYOUT == SOLO && sizeof(real) == 4 ? 8 : 4)
@@ -29,8 +30,8 @@ struct RowOptions {
   uint exact;    // every pack of every thread lies within the row
   uint centred;  // 1 for layer norm, and 0 for RMS norm
   uint x_dtype;
-  uint branch_dtype;
-  uint total_dtype;  // of x + branch and of its cotangent; kAbsent if there is none
+  BranchOptions branch;
+  uint total_dtype;  // of the total and of its cotangent; kAbsent if there is none
   uint y_dtype;      // also the dtype of dy
   uint mask_dtype;
   uint mask_broadcast;
@@ -67,6 +68,9 @@ struct RowWalk {
 struct RowShared {
   uint x;
   uint branch;
+  uint branch_bias;
+  uint branch_scale;
+  uint branch_mask;
   uint mask;
   uint gamma;
   uint beta;
@@ -82,6 +86,7 @@ struct RowParams {
   RowOptions options;
   RowWalk walk;
   Broadcast mask;
+  Broadcast branch_mask;
   real epsilon;
   real negative_slope;
   RowShared shared;
@@ -217,6 +222,53 @@ INLINE void load_parameter(thread Pack& pack, bool given, real otherwise, device
   } else {
     fill(pack, span, otherwise);
   }
+}
+
+INLINE BranchArrays branch_arrays(constant RowParams& p, RowOptions o, uint item,
+                                  device const uchar* values, device const real* bias,
+                                  device const real* scale, device const uchar* mask) {
+  const ulong size = p.walk.rows * p.walk.length,
+              parameter_size = ulong(p.walk.period) * p.walk.length;
+  return BranchArrays{source(values, o.branch.dtype, ITEM_IN(p, branch, item) * size),
+                      source(mask, kBool, ITEM_IN(p, branch_mask, item) * p.branch_mask.size),
+                      bias + ITEM_IN(p, branch_bias, item) * parameter_size,
+                      scale + ITEM_IN(p, branch_scale, item) * parameter_size};
+}
+
+// One thread's packs of a branch. A CPU has one at a time.
+struct HeldBranch {
+  BranchPacks packs[LAYOUT == SOLO ? 1 : MOST_PACKS];
+};
+
+// Like `preload_row`, for a branch.
+INLINE void preload_branch(thread HeldBranch& held, BranchArrays from, bool needs_values,
+                           constant RowParams& p, RowOptions o, thread const RowPlace& at,
+                           Row row) {
+  if (LAYOUT == SOLO) return;
+  EACH_PACK (k, o) {
+    load_branch(held.packs[k], from, needs_values, p.branch_mask, o.branch,
+                span_at(p.walk, o, at, row, k));
+  }
+  if (needs_values) prefetch_row(from.values, p.walk, o, at, row);
+  if (o.branch.has_mask != 0 && o.branch.mask_broadcast == kFull)
+    prefetch_row(from.mask, p.walk, o, at, row);
+}
+
+// Returns the k-th packs of the branch. The bias and the scale come from the cache for every row,
+// since a GPU has no registers left to keep them in.
+INLINE thread BranchPacks& preloaded_branch(thread HeldBranch& held, BranchArrays from,
+                                            bool needs_values, constant RowParams& p, RowOptions o,
+                                            thread const RowPlace& at, Row row, uint k) {
+  thread BranchPacks& branch = held.packs[LAYOUT == SOLO ? 0 : k];
+  if (LAYOUT == SOLO) {
+    Span span = span_at(p.walk, o, at, row, k);
+    span.ahead = p.walk.ahead;
+    load_branch(branch, from, needs_values, p.branch_mask, o.branch, span);
+  }
+  if (o.branch.has_bias != 0) load_parameter(branch.bias, true, 0, from.bias, 0, p.walk, o, at, k);
+  if (o.branch.has_scale != 0)
+    load_parameter(branch.scale, true, 1, from.scale, 0, p.walk, o, at, k);
+  return branch;
 }
 
 struct RowStatistics {

@@ -3,9 +3,10 @@
 //   dx = rstd * (h - x_hat * sum(h * x_hat) / n - sum(h) / n) + dtotal
 //   dgamma = the sum over rows of g * x_hat
 //   dbeta = the sum over rows of g
-// RMS norm has no sum(h) term, and a masked element has neither of the two sums.
+// RMS norm has no sum(h) term, and a masked element has neither of the two sums. After a sum, x is
+// the total, and branch.h takes dx further back through the branch.
 //
-// Usually one launch writes dx and partial results for dgamma and dbeta, which sum_partials
+// Usually one launch writes dx and partial results for the parameters, which sum_partials
 // finishes. Rows that are too long for a team's registers first need a launch for their two sums.
 #include "row_norm.h"
 
@@ -17,6 +18,16 @@
 struct ParameterSums {
   Held gamma;
   Held beta;
+  Held branch_bias;
+  Held branch_scale;
+};
+
+// Where the partial results of those sums go.
+struct ParameterPartials {
+  device real* gamma;
+  device real* beta;
+  device real* branch_bias;
+  device real* branch_scale;
 };
 
 // Computes h, which may overwrite g, and adds the pack to the row's two sums and to dgamma and
@@ -81,14 +92,16 @@ INLINE void store_partials(device real* partials, thread const Held& sums, const
 }
 
 #if LAYOUT == SOLO
-// One item's arrays, except for gamma, beta and their gradients.
+// One item's arrays, except for gamma, beta and the parameters' gradients.
 struct BandArrays {
   Source x;
   Source dy;
   Source dtotal;
   Source means;
   Source rstds;
+  BranchArrays branch;
   Sink dx;
+  Sink dbranch;
 };
 
 // Replaces h with dx, without dtotal.
@@ -115,10 +128,12 @@ INLINE void propagate_band(thread Pack& h, thread const Pack& x_hat, thread cons
 // The whole backward pass for short rows on a CPU.
 OUT_OF_LINE void propagate_bands(constant RowParams& p, Band band, BandArrays arrays,
                                  device const real* gamma, device const real* beta,
-                                 device real* dgamma, device real* dbeta) {
+                                 ParameterPartials partials) {
   const RowOptions o = OPTIONS(p);
   Pack gammas, betas, x_hat, g, spare;
-  Pack means = {}, rstds, gamma_sums = {}, beta_sums = {};
+  Pack means = {}, rstds, gamma_sums = {}, beta_sums = {}, bias_sums = {}, scale_sums = {};
+  BranchPacks branch;
+  load_band_parameters(branch, arrays.branch, o.branch, p.walk, band);
   load_band_parameter(gammas, o.has_gamma != 0, 1, gamma, ITEM_IN(p, gamma, band.item), p.walk,
                       band);
   load_band_parameter(betas, o.has_beta != 0, 0, beta, ITEM_IN(p, beta, band.item), p.walk, band);
@@ -149,9 +164,15 @@ OUT_OF_LINE void propagate_bands(constant RowParams& p, Band band, BandArrays ar
       EACH_ELEMENT (i, span) g.element[i] += spare.element[i];
     }
     store(arrays.dx, span, g);
+    load_branch(branch, arrays.branch, o.branch.scale_gradient != 0, p.branch_mask, o.branch, span);
+    propagate_branch(g, bias_sums, scale_sums, branch, o.branch, span);
+    if (o.branch.dtype != kAbsent) store(arrays.dbranch, span, g);
   }
-  if (o.gamma_gradient != 0) store_band_partials(dgamma, gamma_sums, p.walk, band);
-  if (o.beta_gradient != 0) store_band_partials(dbeta, beta_sums, p.walk, band);
+  if (o.gamma_gradient != 0) store_band_partials(partials.gamma, gamma_sums, p.walk, band);
+  if (o.beta_gradient != 0) store_band_partials(partials.beta, beta_sums, p.walk, band);
+  if (o.branch.has_bias != 0) store_band_partials(partials.branch_bias, bias_sums, p.walk, band);
+  if (o.branch.scale_gradient != 0)
+    store_band_partials(partials.branch_scale, scale_sums, p.walk, band);
 }
 #endif
 
@@ -166,7 +187,11 @@ kernel void row_norm_backward(
     device const real* rstds [[buffer(8)]], device const real* counts [[buffer(9)]],
     device real* slopes [[buffer(10)]], device real* shifts [[buffer(11)]],
     device uchar* dx [[buffer(12)]], device real* dgamma [[buffer(13)]],
-    device real* dbeta [[buffer(14)]], threadgroup real* memory [[threadgroup(0)]],
+    device real* dbeta [[buffer(14)]], device const uchar* branch [[buffer(15)]],
+    device const real* branch_bias [[buffer(16)]], device const real* branch_scale [[buffer(17)]],
+    device const uchar* branch_mask [[buffer(18)]], device uchar* dbranch [[buffer(19)]],
+    device real* dbranch_bias [[buffer(20)]], device real* dbranch_scale [[buffer(21)]],
+    threadgroup real* memory [[threadgroup(0)]],
     uint3 threadgroup_position [[threadgroup_position_in_grid]],
     uint3 threadgroups [[threadgroups_per_grid]],
     uint thread_index [[thread_index_in_threadgroup]]) {
@@ -176,6 +201,11 @@ kernel void row_norm_backward(
   const Source dtotal_rows = source(dtotal, o.total_dtype, ITEM_IN(p, dtotal, at.item) * size);
   const Source x_rows = source(x, o.x_dtype, ITEM_IN(p, x, at.item) * size);
   const Source dy_rows = source(dy, o.y_dtype, ITEM_IN(p, dy, at.item) * size);
+  const BranchArrays branches =
+      branch_arrays(p, o, at.item, branch, branch_bias, branch_scale, branch_mask);
+  const Sink dx_rows = sink(dx, o.x_dtype, at.item * size);
+  const Sink dbranch_rows = sink(dbranch, o.branch.dtype, at.item * size);
+  const bool needs_branch = o.branch.scale_gradient != 0;
 #if LAYOUT == SOLO
   if (o.stage == kEndToEnd) {
     const BandArrays arrays = {x_rows,
@@ -183,13 +213,15 @@ kernel void row_norm_backward(
                                dtotal_rows,
                                source(means + ITEM_IN(p, means, at.item) * rows),
                                source(rstds + ITEM_IN(p, rstds, at.item) * rows),
-                               sink(dx, o.x_dtype, at.item * size)};
-    return propagate_bands(p, band_of(p.walk, threadgroup_position), arrays, gamma, beta, dgamma,
-                           dbeta);
+                               branches,
+                               dx_rows,
+                               dbranch_rows};
+    return propagate_bands(p, band_of(p.walk, threadgroup_position), arrays, gamma, beta,
+                           ParameterPartials{dgamma, dbeta, dbranch_bias, dbranch_scale});
   }
 #endif
 
-  // Load this thread's columns of gamma, and clear its sums for dgamma and dbeta.
+  // Load this thread's columns of gamma, and clear its sums for the parameters' gradients.
   Prefetcher next_x = prefetcher_for(x_rows, 2), next_dy = prefetcher_for(dy_rows, 2);
   Held gammas;
   ParameterSums over_rows;
@@ -199,6 +231,9 @@ kernel void row_norm_backward(
     const Span columns = span_at(p.walk, o, at, Row{0, true}, k);
     fill(over_rows.gamma.pack[k], columns, 0);
     fill(over_rows.beta.pack[k], columns, 0);
+    if (!has_parts(o.branch)) continue;
+    fill(over_rows.branch_bias.pack[k], columns, 0);
+    fill(over_rows.branch_scale.pack[k], columns, 0);
   }
 
   KEEP_ROLLED
@@ -211,10 +246,12 @@ kernel void row_norm_backward(
     aim_prefetcher(next_x, o.x_dtype, p.walk, o, at, row);
     aim_prefetcher(next_dy, o.y_dtype, p.walk, o, at, row);
     Held xs, gs, dtotals;
+    HeldBranch held_branch;
     Pack spare;
     preload_row(xs, x_rows, p.walk, o, at, row);
     preload_row(gs, dy_rows, p.walk, o, at, row);
     if (o.total_dtype != kAbsent) preload_row(dtotals, dtotal_rows, p.walk, o, at, row);
+    preload_branch(held_branch, branches, needs_branch, p, o, at, row);
 
     // Recompute x_hat, go back through the activation, and accumulate the sums.
     TeamSums sums = {{0, 0, 0}};
@@ -255,7 +292,7 @@ kernel void row_norm_backward(
       continue;
     }
 
-    // Write dx.
+    // Write dx, and go back through the branch.
     const real count = o.mask_dtype == kAbsent
                            ? real(p.walk.length)
                            : counts[ITEM_IN(p, counts, at.item) * rows + row.index];
@@ -285,12 +322,21 @@ kernel void row_norm_backward(
             preloaded(LAYOUT == SOLO ? spare : dtotals.pack[k], dtotal_rows, span);
         EACH_ELEMENT (i, span) result.element[i] += added.element[i];
       }
-      store(sink(dx, o.x_dtype, at.item * size), span, result);
+      store(dx_rows, span, result);
+      if (!has_parts(o.branch)) continue;
+      propagate_branch(result, over_rows.branch_bias.pack[k], over_rows.branch_scale.pack[k],
+                       preloaded_branch(held_branch, branches, needs_branch, p, o, at, row, k),
+                       o.branch, span);
+      if (o.branch.dtype != kAbsent) store(dbranch_rows, span, result);
     }
   }
 
-  // Write the partial results for dgamma and dbeta.
+  // Write the partial results for the parameters' gradients.
   const uint slices = threadgroups.x / p.walk.tiles;
   if (o.gamma_gradient != 0) store_partials(dgamma, over_rows.gamma, p.walk, o, at, slices, memory);
   if (o.beta_gradient != 0) store_partials(dbeta, over_rows.beta, p.walk, o, at, slices, memory);
+  if (o.branch.has_bias != 0)
+    store_partials(dbranch_bias, over_rows.branch_bias, p.walk, o, at, slices, memory);
+  if (needs_branch)
+    store_partials(dbranch_scale, over_rows.branch_scale, p.walk, o, at, slices, memory);
 }

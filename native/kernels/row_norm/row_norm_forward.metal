@@ -1,5 +1,5 @@
 // The forward pass of layer norm and RMS norm, with an optional residual addition before it.
-// row_norm.h has the formula.
+// row_norm.h and branch.h have the formulas.
 //
 // Usually one launch of row_norm does everything. Rows that are too long for a team's registers
 // take three launches: row_norm measures each tile, row_norm_finish merges the tiles, and row_norm
@@ -114,18 +114,23 @@ INLINE RowMoments measure(thread const RowView& x, thread Prefetcher& next, Sour
   return moments_about(pivot, count, sums.of[2], sums.of[0], sums.of[1]);
 }
 
-// Stores total = x + branch, and points `x` at it. The sum is first rounded to its dtype, so the
-// norm sees exactly what is stored.
-INLINE void add_branch(thread RowView& x, thread Held& held, Source branch, Sink total,
-                       constant RowWalk& walk, RowOptions o, thread const RowPlace& at, Row row) {
-  Prefetcher next = prefetcher_for(branch, 1);
-  aim_prefetcher(next, branch.dtype, walk, o, at, row);
-  Held added;
-  preload_row(added, branch, walk, o, at, row);
+// Stores the total of x and the branch, and points `x` at it. The sum is first rounded to its
+// dtype, so the norm sees exactly what is stored.
+INLINE void add_branch(thread RowView& x, thread Held& held, BranchArrays branch, Sink total,
+                       constant RowParams& p, RowOptions o, thread const RowPlace& at, Row row) {
+  Prefetcher next = prefetcher_for(branch.values, 1);
+  aim_prefetcher(next, o.branch.dtype, p.walk, o, at, row);
+  HeldBranch added;
+  preload_branch(added, branch, true, p, o, at, row);
   EACH_PACK (k, o) {
-    const Span span = span_at(walk, o, at, row, k);
+    const Span span = span_at(p.walk, o, at, row, k);
     if (span.count == 0) continue;
-    thread const Pack& other = preloaded(added.pack[k], branch, span);
+    // A CPU reads a plain branch in place.
+    const bool is_plain = !has_parts(o.branch);
+    thread BranchPacks& packs = preloaded_branch(added, branch, !is_plain, p, o, at, row, k);
+    finish_branch(packs, o.branch, span);
+    thread const Pack& other =
+        is_plain ? preloaded(packs.values, branch.values, span) : packs.values;
     thread Pack& sum = held.pack[k];
     EACH_ELEMENT_FETCHING (i, span, next) sum.element[i] = x.pack[k]->element[i] + other.element[i];
     round_to(sum, total.dtype, span);
@@ -170,11 +175,13 @@ INLINE void measure_band(thread Pack& means, thread Pack& rstds, thread const Pa
 }
 
 // The whole forward pass for short rows on a CPU.
-OUT_OF_LINE void normalize_bands(constant RowParams& p, Band band, Source xs, Source branches,
+OUT_OF_LINE void normalize_bands(constant RowParams& p, Band band, Source xs, BranchArrays branches,
                                  device const real* gamma, device const real* beta, Sink y,
                                  Sink total, SavedRows saved, real epsilon) {
   const RowOptions o = OPTIONS(p);
-  Pack gammas, betas, x, added, means, rstds;
+  Pack gammas, betas, x, means, rstds;
+  BranchPacks added;
+  load_band_parameters(added, branches, o.branch, p.walk, band);
   load_band_parameter(gammas, o.has_gamma != 0, 1, gamma, ITEM_IN(p, gamma, band.item), p.walk,
                       band);
   load_band_parameter(betas, o.has_beta != 0, 0, beta, ITEM_IN(p, beta, band.item), p.walk, band);
@@ -184,9 +191,10 @@ OUT_OF_LINE void normalize_bands(constant RowParams& p, Band band, Source xs, So
     const Rows rows = rows_from(0, each, p.walk.length);
     const Span span = rows.span;
     load(x, xs, span);
-    if (o.branch_dtype != kAbsent) {
-      load(added, branches, span);
-      EACH_ELEMENT (i, span) x.element[i] += added.element[i];
+    if (o.branch.dtype != kAbsent) {
+      load_branch(added, branches, true, p.branch_mask, o.branch, span);
+      finish_branch(added, o.branch, span);
+      EACH_ELEMENT (i, span) x.element[i] += added.values.element[i];
       round_to(x, total.dtype, span);
       store(total, span, x);
     }
@@ -212,6 +220,9 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
                      device real* rstds [[buffer(9)]], device real* counts [[buffer(10)]],
                      device RowMoments* partials [[buffer(11)]],
                      device const real* epsilon [[buffer(12)]],
+                     device const real* branch_bias [[buffer(13)]],
+                     device const real* branch_scale [[buffer(14)]],
+                     device const uchar* branch_mask [[buffer(15)]],
                      threadgroup real* memory [[threadgroup(0)]],
                      uint3 threadgroup_position [[threadgroup_position_in_grid]],
                      uint thread_index [[thread_index_in_threadgroup]]) {
@@ -220,7 +231,8 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
   const ulong size = p.walk.rows * p.walk.length, rows_before = at.item * p.walk.rows;
   const SavedRows saved = {means + rows_before, rstds + rows_before, counts + rows_before};
   const Source xs = source(x, o.x_dtype, ITEM_IN(p, x, at.item) * size);
-  const Source branches = source(branch, o.branch_dtype, ITEM_IN(p, branch, at.item) * size);
+  const BranchArrays branches =
+      branch_arrays(p, o, at.item, branch, branch_bias, branch_scale, branch_mask);
   const real own_epsilon = o.has_epsilon != 0 ? epsilon[ITEM_IN(p, epsilon, at.item)] : p.epsilon;
 #if LAYOUT == SOLO
   if (o.stage == kEndToEnd) {
@@ -255,10 +267,8 @@ kernel void row_norm(constant RowParams& p [[buffer(0)]], device const uchar* x 
     RowView view;
     EACH_PACK (k, o)
       view.pack[k] = &preloaded(held.pack[k], xs, span_at(p.walk, o, at, measured, k));
-    if (o.branch_dtype != kAbsent) {
-      add_branch(view, held, branches, sink(total, o.total_dtype, at.item * size), p.walk, o, at,
-                 row);
-    }
+    if (o.branch.dtype != kAbsent)
+      add_branch(view, held, branches, sink(total, o.total_dtype, at.item * size), p, o, at, row);
 
     // Measure the row, or read the statistics that an earlier launch found.
     RowStatistics s;

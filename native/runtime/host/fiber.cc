@@ -35,9 +35,9 @@ namespace jaxmps {
 // setcontext makes a system call, so it is used only to enter the stack for the first time.
 // _longjmp does every later switch.
 struct Fiber::State {
-  static constexpr size_t kStackBytes = 256 << 10;
+  static constexpr size_t kStackBytes = 384 << 10;
   static constexpr size_t kGuardBytes = 256 << 10;
-  // Apple's makecontext zeroes the whole stack that it is given, which would make 256 MiB resident
+  // Apple's makecontext zeroes the whole stack that it is given, which would make 384 MiB resident
   // for one large threadgroup. So it is given only the top part, and the stack grows on below that.
   static constexpr size_t kDeclaredBytes = 16 << 10;
   static inline thread_local State* running;
