@@ -24,9 +24,8 @@ from jax.core import AbstractValue, ShapedArray
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from .._jax.primitive import Axis, Lowered, operand_types, refuse_jet
-from .._jax.sharding import mesh_of, shard_count
-from .._jax.stages import automatic_devices
+from .._jax.primitive import Axis, Lowered, refuse_jet
+from .._jax.stages import auto_mesh_size
 
 _Arrays = Sequence[jax.Array]
 Version = Callable[..., _Arrays]
@@ -243,8 +242,7 @@ def _result_types(
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value, choice: _Choice) -> Lowered:
     # A mesh that appears only in `jax.jit`'s `in_shardings` or `out_shardings` is first seen here.
-    mesh = mesh_of(operand_types(ctx))
-    devices = automatic_devices(ctx) // shard_count(mesh, mesh.explicit_axes)
+    devices = auto_mesh_size(ctx)
     version = choice.evaluated if devices == 1 or choice.keeps_splits(devices) else choice.original
     return mlir.lower_fun(version)(ctx, *operands)
 

@@ -13,24 +13,28 @@ from .. import _policy
 from .._ops.pooling import AveragePool, MaxPool
 from .._ops.resample import Replicate
 from .._policy import Rules
+from .activations import ActivationSite
 from .convolutions import DepthwiseSite
 from .cross_entropy import LossSite
 from .formulas import LOGITS
+from .gates import GateSite
 from .graph import JaxprNode, JaxprValue, reachable
 from .head import HeadSite
 from .norm_site import NormSite
 from .resizing_site import ResizingSite
 from .sites import Site
 from .terms import ELEMENTWISE
-from .views import is_float, is_view, source
+from .views import is_float, source, users_of_views
 
 _MATMULS = ("conv_general_dilated", "dot_general")
 # How many operations to search, in each direction, for a neighbouring matmul or convolution.
 _SEARCH_LIMIT = 32
 # The terms of the sum that a norm may fuse. No decision may depend on their order.
 _TERMS = ("x", "branch")
+_FUSIBLE_USERS = {*ELEMENTWISE, "reduce_sum"}
 _TRANSPOSED = "its input would have to be transposed"
 _FUSED_BEFORE = "XLA fuses it with the step before"
+_FUSED_AFTER = "XLA fuses it with the step after"
 
 
 def _first_matmul(nodes: Iterable[JaxprNode]) -> str | None:
@@ -64,13 +68,6 @@ def with_best_layout(norm: NormSite) -> NormSite:
     return norm if moved.obstacle() else moved
 
 
-def _users(value: JaxprValue) -> list[JaxprNode]:
-    """Returns the users of the value and of its views."""
-    return [
-        n for user in value.users for n in (_users(user.outputs[0]) if is_view(user) else [user])
-    ]
-
-
 def _is_elementwise_result(x: JaxprValue) -> bool:
     """A sum does not count, since XLA fuses that into the matmul before it."""
     return x.op in ELEMENTWISE - {"add", "sub"}
@@ -80,7 +77,7 @@ def _fuses_with_producer(norm: NormSite) -> bool:
     """Whether XLA would fuse the operations that compute x and any branch, and store neither."""
     terms = (source(norm.arrays[name][-1].value) for name in _TERMS if name in norm.arrays)
     return all(
-        _is_elementwise_result(x) and not x.is_result and norm.nodes.issuperset(_users(x))
+        _is_elementwise_result(x) and not x.is_result and norm.nodes.issuperset(users_of_views(x))
         for x in terms
     )
 
@@ -91,7 +88,7 @@ def _fuses_with_users(norm: NormSite) -> bool:
     A sum with no activation before it does not count: another norm fuses that skip connection.
     """
     fusible = ELEMENTWISE if norm.activation else ELEMENTWISE - {"add"}
-    users = _users(norm.result)
+    users = users_of_views(norm.result)
     return bool(users) and not norm.result.is_result and all(user.op in fusible for user in users)
 
 
@@ -105,7 +102,31 @@ def _why_norm_is_slower(norm: NormSite, rules: Rules) -> str | None:
     if rules.fuses_neighbours and _fuses_with_producer(norm):
         return _FUSED_BEFORE
     if rules.fuses_neighbours and form.kind != "row" and _fuses_with_users(norm):
-        return "XLA fuses it with the step after"
+        return _FUSED_AFTER
+    return None
+
+
+def _why_activation_is_slower(
+    site: ActivationSite, rules: Rules, replaced: Set[JaxprNode]
+) -> str | None:
+    """The kernel gains only if XLA would store its operands and its result anyway."""
+    if reason := _policy.why_activation_is_slower(rules, site.result.size):
+        return reason
+    factors = [source(operand.value) for operand in site.factors]
+    unstored = [x for x in factors if x.producer not in replaced and not x.is_result]
+    if any(x.made_by("slice", "split") for x in unstored):
+        return "its input would have to be copied out of a larger array"
+    neighbours = _matmuls_around(factors[0], site.result, site.result.size)
+    if any(operand.arrangement.transposes for operand in site.factors) and not neighbours:
+        return _TRANSPOSED
+    if not site.has_channels_last:
+        return _TRANSPOSED
+    if rules.fuses_neighbours and any(map(_is_elementwise_result, unstored)):
+        return _FUSED_BEFORE
+    users = [user for user in users_of_views(site.result) if user not in replaced]
+    is_stored = site.result.is_result or len(users) < len(users_of_views(site.result))
+    if rules.fuses_neighbours and not is_stored and all(u.op in _FUSIBLE_USERS for u in users):
+        return _FUSED_AFTER if users else None
     return None
 
 
@@ -155,6 +176,10 @@ def _why_head_is_slower(head: HeadSite, rules: Rules) -> str | None:
 
 def needs_gradient(site: Site, rules: Rules) -> bool:
     """Whether the replacement is faster only when it is differentiated, as most norms are."""
+    if isinstance(site, GateSite):
+        return True
+    if isinstance(site, ActivationSite):
+        return not site.own_nodes and "activation" not in rules.forward_gains
     if not isinstance(site, NormSite) or site.is_own:
         return False
     return site.form.kind not in rules.forward_gains
@@ -168,6 +193,8 @@ def why_slower(site: Site, rules: Rules, replaced: Set[JaxprNode]) -> str | None
     match site:
         case NormSite(is_own=False):
             return _why_norm_is_slower(site, rules)
+        case ActivationSite() if not site.own_nodes:
+            return _why_activation_is_slower(site, rules, replaced)
         case DepthwiseSite():
             return _policy.why_depthwise_is_slower(rules)
         case ResizingSite():

@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Container, Iterator
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .graph import JaxprNode, JaxprValue, in_order, reachable
+from .branches import fused_branches
+from .graph import JaxprNode, JaxprValue, in_order
+from .neighbours import ACTIVATIONS, applied_to, following
 from .norm_site import SHIFTS, NormSite
-from .patterns import Match, Pattern, either, gelu, label, matches, relu, relu6
+from .patterns import Match, Pattern, either, label, matches
 from .sites import nodes_between
 from .terms import ELEMENTWISE, SUMS
 from .views import Access, Chain, chain, is_cast, is_float, is_view, rounds, size_of, source
@@ -64,28 +65,16 @@ def _blended(x: Array, flag: Array, running: Array, *, new: Array, old: Array) -
     return jnp.where(flag[:, None], mean, new * mean + old * running)
 
 
-def _gelu(y: Array) -> Array:
-    inner = math.sqrt(2 / math.pi) * (y + 0.044715 * y**3)
-    return either(y * (0.5 * (1 + jnp.tanh(inner))), gelu(y))
-
-
-_ACTIVATIONS: dict[str, Pattern] = {
-    "relu": lambda y: relu(y),
-    "relu6": lambda y: relu6(y),
-    "leaky_relu": lambda y, *, slope: jnp.where(y >= 0, y, slope * y),
-    "silu": lambda y: y * lax.logistic(y),
-    "gelu": _gelu,
-    "gelu_exact": lambda y: 0.5 * y * lax.erfc(-y * math.sqrt(0.5)),
-    "hard_swish": lambda y: y * (relu6(y + 3) / 6),
-}
 # These are in the order in which a kernel applies them.
 _OPERANDS: dict[str, Pattern] = {
     "gamma": lambda y, gamma: y * gamma,
     "beta": lambda y, beta: y + beta,
+    "second gamma": lambda y, gamma: y * gamma,
+    "second beta": lambda y, beta: y + beta,
     "residual": lambda y, residual: y + residual,
 }
-# How many operations to look ahead. Every pattern above has fewer.
-_LOOKAHEAD = 16
+# How many operations to look back for a sum. Every norm's statistics take fewer.
+_LOOKBACK = 64
 _STATISTICS_OPS = {*ELEMENTWISE, *SUMS, "slice", "stack"}
 
 
@@ -93,7 +82,7 @@ def statistics_behind(value: JaxprValue) -> list[JaxprNode]:
     """Returns the operations that compute a value from a `reduce_sum`, or [] if none do."""
     pending = [value]
     seen: dict[JaxprNode, None] = {}
-    while pending and len(seen) < 4 * _LOOKAHEAD:
+    while pending and len(seen) < _LOOKBACK:
         node = pending.pop().producer
         if node and node not in seen and (node.op in _STATISTICS_OPS or is_view(node)):
             seen[node] = None
@@ -211,16 +200,6 @@ def norm_at(node: JaxprNode) -> NormSite | None:
     return None
 
 
-def _following(value: JaxprValue) -> list[JaxprNode]:
-    """Returns the next few elementwise operations and views after the value, in order."""
-
-    def fusible(nodes: list[JaxprNode]) -> list[JaxprNode]:
-        return [node for node in nodes if node.op in ELEMENTWISE or is_view(node)]
-
-    found = reachable(fusible(value.users), lambda node: fusible(node.users))
-    return in_order(itertools.islice(found, _LOOKAHEAD))
-
-
 def _fusing(site: NormSite, result: JaxprValue, operand: dict[str, Chain]) -> NormSite:
     ends = [(Access.whole(site.result),), *operand.values()]
     nodes = site.nodes | nodes_between(result, ends)
@@ -228,18 +207,10 @@ def _fusing(site: NormSite, result: JaxprValue, operand: dict[str, Chain]) -> No
     return dataclasses.replace(site, result=result, nodes=nodes, arrays=arrays)
 
 
-def _applied_to(site: NormSite, pattern: Pattern, node: JaxprNode) -> Iterator[Match]:
-    """Yields the matches in which `y` is the norm's result, with its elements in the same order."""
-    whole = Access.whole(site.result)
-    for match in matches(pattern, Access.whole(node.outputs[0]), {site.result}):
-        if all(use.chain[-1] == whole for use in match.all("y")):
-            yield match
-
-
 def _fusions_after(site: NormSite) -> Iterator[NormSite]:
     """Yields the site with one more of the following operations fused, in each possible way."""
     last = max((i for i, name in enumerate(_OPERANDS) if name in site.arrays), default=-1)
-    for node in _following(site.result):
+    for node in following(site.result):
         (result,) = node.outputs
         if result.size != site.result.size or not is_float(result):
             continue
@@ -250,13 +221,13 @@ def _fusions_after(site: NormSite) -> Iterator[NormSite]:
             if is_own_result and (undoes_groups or (is_cast(node) and rounds(node))):
                 yield _fusing(site, result, {})
         elif not site.activation:
-            for name, pattern in _ACTIVATIONS.items():
-                for match in _applied_to(site, pattern, node):
+            for name, pattern in ACTIVATIONS.items():
+                for match in applied_to(site.result, pattern, node):
                     activation = (name, match.number("slope")) if match.all("slope") else name
                     yield dataclasses.replace(_fusing(site, result, {}), activation=activation)
             for name, pattern in [*_OPERANDS.items()][last + 1 :]:
-                for match in _applied_to(site, pattern, node):
-                    operand = match.all(name)[0].chain
+                for match in applied_to(site.result, pattern, node):
+                    operand = match.all(name.removeprefix("second "))[0].chain
                     if operand[-1].value is not site.result:
                         yield _fusing(site, result, {name: operand})
 
@@ -324,4 +295,5 @@ def with_neighbours_fused(site: NormSite, taken: Container[JaxprNode]) -> NormSi
     while larger := best(_fused_shifts(site)):
         site = larger
     site = best(_fused_sum(site)) or site
+    site = best(fused_branches(site)) or site
     return best(_fused_casts(site)) or site

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from .._ops.activation import Activation
@@ -105,9 +106,25 @@ def _channel_form(shape: Sequence[int], pieces: _SplitAxes, channels_last: bool)
 
 _Results = jax.Array | tuple[jax.Array, jax.Array | Moments]
 
-_PARAMETERS = ("gamma", "beta", "mean", "variance")
+# A second gamma and beta follow the first, as when a diffusion model modulates a norm's result.
+_PARAMETERS = ("gamma", "beta", "second gamma", "second beta", "mean", "variance")
+# Together these make the `branch_scale`: a gate or LayerScale, and what dropout and drop-path add.
+FACTORS, DIVISOR = ("branch_scale", "second branch_scale"), "branch divisor"
+# This is False where a branch is kept, and so is the opposite of `branch_mask`.
+DROPPED = "branch dropped"
+_BRANCH_PARAMETERS = ("branch_bias", *FACTORS, DIVISOR)
+BRANCH_PARTS = (*_BRANCH_PARAMETERS, "branch_mask", DROPPED)
 # A *shift* is added to x and has a parameter's shape, like a bias or a time embedding.
 SHIFTS = ("shift", "second shift")
+# What `explain` calls the arrays that are fused.
+_FUSED = {
+    **dict.fromkeys(SHIFTS, "shift"),
+    **dict.fromkeys(["second gamma", "second beta"], "modulation"),
+    "residual": "residual",
+    "branch_bias": "branch_bias",
+    **dict.fromkeys([*FACTORS, DIVISOR], "branch_scale"),
+    **dict.fromkeys(["branch_mask", DROPPED], "branch_mask"),
+}
 # A parameter is broadcast along the feature axes. x must still be this many times larger.
 _MIN_SIZE_RATIO = 4
 
@@ -207,7 +224,8 @@ class NormSite(Site):
         whole = (operands[name] for name in ("x", "branch", "residual") if name in operands)
         if not all(operand.is_whole for operand in whole):
             return None
-        parameters = [operands[name] for name in (*_PARAMETERS, *SHIFTS) if name in operands]
+        names = (*_PARAMETERS, *SHIFTS, *_BRANCH_PARAMETERS)
+        parameters = [operands[name] for name in names if name in operands]
         spanned = {i for i, axis in enumerate(form.axes) if any(p.spans(axis) for p in parameters)}
         size = size_of(flat_index(form.axes[i] for i in spanned | {*form.feature_axes}))
         is_small = spanned <= {*form.feature_axes} or size * _MIN_SIZE_RATIO <= self.result.size
@@ -268,9 +286,17 @@ class NormSite(Site):
         return f"{name} of {described(self.arrays['x'][-1].value, self.result.shape)}"
 
     @property
+    def _is_modulated(self) -> bool:
+        """Whether gamma or beta differs from one example to the next."""
+        parameters = (self.operands[name] for name in ("gamma", "beta") if name in self.arrays)
+        is_batch = 0 not in self.form.feature_axes
+        return is_batch and any(parameter.spans(self.form.axes[0]) for parameter in parameters)
+
+    @property
     def replacement(self) -> str:
         activation = self.activation[0] if isinstance(self.activation, tuple) else self.activation
-        fused = [name for name in (SHIFTS[0], "residual") if name in self.arrays]
+        fused = [*dict.fromkeys(word for name, word in _FUSED.items() if name in self.arrays)]
+        fused += ["modulation"] * (self._is_modulated and "modulation" not in fused)
         fused += [str(activation)] if activation else []
         condition = ", unless its epsilon is differentiated" if self.constants else ""
         return " + ".join([f"jaxmps.{self.function}", *fused]) + condition
@@ -279,7 +305,8 @@ class NormSite(Site):
         form = self.form
         given = {name: operand(arrays) for name, operand in self.operands.items()}
         shifts = [given.pop(name) for name in SHIFTS if name in given]
-        if arithmetic_type(self.nodes) == "float64":
+        given = _combined(given, real := arithmetic_type(self.nodes))
+        if real == "float64":
             # The functions compute in the type of their widest argument.
             given["gamma"] = jnp.asarray(given.get("gamma", 1), "float64")
         options: dict[str, object] = {"gamma": None, "beta": None, **given, **form.options}
@@ -302,6 +329,25 @@ class NormSite(Site):
             rearranged(array, form.axes if array.ndim == len(form.axes) else channels, access)
             for array, access in zip(made, self._outputs, strict=True)
         ]
+
+
+def _combined(arrays: Mapping[str, jax.Array], real: np.dtype) -> dict[str, jax.Array]:
+    """Combines the small arrays that the functions take as one argument."""
+    given = {**arrays}
+    if "second gamma" in given:
+        factor = given.pop("second gamma").astype(real)
+        given["gamma"] = given.get("gamma", 1) * factor
+        if "beta" in given:
+            given["beta"] *= factor
+    if "second beta" in given:
+        given["beta"] = given.get("beta", 0) + given.pop("second beta").astype(real)
+    if FACTORS[1] in given:
+        given["branch_scale"] *= given.pop(FACTORS[1]).astype(real)
+    if DIVISOR in given:
+        given["branch_scale"] = given.get("branch_scale", 1) / given.pop(DIVISOR).astype(real)
+    if DROPPED in given:
+        given["branch_mask"] = ~given.pop(DROPPED)
+    return given
 
 
 def _call_with_shifts(

@@ -11,13 +11,14 @@ from .._ops.activation import Activation
 from .._ops.norm.channel_operations import Normalize, NormalizeBatch, NormalizeImage
 from .._ops.norm.moments import Moments
 from .._ops.norm.row_norms import RowNorm
+from .._ops.norm.spec import BRANCH_PARTS
 from .graph import JaxprGraph, JaxprNode, JaxprValue
 from .norm_site import NormSite
 from .terms import axis_size
 from .views import Access, Chain, Digit, Digits, chain, flat_index, row_major
 
 _NEUTRAL = {"gamma": 1, "beta": 0}
-_ARGUMENTS = ("x", "branch", "gamma", "beta", "residual", "mask", "mean", "variance")
+_ARGUMENTS = ("x", "branch", "gamma", "beta", "residual", "mask", "mean", "variance", *BRANCH_PARTS)
 
 
 def _of_primitive(node: JaxprNode) -> NormSite | None:

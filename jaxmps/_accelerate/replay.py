@@ -59,6 +59,19 @@ def _unchanged(node: JaxprNode) -> Step:
     return Step(node, node.inputs, node.outputs, lambda a: bind(node, [a[v] for v in node.inputs]))
 
 
+def evaluate(nodes: Set[JaxprNode], given: Arrays) -> Arrays:
+    """Runs the nodes as they are, and returns their outputs together with what was given."""
+    arrays = {**given}
+    for node in in_order(nodes):
+        # An inlined `custom_jvp` call must run as a whole, to keep its derivative rule.
+        node = next((call for call in node.calls if call.op == "transparent"), node)
+        if arrays.keys() >= {*node.outputs}:
+            continue
+        with node.equation.ctx.manager:
+            arrays.update(zip(node.outputs, _unchanged(node).run(arrays), strict=True))
+    return arrays
+
+
 def _nodes_to_recompute(
     value: JaxprValue, given: Set[JaxprValue], depth: int = _MAX_RECOMPUTE_DEPTH
 ) -> set[JaxprNode] | None:
@@ -96,14 +109,7 @@ def with_original(
     literals = {value: constants[value] for value in read if value in constants}
 
     def original(*operands: jax.Array) -> list[jax.Array]:
-        arrays = literals | dict(zip(inputs, operands, strict=True))
-        for node in in_order(needed):
-            # An inlined `custom_jvp` call must run as a whole, to keep its derivative rule.
-            node = next((call for call in node.calls if call.op == "transparent"), node)
-            if arrays.keys() >= {*node.outputs}:
-                continue
-            with node.equation.ctx.manager:
-                arrays.update(zip(node.outputs, _unchanged(node).run(arrays), strict=True))
+        arrays = evaluate(needed, literals | dict(zip(inputs, operands, strict=True)))
         return [arrays[value] for value in step.outputs]
 
     def replacement(*operands: jax.Array) -> Sequence[jax.Array]:

@@ -4,9 +4,11 @@ import dataclasses
 import itertools
 
 from .._policy import Rules
-from . import convolutions, costs
+from . import activations, convolutions, costs
+from .activations import ActivationSite, activation_at
 from .convolutions import DepthwiseSite, MatmulSite, convolution_at
 from .cross_entropy import LossSite
+from .gates import gate_after
 from .gradients import is_differentiated
 from .graph import JaxprGraph, JaxprNode, Program, body_in, reachable, source_of
 from .head import heads_around
@@ -24,6 +26,7 @@ from .sites import Site
 from .views import Access
 
 _DERIVED = "it is part of a derivative"
+_NOTHING_MORE = "it already calls jaxmps, and there is nothing more to fuse"
 
 
 def _has_symbolic_size(graph: JaxprGraph) -> bool:
@@ -65,6 +68,9 @@ class Search:
                 self._record(*resizing)
             else:
                 self._decide(resizing, self._why_not(resizing))
+        for node in self.graph.nodes:
+            if node not in self._seen and (activation := activation_at(node)):
+                self._consider_activation(activation)
         for node in self.graph.nodes:
             if node not in self._seen and (found := near_miss_at(node)):
                 self._record(node, *found)
@@ -158,11 +164,25 @@ class Search:
             return  # this is the same norm again, with a gamma that it did not fuse
         site = found if found.obstacle() else with_neighbours_fused(found, self._replaced)
         if site.is_own and (site is found or site.replacement == found.replacement):
-            self._decide(found, "it already calls jaxmps, and there is nothing more to fuse")
+            self._decide(found, _NOTHING_MORE)
             return
         site = costs.with_best_layout(site)
         reason = self._why_not(site)
         self._decide(dataclasses.replace(site, nodes=found.nodes) if reason else site, reason)
+        gate = self._rules and self._rules.fuses_neighbours and not reason and gate_after(site)
+        if gate and not self._why_not(gate):
+            self._decide(gate, None)
+
+    def _consider_activation(self, found: ActivationSite) -> None:
+        sites = [*activations.with_neighbours_fused(found, self._replaced)]
+        if found.own_nodes and not (sites := [site for site in sites if site.nodes > found.nodes]):
+            self._decide(found, _NOTHING_MORE)
+            return
+        reasons = [*map(self._why_not, sites)]
+        if None in reasons:
+            self._decide(sites[reasons.index(None)], None)
+        else:
+            self._decide(found, reasons[0])
 
     def _consider_softmax(self, exponents: Access) -> None:
         """Tries the head first, and then the cross entropy alone."""

@@ -66,7 +66,7 @@ _UNDERSTOOD = {
     *("dtype", "fill_value", "indices_are_sorted", "limit_indices", "mode", "new_dtype"),
     *("new_sizes", "permutation", "precision", "preferred_element_type", "shape", "slice_sizes"),
     *("start_indices", "strides", "unique_indices", "weak_type", "y"),
-    "index_dtype",
+    *("index_dtype", "sizes"),
     *("batch_group_count", "feature_group_count", "lhs_dilation", "padding", "padding_config"),
     *("base_dilation", "rhs_dilation", "window_dilation", "window_dimensions", "window_strides"),
     # These show in the results' types, which are read below.

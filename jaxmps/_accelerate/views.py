@@ -266,3 +266,12 @@ def source(value: JaxprValue) -> JaxprValue:
 
 def is_view(node: JaxprNode) -> bool:
     return len(node.outputs) == 1 and viewed(Access.whole(node.outputs[0])) is not None
+
+
+def users_of_views(value: JaxprValue) -> list[JaxprNode]:
+    """Returns the users of the value and of its views."""
+    return [
+        n
+        for user in value.users
+        for n in (users_of_views(user.outputs[0]) if is_view(user) else [user])
+    ]

@@ -4,6 +4,7 @@ A program is drawn from its seed while it is traced, so each trace makes the sam
 """
 
 import functools
+import operator
 import random
 
 import jax
@@ -136,8 +137,38 @@ class Program:
             return deviations * self.seen(lax.rsqrt(variance + epsilon))
         return deviations / self.seen(jnp.sqrt(epsilon + variance))
 
+    def shuffled(self, *values):
+        return self.random.sample(values, len(values))
+
+    def branch(self, y):
+        """Any of a bias, scales and dropout, or something near them."""
+
+        def some_axes():
+            return self.one_of([y.ndim - 1], [0, y.ndim - 1], [0], [], self.axes(y))
+
+        def mask():
+            return self.along(y, self.one_of(range(y.ndim), some_axes())) > -0.5
+
+        steps = [
+            lambda y: y + self.along(y, self.one_of([y.ndim - 1], [y.ndim - 1], some_axes())),
+            lambda y: operator.mul(*self.shuffled(y, self.along(y, some_axes()))),
+            self.one_of(
+                lambda y: jnp.where(mask(), self.seen(y / 0.75), self.one_of(0, 0, 0, 1)),
+                lambda y: jnp.where(mask(), 0, y * 1.25),
+                lambda y: mask() * y / jnp.exp(self.parameter(())),
+                lambda y: jnp.exp(self.along(y, some_axes())) / (2 + y * y),
+            ),
+        ]
+        if self.rarely(0.3):
+            steps = self.random.choices(steps, k=4)
+        for step in steps:
+            y = y if self.rarely(0.3) else self.seen(step(y))
+        return y
+
     def norm(self, x):
-        y = self.seen(x + self.parameter(x.shape)) if self.rarely(0.3) else x
+        y = x
+        if self.rarely(0.4):
+            y = self.seen(operator.add(*self.shuffled(x, self.branch(self.parameter(x.shape)))))
         y = self.seen(y + self.along(y, [y.ndim - 1])) if self.rarely(0.1) else y
         if x.shape[-1] % 2 == 0 and x.ndim > 1 and self.rarely(0.3):
             groups = y.reshape(*x.shape[:-1], 2, -1)
@@ -145,9 +176,15 @@ class Program:
         else:
             y = self.standardised(y, self.axes(x))
         features = self.axes(x) if self.rarely(0.3) else [x.ndim - 1]
+        modulated = self.one_of([0, x.ndim - 1], [0, x.ndim - 1], self.axes(x))
         steps = [
             lambda y: y * (self.one_of(0, 1) + self.along(x, features)),
             lambda y: self.along(x, features) + y,
+            lambda y: (
+                y * (1 + self.along(x, modulated)) + self.along(x, modulated)
+                if self.rarely(0.3)
+                else y
+            ),
             lambda y: y + self.one_of(x, self.parameter(x.shape)),
             self.one_of(*ACTIVATIONS),
         ]
@@ -155,7 +192,46 @@ class Program:
             self.random.shuffle(steps)
         for step in steps:
             y = y if self.rarely(0.3) else step(self.seen(y))
+        if self.rarely(0.15):
+            y = y * jax.nn.sigmoid(y.mean(self.axes(y), keepdims=True))
         return y
+
+    def feed_forward(self, x):
+        """An activation, perhaps with biases and a multiplier, or something near that."""
+        width = x.shape[-1]
+
+        def dense(features):
+            y = self.seen(x @ self.parameter((width, features)))
+            axes = self.axes(y) if self.rarely(0.1) else [y.ndim - 1]
+            return self.seen(y + self.along(y, axes)) if self.rarely(0.7) else y
+
+        def stacked():
+            both = dense(2 * width).reshape(*x.shape[:-1], 2, width)
+            return both[..., 0, :], both[..., 1, :]
+
+        def sliced():
+            both, start = (
+                dense(2 * width + self.rarely(0.1)),
+                self.one_of(width, width, width, 0, 1),
+            )
+            return both[..., :width], both[..., start : start + width]
+
+        pairs = [
+            lambda: (dense(width), dense(width)),
+            lambda: jnp.split(dense(2 * width), 2, -1),
+            lambda: jnp.split(dense(3 * width), 3, -1)[:2],
+            stacked,
+            sliced,
+        ]
+        z, multiplier = self.shuffled(*self.one_of(*pairs)())
+        erf_gelu = lambda z: z * (1 + lax.erf(z / self.one_of(2, 2, 2, 3) ** 0.5)) / 2  # noqa: E731
+        exact_gelu = functools.partial(jax.nn.gelu, approximate=False)
+        activations = [jax.nn.silu, jax.nn.gelu, jax.nn.hard_swish, exact_gelu, erf_gelu, jnp.tanh]
+        y = self.seen(self.one_of(*activations)(self.seen(z)))
+        if self.rarely(0.3):
+            return y
+        multiplier = self.along(x, self.axes(x)) if self.rarely(0.1) else self.seen(multiplier)
+        return operator.mul(*self.shuffled(y, z if self.rarely() else multiplier))
 
     def convolution(self, x):
         """In any layout: depthwise, a matmul, or something near either. The shape stays."""
@@ -388,6 +464,8 @@ class Program:
         x = self.parameter(sizes[: self.random.randint(2, 4)], self.one_of(None, 0.9))
         for _ in range(2):
             x = self.nested(self.norm, x) if self.rarely(0.4) else self.norm(x)
+            if self.rarely(0.5):
+                x = self.nested(self.feed_forward, x) if self.rarely(0.3) else self.feed_forward(x)
             if x.ndim > 2 and self.rarely(0.5):
                 x = self.nested(self.convolution, x) if self.rarely(0.3) else self.convolution(x)
             if x.ndim > 2 and self.rarely(0.5):

@@ -16,6 +16,7 @@ from benchmarks.transformers import Transformer
 
 SMALL = "not replaced: it is too small to gain"
 FUSED_BEFORE = "not replaced: XLA fuses it with the step before"
+FUSED_AFTER = "not replaced: XLA fuses it with the step after"
 FEW_CLASSES = "cross_entropy, without the matmul: there are too few classes to gain"
 
 
@@ -151,12 +152,20 @@ def test_the_choice_follows_the_device(name):
                 "batch_norm + silu": 33,
                 "batch_norm": 7,
                 "batch_norm + residual": 9,
+                "recomputes the norm's result, in place of keeping it": 16,
+                SMALL: 16,
             },
         ),
         (
             ConvNeXtT,
             (128, 224, 224, 3),
-            {"depthwise_conv + bias": 18, "layer_norm": 19, "add_layer_norm": 3, SMALL: 1},
+            {
+                "depthwise_conv + bias": 18,
+                "layer_norm": 19,
+                "add_layer_norm + branch_bias + branch_scale": 3,
+                "activate + bias": 18,
+                SMALL: 1,
+            },
         ),
         (
             UNet,
@@ -177,20 +186,28 @@ def test_the_choice_follows_the_device(name):
     ],
 )
 def test_the_benchmarks_networks_on_a_gpu(network, shape, expected):
-    def apply(x):
-        return network(False, "bfloat16").init_with_output(jax.random.key(0), x)
-
-    assert outcomes_on("cuda", apply, jax.ShapeDtypeStruct(shape, "bfloat16")) == expected
+    model, x = network(False, "bfloat16"), jax.ShapeDtypeStruct(shape, "bfloat16")
+    variables = jax.eval_shape(model.init, jax.random.key(0), x)
+    assert outcomes_on("cuda", model.apply, variables, x, mutable="batch_stats") == expected
 
 
 @pytest.mark.parametrize(
     ("family", "norms"),
     [
         # GPT-2's first norm follows the sum of two embeddings, one of which is broadcast.
-        ("gpt2", {"layer_norm": 1, "add_layer_norm": 4}),
-        ("llama", {"rms_norm": 1, "add_rms_norm": 4}),
-        ("qwen3", {"rms_norm": 5, "add_rms_norm": 4}),
-        ("bert", {"layer_norm": 1, "add_layer_norm": 4, FUSED_BEFORE: 1}),
+        ("gpt2", {"layer_norm": 1, "add_layer_norm + branch_bias": 4, "activate + bias": 2}),
+        ("llama", {"rms_norm": 1, "add_rms_norm": 4, "activate + multiplier": 2}),
+        ("qwen3", {"rms_norm": 5, "add_rms_norm": 4, "activate + multiplier": 2}),
+        (
+            "bert",
+            {
+                "layer_norm": 1,
+                "add_layer_norm + branch_bias + branch_scale + branch_mask": 4,
+                "activate + bias": 2,
+                FUSED_BEFORE: 1,
+                FUSED_AFTER: 1,
+            },
+        ),
     ],
 )
 def test_the_benchmarks_language_models_on_a_gpu(family, norms):
@@ -211,7 +228,7 @@ def test_the_order_of_a_sum_makes_no_difference(has_dropout):
         return over(1)(jnp.add(*dropped))
 
     x = jax.ShapeDtypeStruct((8192, 768), "float32")
-    assert outcomes_on("cuda", function, x, x) == {"add_layer_norm": 1}
+    assert outcomes_on("cuda", function, x, x) == {"add_layer_norm + branch_scale + branch_mask": 1}
 
 
 def test_a_fourth_matmul_must_save_memory():

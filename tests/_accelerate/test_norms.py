@@ -198,10 +198,10 @@ FORMULAS = {
     "layer_norm": [
         lambda x, g, _: layer(x, g) + g[..., ::-1],
         lambda x, g, _: (x - mean(x)) * (g * lax.rsqrt(mean(x * x) - mean(x) ** 2 + 1e-2)),
-        lambda x, g, o: layer(x, 1 + o[:, :1, :1]) + o[:, 1:2, :1],
         lambda x, g, _: jax.nn.standardize(x, epsilon=1e-2),
         lambda x, g, _: folded(x, mean(x), x.var(-1, keepdims=True), g, g[..., ::-1]),
     ],
+    "layer_norm + modulation": [lambda x, g, o: layer(x, 1 + o[:, :1, :1]) + o[:, 1:2, :1]],
     "add_rms_norm": [lambda x, g, o: rms(x + o, g), lambda x, g, o: (rms(t := o + x, g), t)],
     # The sum is also the norm's beta, so it must exist first.
     "layer_norm + relu": [lambda x, g, o: jax.nn.relu(whole(t := x + o) + t)],

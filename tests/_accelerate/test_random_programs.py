@@ -160,5 +160,8 @@ def test_a_good_share_of_sites_is_replaced_in_every_setting(exact_backend):
     assert kinds >= {*norms, "cross_entropy", "linear_cross_entropy", "not replaced"}
     heads = "".join(outcome for outcome in every if outcome.startswith("linear_cross_entropy"))
     assert "argmax" in heads and "fourth matmul" in heads
+    fused = {part for outcome in every for part in outcome.split(" + ")}
+    assert fused >= {"activate", "bias", "multiplier", "halves", "modulation"}
+    assert fused >= {"branch_bias", "branch_scale", "branch_mask"}
     assert kinds >= {"max_pool", "avg_pool", "upsample", "pad"}
     assert kinds >= {"depthwise_conv"} | ({"a matmul"} if exact_backend == "cpu" else set())

@@ -1,6 +1,7 @@
 """Stock models train alike with and without `accelerate`."""
 
 import functools
+from unittest import mock
 
 import equinox as eqx
 import flax.linen as nn
@@ -16,6 +17,7 @@ from frameworks import STEPS, assert_trees_close
 from harness import run
 
 import jaxmps
+from benchmarks.diffusion_transformer import DiT
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +31,10 @@ CONVOLUTIONAL = {
     "batch_norm + shift + residual + relu": 1,
     "group_norm + shift + silu": 1,
 }
-TRANSFORMER = {"layer_norm": 1, "add_layer_norm": 1, "add_rms_norm": 1}
+_BLOCK = {"layer_norm": 1, "activate + bias": 1, "add_rms_norm + branch_bias": 1}
+TRANSFORMER = _BLOCK | {"add_layer_norm + branch_bias": 1}
+# equinox's attention has no bias.
+EQUINOX_TRANSFORMER = _BLOCK | {"add_layer_norm": 1}
 HEAD = {"linear_cross_entropy": 1}
 
 
@@ -253,7 +258,7 @@ BY_RUNNING_STATISTICS = {
     [
         (EquinoxNetwork, ["batch"], "images", CONVOLUTIONAL),
         (EquinoxNetwork, ["ema"], "images", BY_RUNNING_STATISTICS),
-        (EquinoxTransformer, [], "texts", TRANSFORMER),
+        (EquinoxTransformer, [], "texts", EQUINOX_TRANSFORMER),
     ],
 )
 def test_equinox_models(exact_backend, rng, request, network, options, data, sites):
@@ -370,3 +375,50 @@ def test_a_mobilenet_in_keras(exact_backend, rng, images):
         params, state = drawn(rng, [[variable.value for variable in some] for some in variables])
         params, state = jax.tree.map(np.float32, (params, state))
         assert_trains_alike(objective, params, state, images, MOBILE, exact_backend)
+
+
+class Bert(nn.Module):
+    @nn.compact
+    def __call__(self, tokens):
+        embed, dropout = nn.Embed(CLASSES, WIDTH), nn.Dropout(0.1, deterministic=False)
+        x = embed(tokens)
+        for _ in range(2):
+            x = nn.LayerNorm()(x + dropout(nn.MultiHeadDotProductAttention(2)(x)))
+            inner = nn.gelu(nn.Dense(2 * WIDTH)(x), approximate=False)
+            x = nn.LayerNorm()(dropout(nn.Dense(WIDTH)(inner)) + x)
+        return embed.attend(x)
+
+
+def test_bert_with_dropout(exact_backend, rng, texts):
+    def objective(params, key, tokens, labels):
+        key, dropout = jax.random.split(key)
+        return cross_entropy(Bert().apply(params, tokens, rngs=dropout), labels).mean(), key
+
+    key = jax.random.PRNGKey(0)
+    params = drawn(rng, jax.eval_shape(Bert().init, key, texts[0][0]))
+    sites = {"add_layer_norm + branch_bias + branch_scale + branch_mask": 4, "activate + bias": 2}
+    assert_trains_alike(objective, params, key, texts, sites | HEAD, exact_backend)
+
+
+def test_a_diffusion_transformer(exact_backend, rng):
+    """Its attention is flax's, since JAX's own takes the softmax in float32."""
+    model, latents = DiT(2, 64, "float64"), rng.normal(size=(STEPS, 3, 4, 4, 2))
+    data = latents, rng.normal(size=(STEPS, 3, 5)), rng.integers(9, size=(STEPS, 3))
+
+    def objective(params, state, latents, *conditions):
+        errors = model.apply(params, latents, *conditions) - latents.reshape(3, 4, 8)
+        return 0.1 * jnp.square(errors).mean(), state
+
+    def attention(*arrays, **options):
+        return nn.dot_product_attention(*arrays)
+
+    with mock.patch("jax.nn.dot_product_attention", attention):
+        types = jax.eval_shape(model.init, jax.random.key(0), *(part[0] for part in data))
+        params = jax.tree.map(lambda like: rng.normal(0, 0.1, like.shape), types)
+        sites = {
+            "layer_norm + modulation": 1,
+            "add_layer_norm + branch_bias + branch_scale + modulation": 4,
+            "activate + bias": 3,
+            "activate": 3,
+        }
+        assert_trains_alike(objective, params, (), data, sites, exact_backend)
