@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import jax
 
+import jaxmps
 from jaxmps._ops.catalog import CATALOG
 
+from .blocks import Activated, BranchNorm
 from .processes import Timer, in_turns
-from .results import Row
+from .results import WITH_UPDATE, Row
 from .steps import Model, Step, what_runs
 from .suites import SUITES
 from .sweep import sweep
@@ -33,6 +35,7 @@ _WITH_TORCH = (
     "row-norms",
     "depthwise",
     "depthwise-shapes",
+    "activations",
     "resizing",
     "resizing-shapes",
 )
@@ -51,6 +54,8 @@ def _workload_timer(with_torch: bool, workload: Workload) -> Timer:
     with jax.enable_x64(has_x64):
         make_arrays, types = jax.jit(workload.arrays).lower(), jax.eval_shape(workload.arrays)
         functions = {"jaxmps": workload.with_jaxmps, "XLA": workload.with_xla}
+        if isinstance(workload, Activated | BranchNorm):
+            functions["accelerate"] = jaxmps.accelerate(workload.with_xla)
         lowered = {name: forward_and_backward(f).lower(*types) for name, f in functions.items()}
         compile_program = functools.cache(lambda name: lowered[name].compile())
         # The timer compiles XLA's convolution, since other processes would disturb its autotuning.
@@ -128,22 +133,29 @@ def _compared(label: str, steps: dict[str, Step], **peers: Runner) -> Row:
 
 
 def _models(suite: str, only: str) -> list[Model]:
+    from .diffusion_transformer import diffusion_transformer
     from .models import image_models
     from .transformers import language_models
 
     images = image_models(on_gpu()) if suite != "transformers" else []
-    languages = language_models(on_gpu()) if suite != "steps" else []
-    return [model for model in images + languages if only in model.label]
+    transformers = [*language_models(on_gpu()), diffusion_transformer(on_gpu())]
+    models = images + transformers * (suite != "steps")
+    return [model for model in models if only in model.label]
 
 
 def _step_timer(with_torch: bool, model: Model) -> Timer:
-    """The timer compiles a model's three steps, which then share one undisturbed autotuning."""
+    """The timer compiles a model's steps, which then share one undisturbed autotuning."""
     peers = {}
     if with_torch and model.in_torch:
         from .torch_models import step_runner
 
         peers["torch.compile" if on_gpu() else "PyTorch"] = step_runner(*model.in_torch)
-    return lambda: _compared(model.label, model.steps(), **peers)
+
+    def timer() -> Row:
+        updates = {f"{name}{WITH_UPDATE}": runner for name, runner in model.updates().items()}
+        return _compared(model.label, model.steps(), **updates, **peers)
+
+    return timer
 
 
 def _compile_timer(task: tuple[Model, bool]) -> Timer:

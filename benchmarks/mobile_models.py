@@ -10,6 +10,8 @@ from jax.typing import DTypeLike
 import jaxmps
 from jaxmps import linen
 
+from .sublayers import dense_without_bias
+
 # For each stage: the expansion, width, number of blocks, first stride and window.
 MOBILENET_STAGES = (
     (1, 16, 1, 1, 3),
@@ -114,7 +116,12 @@ class ConvNeXtT(nn.Module):
                 x = nn.Conv(width, (2, 2), 2, dtype=self.dtype)(norm()(x))
             for block in range(blocks):
                 y = norm()(Depthwise(self.fused, self.dtype, 7, use_bias=True)(x))
-                y = dense(width)(nn.gelu(dense(4 * width)(y), approximate=False))
+                if self.fused:
+                    y, bias = dense_without_bias(y, 4 * width)
+                    y = jaxmps.activate(y, "gelu_exact", bias=bias)
+                else:
+                    y = nn.gelu(dense(4 * width)(y), approximate=False)
+                y = dense(width)(y)
                 scale = self.param(
                     f"scale_{stage}_{block}", nn.initializers.constant(1e-6), (width,)
                 )

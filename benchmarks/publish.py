@@ -27,6 +27,7 @@ Times are milliseconds for the forward and backward passes together.
 |---|---|
 | ran | Whether jaxmps's program called a kernel, or was only its plain-JAX fallback |
 | vs | How many times faster jaxmps is. `vs PyTorch` takes the faster of eager and compiled mode. |
+| + AdamW | The same step with the optimiser's update, in one `jit` that donates its state |
 | MiB | The temporary memory of the compiled program |
 | copy | How long a plain copy took in the same run to move the work's usual number of bytes |
 
@@ -51,13 +52,14 @@ SECTIONS = {
         "classifiers channels last, and on a GPU compiled, with bfloat16 autocast.",
     ),
     "transformers": (
-        "Language models",
-        "Each step returns its loss, its accuracy and its gradients. On a GPU it has bfloat16 "
+        "Transformers",
+        "A language model also returns its accuracy. On a GPU each step has bfloat16 "
         "matmuls and cuDNN's attention. GPT-2 has 12 layers of width 768, 50257 classes and 16 "
         "sequences of 1024 tokens. The Llama-like model has as many tokens, 8 layers of width "
         "1024, rotary embeddings and 151936 classes. BERT-base has dropout, except in its "
         "attention, 30522 classes and 32 sequences of 512. Qwen3 has 14 of the 28 layers of "
-        "Qwen3-0.6B, and 8 sequences of 1024. On a CPU all have 4 layers of width 256 and 8 "
+        "Qwen3-0.6B, and 8 sequences of 1024. DiT-B/2 denoises 64 latents of 256 patches. On a CPU "
+        "all have 4 layers of width 256 and 8 "
         "sequences of 256 tokens in float32, and the two largest vocabularies shrink to 32000.",
     ),
     "head": (
@@ -67,6 +69,23 @@ SECTIONS = {
     ),
     "layers": ("Image norms and cross entropy", "These are shapes from common models."),
     "row-norms": ("Layer and RMS norm", "These are shapes from common models."),
+    "activations": (
+        "Activations",
+        "*jaxmps* is `activate`, and *accelerate* is XLA's formula under `accelerate`. The copy "
+        "moves x's size 5 times, or 8 times with a multiplier.",
+    ),
+    "activation-shapes": (
+        "Activations in other models",
+        "In order, these are from Whisper, SigLIP, PVT, Llama 2, EVA-02, Stable Diffusion and BERT "
+        "with a small batch. Each shape is the result's. None was used for tuning.",
+    ),
+    "branches": (
+        "A norm with its branch",
+        "*jaxmps* is `add_layer_norm` with a `branch_bias`, and *accelerate* is flax's code under "
+        "`accelerate`. Dropout's mask is given. With a gate, the norm is also modulated. The first "
+        "three rows, from GPT-2, BERT and DiT-B, were used for tuning. The rest are from OPT-13B, "
+        "ViT-S, DiT-XL and Flux. The copy counts each array that the kernels read or write.",
+    ),
     "depthwise": (
         "Depthwise convolution",
         'These are layers of MobileNetV2, EfficientNet-B0 and ConvNeXt-T, with `"SAME"` padding.',

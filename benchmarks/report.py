@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
-from .results import Row
+from .results import WITH_UPDATE, Row
 
 NO_FIGURE = "n/a"
 TORCH_MODES = ("PyTorch", "torch.compile")
@@ -14,6 +14,9 @@ def with_ratios(row: Row) -> Row:
         return row
     ours = float(row["jaxmps"])
     ratios = {"vs XLA": float(row["XLA"]) / ours}
+    if f"XLA{WITH_UPDATE}" in row:
+        theirs, updated = (float(row[f"{name}{WITH_UPDATE}"]) for name in ("XLA", "jaxmps"))
+        ratios[f"vs XLA{WITH_UPDATE}"] = theirs / updated
     if row.keys() & TORCH_MODES:
         ratios["vs PyTorch"] = min(float(row[mode]) for mode in TORCH_MODES if mode in row) / ours
     if "copy" in row:

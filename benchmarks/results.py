@@ -17,6 +17,9 @@ Row = dict[str, str | float]
 
 PUBLISHED = Path(__file__).parent / "results"
 
+# Ends the name of a step's time that includes the optimiser's update.
+WITH_UPDATE = " + AdamW"
+
 KERNELS, PLAIN_JAX = "kernels", "plain JAX"
 
 

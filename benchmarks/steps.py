@@ -5,10 +5,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import optax
 
 import jaxmps
 
 from .results import KERNELS, PLAIN_JAX
+from .timing import Runner, jax_runner
+
+# The rate is tiny, so that the model stays as it was while it is timed on one batch.
+_OPTIMISER = optax.adamw(1e-7)
+
+_State = tuple[optax.Params, optax.OptState]
 
 
 def what_runs(lowered: jax.stages.Lowered) -> str:
@@ -36,6 +44,26 @@ class Objective(NamedTuple):
         lowered = gradients.lower(*self.args)
         return Step(lowered, lowered.compile(), self.args)
 
+    def update(self) -> Runner:
+        """Runs the step together with AdamW's update, which reuses the parameters' memory."""
+        params, *others = self.args
+
+        def updated(state: _State, *others: object) -> tuple[_State, object]:
+            gradients = jax.value_and_grad(self.loss, has_aux=self.has_aux)
+            results, found = gradients(state[0], *others)
+            changes, moments = _OPTIMISER.update(found, state[1], state[0])
+            return (optax.apply_updates(state[0], changes), moments), results
+
+        state = jax.jit(lambda p: (jax.tree.map(jnp.copy, p), _OPTIMISER.init(p)))(params)
+        compiled = jax.jit(updated, donate_argnums=0).lower(state, *others).compile()
+
+        def advance() -> object:
+            nonlocal state
+            state, results = compiled(state, *others)
+            return state, results
+
+        return jax_runner(advance)
+
 
 class Model(NamedTuple):
     label: str
@@ -47,3 +75,7 @@ class Model(NamedTuple):
         stock = self.objective(False)
         objectives = {"jaxmps": stock.accelerated(), "by hand": self.objective(True), "XLA": stock}
         return {name: objective.step() for name, objective in objectives.items()}
+
+    def updates(self) -> dict[str, Runner]:
+        stock = self.objective(False)
+        return {"jaxmps": stock.accelerated().update(), "XLA": stock.update()}

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from .blocks import BIASED, DROPPED, GATED, Activated, BranchNorm
 from .resizing import PADDING, Resizing
 from .workloads import DEPTHWISE, OTHER_LOSSES, ROW_NORMS, Workload
 
@@ -122,6 +123,41 @@ def resizing_shapes(gpu: bool) -> list[Workload]:
     return _resizing(gpu, rows)
 
 
+def activations(gpu: bool) -> list[Workload]:
+    rows = [
+        ("bias and exact GELU", (128, 28, 28, 768)),
+        ("bias and tanh GELU", (128, 28, 28, 768)),
+        ("SwiGLU", (128, 16, 16, 2048)),
+    ]
+    return [Activated(operation, *_sized(gpu, shape)) for operation, shape in rows]
+
+
+def activation_shapes(gpu: bool) -> list[Workload]:
+    rows = [
+        ("bias and exact GELU", (64, 1500, 1536)),  # Whisper-tiny
+        ("bias and tanh GELU", (32, 729, 4304)),  # SigLIP
+        ("bias and exact GELU", (128, 3136, 128)),  # PVT
+        ("SwiGLU", (16, 512, 11008)),  # Llama 2
+        ("SwiGLU of halves", (64, 257, 2730)),  # EVA-02
+        ("GeGLU of halves", (16, 4096, 1280)),  # Stable Diffusion
+        ("bias and exact GELU", (16, 128, 3072)),  # BERT, in fine-tuning
+    ]
+    return [Activated(operation, *_sized(gpu, shape)) for operation, shape in rows]
+
+
+def branches(gpu: bool) -> list[Workload]:
+    rows = [
+        (BIASED, (64, 1024, 768)),  # GPT-2
+        (DROPPED, (128, 512, 768)),  # BERT-base
+        (GATED, (256, 256, 768)),  # DiT-B
+        (BIASED, (16, 1024, 5120)),  # OPT-13B
+        (DROPPED, (512, 197, 384)),  # ViT-S
+        (GATED, (32, 1024, 1152)),  # DiT-XL
+        (GATED, (4, 4608, 3072)),  # Flux
+    ]
+    return [BranchNorm(operation, *_sized(gpu, shape)) for operation, shape in rows]
+
+
 def others(gpu: bool) -> list[Workload]:
     shape = (65536 if gpu else 8192, 1024)
     return [
@@ -220,6 +256,9 @@ SUITES = {
     "depthwise-shapes": depthwise_shapes,
     "resizing": resizing,
     "resizing-shapes": resizing_shapes,
+    "activations": activations,
+    "activation-shapes": activation_shapes,
+    "branches": branches,
     "row-norms": row_norms,
     "row-shapes": row_shapes,
     "others": others,

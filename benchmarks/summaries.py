@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 
+from .blocks import ACTIVATIONS
 from .report import NO_FIGURE, column, mean, table, with_ratios
 from .resizing import PADDING, POOLS, UPSAMPLINGS
-from .results import KERNELS, Results, Row
+from .results import KERNELS, WITH_UPDATE, Results, Row
 from .workloads import ARITHMETIC, DEPTHWISE, OTHER_LOSSES, ROW_NORMS
 
 ByMachine = Mapping[str, Results]
@@ -27,10 +28,12 @@ MODELS = {
     "Llama-like": "^Llama",
     "BERT-base": "^BERT",
     "Qwen3-0.6B, half its layers": "^Qwen3",
+    "DiT-B/2": "^DiT",
 }
 _FAMILIES = {
     **{name: (name,) for name in ("batch norm", "instance norm", "group norm")},
     "layer and RMS norm": tuple(ROW_NORMS),
+    "activations": tuple(ACTIVATIONS),
     "cross entropy": ("cross entropy",),
     "head": ("head",),
     "depthwise convolution": (DEPTHWISE,),
@@ -40,12 +43,12 @@ _FAMILIES = {
     "other losses": OTHER_LOSSES,
     "arithmetic": ARITHMETIC,
 }
-_TYPICAL_SUITES = ("layers", "row-norms", "depthwise", "resizing", "head", "others")
+_TYPICAL_SUITES = ("layers", "row-norms", "activations", "depthwise", "resizing", "head", "others")
 # These time what a user gets without naming a backend.
 _DEFAULT_SUITES = (
     *_TYPICAL_SUITES,
     *("steps", "transformers", "shapes", "row-shapes", "depthwise-shapes"),
-    *("resizing-shapes", "cliffs", "sweep", "small"),
+    *("resizing-shapes", "activation-shapes", "branches", "cliffs", "sweep", "small"),
 )
 _CLEARLY_SLOWER = 0.9
 
@@ -99,7 +102,15 @@ def _conditions(results: ByMachine) -> str:
 def _steps(results: ByMachine) -> str:
     def line(name: str, model: str) -> Row:
         row = _step(results[name], model)
-        figures = ("XLA", "jaxmps", "vs XLA", "vs PyTorch", "XLA MiB", "jaxmps MiB")
+        figures = (
+            "XLA",
+            "jaxmps",
+            "vs XLA",
+            f"vs XLA{WITH_UPDATE}",
+            "vs PyTorch",
+            "XLA MiB",
+            "jaxmps MiB",
+        )
         cells = {n: row.get(n, NO_FIGURE) for n in figures}
         return {"machine": name, "model": model, "ran": row["ran"]} | cells
 
@@ -112,7 +123,10 @@ def _operations(results: ByMachine) -> str:
 
     def line(name: str, family: str) -> Row:
         pattern = rf"\b({'|'.join(_FAMILIES[family])})\b"
-        suites = _TYPICAL_SUITES, ("sweep", "depthwise-shapes", "resizing-shapes")
+        suites = (
+            _TYPICAL_SUITES,
+            ("sweep", "activation-shapes", "depthwise-shapes", "resizing-shapes"),
+        )
         typical, other = (_rows(results[name], some, pattern) for some in suites)
         paths = [row["ran"] for row in typical + other]
         return {

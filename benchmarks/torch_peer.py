@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from .blocks import ACTIVATIONS, Activated
 from .resizing import POOLS, UPSAMPLINGS, Resizing
 from .timing import Runner, on_gpu
 from .workloads import DEPTHWISE, ROW_NORMS, Workload
@@ -41,6 +42,17 @@ def _forward(workload: Workload) -> tuple[Callable[..., Any], list[Any], Any]:
 
     if isinstance(workload, Resizing):
         return lambda x: _resized(workload, x), [x], torch.randn_like(_resized(workload, x))
+
+    if isinstance(workload, Activated):
+        # Its channels are last, and x has them second.
+        x, cotangent = (array.detach().movedim(1, -1) for array in (x, data()))
+        activation, other = ACTIVATIONS[workload.operation]
+        if other == "multiplier":
+            factors = [x.requires_grad_(), torch.randn_like(x).requires_grad_()]
+            return lambda x, factor: functional.silu(x) * factor, factors, cotangent
+        bias = torch.randn(x.shape[-1:], device=device, requires_grad=True)
+        gelu = torch.nn.GELU("tanh" if activation == "gelu" else "none")
+        return lambda x, b: gelu(x + b.to(dtype)), [x.requires_grad_(), bias], cotangent
 
     if workload.operation == DEPTHWISE:
         *window, _, channels = workload.weights_shape

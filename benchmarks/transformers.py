@@ -13,10 +13,12 @@ import jaxmps
 
 from .models import random_variables
 from .steps import Model, Objective, Step
+from .sublayers import Branch, attention, dense_without_bias
 
 _ROTARY_BASE = 1e4
 # BERT predicts this share of the tokens.
 _MASKED_SHARE = 0.15
+_DROPOUT_RATE = 0.1
 
 
 def _head_loss(fused: bool, hidden: jax.Array, weights: jax.Array, labels: jax.Array) -> jax.Array:
@@ -70,15 +72,20 @@ class AddNorm(nn.Module):
     fused: bool
 
     @nn.compact
-    def __call__(
-        self, x: jax.Array, branch: jax.Array | None = None
-    ) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, x: jax.Array, branch: Branch | None = None) -> tuple[jax.Array, jax.Array]:
         names = ["scale"] if self.is_rms else ["scale", "bias"]
         params = {name: self.param(name, nn.initializers.ones, x.shape[-1:]) for name in names}
         if self.fused and branch is not None:
             add_norm = jaxmps.add_rms_norm if self.is_rms else jaxmps.add_layer_norm
-            return add_norm(x, branch, *params.values())
-        x = x if branch is None else x + branch
+            return add_norm(
+                x,
+                branch.values,
+                *params.values(),
+                branch_bias=branch.bias,
+                branch_scale=None if branch.kept is None else 1 / branch.keep_rate,
+                branch_mask=branch.kept,
+            )
+        x = x if branch is None else x + branch.value()
         if self.fused:
             return (jaxmps.rms_norm if self.is_rms else jaxmps.layer_norm)(x, *params.values()), x
         layer = (nn.RMSNorm if self.is_rms else nn.LayerNorm)(1e-5, x.dtype, parent=None)
@@ -109,7 +116,20 @@ class Transformer(nn.Module):
     def dense(self, x: jax.Array, features: int) -> jax.Array:
         return nn.Dense(features, use_bias=not self.is_llama_like, dtype=self.dtype)(x)
 
-    def norm(self, x: jax.Array, branch: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+    def project(self, x: jax.Array) -> Branch:
+        """The dense layer that ends a sublayer."""
+        if self.is_llama_like:
+            return Branch(self.dense(x, self.width))
+        return Branch(*dense_without_bias(x, self.width))
+
+    def gelu_layer(self, x: jax.Array, features: int) -> jax.Array:
+        gelu = functools.partial(nn.gelu, approximate=self.family == "gpt2")
+        if not self.fused:
+            return gelu(self.dense(x, features))
+        inner, bias = dense_without_bias(x, features)
+        return jaxmps.activate(inner, gelu, bias=bias)
+
+    def norm(self, x: jax.Array, branch: Branch | None = None) -> tuple[jax.Array, jax.Array]:
         return AddNorm(self.is_llama_like, self.fused)(x, branch)
 
     def attend(self, x: jax.Array) -> jax.Array:
@@ -124,32 +144,29 @@ class Transformer(nn.Module):
             queries, keys, values = jnp.split(heads, 3, 2)
         if self.is_llama_like:
             queries, keys = _rotated(queries), _rotated(keys)
-        implementation: Any = "cudnn" if self.dtype == "bfloat16" else None
-        mixed = jax.nn.dot_product_attention(
-            queries, keys, values, is_causal=self.family != "bert", implementation=implementation
-        )
-        return self.dense(mixed.reshape(*x.shape[:2], -1), self.width)
+        return attention(queries, keys, values, is_causal=self.family != "bert")
 
-    def feed_forward(self, x: jax.Array) -> jax.Array:
+    def expand(self, x: jax.Array) -> jax.Array:
         features = (3 if self.family == "qwen3" else 4) * self.width
-        inner = self.dense(x, features)
-        if self.is_llama_like:
-            return self.dense(nn.silu(inner) * self.dense(x, features), self.width)
-        return self.dense(nn.gelu(inner, approximate=self.family == "gpt2"), self.width)
+        if not self.is_llama_like:
+            return self.gelu_layer(x, features)
+        gate, up = self.dense(x, features), self.dense(x, features)
+        return jaxmps.activate(gate, "silu", multiplier=up) if self.fused else nn.silu(gate) * up
 
     def decode(self, x: jax.Array) -> jax.Array:
         branch = None
-        for sublayer in [self.attend, self.feed_forward] * self.layers:
+        for sublayer in [self.attend, self.expand] * self.layers:
             y, x = self.norm(x, branch)
-            branch = sublayer(y)
+            branch = self.project(sublayer(y))
         return self.norm(x, branch)[0]
 
     def encode(self, x: jax.Array) -> jax.Array:
-        dropout = nn.Dropout(0.1, deterministic=False)
-        x = dropout(self.norm(x)[0])
-        for sublayer in [self.attend, self.feed_forward] * self.layers:
-            x, _ = self.norm(dropout(sublayer(x)), x)
-        return self.norm(nn.gelu(self.dense(x, self.width), approximate=False))[0]
+        x = nn.Dropout(_DROPOUT_RATE, deterministic=False)(self.norm(x)[0])
+        for sublayer in [self.attend, self.expand] * self.layers:
+            kept = jax.random.bernoulli(self.make_rng("dropout"), 1 - _DROPOUT_RATE, x.shape)
+            branch = self.project(sublayer(x))._replace(kept=kept, keep_rate=1 - _DROPOUT_RATE)
+            x, _ = self.norm(x, branch)
+        return self.norm(self.gelu_layer(x, self.width))[0]
 
     @nn.compact
     def __call__(
