@@ -13,7 +13,7 @@ import jaxmps
 
 from .models import random_variables
 from .steps import Model, Objective
-from .sublayers import Branch, attention, dense_without_bias
+from .sublayers import Branch, Dense, attention
 
 _PATCH = 2
 _CLASSES = 1000
@@ -37,7 +37,7 @@ class DiT(nn.Module):
     def expand(self, x: jax.Array) -> jax.Array:
         if not self.fused:
             return nn.gelu(self.dense(x, 4 * self.width))
-        inner, bias = dense_without_bias(x, 4 * self.width)
+        inner, bias = Dense(4 * self.width)(x)
         return jaxmps.activate(inner, "gelu", bias=bias)
 
     def norm(
@@ -77,7 +77,7 @@ class DiT(nn.Module):
             six = self.modulation(condition, 6)
             for sublayer, (shift, scale, gate) in (self.attend, six[:3]), (self.expand, six[3:]):
                 y, x = self.norm(x, branch, shift, scale)
-                branch = Branch(*dense_without_bias(sublayer(y), self.width), gate=gate)
+                branch = Branch(*Dense(self.width)(sublayer(y)), gate=gate)
         y, _ = self.norm(x, branch, *self.modulation(condition, 2))
         return self.dense(y, _PATCH**2 * latents.shape[-1])
 

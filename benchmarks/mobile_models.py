@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 import jaxmps
 from jaxmps import linen
 
-from .sublayers import dense_without_bias
+from .sublayers import Dense
 
 # For each stage: the expansion, width, number of blocks, first stride and window.
 MOBILENET_STAGES = (
@@ -117,7 +117,7 @@ class ConvNeXtT(nn.Module):
             for block in range(blocks):
                 y = norm()(Depthwise(self.fused, self.dtype, 7, use_bias=True)(x))
                 if self.fused:
-                    y, bias = dense_without_bias(y, 4 * width)
+                    y, bias = Dense(4 * width)(y)
                     y = jaxmps.activate(y, "gelu_exact", bias=bias)
                 else:
                     y = nn.gelu(dense(4 * width)(y), approximate=False)

@@ -41,10 +41,14 @@ def _cell(name: str, value: str | float) -> str:
 
 
 def table(rows: Sequence[Row]) -> str:
-    """The first row decides the columns. Those that start with a digit are aligned right."""
-    names = list(rows[0])
+    """The widest row decides the columns. Those with figures are aligned right."""
+    names = list(max(rows, key=len))
     cells = [[_cell(name, row.get(name, NO_FIGURE)) for name in names] for row in rows]
-    rule = "|" + "".join("--:|" if cell[0].isdigit() else "---|" for cell in cells[0])
+    firsts = (
+        next((cell for cell in own if cell != NO_FIGURE), NO_FIGURE)
+        for own in zip(*cells, strict=True)
+    )
+    rule = "|" + "".join("--:|" if cell[0].isdigit() else "---|" for cell in firsts)
     heading, *body = (f"| {' | '.join(line)} |" for line in [names, *cells])
     return "\n".join([heading, rule, *body])
 

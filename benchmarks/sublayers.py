@@ -19,24 +19,24 @@ class Branch(NamedTuple):
     def value(self) -> jax.Array:
         """Takes those steps as flax's layers do."""
         y = self.values
-        y = (
-            y
-            if self.bias is None
-            else y + jnp.expand_dims(self.bias.astype(y.dtype), range(y.ndim - 1))
-        )
+        if self.bias is not None:
+            y += jnp.expand_dims(self.bias.astype(y.dtype), range(y.ndim - 1))
         y = y if self.gate is None else self.gate * y
         return y if self.kept is None else jnp.where(self.kept, y / self.keep_rate, 0)
 
 
-class _Bias(nn.Module):
+class Dense(nn.Module):
+    """Returns a dense layer's matmul, and the bias that is still to be added.
+
+    It has the name of flax's layer, so that a model has the same parameters with either.
+    """
+
+    features: int
+
     @nn.compact
-    def __call__(self, features: int) -> jax.Array:
-        return self.param("bias", nn.initializers.zeros, (features,))
-
-
-def dense_without_bias(x: jax.Array, features: int) -> tuple[jax.Array, jax.Array]:
-    """Within a compact module: a dense layer's matmul, and the bias that is still to be added."""
-    return nn.Dense(features, use_bias=False, dtype=x.dtype)(x), _Bias()(features)
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
+        return x @ kernel.astype(x.dtype), self.param("bias", nn.initializers.zeros, self.features)
 
 
 def attention(queries: jax.Array, keys: jax.Array, values: jax.Array, is_causal: bool) -> jax.Array:

@@ -13,7 +13,7 @@ import jaxmps
 
 from .models import random_variables
 from .steps import Model, Objective, Step
-from .sublayers import Branch, attention, dense_without_bias
+from .sublayers import Branch, Dense, attention
 
 _ROTARY_BASE = 1e4
 # BERT predicts this share of the tokens.
@@ -120,13 +120,13 @@ class Transformer(nn.Module):
         """The dense layer that ends a sublayer."""
         if self.is_llama_like:
             return Branch(self.dense(x, self.width))
-        return Branch(*dense_without_bias(x, self.width))
+        return Branch(*Dense(self.width)(x))
 
     def gelu_layer(self, x: jax.Array, features: int) -> jax.Array:
         gelu = functools.partial(nn.gelu, approximate=self.family == "gpt2")
         if not self.fused:
             return gelu(self.dense(x, features))
-        inner, bias = dense_without_bias(x, features)
+        inner, bias = Dense(features)(x)
         return jaxmps.activate(inner, gelu, bias=bias)
 
     def norm(self, x: jax.Array, branch: Branch | None = None) -> tuple[jax.Array, jax.Array]:

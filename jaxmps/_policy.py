@@ -49,11 +49,13 @@ class Rules(NamedTuple):
     keeps_image_layers: bool = False  # whether those and depthwise convolutions stay as they are
     keeps_global_maxima: bool = False  # whether XLA is faster at the max pool of a whole image
     prefers_matmuls: bool = False  # whether XLA runs a 1x1 convolution faster as a matmul
+    merges_matmuls: bool = False  # whether XLA joins matmuls of one array, and slices the result
     fuses_neighbours: bool = False  # whether XLA fuses elementwise steps into its own norms
     forward_gains: tuple[str, ...] = ()  # the kinds of site that gain without a backward pass
 
 
 _ARITHMETIC = frozenset({"add", "subtract", "multiply", "divide"})
+_ACTIVATIONS = frozenset({"activate", "simple activation"})
 _CHEAP_LOSSES = frozenset({"mean_absolute_error", "mean_squared_error", "hinge", "cosine_distance"})
 _COSTLY_LOSSES = {
     "sigmoid_cross_entropy",
@@ -84,7 +86,10 @@ CPU_RULES = Rules(
 )
 # Timed on an H100. There 1x1 convolutions as matmuls change a step by only -3% to +8%.
 CUDA_RULES = Rules(
-    left_to_xla=_ARITHMETIC | _CHEAP_LOSSES | _COSTLY_LOSSES | {"nearest upsample"},
+    left_to_xla=_ARITHMETIC
+    | _CHEAP_LOSSES
+    | _COSTLY_LOSSES
+    | {"nearest upsample", "simple activation"},
     many_items=2**10,
     item_elements=256,
     row_pixels=56,
@@ -100,6 +105,7 @@ CUDA_RULES = Rules(
     activation_elements=2**22,
     resizing_elements=2**16,
     keeps_global_maxima=True,
+    merges_matmuls=True,
     fuses_neighbours=True,
 )
 # Metal works on XLA's CPU arrays, so its rival is the CPU, and the CPU's sizes hold. It must also
@@ -109,7 +115,7 @@ METAL_RULES = CPU_RULES._replace(left_to_xla=frozenset(), row_pixels=0, unaligne
 # the other kernels save launches at any size. The head is a loop, which only large logits repay.
 # Image layers are left to the plugin, since no count yet shows that our kernels save launches.
 PLUGIN_RULES = Rules(
-    left_to_xla=_ARITHMETIC | {"activate"}, head_logits=2**26, keeps_image_layers=True
+    left_to_xla=_ARITHMETIC | _ACTIVATIONS, head_logits=2**26, keeps_image_layers=True
 )
 # As plain JAX, a channel norm reads its array at least three times less often than flax's does, at
 # the price of about ten more small launches.
@@ -133,8 +139,6 @@ _LARGEST_JOINED_ITEM = 2**14
 _HEAD_CLASSES, _HEAD_CLASSES_PER_WIDTH = 2**12, 4
 # A fourth matmul needs logits of this many times the size of the weights' gradient.
 _RECOMPUTED_LOGITS = 2
-# A tensor-parallel model shards an activation's last axis, which the kernel would have to gather.
-_LEFT_TO_XLA_ON_AUTO_MESHES = {"activate"}
 _TOO_SMALL = "it is too small to gain"
 
 
@@ -211,7 +215,8 @@ def automatic_backend(
     `arrays` are the call's operands and results, whose first `batch_rank` axes count its items.
     `auto_devices` is the size of the Auto mesh that it is on, or else 1.
     """
-    if auto_devices > 1 and name in _LEFT_TO_XLA_ON_AUTO_MESHES:
+    # A tensor-parallel model shards an activation's last axis, which the kernel would gather.
+    if auto_devices > 1 and name in _ACTIVATIONS:
         return None
     for backend in choice.candidates(platform, arrays):
         # JAX refuses to export the plugin's calls.
@@ -259,11 +264,11 @@ def why_norm_is_slower(rules: Rules, kind: str, shape: Sequence[int], features: 
     return None
 
 
-def why_activation_is_slower(rules: Rules, elements: int) -> str | None:
+def why_activation_is_slower(rules: Rules, name: str, elements: int) -> str | None:
     """For `accelerate`."""
-    if "activate" in rules.left_to_xla:
-        return "this device's own operations are not known to be slower"
-    return _TOO_SMALL if elements < rules.activation_elements else None
+    if elements < rules.activation_elements:
+        return _TOO_SMALL
+    return "XLA is as fast" if name in rules.left_to_xla else None
 
 
 def why_depthwise_is_slower(rules: Rules) -> str | None:

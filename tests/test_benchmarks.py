@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 from benchmarks import publish, tile_model
+from benchmarks.blocks import ACTIVATIONS, BIASED, DROPPED, GATED, Activated, BranchNorm
+from benchmarks.diffusion_transformer import DiT, dit_objective
 from benchmarks.measure import SUITE_NAMES
 from benchmarks.mobile_models import ConvNeXtT, EfficientNetB0, MobileNetV2
 from benchmarks.processes import in_turns
@@ -41,12 +43,15 @@ def test_jaxmps_and_xla_compute_the_same(native_backend, operation):
     assert_same(Workload(operation, (2, 4, 5, 64), secondary_shape=(1, 1, 1, 64)))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "bert", "llama", "qwen3"])
+@pytest.mark.parametrize("family", ["gpt2", "bert", "llama", "qwen3", "dit"])
 @pytest.mark.slow
 def test_the_transformers_compute_the_same(native_backend, family):
     transformer = Transformer(family, 1, 128, 21, (2, 16), "float32")
+    objective = functools.partial(language_objective, transformer)
+    if family == "dit":
+        objective = functools.partial(dit_objective, DiT(1, 128, "float32"), (2, 4, 4, 3))
     with jax.default_matmul_precision("highest"):
-        steps = Model("", functools.partial(language_objective, transformer)).steps()
+        steps = Model("", objective).steps()
     *ours, theirs = (jax.tree.leaves(step.compiled(*step.args)) for step in steps.values())
     for results in ours:
         for mine, other in zip(results, theirs, strict=True):
@@ -65,6 +70,8 @@ def test_the_transformers_compute_the_same(native_backend, family):
         Resizing("nearest", (2, 3, 4, 16), window=2),
         Resizing("bilinear", (2, 3, 4, 5), window=4),
         Resizing(PADDING, (2, 5, 4, 16), window=2),
+        *(Activated(operation, (2, 5, 24)) for operation in ACTIVATIONS),
+        *(BranchNorm(operation, (2, 5, 24)) for operation in (BIASED, DROPPED, GATED)),
         Workload("cross entropy", (7, 5), is_mapped=True),
         Workload("multiply", (7, 5), secondary_shape=(1, 5), is_mapped=True),
     ],

@@ -76,7 +76,7 @@ def test_a_model_is_accelerated_unedited(load, capsys):
     load("accelerate_model").main(["--layers=1", "--vocabulary=8192"])
     output = capsys.readouterr().out
     assert re.search(r"accelerate_model.py:\d+ .* jaxmps.linear_cross_entropy", output)
-    assert "4 of 4 sites replaced" in output
+    assert "5 of 5 sites replaced" in output
     before, after = map(float, re.findall(r"loss (\S+),", output))
     assert after == pytest.approx(before, rel=1e-4)
     before, after = map(int, re.findall(r"(\d+) MiB", output))

@@ -11,6 +11,7 @@ from plans import with_gradient
 
 import jaxmps
 from jaxmps import _policy
+from jaxmps._ops.activate import Activate
 from jaxmps._ops.catalog import CATALOG
 from jaxmps._ops.resample import Replicate
 
@@ -20,7 +21,8 @@ ROWS = [value for value in vars(_policy).values() if isinstance(value, _policy.R
 def test_the_rules_name_only_real_operations():
     named = {name for rules in ROWS for name in rules.left_to_xla}
     named |= {name for rules in ROWS for name, _ in rules.fewest_channels}
-    assert named and named <= {entry.name for entry in CATALOG} | {Replicate(()).name}
+    variants = {Replicate(()).name, Activate("silu", 0.0, "float32", "float32", False).name}
+    assert named and named <= {entry.name for entry in CATALOG} | variants
 
 
 def runs_kernels(function, *shape):
@@ -67,6 +69,7 @@ def test_a_larger_site_is_never_worse(rules, shape, axis, extra):
             not _policy.why_norm_is_slower(rules, "row", (a, b, c), c),
             not _policy.why_norm_is_slower(rules, "batch", (a, b, c), c),
             not _policy.why_norm_is_slower(rules, "group", (a, b, c), c),
+            not _policy.why_activation_is_slower(rules, "activate", a * b * c),
             not _policy.why_loss_is_slower(rules, a * b, c, shards=2),
             not _policy.why_head_is_slower(
                 rules, a * b, c, width=768, logit_bytes=2, recomputes=True

@@ -103,13 +103,19 @@ class ActivationSite(Site):
         return not node or not axes or axes[Convolution(node).y_axes[-1]][-1:] == self._row[-1:]
 
     @property
+    def operation(self) -> Activate:
+        has_bias = not self.arrays.keys().isdisjoint(_BIAS_OF.values())
+        types = arithmetic_type(self.nodes), self.result.dtype
+        return Activate(self.activation, self.negative_slope, *types, has_bias, self.activated_half)
+
+    @property
     def title(self) -> str:
         return f"{self.activation} of {described(self.arrays['x'][-1].value, self.result.shape)}"
 
     @property
     def replacement(self) -> str:
         has = {
-            "bias": not self.arrays.keys().isdisjoint(_BIAS_OF.values()),
+            "bias": self.operation.has_bias,
             "multiplier": "multiplier" in self.arrays,
             "halves": self.activated_half is not None,
         }
@@ -119,14 +125,11 @@ class ActivationSite(Site):
         return [self.operands[name].value for name in ActivateInputs._fields if name in self.arrays]
 
     def properties(self) -> set[Property]:
-        found, split = super().properties(), self.operands["x"].split_axes()
-        if any(_HALF in axis or {*axis} & {*self._row} for axis in split if self._is_halved):
+        found, x = super().properties(), self.operands["x"]
+        row = {*x.arrangement.target[-1]}
+        if self.activated_half is not None and any(row & {*axis} for axis in x.split_axes()):
             found.add(Property.SPLIT_REDUCTION)
         return found
-
-    @property
-    def _is_halved(self) -> bool:
-        return self.activated_half is not None
 
     def obstacle(self) -> str | None:
         return super().obstacle() if self._operands else "no kernel supports its axes"
@@ -138,9 +141,8 @@ class ActivationSite(Site):
     def run(self, arrays: Arrays) -> Sequence[jax.Array]:
         assert self._axes
         inputs = ActivateInputs(**{name: given(arrays) for name, given in self.operands.items()})
-        types = arithmetic_type(self.nodes), self.result.dtype
-        operation = Activate(self.activation, self.negative_slope, *types, self.activated_half)
-        y = apply_activation(operation, self.backend or Checker("accelerate").backend(None), inputs)
+        backend = self.backend or Checker("accelerate").backend(None)
+        y = apply_activation(self.operation, backend, inputs)
         return [rearranged(y, self._axes, Access.whole(self.result))]
 
 

@@ -127,7 +127,7 @@ class _Accelerated:
 
 
 def accelerate(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Returns the function with faster norms, cross entropies and depthwise convolutions.
+    """Returns the function with faster norms, activations, cross entropies and image layers.
 
     Apply it inside `jax.grad`: `jax.jit(jax.grad(jaxmps.accelerate(loss)))`. Values, gradients,
     the state of flax.nnx objects and random keys are the same as the original's, up to

@@ -31,7 +31,7 @@ _MATMULS = ("conv_general_dilated", "dot_general")
 _SEARCH_LIMIT = 32
 # The terms of the sum that a norm may fuse. No decision may depend on their order.
 _TERMS = ("x", "branch")
-_FUSIBLE_USERS = {*ELEMENTWISE, "reduce_sum"}
+_FUSIBLE = {*ELEMENTWISE, "reduce_sum"}
 _TRANSPOSED = "its input would have to be transposed"
 _FUSED_BEFORE = "XLA fuses it with the step before"
 _FUSED_AFTER = "XLA fuses it with the step after"
@@ -106,28 +106,38 @@ def _why_norm_is_slower(norm: NormSite, rules: Rules) -> str | None:
     return None
 
 
+def _shares_an_operand(matmul: JaxprNode) -> bool:
+    """Whether another matmul reads the same computed array, as in SwiGLU or a parallel block."""
+    computed = (x for x in map(source, matmul.inputs) if x.producer)
+    users = (user for x in computed for user in users_of_views(x))
+    return any(user.op == "dot_general" and user is not matmul for user in users)
+
+
+def _is_part_of_an_array(x: JaxprValue, rules: Rules) -> bool:
+    matmul = x.made_by("dot_general")
+    is_merged = rules.merges_matmuls and matmul and _shares_an_operand(matmul)
+    return bool(is_merged or x.made_by("slice", "split"))
+
+
 def _why_activation_is_slower(
     site: ActivationSite, rules: Rules, replaced: Set[JaxprNode]
 ) -> str | None:
     """The kernel gains only if XLA would store its operands and its result anyway."""
-    if reason := _policy.why_activation_is_slower(rules, site.result.size):
+    y, factors = site.result, [source(operand.value) for operand in site.factors]
+    if reason := _policy.why_activation_is_slower(rules, site.operation.name, y.size):
         return reason
-    factors = [source(operand.value) for operand in site.factors]
     unstored = [x for x in factors if x.producer not in replaced and not x.is_result]
-    if any(x.made_by("slice", "split") for x in unstored):
+    if any(_is_part_of_an_array(x, rules) for x in unstored):
         return "its input would have to be copied out of a larger array"
-    neighbours = _matmuls_around(factors[0], site.result, site.result.size)
-    if any(operand.arrangement.transposes for operand in site.factors) and not neighbours:
+    transposes = any(operand.arrangement.transposes for operand in site.factors)
+    if not site.has_channels_last or (transposes and not _matmuls_around(factors[0], y, y.size)):
         return _TRANSPOSED
-    if not site.has_channels_last:
-        return _TRANSPOSED
-    if rules.fuses_neighbours and any(map(_is_elementwise_result, unstored)):
+    if not rules.fuses_neighbours:
+        return None
+    if any(map(_is_elementwise_result, unstored)):
         return _FUSED_BEFORE
-    users = [user for user in users_of_views(site.result) if user not in replaced]
-    is_stored = site.result.is_result or len(users) < len(users_of_views(site.result))
-    if rules.fuses_neighbours and not is_stored and all(u.op in _FUSIBLE_USERS for u in users):
-        return _FUSED_AFTER if users else None
-    return None
+    are_fusible = [user.op in _FUSIBLE and user not in replaced for user in users_of_views(y)]
+    return _FUSED_AFTER if not y.is_result and all(are_fusible) else None
 
 
 def _why_resizing_is_slower(

@@ -51,15 +51,21 @@ class ActivateInputs(NamedTuple):
 class Activate(Operation[ActivateInputs, jax.Array, None]):
     """`activation(x + bias) * (multiplier + multiplier_bias)`."""
 
-    name = "activate"
     FLOPS = (10, 16)
 
     activation: str
     negative_slope: float
     real: np.dtype  # the dtype of the arithmetic
     dtype: np.dtype  # the dtype of y
+    has_bias: bool
     # If it is set, each row of x has two halves: this one is activated, and the other multiplies.
     activated_half: int | None = None
+
+    @property
+    def name(self) -> str:
+        """A simple one has no gradient to sum, and takes few instructions."""
+        is_simple = not self.has_bias and self.activation != "gelu_exact"
+        return "simple activation" if is_simple else "activate"
 
     def partition(self, inputs: ActivateInputs) -> Partition:
         split = Split(*spec_of(inputs.x))
@@ -251,5 +257,5 @@ def activate(
     real = compute_dtype(dtype, bias)
     # A weakly typed factor takes the other's dtype.
     x, factor = jax.tree.map(lambda a: a.astype(dtype if a.weak_type else a.dtype), (x, factor))
-    operation = Activate(*parse_activation(check, activation), real, dtype, half)
+    operation = Activate(*parse_activation(check, activation), real, dtype, bias is not None, half)
     return apply_activation(operation, check.backend(backend), ActivateInputs(x, factor, bias))

@@ -215,17 +215,22 @@ FUSED_AFTER = "not replaced: XLA fuses it with the step after"
 COPIED = "not replaced: its input would have to be copied out of a larger array"
 ON_A_GPU = {
     "between matmuls": ("activate + bias", lambda x, w: jax.nn.gelu(x @ w + w[0]) @ w),
-    "small": ("not replaced: it is too small to gain", lambda x, w: jax.nn.gelu(x[:8] @ w) @ w),
-    "before dropout": (FUSED_AFTER, lambda x, w: dropout(jax.nn.gelu(x @ w)) @ w),
-    "before a sum": (FUSED_AFTER, lambda x, w: jax.nn.gelu(x @ w).sum()),
+    "SwiGLU": ("not replaced: XLA is as fast", lambda x, w: swiglu(x @ w, x @ w.T) @ w),
+    "matmuls that XLA merges": (
+        COPIED,
+        lambda x, w: (lambda h: exact_gelu(h @ w) @ w + h @ w.T)(jnp.sin(x)),
+    ),
+    "small": ("not replaced: it is too small to gain", lambda x, w: exact_gelu(x[:8] @ w) @ w),
+    "before dropout": (FUSED_AFTER, lambda x, w: dropout(exact_gelu(x @ w)) @ w),
+    "before a sum": (FUSED_AFTER, lambda x, w: exact_gelu(x @ w).sum()),
     "after a product": (
         "not replaced: XLA fuses it with the step before",
-        lambda x, w: jax.nn.gelu(x * x) @ w,
+        lambda x, w: exact_gelu(x * x) @ w,
     ),
-    "a lone half": (COPIED, lambda x, w: jax.nn.silu((x @ w)[:, :512]) @ w[:512]),
+    "a lone half": (COPIED, lambda x, w: exact_gelu((x @ w)[:, :512]) @ w[:512]),
     "channels first": (
         "not replaced: its input would have to be transposed",
-        lambda x, w: jax.nn.gelu(
+        lambda x, w: exact_gelu(
             convolved(x.reshape(16, 1024, 32, 32), jnp.tile(w, (3, 3, 1, 1)), "NCHW")
         ),
     ),

@@ -196,8 +196,8 @@ def test_the_benchmarks_networks_on_a_gpu(network, shape, expected):
     [
         # GPT-2's first norm follows the sum of two embeddings, one of which is broadcast.
         ("gpt2", {"layer_norm": 1, "add_layer_norm + branch_bias": 4, "activate + bias": 2}),
-        ("llama", {"rms_norm": 1, "add_rms_norm": 4, "activate + multiplier": 2}),
-        ("qwen3", {"rms_norm": 5, "add_rms_norm": 4, "activate + multiplier": 2}),
+        ("llama", {"rms_norm": 1, "add_rms_norm": 4, "not replaced: XLA is as fast": 2}),
+        ("qwen3", {"rms_norm": 5, "add_rms_norm": 4, "not replaced: XLA is as fast": 2}),
         (
             "bert",
             {

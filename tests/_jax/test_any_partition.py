@@ -16,10 +16,11 @@ from subjects import DISTINCT, IMAGE_LAYERS, subjects_of_shape
 pytestmark = pytest.mark.slow
 
 # The sizes differ, so each array's axes can be told by them.
-SHAPE = BATCH, LENGTH, CHANNELS = 8, 64, 128
+SHAPE = BATCH, LENGTH, CHANNELS = 8, 64, 256
 SUBJECTS = subjects_of_shape(*SHAPE)
 MESHES = [dict(a=4), dict(a=8), dict(a=2, b=2), dict(a=2, b=4), dict(a=4, b=2)]
-ROW_NORMS = ["add_layer_norm", "rms_norm"]
+# These need whole rows.
+BY_ROWS = ["add_layer_norm", "gated_branch", "rms_norm", "cosine_distance", "halves"]
 NAMES = [*DISTINCT, "rms_norm", "cross_entropy", "cosine_distance"]
 
 
@@ -27,7 +28,7 @@ def auto_axes_kept(name):
     """The table in docs/sharding.md."""
     if name in IMAGE_LAYERS:
         return {BATCH, CHANNELS}
-    if name in [*ROW_NORMS, "cosine_distance"]:
+    if name in BY_ROWS:
         return {BATCH, LENGTH}
     is_loss = "labels" in SUBJECTS[name].floats | SUBJECTS[name].fixed
     return set(SHAPE) if is_loss else {BATCH}
@@ -38,9 +39,7 @@ def runs_as_plain_jax(name, mesh, names):
     if name in IMAGE_LAYERS:
         return LENGTH in names
     shards = np.prod([mesh.shape[axis] for axis in names.get(CHANNELS, ())])
-    return shards > {"group_norm": 2, "cosine_distance": 1, **dict.fromkeys(ROW_NORMS, 1)}.get(
-        name, np.inf
-    )
+    return shards > {"group_norm": 2, **dict.fromkeys(BY_ROWS, 1)}.get(name, np.inf)
 
 
 @functools.cache
@@ -56,6 +55,8 @@ def check(name, kind, sizes, splits, sets_mesh=False, shards_parameters=True, ba
     mesh = make_mesh(kind, **sizes)
     pairs = list(zip(sizes, splits, strict=True))
     names = {n: tuple(axis for axis, split in pairs if split == n) for n in {*splits} - {None}}
+    if name == "halves" and CHANNELS in names:
+        names[CHANNELS // 2] = names[CHANNELS]
     placed, fixed, incoming = put_by_size((arrays, subject.fixed, cotangent), mesh, names)
     if not shards_parameters:
         small = {key: a for key, a in arrays.items() if a.ndim < 3 and key != "kernel"}
@@ -94,6 +95,18 @@ def test_drawn_partitions(kind, data):
 def test_length_and_channels(name, kind):
     keeps_channels = kind == AxisType.Explicit or CHANNELS in auto_axes_kept(name)
     check(name, kind, dict(a=4, b=2), [LENGTH, CHANNELS if keeps_channels else BATCH])
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_a_tensor_parallel_activation_is_never_gathered(kind):
+    subject, arrays, cotangent = case("activate")
+    mesh = make_mesh(kind, a=4, b=2)
+    placed = put_by_size((arrays, cotangent), mesh, {BATCH: "a", CHANNELS: "b"})
+    with on("cpu"):
+        compiled = jax.jit(subject.value_and_gradients).lower(*placed).compile()
+        subject.check(compiled(*placed), arrays, cotangent)
+    assert bool(custom_calls_in(compiled.as_text())) == (kind == AxisType.Explicit)
+    assert all(c.size <= CHANNELS for c in collectives_in(compiled.as_text()))
 
 
 @pytest.mark.parametrize("splits", [(BATCH, CHANNELS), (CHANNELS, CHANNELS), (BATCH, None)])

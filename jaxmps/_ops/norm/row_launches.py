@@ -30,6 +30,7 @@ class RowNormCall(Call):
         self.spec = spec
         self.given = self.operands(arrays)
         self.shape = arrays["x"].shape
+        self.has_parts = not arrays.keys().isdisjoint(BRANCH_PARTS)
         period = next((arrays[name].shape[0] for name in ROW_PARAMETERS if name in arrays), 1)
         self.rows = Rows(self.shape[0], self.shape[1], period)
 
@@ -84,7 +85,8 @@ class RowNormCall(Call):
         return {name: make(name, self.shape[:1]) for name in names}
 
     def forward(self, total_dtype: np.dtype, save: bool) -> dict[str, Buffer]:
-        walk = self._walk(Work.ADDING_FORWARD if "branch" in self.given else Work.FORWARD)
+        work = Work.ADDING_FORWARD if "branch" in self.given else Work.FORWARD
+        walk = self._walk(Work.BRANCH_FORWARD if self.has_parts else work)
         y, total = dict(y=self.output("y", self.shape, self.spec.dtype)), {}
         if "branch" in self.given:
             total["total"] = self.output("total", self.shape, total_dtype)
@@ -128,13 +130,12 @@ class RowNormCall(Call):
 
     def backward(self, wanted: Set[str]) -> dict[str, Buffer]:
         """If the branch has any parts, x is the total. The result may have more than is wanted."""
-        has_parts = not self.given.keys().isdisjoint(BRANCH_PARTS)
-        if has_parts:
+        if self.has_parts:
             # The kernel has no options to skip these, since training always needs them.
             wanted = wanted | (self.given.keys() & {"x", "branch", "branch_bias"})
         summed = [name for name in ROW_PARAMETERS if name in wanted]
         work = Work.SUMMING_BACKWARD if summed else Work.BACKWARD
-        walk = self._walk(Work.BRANCH_BACKWARD if has_parts else work)
+        walk = self._walk(Work.BRANCH_BACKWARD if self.has_parts else work)
         out = {name: self.output(f"d{name}", self.given[name].shape) for name in summed}
         shape = (1, walk.partial_rows, self.rows.period * self.rows.length, 1)
         has_partials = walk.partial_rows > 1

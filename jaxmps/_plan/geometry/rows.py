@@ -35,6 +35,7 @@ _STEPS = 4
 class Work(enum.Enum):
     FORWARD = enum.auto()
     ADDING_FORWARD = enum.auto()  # it also adds a residual branch
+    BRANCH_FORWARD = enum.auto()  # and that branch has a bias, a scale or a mask
     BACKWARD = enum.auto()
     SUMMING_BACKWARD = enum.auto()  # it also sums the parameters' gradients
     BRANCH_BACKWARD = enum.auto()  # it also goes back through a branch's bias, scale and mask
@@ -56,9 +57,10 @@ _BACKWARD = _Tuning(elements=10, threads=256, resident_threads=(896, 512, 384, 2
 _TUNING = {
     Work.FORWARD: _FORWARD,
     Work.ADDING_FORWARD: _FORWARD._replace(elements=16),
+    Work.BRANCH_FORWARD: _FORWARD._replace(elements=8, threads=256),
     Work.BACKWARD: _BACKWARD,
     Work.SUMMING_BACKWARD: _BACKWARD,
-    Work.BRANCH_BACKWARD: _BACKWARD._replace(resident_threads=(512, 256, 0, 0)),
+    Work.BRANCH_BACKWARD: _Tuning(elements=8, threads=96, resident_threads=(512, 256, 0, 0)),
 }
 
 
@@ -273,7 +275,7 @@ def _gpu_teams(setting: Setting, rows: Rows, pack_size: int, tuning: _Tuning) ->
 
 
 def _on_gpu(setting: Setting, rows: Rows, pack_size: int, work: Work) -> RowWalk:
-    is_backward = work not in (Work.FORWARD, Work.ADDING_FORWARD)
+    is_backward = work in (Work.BACKWARD, Work.SUMMING_BACKWARD, Work.BRANCH_BACKWARD)
     teams = _gpu_teams(setting, rows, pack_size, _TUNING[work])
     columns = ceil_div(rows.length, teams.width) * rows.period * setting.items
     multiprocessors = setting.device.multiprocessors
@@ -287,7 +289,7 @@ def _on_gpu(setting: Setting, rows: Rows, pack_size: int, work: Work) -> RowWalk
         steps = min(steps, _STEPS)
     walk = RowWalk(rows, teams, _even_steps(rows, steps), 0, True, reversed=is_backward)
     # With two arrays to read and two to write, enough loads are in flight without prefetching.
-    prefetches = work is not Work.ADDING_FORWARD or teams.threads > MAX_THREADS
+    prefetches = is_backward or work is Work.FORWARD or teams.threads > MAX_THREADS
     return dataclasses.replace(walk, ahead=prefetches * walk.team_count * rows.length)
 
 
