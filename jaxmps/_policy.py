@@ -51,7 +51,7 @@ class Rules(NamedTuple):
     prefers_matmuls: bool = False  # whether XLA runs a 1x1 convolution faster as a matmul
     merges_matmuls: bool = False  # whether XLA joins matmuls of one array, and slices the result
     fuses_neighbours: bool = False  # whether XLA fuses elementwise steps into its own norms
-    forward_gains: tuple[str, ...] = ()  # the kinds of site that gain without a backward pass
+    forward_gains: tuple[str, ...] = ()  # the norms and activations that gain without a gradient
 
 
 _ARITHMETIC = frozenset({"add", "subtract", "multiply", "divide"})
@@ -107,6 +107,7 @@ CUDA_RULES = Rules(
     keeps_global_maxima=True,
     merges_matmuls=True,
     fuses_neighbours=True,
+    forward_gains=("gelu_exact",),
 )
 # Metal works on XLA's CPU arrays, so its rival is the CPU, and the CPU's sizes hold. It must also
 # beat the CPU on the Mac at hand, at arithmetic and at a norm: see `_metal_is_faster`.

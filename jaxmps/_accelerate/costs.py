@@ -24,7 +24,7 @@ from .norm_site import NormSite
 from .resizing_site import ResizingSite
 from .sites import Site
 from .terms import ELEMENTWISE
-from .views import is_float, source, users_of_views
+from .views import is_float, is_returned, source, users_of_views
 
 _MATMULS = ("conv_general_dilated", "dot_general")
 # How many operations to search, in each direction, for a neighbouring matmul or convolution.
@@ -126,7 +126,7 @@ def _why_activation_is_slower(
     y, factors = site.result, [source(operand.value) for operand in site.factors]
     if reason := _policy.why_activation_is_slower(rules, site.operation.name, y.size):
         return reason
-    unstored = [x for x in factors if x.producer not in replaced and not x.is_result]
+    unstored = [x for x in factors if x.producer not in replaced and not is_returned(x)]
     if any(_is_part_of_an_array(x, rules) for x in unstored):
         return "its input would have to be copied out of a larger array"
     transposes = any(operand.arrangement.transposes for operand in site.factors)
@@ -137,7 +137,7 @@ def _why_activation_is_slower(
     if any(map(_is_elementwise_result, unstored)):
         return _FUSED_BEFORE
     are_fusible = [user.op in _FUSIBLE and user not in replaced for user in users_of_views(y)]
-    return _FUSED_AFTER if not y.is_result and all(are_fusible) else None
+    return _FUSED_AFTER if not is_returned(y) and all(are_fusible) else None
 
 
 def _why_resizing_is_slower(
@@ -189,7 +189,7 @@ def needs_gradient(site: Site, rules: Rules) -> bool:
     if isinstance(site, GateSite):
         return True
     if isinstance(site, ActivationSite):
-        return not site.own_nodes and "activation" not in rules.forward_gains
+        return not site.own_nodes and site.activation not in rules.forward_gains
     if not isinstance(site, NormSite) or site.is_own:
         return False
     return site.form.kind not in rules.forward_gains

@@ -15,7 +15,7 @@ from .norm_site import NormSite
 from .replay import evaluate
 from .sites import Property, Site, described, nodes_between
 from .terms import ELEMENTWISE
-from .views import Access, is_view, source, users_of_views
+from .views import Access, is_returned, is_view, source, users_of_views
 
 
 @jax.custom_jvp
@@ -62,7 +62,7 @@ def gate_after(norm: NormSite) -> GateSite | None:
     """Returns the product of the result and a smaller array, if nothing else would keep y."""
     y = norm.result
     users = [user for user in users_of_views(y) if user.op != "reduce_sum"]
-    if len(users) != 1 or users[0].op != "mul" or y not in users[0].inputs or y.is_result:
+    if len(users) != 1 or users[0].op != "mul" or y not in users[0].inputs or is_returned(y):
         return None
     (node,), given = users, [*norm.inputs(), *norm.by_products]
     gate = node.inputs[node.inputs[0] is y]

@@ -268,6 +268,11 @@ def is_view(node: JaxprNode) -> bool:
     return len(node.outputs) == 1 and viewed(Access.whole(node.outputs[0])) is not None
 
 
+def is_returned(value: JaxprValue) -> bool:
+    """Whether the value, or any view of it, is a result of the program."""
+    return value.is_result or any(is_view(n) and is_returned(n.outputs[0]) for n in value.users)
+
+
 def users_of_views(value: JaxprValue) -> list[JaxprNode]:
     """Returns the users of the value and of its views."""
     return [

@@ -21,7 +21,6 @@ from .._jax.partition import Partition, Split
 from .._jax.pieces import Pieces
 from .._jax.pointwise import with_derivatives
 from .._jax.sharding import replicated, shards_along, spec_of
-from .._jax.workarounds import cse_barrier
 from .._msl.params import Fields
 from .._plan.builder import dtype_option, launch_sums
 from .._plan.geometry.choice import MAX_COLUMNS, choose_walk, pack_size_for
@@ -89,10 +88,6 @@ class Activate(Operation[ActivateInputs, jax.Array, None]):
             factor = biased(multiplier, inputs.multiplier_bias)
             y = with_derivatives(lambda y, factor: (y * factor, factor, y), y, factor)
         return y.astype(self.dtype), None
-
-    def resume(self, inputs: ActivateInputs, saved: None) -> jax.Array:
-        """Hides x from CSE, or XLA would store the forward pass's values and not recompute them."""
-        return self.reference(inputs._replace(x=cse_barrier(inputs.x)))[0]
 
     def _run(self, target: Target, arrays: _Arrays, plan: _Plan) -> _Arrays:
         def run(target: Target, piece: _Arrays) -> _Arrays:

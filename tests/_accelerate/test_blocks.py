@@ -215,6 +215,7 @@ FUSED_AFTER = "not replaced: XLA fuses it with the step after"
 COPIED = "not replaced: its input would have to be copied out of a larger array"
 ON_A_GPU = {
     "between matmuls": ("activate + bias", lambda x, w: jax.nn.gelu(x @ w + w[0]) @ w),
+    "a view is returned": ("activate", lambda x, w: exact_gelu(x @ w).reshape(16, -1, 1024)),
     "SwiGLU": ("not replaced: XLA is as fast", lambda x, w: swiglu(x @ w, x @ w.T) @ w),
     "matmuls that XLA merges": (
         COPIED,
