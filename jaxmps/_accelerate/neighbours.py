@@ -14,7 +14,8 @@ from .views import Access, is_view
 
 
 def _gelu(y: Array) -> Array:
-    inner = math.sqrt(2 / math.pi) * (y + 0.044715 * y**3)
+    factor = math.sqrt(2 / math.pi)
+    inner = either(factor * (y + 0.044715 * y**3), factor * y * (1 + 0.044715 * y * y))
     return either(y * (0.5 * (1 + jnp.tanh(inner))), gelu(y))
 
 

@@ -50,6 +50,10 @@ ACTIVATIONS = {
     "alone": ("activate", lambda x: jax.nn.gelu(x)),
     "dense": ("activate + bias", lambda x, w, b: exact_gelu(x @ w + b)),
     "erf": ("activate + bias", lambda x, b: (lambda z: 0.5 * z * (1 + lax.erf(z / 2**0.5)))(b + x)),
+    "Megatron's": (
+        "activate",
+        lambda x: x * 0.5 * (1 + jnp.tanh((2 / jnp.pi) ** 0.5 * x * (1 + 0.044715 * x * x))),
+    ),
     "equinox": (
         "activate + bias",
         lambda x, w, b: jax.vmap(jax.vmap(lambda token: jax.nn.gelu(w @ token + b)))(x),
