@@ -10,9 +10,8 @@ nav:
   - Apple's classes: [mps.md, porting-from-mps.md]
   - Models: [accelerate.md, recipes.md, frameworks.md, sharding.md]
   - Operations:
-      [norms.md, row-norms.md, losses.md, cross-entropy.md, depthwise.md, resizing.md,
-       arithmetic.md,
-       custom-kernels.md]
+      [norms.md, row-norms.md, activations.md, losses.md, cross-entropy.md, depthwise.md,
+       resizing.md, arithmetic.md, custom-kernels.md]
   - Running:
       [backends.md, apple.md, performance.md, benchmark-results.md, troubleshooting.md, CHANGELOG.md]
   - API reference: [api/functions.md, api/layers.md, api/mps.md]

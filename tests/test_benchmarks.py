@@ -18,7 +18,7 @@ from benchmarks.processes import in_turns
 from benchmarks.report import suite_table
 from benchmarks.resizing import PADDING, Resizing
 from benchmarks.results import Results
-from benchmarks.steps import Model, what_runs
+from benchmarks.steps import Model, Objective, what_runs
 from benchmarks.sweep import sweep
 from benchmarks.transformers import Transformer, language_objective
 from benchmarks.workloads import OTHER_LOSSES, ROW_NORMS, Workload, forward_and_backward
@@ -41,6 +41,19 @@ def assert_same(workload):
 @pytest.mark.slow
 def test_jaxmps_and_xla_compute_the_same(native_backend, operation):
     assert_same(Workload(operation, (2, 4, 5, 64), secondary_shape=(1, 1, 1, 64)))
+
+
+def test_an_update_trains_on_from_its_own_copy_of_the_parameters():
+    seen, weights = [], jax.numpy.full(3, 1e-4)
+
+    def loss(weights):
+        jax.debug.callback(lambda now: seen.append(float(now[0])), weights)
+        return weights.sum()
+
+    Objective(loss, (weights,)).update()(3)
+    jax.effects_barrier()
+    assert seen[0] > seen[1] > seen[2]
+    assert weights[0] == seen[0]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bert", "llama", "qwen3", "dit"])
