@@ -8,6 +8,7 @@ import harness
 import jax
 import numpy as np
 import pytest
+from apple.mock_metal.kernels import learn_host_sources
 from jax import export
 from processes import run_python
 
@@ -68,6 +69,8 @@ def test_values_and_gradients(release, backend, name, data):
         pytest.skip(f"this machine has no {backend} backend")
     if backend == "metal" and release.name == "99a3453" and "loss_" in text_of(data):
         pytest.skip("Apple's compiler refused these kernels, so no Mac has exported them")
+    if backend == "metal":
+        learn_host_sources(text_of(exports_of(release)["cpu", name]))
     check_export(release, backend, name, data)
 
 

@@ -9,12 +9,21 @@ import numpy as np
 from jaxmps._runtime.native import extension
 
 _launch_of_text = {}
+# A source that an exported plan carries, with its id.
+_TEXT_RECORD = re.compile(r" text (\S+) [\w+/=]+")
+_host_records = {}
+
+
+def learn_host_sources(program):
+    """The simulator cannot build an old export's MSL, so it takes the same from a CPU's export."""
+    _host_records.update({record[1]: record[0] for record in _TEXT_RECORD.finditer(program)})
 
 
 def learn(plan):
     """Records which kernel is in each of a plan's source texts."""
+    simulated = _TEXT_RECORD.sub(lambda record: _host_records.get(record[1], ""), plan)
     for index, text in enumerate(extension.program_texts("metal", plan)):
-        _launch_of_text[text] = plan, index
+        _launch_of_text[text] = simulated, index
 
 
 class Signature(NamedTuple):
