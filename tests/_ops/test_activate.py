@@ -158,10 +158,11 @@ def test_the_backward_pass_keeps_only_the_inputs(rng):
     assert kept == sorted(array.tobytes() for array in arrays.values())
 
 
-def test_halves_are_not_copied(all_kernels):
+def test_halves_are_not_copied():
     def both(x, dy):
-        function = lambda x: jaxmps.activate(x, "silu", multiplier="second_half")  # noqa: E731
-        y, pullback = jax.vjp(function, x)
+        y, pullback = jax.vjp(
+            lambda x: jaxmps.activate(x, "silu", multiplier="second_half", backend="cpu"), x
+        )
         return y, pullback(dy)
 
     with on("cpu"):

@@ -53,7 +53,8 @@ PROGRAM = """
 )
 def test_the_examples_run_right(order, route):
     output = run_python(PROGRAM, order, route, JAX_PLATFORMS="cpu")
-    assert "4 of 4 sites replaced" in output
+    # The fifth site is an activation, which is too small to gain.
+    assert "4 of 5 sites replaced" in output
     before, after = map(float, re.findall(r"loss (\S+),", output))
     assert after == pytest.approx(before, rel=1e-5)
     assert float(re.search(r"test accuracy: (\S+)", output)[1]) > 0.9
