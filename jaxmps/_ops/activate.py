@@ -62,7 +62,7 @@ class Activate(Operation[ActivateInputs, jax.Array, None]):
 
     @property
     def name(self) -> str:
-        """A simple one has no gradient to sum, and takes few instructions."""
+        """The policy may leave an activation to XLA if it has no bias and is cheap to compute."""
         is_simple = not self.has_bias and self.activation != "gelu_exact"
         return "simple activation" if is_simple else "activate"
 

@@ -15,7 +15,7 @@ _host_records = {}
 
 
 def learn_host_sources(program):
-    """The simulator cannot build an old export's MSL, so it takes the same from a CPU's export."""
+    """Records a CPU export's kernel sources, which the simulator builds in place of the MSL."""
     _host_records.update({record[1]: record[0] for record in _TEXT_RECORD.finditer(program)})
 
 
