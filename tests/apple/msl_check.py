@@ -27,6 +27,8 @@ _FLAGS = [
     *("-cl-no-stdinc", "-nostdinc", "-cl-single-precision-constant"),
     *("-Xclang", "-cl-ext=" + ",".join(f"-{name}" for name in _MISSING_FEATURES)),
     *("-Werror=unknown-attributes", "-Werror=return-type", "-fno-color-diagnostics"),
+    # C++ for OpenCL is based on C++17, and MSL 3.1 on C++14.
+    "-Werror=pre-c++17-compat-pedantic",
     *("-ferror-limit=0", "-fno-caret-diagnostics", "-fno-spell-checking"),
     *("-Xclang", "-ast-dump", "-I", SHIM, "-include", SHIM / "language.h"),
 ]
@@ -54,6 +56,10 @@ _FORBIDDEN = {
     "GCCAsmStmt": "asm",
     "CXXNewExpr": "new",
     "CXXDeleteExpr": "delete",
+    # clang gives no warning for these attributes of C++17.
+    "FallThroughAttr": "[[fallthrough]]",
+    "UnusedAttr": "[[maybe_unused]]",
+    "WarnUnusedResultAttr": "[[nodiscard]]",
 }
 _FUNCTIONS = {"FunctionDecl", "CXXMethodDecl", "CXXConstructorDecl", "CXXConversionDecl"}
 _STATES_A_TYPE = {

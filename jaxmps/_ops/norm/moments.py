@@ -30,9 +30,9 @@ from ..._jax.workarounds import simplification_barrier
 from ..._plan.device import header_constant
 
 # A stored variance below this is minus a standard deviation.
-OVERFLOW_MARK = float.fromhex(header_constant("OVERFLOW_MARK"))
+OVERFLOW_MARK = float(header_constant("OVERFLOW_MARK"))
 # In case a sum of squares overflows, `merge` also sums them with the numbers scaled by this.
-_SHRINK = float.fromhex(header_constant("SHRINK"))
+_SHRINK = float(header_constant("SHRINK"))
 # Elements that reach a key's magnitude are measured in the unit that it maps to, so that float32
 # can hold their squares. Dividing by a power of two is exact.
 _UNITS = {2.0**30: 2.0**48, 2.0**70: 2.0**96}

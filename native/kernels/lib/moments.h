@@ -63,12 +63,13 @@ INLINE CountedMoments value_of(MomentsAccumulator accumulator) {
 INLINE real finite_or_nan(real value) { return isfinite(value) ? value : real(NAN); }
 
 // If a sum of squares overflows, it is computed again from the elements multiplied by this factor.
-#define SHRINK real(0x1p-80)
+// It is 2^-80. Hexadecimal floats are C++17, which MSL 3.1 lacks.
+#define SHRINK real(8.271806125530277e-25)
 
 // A variance that overflows is stored as minus the standard deviation, which always fits. Such a
 // stored value is below OVERFLOW_MARK. The Python code in jaxmps/_ops/norm follows the same
-// convention.
-#define OVERFLOW_MARK real(-0x1p63)
+// convention. The mark is -2^63.
+#define OVERFLOW_MARK real(-9223372036854775808.0)
 
 // Returns the variance to store, given the variance of the elements times SHRINK.
 INLINE real unshrunk_variance(real shrunk) {
