@@ -19,7 +19,7 @@ TARGET = "aarch64-linux-gnu"
 QEMU = ["qemu-aarch64", "-L", f"/usr/{TARGET}"]
 
 
-def _build():
+def build():
     folder = cross_build(
         "neon-build",
         ["neon"],
@@ -72,7 +72,7 @@ def emulated_cpu_backend():
         """Redirects only the cpu backend, so that the one that records plans still gets them."""
         return (server.run_plan if target.backend is CPU else as_usual)(target, plan, operands)
 
-    command = [*QEMU, *_build()]
+    command = [*QEMU, *build()]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         server = Server(process)
         with (
