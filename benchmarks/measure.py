@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -11,9 +12,9 @@ import jaxmps
 from jaxmps._ops.catalog import CATALOG
 
 from .blocks import Activated, BranchNorm
-from .processes import Timer, in_turns
+from .processes import Timer, in_batches, in_turns
 from .results import WITH_UPDATE, Row
-from .steps import Model, Step, what_runs
+from .steps import Model, Step, update_runner, what_runs
 from .suites import SUITES
 from .sweep import sweep
 from .timing import Runner, copy_rate, jax_runner, median_milliseconds, on_gpu, seconds
@@ -41,6 +42,10 @@ _WITH_TORCH = (
 )
 # A CPU's steps vary by 15% from run to run. The medians of this many rounds tell 5% apart.
 _CPU_STEP_ROUNDS = 21
+# With more than this, autotuning may run out of a GPU's memory, and then picks slow algorithms.
+_MODELS_AT_ONCE = {"steps": 4, "transformers": 3}
+# Autotuning takes a GPU minutes, so only these models are compiled afresh there.
+_COMPILED_ON_GPU = ("ResNet50", "BERT", "DiT")
 
 
 class Request(NamedTuple):
@@ -144,16 +149,23 @@ def _models(suite: str, only: str) -> list[Model]:
 
 
 def _step_timer(with_torch: bool, model: Model) -> Timer:
-    """The timer compiles a model's steps, which then share one undisturbed autotuning."""
-    peers = {}
-    if with_torch and model.in_torch:
-        from .torch_models import step_runner
+    in_torch = None
+    with ThreadPoolExecutor(1) as pool:
+        compiling = pool.submit(model.steps, with_updates=True)
+        if with_torch and model.in_torch:
+            from .torch_models import torch_step
+            from .torch_peer import runner_of
 
-        peers["torch.compile" if on_gpu() else "PyTorch"] = step_runner(*model.in_torch)
+            in_torch = torch_step(*model.in_torch)
+            in_torch()  # so that it compiles meanwhile
+    steps = compiling.result()
+    updates = {name: steps.pop(name) for name in [*steps] if name.endswith(WITH_UPDATE)}
 
     def timer() -> Row:
-        updates = {f"{name}{WITH_UPDATE}": runner for name, runner in model.updates().items()}
-        return _compared(model.label, model.steps(), **updates, **peers)
+        peers = {name: update_runner(update) for name, update in updates.items()}
+        if in_torch:
+            peers["torch.compile" if on_gpu() else "PyTorch"] = runner_of(in_torch)
+        return _compared(model.label, steps, **peers)
 
     return timer
 
@@ -172,11 +184,10 @@ def _compile_timer(task: tuple[Model, bool]) -> Timer:
 
 def _compile_rows(models: list[Model]) -> list[Row]:
     """Each step gets a new process, because XLA caches its autotuning and jaxmps its kernels."""
+    if on_gpu():
+        models = [model for model in models if model.label.startswith(_COMPILED_ON_GPU)]
     tasks = [(model, is_accelerated) for model in models for is_accelerated in (True, False)]
-    # A GPU's host has cores to spare, but the GPU's memory holds only a few models at once.
-    together = 6 if on_gpu() else 1
-    batches = [tasks[start : start + together] for start in range(0, len(tasks), together)]
-    times = (row for batch in batches for row in in_turns(_compile_timer, batch, fresh=True))
+    times = iter(in_batches(_compile_timer, tasks, 6 if on_gpu() else 1, fresh=True))
     return [{"workload": model.label, **next(times), **next(times)} for model in models]
 
 
@@ -211,9 +222,10 @@ def _pass_rows(only: str) -> list[Row]:
     if not importlib.util.find_spec("mlx"):
         print("This suite needs mlx.")
         return []
-    from .passes import pass_row
+    from .passes import pass_row, workloads
 
-    return [pass_row(workload) for workload in SUITES["plain"](False) if only in workload.label]
+    chosen = [workload for workload in workloads() if only in workload.label]
+    return [pass_row(workload, gradient) for gradient in (True, False) for workload in chosen]
 
 
 def rows_of(suite: str, request: Request) -> list[Row]:
@@ -221,7 +233,8 @@ def rows_of(suite: str, request: Request) -> list[Row]:
     if suite == "passes":
         return _pass_rows(request.only)
     if suite in ("steps", "transformers"):
-        return in_turns(functools.partial(_step_timer, with_torch), _models(suite, request.only))
+        prepare = functools.partial(_step_timer, with_torch)
+        return in_batches(prepare, _models(suite, request.only), _MODELS_AT_ONCE[suite])
     if suite == "catalog":
         return in_turns(_catalog_timer, [e.name for e in CATALOG if request.only in e.name])
     if suite == "compile":

@@ -1,6 +1,5 @@
 """Compiles in many processes at once, and then times in one process at a time."""
 
-import atexit
 import multiprocessing
 import os
 from collections.abc import Callable, Sequence
@@ -16,6 +15,10 @@ _Item = TypeVar("_Item")
 # Times what has been compiled.
 Timer = Callable[[], Row]
 
+# Workers start from a process that has done the slow imports, but has not opened a device.
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(["benchmarks.measure", "torch"])
+
 # A worker process keeps its timers here until its turn comes.
 _timers: list[Timer] = []
 
@@ -27,9 +30,15 @@ def _prepare_share(prepare: Callable[[_Item], Timer], share: Sequence[_Item], ca
 
 
 def _time_share() -> list[Row]:
-    # Exit at once, or the next worker would wait a second for JAX and PyTorch to shut down.
-    atexit.register(os._exit, 0)
     return [timer() for timer in _timers]
+
+
+def in_batches(
+    prepare: Callable[[_Item], Timer], items: Sequence[_Item], size: int, fresh: bool = False
+) -> list[Row]:
+    """Like `in_turns`, for items of which the device's memory holds only `size` at once."""
+    batches = (items[start : start + size] for start in range(0, len(items), size))
+    return [row for batch in batches for row in in_turns(prepare, batch, fresh)]
 
 
 def in_turns(
@@ -40,7 +49,7 @@ def in_turns(
     With `fresh`, each item has a process to itself, and no compilation cache.
     """
     count = len(items) if fresh else min(len(items), os.cpu_count() or 1)
-    workers = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(count)]
+    workers = [ProcessPoolExecutor(1, _PROCESSES) for _ in range(count)]
     preparing = [
         worker.submit(_prepare_share, prepare, items[n::count], not fresh)
         for n, worker in enumerate(workers)

@@ -1,12 +1,13 @@
 """The image classifiers of the benchmark in PyTorch, layer for layer."""
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 from torch.nn import functional
 
 from .mobile_models import CONVNEXT_STAGES, EFFICIENTNET_STAGES, MOBILENET_STAGES
-from .timing import Runner, on_gpu
-from .torch_peer import runner_of
+from .timing import on_gpu
 
 
 def _conv_and_norm(
@@ -105,7 +106,7 @@ NETWORKS = {
 }
 
 
-def step_runner(name: str, shape: tuple[int, ...]) -> Runner:
+def torch_step(name: str, shape: tuple[int, ...]) -> Callable[[], tuple[torch.Tensor, ...]]:
     """The loss and gradients, channels last. On a GPU it is compiled, and runs in bfloat16."""
     device, dtype = ("cuda", torch.bfloat16) if on_gpu() else ("cpu", torch.float32)
     model = nn.Sequential(*NETWORKS[name]()).to(device, memory_format=torch.channels_last)
@@ -117,4 +118,4 @@ def step_runner(name: str, shape: tuple[int, ...]) -> Runner:
             return functional.cross_entropy(model(images), labels)
 
     run = torch.compile(loss, dynamic=False) if on_gpu() else loss
-    return runner_of(lambda: torch.autograd.grad(run(), [*model.parameters()]))
+    return lambda: torch.autograd.grad(run(), [*model.parameters()])

@@ -18,7 +18,7 @@ from benchmarks.processes import in_turns
 from benchmarks.report import suite_table
 from benchmarks.resizing import PADDING, Resizing
 from benchmarks.results import Results
-from benchmarks.steps import Model, Objective, what_runs
+from benchmarks.steps import Model, Objective, Step, update_runner, what_runs
 from benchmarks.sweep import sweep
 from benchmarks.transformers import Transformer, language_objective
 from benchmarks.workloads import OTHER_LOSSES, ROW_NORMS, Workload, forward_and_backward
@@ -50,7 +50,8 @@ def test_an_update_trains_on_from_its_own_copy_of_the_parameters():
         jax.debug.callback(lambda now: seen.append(float(now[0])), weights)
         return weights.sum()
 
-    Objective(loss, (weights,)).update()(3)
+    lowered = Objective(loss, (weights,)).lowered_update()
+    update_runner(Step(lowered, lowered.compile(), (weights,)))(3)
     jax.effects_barrier()
     assert seen[0] > seen[1] > seen[2]
     assert weights[0] == seen[0]
