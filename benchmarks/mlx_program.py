@@ -1,6 +1,6 @@
 """Runs a program that was lowered for jax-mps as the plugin does, one MLX call per StableHLO op.
 
-It supports only the operations that norms and losses need.
+It supports only the operations that norms, activations and losses need.
 """
 
 import functools
@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 import jax
 import mlx.core as mx
 import numpy as np
-from jaxlib.mlir import ir
+from jaxlib.mlir import ir, passmanager
+from jaxlib.mlir.dialects import stablehlo
 
 _DTYPES = {
     "i1": mx.bool_,
@@ -36,7 +37,6 @@ _ELEMENTWISE: dict[str, Callable[..., mx.array]] = {
     "select": mx.where,
     "shift_left": mx.left_shift,
     "shift_right_arithmetic": mx.right_shift,
-    "square": lambda x: x * x,
 }
 _REDUCTIONS = {"add": mx.sum, "maximum": mx.max, "minimum": mx.min, "and": mx.all, "or": mx.any}
 
@@ -51,18 +51,28 @@ def lowered_for_plugin(function: Callable[..., object], *args: object) -> jax.st
         jax.config.update("jax_use_shardy_partitioner", before)
 
 
+def module_for_plugin(function: Callable[..., object], *args: object) -> ir.Module:
+    """The program as the plugin gets it, with CHLO's operations expanded."""
+    module = lowered_for_plugin(function, *args).compiler_ir()
+    stablehlo.register_stablehlo_passes()
+    with module.context:
+        pipeline = "builtin.module(func.func(chlo-legalize-to-stablehlo))"
+        passmanager.PassManager.parse(pipeline).run(module.operation)
+    return module
+
+
 def array_type(value: ir.Value) -> tuple[tuple[int, ...], mx.Dtype]:
     tensor = ir.RankedTensorType(value.type)
     return tuple(tensor.shape), _DTYPES[str(tensor.element_type)]
 
 
-def _short_name(op: ir.OpView) -> str:
+def short_name(op: ir.OpView) -> str:
     return op.operation.name.partition(".")[2]
 
 
 class MlxProgram:
-    def __init__(self, lowered: jax.stages.Lowered) -> None:
-        self._module = lowered.compiler_ir()
+    def __init__(self, function: Callable[..., object], *args: object) -> None:
+        self._module = module_for_plugin(function, *args)
         self._bodies = {f.name.value: f.entry_block for f in self._module.body.operations}
         self.argument_types = [array_type(x) for x in self._bodies["main"].arguments]
 
@@ -74,7 +84,7 @@ class MlxProgram:
         values = dict(zip(body.arguments, args, strict=True))
         *steps, last = body.operations
         for op in (step for step in steps if step.results):
-            results = self._step(op, *(values[x] for x in op.operands))
+            results = self.step(op, *(values[x] for x in op.operands))
             listed = [results] if isinstance(results, mx.array) else results
             values.update(zip(op.results, listed, strict=True))
         return [values[x] for x in last.operands]
@@ -88,8 +98,8 @@ class MlxProgram:
         norm = functools.partial(getattr(mx.fast, name.removesuffix("_bwd")), **options)
         return mx.vjp(norm, args[:-1], args[-1:])[1] if name.endswith("_bwd") else [norm(*args)]
 
-    def _step(self, op: ir.OpView, *args: mx.array) -> mx.array | Sequence[mx.array]:
-        name, attributes, (shape, dtype) = _short_name(op), op.attributes, array_type(op.results[0])
+    def step(self, op: ir.OpView, *args: mx.array) -> mx.array | Sequence[mx.array]:
+        name, attributes, (shape, dtype) = short_name(op), op.attributes, array_type(op.results[0])
         match name:
             case "call":
                 return self._run(attributes["callee"].value, args)
@@ -97,8 +107,6 @@ class MlxProgram:
                 return self.custom_call(op, *args)
             case "optimization_barrier":
                 return args
-            case "reduce_precision":  # jaxmps only reduces to the dtype's own precision
-                return args[0]
             case "constant":
                 return _constant(attributes["value"], shape, dtype)
             case "convert":
@@ -130,18 +138,27 @@ class MlxProgram:
             case "compare":
                 direction = str(attributes["comparison_direction"]).rstrip(">")[-2:]
                 return getattr(operator, direction.lower())(*args)
+            case "reduce" if len(op.results) == 2:  # the only such reduction here is an argmax
+                (axis,) = attributes["dimensions"]
+                return args[0].max(axis), args[0].argmax(axis).astype(mx.int32)
             case "reduce":
                 # Like the plugin, this ignores the initial value.
-                body = _short_name(op.regions[0].blocks[0].operations[0])
+                body = short_name(op.regions[0].blocks[0].operations[0])
                 return _REDUCTIONS[body](args[0], [*attributes["dimensions"]])
+            # The gathers and scatters are only those that pick one class for each position.
+            case "gather" if args[0].shape == (*shape, 1):
+                return args[0].reshape(shape)
+            case "scatter" if shape == (*args[2].shape, 1):
+                return args[0] + args[2].reshape(shape)
             case "gather" if args[0].ndim == 1:
                 return mx.take(args[0], args[1]).reshape(shape)
-            # These two cases handle only what `take_along_axis` emits to pick one class per row.
             case "gather":
-                return mx.take_along_axis(args[0], args[1].reshape(-1, 1), 1).reshape(shape)
+                indices = args[1].reshape(*args[0].shape[:-1], 1)
+                return mx.take_along_axis(args[0], indices, -1).reshape(shape)
             case "scatter":
-                rows = mx.arange(shape[0])
-                return args[0].at[rows, args[1].reshape(-1)].add(args[2].reshape(-1))
+                table = args[0].reshape(-1, shape[-1])
+                places = mx.arange(table.shape[0]), args[1].reshape(-1)
+                return table.at[places].add(args[2].reshape(-1)).reshape(shape)
         return _ELEMENTWISE[name](*args)
 
 

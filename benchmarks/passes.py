@@ -4,11 +4,12 @@ A pass is a read or a write of an array as large as the largest argument, whatev
 """
 
 import collections
+import contextlib
 import dataclasses
 import io
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 from unittest import mock
 
@@ -16,17 +17,21 @@ import jax
 import mlx.core as mx
 from jaxlib.mlir import ir
 
+import jaxmps
+from jaxmps._backends import choice
 from jaxmps._backends.mps import Mps
 
-from .mlx_program import MlxProgram, array_type, lowered_for_plugin
+from .blocks import DROPPED, GATED, Activated, BranchNorm
+from .mlx_program import array_type
+from .plugin_rewrites import FusingProgram, PatchedLayerNorm
 from .results import Row
-from .workloads import Workload, forward_and_backward
+from .workloads import ROW_NORMS, Workload, forward_and_backward
 
 # MLX prints its graph without shapes, so we tag the full-size arrays with two operations that
 # nothing else uses.
 _STORED, _BROADCAST = "Contiguous", "AsStrided"
 _VIEWS = {"Broadcast", "ExpandDims", "Flatten", "Reshape", "Squeeze", "Transpose", "Unflatten"}
-_SHRINKING = {"Sum", "Max", "Min", "And", "Or", "Depends"}
+_SHRINKING = {"Sum", "Max", "Min", "And", "Or", "ArgReduce", "Depends"}
 _SAMPLING = {"Gather", "GatherAxis", "Slice"}
 
 
@@ -35,7 +40,7 @@ class Count(NamedTuple):
     launches: int
 
 
-class _Marked(MlxProgram):
+class _Marked(FusingProgram):
     @property
     def full_size(self) -> int:
         return max(math.prod(shape) for shape, _ in self.argument_types)
@@ -56,6 +61,9 @@ class _Marked(MlxProgram):
         rows = [*range(dx.ndim - 1)]
         return [dx, terms.sum(rows), args[-1].sum(rows)][: len(types)]
 
+    def fused_norm(self, y: mx.array, *args: mx.array) -> mx.array:
+        return self._launch(args, [(y.shape, y.dtype)])[0]
+
     def _launch(
         self, args: Sequence[mx.array], types: Sequence[tuple[tuple[int, ...], mx.Dtype]]
     ) -> list[mx.array]:
@@ -66,7 +74,7 @@ class _Marked(MlxProgram):
 
 
 def compiled_graph(function: Callable[..., object], *args: object) -> str:
-    program = _Marked(lowered_for_plugin(function, *args))
+    program = _Marked(function, *args)
     arrays = [mx.zeros(*type_) for type_ in program.argument_types]
     mx.eval(arrays)
     text = io.StringIO()
@@ -103,20 +111,60 @@ def count(function: Callable[..., object], *args: object) -> Count:
     return Count(passes, launches)
 
 
-def count_workload(workload: Workload, function: Callable[..., object]) -> Count:
-    return count(forward_and_backward(function), *jax.eval_shape(workload.arrays))
+@contextlib.contextmanager
+def on_plugin(has_kernels: bool = False) -> Iterator[None]:
+    """Makes jaxmps choose as it does when jax-mps is JAX's default device."""
+    problem = None if has_kernels else "no release of jax-mps runs kernels"
+    with (
+        mock.patch.object(choice, "expects_plugin", lambda: True),
+        mock.patch.object(choice, "why_no_plugin_kernels", lambda *_: problem),
+        mock.patch.object(Mps, "problem", lambda *_: problem),
+    ):
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
 
 
-def pass_row(workload: Workload) -> Row:
-    """Each cell has the passes, with the launches in brackets, for one way to run the workload."""
-    with mock.patch.object(Mps, "problem", lambda *_: None):
-        kernels = count_workload(workload, dataclasses.replace(workload, backend="mps").with_jaxmps)
-    counts = {
-        "flax or optax": count_workload(workload, workload.with_xla),
-        "reference": count_workload(workload, workload.with_jaxmps),
-        "released plugin": count_workload(
-            workload, dataclasses.replace(workload, backend=None).with_jaxmps
-        ),
-        "kernels": kernels,
-    }
-    return {"workload": workload.label} | {n: "{} ({})".format(*c) for n, c in counts.items()}
+def workloads() -> list[Workload]:
+    images, rows = (8, 64, 64, 64), (4096, 768)
+    found = [
+        Workload("batch norm", images),
+        Workload("batch norm", images, activation="relu"),
+        Workload("frozen batch norm", images, activation="relu"),
+        Workload("instance norm", images),
+        Workload("instance norm", images, channel_axis=1),
+        Workload("group norm", images, activation="silu"),
+        Workload("group norm", images, channel_axis=1),
+        *(Workload(name, rows) for name in ROW_NORMS),
+        PatchedLayerNorm("layer norm", rows),
+        *(BranchNorm(name, (8, 512, 768)) for name in (DROPPED, GATED)),
+        *(Activated(name, rows) for name in ("bias and exact GELU", "SwiGLU")),
+        *(Workload(name, (512, 32000)) for name in ("cross entropy", "soft cross entropy")),
+    ]
+    return [dataclasses.replace(w, dtype=d) for w in found for d in ("float32", "bfloat16")]
+
+
+def count_workload(
+    workload: Workload, function: Callable[..., object], has_gradient: bool = True
+) -> Count:
+    varied, fixed, cotangent = jax.eval_shape(workload.arrays)
+    if has_gradient:
+        return count(forward_and_backward(function), varied, fixed, cotangent)
+    return count(function, *varied, *fixed)
+
+
+def counts_of(workload: Workload, has_gradient: bool) -> dict[str, Count]:
+    """One count for each way to run the workload."""
+    stock, ours = workload.with_xla, workload.with_jaxmps
+    ways = {"flax or optax": stock, "accelerate": jaxmps.accelerate(stock), "function": ours}
+    with on_plugin():
+        counts = {name: count_workload(workload, f, has_gradient) for name, f in ways.items()}
+    with on_plugin(has_kernels=True):
+        kernels = dataclasses.replace(workload, backend="mps").with_jaxmps
+        return counts | {"kernels": count_workload(workload, kernels, has_gradient)}
+
+
+def pass_row(workload: Workload, has_gradient: bool) -> Row:
+    """Each cell has the passes, with the launches in brackets."""
+    cells = {n: "{} ({})".format(*c) for n, c in counts_of(workload, has_gradient).items()}
+    return {"workload": workload.label, "gradient": "yes" if has_gradient else "no", **cells}

@@ -34,10 +34,9 @@ def measure(name, loss, params, tokens):
     step = jax.jit(jax.value_and_grad(loss)).lower(params, tokens).compile()
     value, _ = step(params, tokens)
     seconds = timeit.repeat(lambda: jax.block_until_ready(step(params, tokens)), number=1)
-    mebibytes = step.memory_analysis().temp_size_in_bytes / 2**20
-    print(
-        f"{name}: loss {value:.5f}, {1e3 * statistics.median(seconds):.1f} ms, {mebibytes:.0f} MiB"
-    )
+    memory = step.memory_analysis()  # None on the device of jax-mps
+    size = f"{memory.temp_size_in_bytes / 2**20:.0f} MiB" if memory else "memory unknown"
+    print(f"{name}: loss {value:.5f}, {1e3 * statistics.median(seconds):.1f} ms, {size}")
 
 
 def main(argv=None):

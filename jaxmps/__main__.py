@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import statistics
@@ -14,13 +15,14 @@ import jaxlib
 import numpy as np
 
 from ._backends import choice
-from ._backends.backend import REFERENCE, devices_on
+from ._backends.backend import REFERENCE, Backend, devices_on
 from ._backends.choice import BACKENDS
 from ._backends.ffi import CPU, METAL
 from ._backends.mps import MPS
 from ._policy import metal_min_bytes_setting
 from ._selftest.apple_checks import crossover_path, metal_crossover
 from ._selftest.cases import CHANNELS, SIDE, Trial, all_cases, run_times
+from ._selftest.table import Table, milliseconds
 from ._version import __version__
 
 _SETTINGS = ("JAX", "XLA_FLAGS", "MTL_")
@@ -45,24 +47,6 @@ def print_machine() -> None:
     print(f"- backend {REFERENCE.name}: available")
 
 
-class Table:
-    """Prints each row as it comes, so that a crash shows how far the run got."""
-
-    def __init__(self, caption: str, **widths: int) -> None:
-        self._widths = list(widths.values())
-        print(f"\n{caption}\n")
-        self.row(*(title.replace("_", " ") for title in widths))
-        self.row(*("-" * width for width in self._widths))
-
-    def row(self, *cells: str) -> None:
-        padded = (cell.ljust(width) for cell, width in zip(cells, self._widths, strict=True))
-        print(f"| {' | '.join(padded)} |", flush=True)
-
-
-def _milliseconds(seconds: float) -> str:
-    return f"{1e3 * seconds:.3f}"
-
-
 class Outcome(NamedTuple):
     result: str
     reason: str
@@ -77,7 +61,7 @@ def _measure(trial: Trial, function: Callable[..., jax.Array], device: jax.Devic
     except (RuntimeError, ValueError) as failure:
         return Outcome("FAILED", str(failure))
     result = "ok" if trial.accepts(error) else "MISMATCH"
-    return Outcome(result, f"error {error:.1e}", (f"{error:.1e}", _milliseconds(seconds)))
+    return Outcome(result, f"error {error:.1e}", (f"{error:.1e}", milliseconds(seconds)))
 
 
 def check_cases(
@@ -126,16 +110,21 @@ def print_crossover() -> list[str]:
         cpu_ms=9,
     )
     for probe, array_bytes, *seconds in measured.timings:
-        table.row(probe, str(array_bytes), *map(_milliseconds, seconds))
-    min_bytes = measured.min_bytes if setting is None else setting
-    when = "never" if min_bytes is None else f"for arrays of {min_bytes} bytes or more"
-    print(f"\nMetal is chosen automatically: {when}{'' if setting is None else ', as set'}.")
+        table.row(probe, str(array_bytes), *map(milliseconds, seconds))
+    usual, depthwise = (
+        "never" if min_bytes is None else f"for arrays of {min_bytes} bytes or more"
+        for min_bytes in (measured.min_bytes if setting is None else (setting, setting))
+    )
+    print(f"\nMetal is chosen automatically: {usual}{'' if setting is None else ', as set'}.")
+    print(f"For a depthwise convolution, it is chosen: {depthwise}.")
     return []
 
 
 def find_plugins() -> dict[str, jax.Device]:
     """One device of each plugin that gives JAX an Apple GPU, by the name of its package."""
-    packages = {MPS.platform: "jax-mps"} | _OTHER_PLUGINS
+    rivals = importlib.metadata.entry_points(group="jax_plugins", name=MPS.platform)
+    rival = next((entry.dist.name for entry in rivals if entry.dist), "an unknown plugin")
+    packages = {MPS.platform: "jax-mps" if MPS.jax_devices() else rival} | _OTHER_PLUGINS
     return {name: device for key, name in packages.items() for device in devices_on(key)[:1]}
 
 
@@ -161,6 +150,22 @@ def check_plugin(package: str, device: jax.Device, batch: int) -> list[str]:
 _PLUGIN_BATCHES = 8
 
 
+def check_operations(
+    backends: Sequence[Backend], plugins: Mapping[str, jax.Device], batch: int
+) -> list[str]:
+    failures = []
+    for is_slow, size in [(False, batch), (True, 1)]:
+        if devices := {
+            b.name: b.jax_devices()[0] for b in backends if b.is_for_debugging == is_slow
+        }:
+            failures += check_cases(devices, size)
+    if METAL in backends and CPU in backends:
+        failures += print_crossover()
+    for package, device in plugins.items():
+        failures += check_plugin(package, device, _PLUGIN_BATCHES * batch)
+    return failures
+
+
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"must be a positive whole number; got {text!r}")
@@ -178,7 +183,14 @@ def _main(arguments: Sequence[str]) -> int:
     parser.add_argument(
         "--batch", type=_positive, default=16, help="images in each array (default: %(default)s)"
     )
+    parser.add_argument(
+        "--steps",
+        action="store_true",
+        help="instead time three small training steps, with and without accelerate; needs flax",
+    )
     options = parser.parse_args(arguments)
+    if options.steps and not importlib.util.find_spec("flax"):
+        parser.error("--steps needs flax: pip install flax")
 
     print_machine()
     if problem := CPU.why_unusable():
@@ -188,14 +200,15 @@ def _main(arguments: Sequence[str]) -> int:
     problems = {name: BACKENDS[name].why_unusable() for name in options.backend or BACKENDS}
     usable = [BACKENDS[name] for name, problem in problems.items() if not problem]
     failures = [f"{name}: {problems[name]}" for name in options.backend or [] if problems[name]]
-    for is_slow, batch in [(False, options.batch), (True, 1)]:
-        if devices := {b.name: b.jax_devices()[0] for b in usable if b.is_for_debugging == is_slow}:
-            failures += check_cases(devices, batch)
-    if METAL in usable and CPU in usable:
-        failures += print_crossover()
     plugins = {} if options.backend else find_plugins()
-    for package, device in plugins.items():
-        failures += check_plugin(package, device, _PLUGIN_BATCHES * options.batch)
+    if options.steps:
+        from ._selftest.steps import check_steps
+
+        # The simulator is slow, and a plugin's own rows already take its best route.
+        usable = [b for b in usable if options.backend or not (b.is_for_debugging or b.is_plugin)]
+        failures += check_steps(usable, plugins, options.batch)
+    else:
+        failures += check_operations(usable, plugins, options.batch)
     names = ", ".join([*(backend.name for backend in usable), *plugins])
     print("\nFailures:" if failures else f"\nEvery check passed on {names}.")
     for failure in failures:

@@ -52,6 +52,8 @@ class Rules(NamedTuple):
     merges_matmuls: bool = False  # whether XLA joins matmuls of one array, and slices the result
     fuses_neighbours: bool = False  # whether XLA fuses elementwise steps into its own norms
     forward_gains: tuple[str, ...] = ()  # the norms and activations that gain without a gradient
+    # Whether a cross entropy gains only with a gradient, and only if its logits have no soft cap.
+    has_plain_losses: bool = False
 
 
 _ARITHMETIC = frozenset({"add", "subtract", "multiply", "divide"})
@@ -110,18 +112,26 @@ CUDA_RULES = Rules(
     forward_gains=("gelu_exact",),
 )
 # Metal works on XLA's CPU arrays, so its rival is the CPU, and the CPU's sizes hold. It must also
-# beat the CPU on the Mac at hand, at arithmetic and at a norm: see `_metal_is_faster`.
+# beat the CPU on the Mac at hand: see `_metal_is_faster`.
 METAL_RULES = CPU_RULES._replace(left_to_xla=frozenset(), row_pixels=0, unaligned_row_pixels=0)
-# The rows for jax-mps come from counting MLX's launches. MLX fuses arithmetic but no reduction, so
-# the other kernels save launches at any size. The head is a loop, which only large logits repay.
-# Image layers are left to the plugin, since no count yet shows that our kernels save launches.
+# The rows for jax-mps come from the counts of `python -m benchmarks passes`. MLX fuses only short
+# chains of arithmetic, so the other kernels save launches at any size. The head is a loop, which
+# only large logits repay. `accelerate` leaves the image layers, since no count covers them.
 PLUGIN_RULES = Rules(
-    left_to_xla=_ARITHMETIC | _ACTIVATIONS, head_logits=2**26, keeps_image_layers=True
+    left_to_xla=_ARITHMETIC,
+    head_logits=2**26,
+    keeps_image_layers=True,
+    forward_gains=("instance", "group", "gelu_exact"),
 )
-# As plain JAX, a channel norm reads its array at least three times less often than flax's does, at
-# the price of about ten more small launches.
+# As plain JAX, a norm saves passes over memory only with its gradient, and a channel norm adds
+# about twenty small launches. An activation saves few passes, or none.
 PLUGIN_PLAIN_RULES = PLUGIN_RULES._replace(
-    dense_norm_elements=2**20, image_norm_elements=2**20, pixels=64
+    left_to_xla=_ARITHMETIC | _ACTIVATIONS,
+    dense_norm_elements=2**20,
+    image_norm_elements=2**20,
+    pixels=64,
+    forward_gains=(),
+    has_plain_losses=True,
 )
 DEVICE_RULES = {"cpu": CPU_RULES, "cuda": CUDA_RULES, "metal": METAL_RULES, "mps": PLUGIN_RULES}
 
@@ -172,14 +182,17 @@ def metal_min_bytes_setting() -> int | None:
     return int(text) if text else None
 
 
-def _metal_is_faster(arrays: ArrayTypes) -> bool:
+def _metal_is_faster(name: str, arrays: ArrayTypes) -> bool:
     sizes = [math.prod(array.shape) * array.dtype.itemsize for array in arrays]
     # A symbolic size may turn out small.
     if not is_static(sizes):
         return False
     min_bytes, crossover = metal_min_bytes_setting(), first_use.METAL_CROSSOVER
     if min_bytes is None and max(sizes) >= METAL_SIZES[0] and choice.metal_passes(crossover):
-        min_bytes = crossover.result
+        assert crossover.result
+        min_bytes = (
+            crossover.result.depthwise if name == "depthwise_conv" else crossover.result.usual
+        )
     return min_bytes is not None and min_bytes <= max(sizes)
 
 
@@ -200,7 +213,7 @@ def _kernel_pays(backend: Backend, name: str, arrays: ArrayTypes, batch_rank: in
     channels = arrays[0].shape[-1] if arrays[0].shape else 0
     if _is_left_to_xla(rules, name, channels) or has_tiny_items:
         return False
-    return backend is not METAL or _metal_is_faster(arrays)
+    return backend is not METAL or _metal_is_faster(name, arrays)
 
 
 def automatic_backend(
@@ -292,8 +305,12 @@ def why_resizing_is_slower(
     return None
 
 
-def why_loss_is_slower(rules: Rules, positions: int, classes: int, shards: int) -> str | None:
+def why_loss_is_slower(
+    rules: Rules, positions: int, classes: int, shards: int, is_capped: bool = False
+) -> str | None:
     """For `accelerate`. The classes are split into that many shards."""
+    if is_capped and rules.has_plain_losses:
+        return "with a soft cap, the original reads memory less often on this device"
     if positions * classes < rules.logits:
         return _TOO_SMALL
     if shards > 1 and classes < shards * FEWEST_SLICE_CLASSES:

@@ -25,7 +25,8 @@ LAYERS = [
     {"_jax"},
     {"_checks"},
     {"_ops", "_user_kernels"},
-    {"_selftest", "_layers", "_accelerate", "_pickling"},
+    {"_layers", "_accelerate", "_pickling"},
+    {"_selftest"},
     {"mps", "linen", "nnx", "equinox"},
     {"__init__", "__main__"},
 ]

@@ -93,3 +93,47 @@ jobs:
       - name: Test
         if: ${{ !cancelled() }}
         run: python -m pytest
+
+  # The route that the README recommends on a Mac.
+  jax-mps:
+    needs: build
+    if: ${{ !cancelled() }}
+    runs-on: macos-26
+    timeout-minutes: 60
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+      - uses: actions/download-artifact@v4
+        with:
+          name: wheels-macos-15
+          path: dist
+      - name: Install the wheel and the plugin, and remove the sources that would shadow them
+        run: |
+          wheels=(dist/*-cp313-*.whl)
+          python -m pip install "${wheels[0]}[test]" jax-mps
+          rm -r jaxmps
+      # JAX would otherwise use the CPU if the plugin could not start, and every step would pass.
+      - name: Require the plugin's device
+        run: python -c 'import jax; assert jax.default_backend() == "mps", jax.devices()'
+      - name: Report
+        run: |
+          python -m jaxmps --batch 4 | tee -a "$GITHUB_STEP_SUMMARY"
+          python -m jaxmps --batch 4 --steps | tee -a "$GITHUB_STEP_SUMMARY"
+      - name: Run the examples
+        if: ${{ !cancelled() }}
+        run: |
+          python examples/train_digits.py --epochs 4
+          python examples/accelerate_model.py
+          python examples/mps_graph.py --epochs 2
+          python examples/gradient_check.py
+          python examples/custom_kernel.py
+          python examples/segmentation.py --steps 20
+          python examples/style_transfer.py --steps 20
+      - name: Test
+        if: ${{ !cancelled() }}
+        run: python -m pytest tests/apple/test_plugin_device.py

@@ -169,10 +169,19 @@ def _has_other_gradient(loss: LossSite) -> bool:
     return any(any(map(is_float, user.outputs)) for user in others)
 
 
+def _is_capped(logits: JaxprValue) -> bool:
+    def steps(values: Iterable[JaxprValue]) -> list[JaxprNode]:
+        whole = (source(value) for value in values if value.size >= logits.size)
+        return [x.producer for x in whole if x.producer and x.op in ELEMENTWISE]
+
+    return any(node.op == "tanh" for node in reachable(steps([logits]), lambda n: steps(n.inputs)))
+
+
 def _why_loss_is_slower(loss: LossSite, rules: Rules) -> str | None:
     split = loss.source.operand.split_axes() if loss.source else {}
     shards = split.get((loss.reading.classes,), 1)
-    if reason := _policy.why_loss_is_slower(rules, loss.positions, loss.classes, shards):
+    sizes, is_capped = (loss.positions, loss.classes, shards), _is_capped(loss.reading.start.value)
+    if reason := _policy.why_loss_is_slower(rules, *sizes, is_capped):
         return reason
     if _has_other_gradient(loss):
         return "another term uses the logits, and their gradient would be stored twice"
@@ -190,6 +199,8 @@ def needs_gradient(site: Site, rules: Rules) -> bool:
         return True
     if isinstance(site, ActivationSite):
         return not site.own_nodes and site.activation not in rules.forward_gains
+    if isinstance(site, LossSite) and not isinstance(site, HeadSite):
+        return rules.has_plain_losses
     if not isinstance(site, NormSite) or site.is_own:
         return False
     return site.form.kind not in rules.forward_gains

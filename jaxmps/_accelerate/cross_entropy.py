@@ -169,6 +169,7 @@ class LossSite(Site):
             all_classes=self.classes if is_smoothed_index else None,
             caps_minus_infinity=True,
             allows_any_index=self.allows_any_index,
+            rounds_logsumexp=True,
         )
 
     # The layouts.

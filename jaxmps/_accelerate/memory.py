@@ -43,8 +43,8 @@ def temporary_memory(
     def mebibytes(function: _Function) -> str:
         step = bind(_with_gradient(function, varied) if is_loss else function)
         memory = jax.jit(step).lower(*call.arrays).compile().memory_analysis()
-        assert memory
-        return f"{memory.temp_size_in_bytes / 2**20:,.1f} MiB"
+        # jax-mps reports none.
+        return f"{memory.temp_size_in_bytes / 2**20:,.1f} MiB" if memory else "unknown"
 
     before, after = map(mebibytes, (jaxpr_as_fun(program), replay.function()))
     subject = "the function and its gradient" if is_loss else "the function"

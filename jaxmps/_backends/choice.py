@@ -15,7 +15,7 @@ from .._msl.translate import Language, host_macros
 from .._runtime.encoding import exported_text
 from .._runtime.native import extension
 from . import first_use
-from .backend import REFERENCE, ArrayTypes, Backend, CompileError, Reference
+from .backend import REFERENCE, ArrayTypes, Backend, CompileError, Reference, devices_on
 from .cuda import CUDA
 from .ffi import CPU, METAL, SIMULATOR
 from .mps import MPS
@@ -126,7 +126,9 @@ def why_no_plugin_kernels(arrays: ArrayTypes = ()) -> str | None:
 
 def why_no_plugin_norms() -> str | None:
     """Every release of jax-mps has fused norms, so they are checked only if it is running here."""
-    return _plugin_failure(first_use.PLUGIN_NORMS) if MPS.jax_devices() else None
+    if MPS.jax_devices():
+        return _plugin_failure(first_use.PLUGIN_NORMS)
+    return MPS.why_unusable() if devices_on(MPS.platform) else None
 
 
 def _metal_failure() -> str | None:

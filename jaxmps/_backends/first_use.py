@@ -5,7 +5,7 @@ They run the operations, which this layer cannot import, so _selftest/ installs 
 
 import threading
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from .backend import outside_trace
 
@@ -36,9 +36,15 @@ class FirstUseCheck(Generic[_Result]):
         return self._has_run and self.failure is None
 
 
+class MetalSizes(NamedTuple):
+    """The array sizes, in bytes, from which Metal beats the CPU. None means that it never does."""
+
+    usual: int | None
+    depthwise: int | None  # a convolution does more work for each byte, so it may win sooner
+
+
 METAL_ANSWERS = FirstUseCheck[None]()
-# Its result is the array size, in bytes, from which Metal beats the CPU, or None if it never does.
-METAL_CROSSOVER = FirstUseCheck[int | None]()
+METAL_CROSSOVER = FirstUseCheck[MetalSizes]()
 PLUGIN_KERNELS = FirstUseCheck[None]()
 # This one checks the plugin's own fused layer and RMS norm.
 PLUGIN_NORMS = FirstUseCheck[None]()

@@ -9,6 +9,7 @@ import hashlib
 import importlib
 import json
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ from .._plan.plan import Launch, Plan
 from .._runtime.encoding import launch_params
 from .backend import ArrayTypes, Backend, CallContext, CompileError, outside_trace
 
+_PACKAGE = "jax_plugins.mps"
 _CALL = "metal_kernel_jit"
 # MLX puts a smaller input in the constant address space, and counts elements and threads in an int.
 _FEWEST_ELEMENTS, _MOST = 8, 2**31 - 1
@@ -136,9 +138,19 @@ class Mps(Backend):
     language = Language.MLX
     is_plugin = True
 
+    def jax_devices(self) -> list[jax.Device]:
+        """jax-metallib has the same platform name. JAX imports each plugin as it lists devices."""
+        devices = super().jax_devices()
+        return devices if _PACKAGE in sys.modules else []
+
+    def why_unusable(self) -> str | None:
+        if super().jax_devices() and not self.jax_devices():
+            return "JAX's mps device belongs to another plugin than jax-mps"
+        return super().why_unusable()
+
     def problem(self, arrays: ArrayTypes = ()) -> str | None:
         try:
-            has_call = hasattr(importlib.import_module("jax_plugins.mps.ops"), _CALL)
+            has_call = hasattr(importlib.import_module(f"{_PACKAGE}.ops"), _CALL)
         except ImportError:
             return "jax-mps is not installed"
         if not has_call:

@@ -163,6 +163,11 @@ class Operation(abc.ABC, Generic[Inputs, Outputs, Saved]):
         """
         return inputs, tangents
 
-    def with_plugin_calls(self) -> "Operation[Inputs, Outputs, Saved] | None":
-        """A variant whose reference uses jax-mps's own calls, and has only a first derivative."""
+    def with_plugin_calls(
+        self, is_mapped: bool, is_differentiated: bool
+    ) -> "Operation[Inputs, Outputs, Saved] | None":
+        """A variant whose reference uses jax-mps's own calls, for a call that is used like this.
+
+        It is never differentiated more than once.
+        """
         return None

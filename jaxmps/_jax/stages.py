@@ -246,9 +246,10 @@ def lower_stage(
     def lower_plainly() -> Lowered:
         if operation.IS_COMPOSITE:
             return lower_kernels(None)
-        # JAX refuses to export the plugin's calls, and they have no batched form.
-        variant = None if is_exported or batch_rank else operation.with_plugin_calls()
-        if variant and uses_plugin_norms(request, platform):
+        is_differentiated = not isinstance(stage, Forward) or stage.save
+        variant = operation.with_plugin_calls(batch_rank > 0, is_differentiated)
+        # JAX refuses to export the plugin's calls.
+        if variant and not is_exported and uses_plugin_norms(request, platform):
             return lower_reference(dataclasses.replace(stage, operation=variant))
         return lower_reference(stage)
 

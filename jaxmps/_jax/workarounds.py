@@ -15,11 +15,14 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import ad, mlir
 
+from .._backends.ffi import CPU
+from .._backends.mps import MPS
 from .arrays import Tree
 from .primitive import (
     Lowered,
     define_batching,
     define_elementwise_batching,
+    lower_by_platform,
     new_primitive,
     operand_types,
 )
@@ -56,8 +59,21 @@ def cse_barrier(x: jax.Array, uses: int = 1) -> jax.Array:
     return cse_barrier(_barrier_p.bind(x, against="cse")[0], uses - 1) if uses else x
 
 
-def _lower_barrier(*operands: jax.Array, against: str, is_on_cpu: bool) -> list[jax.Array]:
-    x, compared = operands[0], operands[-1]
+def widening_barrier(x: jax.Array) -> jax.Array:
+    """Keeps the rounding of x, which XLA may skip if a conversion to a wider type follows."""
+    return _barrier_p.bind(x, against="widening")[0]
+
+
+def _barrier(*operands: jax.Array, against: str, platform: str | None) -> list[jax.Array]:
+    x, compared, is_on_cpu = operands[0], operands[-1], platform == CPU.platform
+    if against == "widening":
+        # MLX skips no rounding, and jax-mps would make `reduce_precision` of many unfused steps.
+        if platform == MPS.platform:
+            return [x]
+        if x.dtype == jnp.bfloat16:
+            info = jnp.finfo(x.dtype)
+            return [lax.reduce_precision(x, info.nexp, info.nmant)]
+        against = "simplification"
     if against == ("cse" if is_on_cpu else "fusion"):
         return [x]
     # A select works on every platform, but can slow a CPU's loop threefold. On a CPU, XLA's own
@@ -65,6 +81,13 @@ def _lower_barrier(*operands: jax.Array, against: str, is_on_cpu: bool) -> list[
     if is_on_cpu and against == "simplification":
         return [lax.optimization_barrier(x)]
     return [jnp.where(compared == compared, x, -x)]
+
+
+def _lower_barrier(
+    ctx: mlir.LoweringRuleContext, *operands: mlir.ir.Value, against: str, platform: str | None
+) -> Lowered:
+    rule = functools.partial(_barrier, against=against, platform=platform)
+    return mlir.lower_fun(rule)(ctx, *operands)
 
 
 def _barrier_jvp(
@@ -81,9 +104,7 @@ _barrier_p.def_abstract_eval(lambda x, *_, against: [x])
 ad.deflinear2(_barrier_p, lambda cotangents, _, **kind: _barrier_p.bind(*cotangents, **kind))
 ad.primitive_jvps[_barrier_p] = _barrier_jvp
 define_elementwise_batching(_barrier_p)
-for _platform in None, "cpu":
-    _rule = functools.partial(_lower_barrier, is_on_cpu=bool(_platform))
-    mlir.register_lowering(_barrier_p, mlir.lower_fun(_rule), _platform)
+lower_by_platform(_barrier_p, _lower_barrier)
 
 # Dead code, for tools that understand only JAX's own primitives. XLA removes it.
 

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import math
 import os
 import platform
 import statistics
@@ -24,24 +25,27 @@ from .. import _policy
 from .._backends import first_use
 from .._backends.backend import REFERENCE, Backend, CompileError
 from .._backends.ffi import METAL
+from .._backends.first_use import MetalSizes
 from .._backends.mps import MPS
 from .._msl.installed import SOURCES
 from .._ops.arithmetic import add
+from .._ops.depthwise import depthwise_conv
 from .._ops.norm.channel_api import batch_norm
+from .._ops.norm.plugin_norms import fused_norm
 from .._ops.norm.row_norms import layer_norm, rms_norm
-from .._ops.norm.row_reference import fused_norm
+from .._plan.device import power_of_two_below
 from .._runtime import native
 from .._runtime.cache import cache_directory, store
 from .cases import Case, Trial, cpu_device, first_use_cases, run_times
 
-# No further size is started after this many seconds, so that the measurement takes about two.
+# No further size is started after this many seconds, so that each kind of work takes about two.
 _LAST_START = 1.5
 _SECONDS_PER_TIMING = 0.03
 # Metal must take at most this fraction of the CPU's time: between real calls the GPU goes idle.
 _MARGIN = 0.8
 # A Metal that is this many times slower on the smallest size is not tried on the others.
 _HOPELESS = 10
-_CHANNELS = 64
+_SIDE, _CHANNELS = 32, 64
 
 
 def _batch_norm(x: jax.Array, cotangent: jax.Array, backend: str) -> tuple[jax.Array, ...]:
@@ -49,8 +53,15 @@ def _batch_norm(x: jax.Array, cotangent: jax.Array, backend: str) -> tuple[jax.A
     return y, *pullback(cotangent)
 
 
-# Metal must win both. The first does the least work per byte, and the second has several launches.
-_PROBES: dict[str, Callable] = {"add": add, "batch_norm": _batch_norm}
+def _depthwise(x: jax.Array, cotangent: jax.Array, backend: str) -> tuple[jax.Array, ...]:
+    """A 3x3 window is the commonest, and the least work."""
+    side = min(_SIDE, power_of_two_below(math.isqrt(len(x))))
+    images, weights = x.reshape(-1, side, side, _CHANNELS), x[:9].reshape(3, 3, 1, _CHANNELS)
+    y, pullback = jax.vjp(functools.partial(depthwise_conv, backend=backend), images, weights)
+    return y, *pullback(cotangent.reshape(y.shape))
+
+
+_PROBES: dict[str, Callable] = {"add": add, "batch_norm": _batch_norm, "depthwise": _depthwise}
 
 
 class Timing(NamedTuple):
@@ -61,7 +72,7 @@ class Timing(NamedTuple):
 
 
 class Crossover(NamedTuple):
-    min_bytes: int | None  # None if Metal never wins
+    min_bytes: MetalSizes
     timings: list[Timing]
 
 
@@ -80,11 +91,12 @@ def _time(probe: str, array_bytes: int) -> Timing:
     return Timing(probe, array_bytes, statistics.median(times_on("metal")), min(times_on("cpu")))
 
 
-def measure(timer: Callable[[str, int], Timing] = _time) -> Crossover:
+def _smallest_win(
+    probes: list[str], timer: Callable[[str, int], Timing]
+) -> tuple[int | None, list[Timing]]:
     """Works down from the largest size, so Metal has won at the returned size and all above it."""
     start = time.perf_counter()
     timings: dict[tuple[str, int], Timing] = {}
-    probes = list(_PROBES)
 
     def ratio(probe: str, size: int) -> float:
         """Metal's time over the CPU's. A probe that Metal refuses is dropped, and gives 0."""
@@ -105,7 +117,17 @@ def measure(timer: Callable[[str, int], Timing] = _time) -> Crossover:
         if is_late or any(ratio(probe, size) > _MARGIN for probe in list(probes)):
             break
         min_bytes = size
-    return Crossover(min_bytes, sorted(timings.values()))
+    return min_bytes, sorted(timings.values())
+
+
+def measure(timer: Callable[[str, int], Timing] = _time) -> Crossover:
+    # Metal must win both: `add` does the least work per byte, and the norm has several launches.
+    usual, timings = _smallest_win(["add", "batch_norm"], timer)
+    try:
+        depthwise, more = _smallest_win(["depthwise"], timer)
+    except CompileError:
+        depthwise, more = None, []
+    return Crossover(MetalSizes(usual, depthwise), timings + more)
 
 
 def crossover_path() -> Path:
@@ -126,8 +148,9 @@ def _read(path: Path) -> Crossover | None:
     """None for a file that is missing or damaged."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         saved = json.loads(path.read_bytes())
-        if saved["min_bytes"] in (None, *_policy.METAL_SIZES):
-            return Crossover(saved["min_bytes"], [Timing(*row) for row in saved["timings"]])
+        min_bytes = MetalSizes(*saved["min_bytes"])
+        if {*min_bytes} <= {None, *_policy.METAL_SIZES}:
+            return Crossover(min_bytes, [Timing(*row) for row in saved["timings"]])
     return None
 
 
@@ -178,7 +201,7 @@ def _plugin_norm(
     x: jax.Array, gamma: jax.Array, beta: jax.Array | None = None, *, backend: str
 ) -> jax.Array:
     if backend != REFERENCE.name:
-        return fused_norm(x, gamma, beta, beta is not None, _EPSILON)
+        return fused_norm(x, x, gamma, beta, beta is not None, _EPSILON)
     norm = rms_norm if beta is None else layer_norm
     return norm(x, gamma, beta, epsilon=_EPSILON, backend=backend)
 

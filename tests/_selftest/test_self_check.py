@@ -5,16 +5,18 @@ import itertools
 import runpy
 import sys
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+from accelerated import outcomes
 from harness import on
 from plans import launches_of
 
 import jaxmps
 from jaxmps._msl.installed import SOURCE_OF_KERNEL
 from jaxmps._plan.device import APPLE_GPU, NVIDIA_GPU
-from jaxmps._selftest import cases
+from jaxmps._selftest import cases, steps
 
 without_metal = pytest.mark.skipif("metal" in jaxmps.backends(), reason="this machine has Metal")
 
@@ -63,6 +65,44 @@ def test_the_cases_reach_every_kernel_of_the_operations():
         both = jax.value_and_grad(total, range(len(types)))
         reached.update(launch.kernel for launch in launches_of(device, both, *types))
     assert reached == SOURCE_OF_KERNEL.keys()
+
+
+@pytest.mark.slow
+def test_the_training_steps(command):
+    status, text = command("--steps", "--batch=1")
+    rows = [line.split("|")[1:-1] for line in text.splitlines() if line.endswith("| ok       |")]
+    routes = set(jaxmps.backends()) - {"reference", "simulator"}
+    assert status == 0 and len(rows) == 3 * len(routes)
+    assert {row[1].strip() for row in rows} == routes
+    assert all(float(row[3]) > 0 and float(row[4]) > 0 for row in rows)
+
+
+@pytest.mark.parametrize("name", steps.MODELS)
+def test_accelerate_has_work_in_each_training_step(name):
+    model = steps.MODELS[name]
+    data = model.data(16)
+    variables = jax.eval_shape(model.module.init, jax.random.key(0), data[0])
+    with jaxmps.assume_device("cpu"):
+        found = outcomes(model.loss, variables["params"], variables, *data)
+    assert sum(not outcome.startswith("not replaced") for outcome in found) >= 3
+
+
+def test_a_step_that_accelerate_changes_gives_a_failing_status(command, monkeypatch):
+    model = steps.Model(nn.Dense(3), (4,), classes=3)
+    monkeypatch.setattr(steps, "MODELS", {"dense": model})
+    monkeypatch.setattr(
+        steps,
+        "accelerate",
+        lambda loss: lambda *arrays: loss(*arrays[:2], 2 * arrays[2], arrays[3]),
+    )
+    status, text = command("--steps", "--backend=cpu")
+    assert status == 1 and "MISMATCH" in text and "- dense on cpu: difference" in text
+
+
+def test_the_steps_need_flax(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flax", None)
+    status, text = command("--steps")
+    assert status == 2 and "--steps needs flax" in text
 
 
 def test_a_bad_batch(command):

@@ -19,6 +19,7 @@ import numpy as np
 
 import jaxmps
 from jaxmps._backends import choice, mps
+from jaxmps._jax import workarounds
 from jaxmps._msl.installed import COMPAT, SOURCE_OF_KERNEL
 from jaxmps._msl.translate import Language, translate
 from jaxmps._runtime.native import extension
@@ -248,7 +249,10 @@ def installed(**behaviour):
         mock.patch.object(jax.lax, "dot_general", dot_general),
         python_package(plugin.has_call),
         mock.patch.object(mps.Mps, "platform", "cpu"),
+        # XLA runs the mock's programs, and needs the barriers that MLX does not.
+        mock.patch.object(workarounds, "MPS", types.SimpleNamespace(platform="mps")),
         mock.patch.object(jax.ffi, "ffi_call", ffi_call),
+        mock.patch.object(jax.stages.Compiled, "memory_analysis", lambda self: None),
     ):
         yield plugin
     _forget_choices()

@@ -3,6 +3,7 @@
 Its clock is replaced by one that only the mock and the test advance, so nothing is really timed.
 """
 
+import functools
 import json
 import types
 
@@ -69,12 +70,18 @@ def test_the_setting_replaces_the_measurement(timed, monkeypatch, setting, backe
     assert chosen() == backend and not apple_checks.crossover_path().exists()
 
 
-@pytest.mark.parametrize("content", ["", "[]", '{"min_bytes": 1, "timings": []}', "\udcff"])
+@pytest.mark.parametrize("content", ["", "[]", '{"min_bytes": [1, 1], "timings": []}', "\udcff"])
 def test_a_damaged_file_is_measured_again(timed, content):
     timed.seconds_per_wait = SLOW
     apple_checks.crossover_path().write_text(content, errors="surrogateescape")
     assert chosen() == "cpu"
     assert json.loads(apple_checks.crossover_path().read_text())["timings"]
+
+
+def test_every_probe_is_timed_on_metal(timed):
+    assert chosen() == "metal"
+    probes = {timing.probe for timing in apple_checks.metal_crossover().timings}
+    assert probes == {"add", "batch_norm", "depthwise"}
 
 
 def test_a_run_under_the_validators_does_not_decide_for_others(timed, monkeypatch):
@@ -110,7 +117,21 @@ def test_the_size_from_which_metal_always_wins(ratios, min_bytes):
             raise CompileError("bad token")
         return apple_checks.Timing(probe, size, ratio, 1.0)
 
-    assert apple_checks.measure(timer).min_bytes == min_bytes
+    assert apple_checks.measure(timer).min_bytes == (min_bytes, SMALL)
+
+
+@pytest.mark.parametrize(("is_refused", "backend"), [(False, "metal"), (True, "cpu")])
+def test_a_convolution_has_a_size_of_its_own(timed, monkeypatch, is_refused, backend):
+    def timer(probe, size):
+        if probe == "depthwise" and is_refused:
+            raise CompileError("bad token")
+        return apple_checks.Timing(probe, size, 0.5 if probe == "depthwise" else 2, 1.0)
+
+    monkeypatch.setattr(apple_checks, "measure", functools.partial(apple_checks.measure, timer))
+    assert chosen() == "cpu"
+    arrays = np.ones((1, 8, 8, 64), np.float32), np.ones((3, 3, 1, 64), np.float32)
+    compiled = jax.jit(jaxmps.depthwise_conv).lower(*arrays).compile()
+    assert custom_calls_in(compiled.as_text()) == [f"jaxmps_{backend}"]
 
 
 def test_a_slow_machine_measures_fewer_sizes(monkeypatch):
@@ -123,5 +144,5 @@ def test_a_slow_machine_measures_fewer_sizes(monkeypatch):
     monkeypatch.setattr(
         apple_checks, "time", types.SimpleNamespace(perf_counter=lambda: len(sizes))
     )
-    assert apple_checks.measure(timer).min_bytes == LARGE
-    assert sizes == [SMALL, LARGE, LARGE]
+    assert apple_checks.measure(timer).min_bytes == (LARGE, LARGE)
+    assert sizes == [SMALL, LARGE, LARGE, SMALL, LARGE]

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import re
 import runpy
 import sys
+import types
 
 import flax.linen as nn
 import jax
@@ -19,6 +21,7 @@ from harness import assert_close, normal, value_and_vjp, wide
 
 import jaxmps
 from apple import mock_plugin, representative
+from jaxmps._backends import choice
 from jaxmps._selftest import cases
 
 LayerNorm = functools.partial(oracle.RowNorm, centred=True)
@@ -110,6 +113,38 @@ def test_the_plugins_norms_take_any_parameters_and_activation(install, rng, cent
         assert len(what_runs(plugin, rng, function, expected, gamma=gamma, beta=beta)) == 2
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_channels_first_images_use_the_plugins_norm_without_a_gradient(install, rng, dtype):
+    plugin, x = install(has_call=False), normal(rng, (2, 3, 8, 5, 4), dtype, mean=3)
+    options = dict(gamma=normal(rng, (3, 8)), channel_axis=1, activation="relu")
+    jax.jit(jaxmps.layer_norm).lower(x)  # so that the first-use checks are over
+    for mask, calls in (None, {"mps.layer_norm"}), (rng.random(x.shape[1:]) < 0.7, set()):
+        plugin.ran.clear()
+        norm = functools.partial(jaxmps.group_norm, num_groups=2, mask=mask, **options)
+        for images, y in zip(wide(x), jax.jit(jax.vmap(norm))(x), strict=True):
+            kept = True if mask is None else mask
+            assert_close(y, oracle.Norm(images, groups=2, mask=kept, **options).y)
+        assert plugin.ran == calls
+
+
+@pytest.mark.parametrize("has_call", [True, False])
+def test_accelerate_leaves_the_plugins_image_layers(install, has_call):
+    install(has_call=has_call)
+
+    def block(x, weights):
+        x = jax.lax.conv_general_dilated(
+            x, weights, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), 64
+        )
+        return jax.nn.gelu(nn.max_pool(x, (2, 2), (2, 2)), approximate=False)
+
+    arrays = (jax.ShapeDtypeStruct(s, "float32") for s in [(64, 56, 56, 64), (3, 3, 1, 64)])
+    assert outcomes(block, *arrays) == {
+        "not replaced: this device's own convolution is not known to be slower": 1,
+        "not replaced: this device's own operations are not known to be slower": 1,
+        "activate" if has_call else "not replaced: XLA is as fast": 1,
+    }
+
+
 def test_what_the_plugins_norms_cannot_do_stays_plain(install, rng):
     plugin, mask = install(has_call=False), rng.random((5, 3, 24)) < 0.7
     masked = (functools.partial(f, mask=mask) for f in (jaxmps.layer_norm, LayerNorm))
@@ -198,6 +233,27 @@ def test_the_report(install, monkeypatch, capsys, behaviour, status, sentence):
     (row,) = (line.split("|")[3:-1] for line in text.splitlines() if "| batch_norm" in line)
     assert all(0 < float(error) < 1e-4 for error in row[:6:2]) and row[6].strip() == "ok"
     assert all(float(milliseconds) > 0 for milliseconds in row[1:6:2])
+
+
+def test_another_plugin_with_the_same_platform_name(install, monkeypatch, capsys, rng):
+    plugin = install(has_call=False)
+    monkeypatch.delitem(sys.modules, "jax_plugins.mps")
+    entry = types.SimpleNamespace(dist=types.SimpleNamespace(name="jax-metallib"))
+    monkeypatch.setattr(importlib.metadata, "entry_points", lambda group, name: [entry])
+    monkeypatch.setattr(cases, "all_cases", lambda batch: cases.first_use_cases()[:1])
+    monkeypatch.setattr(sys, "argv", ["jaxmps"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module("jaxmps", run_name="__main__")
+    text = capsys.readouterr().out
+    assert "backend mps: unavailable: JAX's mps device belongs to another plugin" in text
+    assert "On the device of jax-metallib: Calls run as plain JAX, because this plugin" in text
+    assert what_runs(plugin, rng) == set() and not choice.expects_plugin()
+
+
+def test_explain_says_that_the_plugin_reports_no_memory(install):
+    install(has_call=False)
+    text = jaxmps.explain(jax.nn.standardize, np.ones((4, 8), "float32"), measure_memory=True)
+    assert text.endswith("unknown as written, unknown accelerated.")
 
 
 def test_the_gelu_that_the_plugin_has_replaced_is_still_known(monkeypatch, rng):

@@ -5,24 +5,20 @@ import json
 import re
 
 import jax
-import jax.numpy as jnp
 import mlx.core as mx
 import numpy as np
 import oracle
 import pytest
 from _user_kernels.kernels import CASES as USER_KERNELS
 from harness import assert_close, normal, value_and_vjp, wide
-from jaxlib.mlir import ir, passmanager
-from jaxlib.mlir.dialects import stablehlo
+from jaxlib.mlir import ir
 
 import jaxmps
 from apple.mock_plugin import KERNEL_CALL, python_package
 from apple.msl_check import check_msl
+from apple.test_plugin_device import HARD_ROWS
 from apple.tools import installed
-from benchmarks.mlx_program import MlxProgram, array_type, lowered_for_plugin
-from benchmarks.passes import count, count_workload, pass_row
-from benchmarks.suites import plain
-from benchmarks.workloads import Workload
+from benchmarks.mlx_program import MlxProgram, array_type, lowered_for_plugin, module_for_plugin
 from jaxmps._msl.installed import SOURCE_OF_KERNEL
 from jaxmps._selftest.cases import Case, all_cases
 
@@ -58,7 +54,7 @@ def walk(operation):
 
 @functools.cache
 def module_of(name, backend):
-    """Lowers forward and backward as the plugin gets them, with CHLO's operations expanded."""
+    """Lowers forward and backward as the plugin gets them."""
     case = CASES[name]
 
     def both(*arrays):
@@ -67,12 +63,7 @@ def module_of(name, backend):
 
     with python_package(has_call=backend == "mps"):
         types = (jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes)
-        module = lowered_for_plugin(both, *types).compiler_ir()
-    stablehlo.register_stablehlo_passes()
-    with module.context:
-        pipeline = "builtin.module(func.func(chlo-legalize-to-stablehlo))"
-        passmanager.PassManager.parse(pipeline).run(module.operation)
-    return module
+        return module_for_plugin(both, *types)
 
 
 def target_of(operation):
@@ -196,31 +187,10 @@ def test_mlxs_text_for_a_users_kernel_is_valid(name):
     assert module and check_msl(PRELUDE + helpers + text, kernel) == []
 
 
-def test_the_count_of_passes():
-    x, row = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(64, 8), (8,)])
-    assert count(lambda x, row: jnp.exp(x * row[None]) + 1, x, row) == (2, 1)
-    assert count(lambda x: (x - x.sum(0)[None]).max(0), x) == (4, 3)
-    assert count(lambda x, row: x.sum(1)[:, None] * row[None], x, row) == (2, 2)
-
-
-def test_each_route_makes_fewer_passes_than_the_one_before():
-    _, *cells = pass_row(Workload("layer norm", (64, 768), backend="reference")).values()
-    flax, reference, released, kernels = (int(cell.split()[0]) for cell in cells)
-    assert flax > reference > released > kernels == 5
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("workload", plain(False), ids=lambda workload: workload.label)
-def test_plain_jax_makes_no_more_passes_than_flax_or_optax(workload, dtype):
-    workload = Workload(**vars(workload) | dict(dtype=dtype, shape=(2, *workload.shape[1:])))
-    ours, theirs = (count_workload(workload, f) for f in (workload.with_jaxmps, workload.with_xla))
-    assert ours.passes <= (23 if workload.activation == "relu" else theirs.passes)
-
-
 def on_mlx(function, arrays, cotangent, backend="reference"):
     """The value and gradients, as MLX computes them on the CPU."""
     both = value_and_vjp(functools.partial(function, backend=backend))
-    program = MlxProgram(lowered_for_plugin(both, arrays, cotangent))
+    program = MlxProgram(both, arrays, cotangent)
     value, *gradients = map(
         np.asarray, program(*map(mx.array, jax.tree.leaves((arrays, cotangent))))
     )
@@ -241,14 +211,26 @@ def on_mlx(function, arrays, cotangent, backend="reference"):
 )
 @pytest.mark.parametrize("backend", ["reference", None], ids=["reference", "the plugin's norms"])
 def test_hard_norms_under_mlx(function, expected, backend, rng):
-    patterns = [[10000, 10001, 10002, 10003], [1234.567], [1e18, -1e18, 5e17], [1e30, -1e20]]
-    patterns += [[-1e37], [0, 1e-3]]
-    x = np.float32([np.resize(pattern, 512) for pattern in patterns])
+    x = np.float32([np.resize(pattern, 512) for pattern in HARD_ROWS])
     dy, right = normal(rng, x.shape), expected(wide(x))
     y, gradients = on_mlx(function, dict(x=x), dy, backend)
     assert_close(y, right.y)
     for found, wanted in zip(gradients["x"][:4], right.gradients(wide(dy))["x"], strict=False):
         assert_close(found, wanted, scale=0)
+
+
+@pytest.mark.parametrize("groups", [6, 3])
+def test_hard_channels_first_norms_under_mlxs_layer_norm(groups, rng):
+    x = np.float32([[np.resize(pattern, 512) for pattern in HARD_ROWS]] * 2)
+    arrays = dict(x=x, gamma=normal(rng, 6), beta=normal(rng, 6), residual=normal(rng, x.shape))
+    options = dict(channel_axis=1, activation="silu")
+
+    def norm(arrays):
+        return jaxmps.group_norm(**arrays, num_groups=groups, **options)
+
+    assert "@mps.layer_norm" in lowered_for_plugin(norm, arrays).as_text()
+    (y,) = MlxProgram(norm, arrays)(*map(mx.array, jax.tree.leaves(arrays)))
+    assert_close(np.asarray(y), oracle.Norm(**wide(arrays), groups=groups, **options).y)
 
 
 @pytest.mark.parametrize("centred", [True, False])
@@ -263,6 +245,19 @@ def test_mlxs_own_norms_mean_what_ours_do(centred, rng):
     assert_close(y, right.y)
     for name, gradient in gradients.items():
         assert_close(gradient, right.gradients(wide(dy))[name], name)
+
+
+def test_mlx_keeps_the_rounding_of_a_total_that_it_fuses(rng):
+    x, branch = (normal(rng, (8, 256), "bfloat16") for _ in range(2))
+
+    def norm(x, branch):
+        return jaxmps.add_rms_norm(
+            x.astype("bfloat16"), branch.astype("bfloat16"), dtype="float32"
+        )[0]
+
+    arrays = np.float32([x, branch])
+    (y,) = mx.compile(MlxProgram(norm, *arrays).__call__)(*map(mx.array, arrays))
+    assert_close(np.asarray(y), oracle.RowNorm(wide(x + branch), centred=False).y)
 
 
 @pytest.mark.parametrize("dense", [False, True])

@@ -303,12 +303,14 @@ def resume(spec: LossSpec, inputs: Inputs, saved: Statistics | None) -> Outputs:
     if not spec.returns_argmax:
         return outputs
     logits, axis = lax.stop_gradient(inputs.predictions).astype(spec.real), spec.channel_axis
-    # XLA's own maximum drops a NaN on some CPUs, and its argmax gathers from a mesh's devices.
-    largest = jnp.where(jnp.isnan(logits).any(axis), jnp.nan, logits.max(axis))
-    is_top = (logits == jnp.expand_dims(largest, axis)) | jnp.isnan(logits)
+    # XLA's argmax gathers from a mesh's devices, and its maximum drops a NaN on some CPUs. Here a
+    # NaN's index is moved below 0, so that one minimum finds the first NaN, or else the first top.
+    largest, count = logits.max(axis), logits.shape[axis]
     classes = lax.broadcasted_iota("int32", logits.shape, axis)
-    tops = jnp.where(is_top, classes, np.iinfo(np.int32).max).min(axis)
-    return outputs._replace(tops=tops, top_logits=largest)
+    ranks = jnp.where(logits == jnp.expand_dims(largest, axis), classes, np.iinfo(np.int32).max)
+    first = jnp.where(jnp.isnan(logits), classes - count, ranks).min(axis)
+    tops = jnp.where(first < 0, first + count, first)
+    return outputs._replace(tops=tops, top_logits=jnp.where(first < 0, jnp.nan, largest))
 
 
 def _differentiable_outputs(spec: LossSpec, inputs: Inputs, saved: Statistics | None) -> Outputs:
@@ -340,8 +342,12 @@ def over_classes(spec: LossSpec, inputs: Inputs) -> tuple[Outputs, Statistics | 
     if spec.kind == COSINE:
         return resume(spec, inputs, None), None
     has_masses = spec.has_masses(inputs)
-    is_plain = spec.checks_indices and not (has_masses or spec.z_loss or spec.returns_logsumexp)
-    one_hot = _one_hot(spec, inputs, inputs.labels) if is_plain else None
+    one_hot = None
+    has_logsumexp = spec.z_loss or spec.returns_logsumexp
+    if not has_masses and (spec.rounds_logsumexp or not has_logsumexp):
+        # An index out of range may still need `other_exps`, so it too must subtract a 1.
+        last = inputs.predictions.shape[spec.channel_axis] - 1
+        one_hot = _one_hot(spec, inputs, inputs.labels.clip(0, last))
     maxima, other_exps = _statistics(spec, _logits(spec, inputs), one_hot)
     invalid = invalid_indices(spec, inputs) & (position_weights(spec, inputs) != 0)
     saved = Statistics(maxima, jnp.where(invalid, jnp.nan, other_exps))

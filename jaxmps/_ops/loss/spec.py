@@ -97,6 +97,8 @@ class LossSpec:
     # index is undefined here, and the caller supplies it.
     caps_minus_infinity: bool = False
     allows_any_index: bool = False  # only without smoothing, class weights and `axis_name`
+    # Whether a log-sum-exp near 0 may lose digits, as JAX's does. That saves plain JAX one sum.
+    rounds_logsumexp: bool = False
 
     def has_masses(self, inputs: Inputs) -> bool:
         """Whether a position's labels, times the class weights, may sum to anything but 1."""

@@ -21,6 +21,7 @@ from ..._jax.sharding import names_in, shards_along, spec_of
 from . import channel_reference as reference
 from .channel_launches import PER_ELEMENT, NormCall
 from .moments import Moments, merge_devices, merge_named, merge_pieces, pooled, standard_deviation
+from .plugin_norms import standardised
 from .spec import NormInputs, NormSpec, ReluMask
 
 # The cotangents of the mean, the variance and the deviation, which are to be passed on to x.
@@ -280,6 +281,13 @@ class NormalizeImage(Norm[jax.Array, _Saved]):
     def resume(self, inputs: NormInputs, saved: _Saved) -> jax.Array:
         return NormalizeBatch(self.spec).resume(inputs, saved)[0]
 
+    def with_plugin_calls(
+        self, is_mapped: bool, is_differentiated: bool
+    ) -> "NormalizeImage | None":
+        """Channels first, each group is a row. With a gradient, plain JAX makes fewer passes."""
+        has_rows = self.spec.channel_axis == 0 and self.spec.real == "float32"
+        return _PluginImageNorm(self.spec) if has_rows and not is_differentiated else None
+
     def forward(self, target: Target, inputs: NormInputs, save: bool) -> tuple[jax.Array, _Saved]:
         require_static(inputs)
         if target.across:
@@ -307,6 +315,20 @@ class NormalizeImage(Norm[jax.Array, _Saved]):
         inputs, relu_mask = inputs.with_moments(saved[0]), saved[1]
         call = NormCall(target, self.spec, inputs, dy=cotangents, relu_mask=relu_mask)
         return call.gradients_through_statistics(wanted, per_image=True)
+
+
+class _PluginImageNorm(NormalizeImage):
+    """Uses jax-mps's layer norm, unless there is a mask. MLX then skips the unused statistics."""
+
+    def reference(self, inputs: NormInputs) -> tuple[jax.Array, _Saved]:
+        (y, saved), spec, x = super().reference(inputs), self.spec, inputs.x
+        if inputs.mask is not None:
+            return y, saved
+        z = standardised(x.reshape(len(x) // spec.group_size, -1), spec.epsilon).reshape(x.shape)
+        gamma, beta = (reference.along_channels(spec, required(v), x) for v in inputs[1:3])
+        z = z * gamma + beta
+        z = z if inputs.residual is None else z + inputs.residual.astype(spec.real)
+        return spec.activated(z), saved
 
 
 def _signed_root(value: jax.Array) -> jax.Array:

@@ -22,6 +22,7 @@ from ..activation import Activation
 from ..axes import Folding
 from . import row_reference as reference
 from .moments import Across
+from .plugin_norms import fused_norm
 from .row_launches import RowNormCall
 from .spec import (
     ROW_PARAMETERS,
@@ -144,15 +145,16 @@ class RowNorm(Operation[RowInputs, RowOutputs, RowStatistics]):
         statistics = reference.measure(self.spec, inputs)
         return reference.normalize(self.spec, inputs, statistics), statistics
 
-    def _normalize(self, inputs: RowInputs, saved: RowStatistics) -> RowOutputs:
-        return reference.normalize(self.spec, inputs, saved, uses=1)
+    def _from_total(self, inputs: RowInputs, saved: RowStatistics) -> RowOutputs:
+        return reference.normalize(self.spec, reference.from_total(inputs), saved, uses=1)
 
     def resume(self, inputs: RowInputs, saved: RowStatistics) -> RowOutputs:
-        y, total = self._normalize(reference.from_total(inputs), saved)
+        y, total = self._from_total(inputs, saved)
         return RowOutputs(y, None if total is None else total.astype(inputs.x.dtype))
 
-    def with_plugin_calls(self) -> "RowNorm":
-        return _PluginRowNorm(self.spec)
+    def with_plugin_calls(self, is_mapped: bool, is_differentiated: bool) -> "RowNorm | None":
+        """The plugin's calls take one gamma and one beta, and sum their gradients over all rows."""
+        return None if is_mapped else _PluginRowNorm(self.spec)
 
     def _run_piece(self, target: Target, arrays: _Arrays, plan: _Plan) -> _Arrays:
         layout = RowLayout.of(RowInputs._make(map(arrays.get, RowInputs._fields)))
@@ -221,14 +223,18 @@ class _PluginRowNorm(RowNorm):
 
     def reference(self, inputs: RowInputs) -> tuple[RowOutputs, RowStatistics]:
         outputs, statistics = super().reference(inputs)
-        is_plain = inputs.mask is None and inputs.epsilon is None
-        return self._normalize(inputs, statistics) if is_plain else outputs, statistics
+        return self._fused(inputs, reference.total_of(inputs)) or outputs, statistics
 
-    def _normalize(self, inputs: RowInputs, saved: RowStatistics) -> RowOutputs:
+    def _from_total(self, inputs: RowInputs, saved: RowStatistics) -> RowOutputs:
+        stored = inputs.x if inputs.has_branch_parts else reference.total_of(inputs)
+        fused = self._fused(reference.from_total(inputs), stored)
+        return fused or super()._from_total(inputs, saved)
+
+    def _fused(self, inputs: RowInputs, stored: jax.Array) -> RowOutputs | None:
         if inputs.mask is not None or inputs.epsilon is not None:
-            return super()._normalize(inputs, saved)
-        options = inputs.gamma, inputs.beta, self.spec.centred, self.spec.epsilon
-        return reference.finish(self.spec, inputs, lambda x: reference.fused_norm(x, *options))
+            return None
+        options = stored, inputs.gamma, inputs.beta, self.spec.centred, self.spec.epsilon
+        return reference.finish(self.spec, inputs, lambda x: fused_norm(x, *options))
 
 
 def normalize_along(

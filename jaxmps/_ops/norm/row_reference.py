@@ -1,19 +1,14 @@
-"""The row norms without our kernels: in plain JAX, and by jax-mps's own fused calls.
+"""The row norms in plain JAX: their specification, and the source of higher derivatives."""
 
-The plain form is their specification, and the source of higher derivatives.
-"""
-
-import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ..._backends.mps import plugin_call
 from ..._checks import compute_dtype
-from ..._jax.pointwise import with_derivatives
-from ..._jax.workarounds import simplification_barrier
+from ..._jax.pointwise import known_as, with_derivatives
+from ..._jax.workarounds import widening_barrier
 from .affine import Affine, Statistics, affine, own_statistics
 from .moments import Across, StatisticAxes, measure_variance
 from .spec import BRANCH_PARTS, RowInputs, RowNormSpec, RowOutputs, RowStatistics
@@ -60,11 +55,7 @@ def total_of(inputs: RowInputs) -> jax.Array:
         exact = inputs.x + inputs.branch
         if inputs.has_branch_parts:
             exact = (inputs.x + branch_term(inputs)).astype(exact.dtype)
-    # XLA may otherwise skip a rounding that is followed by a widening.
-    if exact.dtype != jnp.bfloat16:
-        return simplification_barrier(exact)
-    info = jnp.finfo(exact.dtype)
-    return lax.reduce_precision(exact, info.nexp, info.nmant)
+    return widening_barrier(exact)
 
 
 def measure(spec: RowNormSpec, inputs: RowInputs, across: Across = None) -> RowStatistics:
@@ -86,7 +77,7 @@ def finish(
     stored = total_of(inputs)
     x = stored.astype(spec.real)
     y = spec.activated(normalized(x))
-    return RowOutputs(y, x.astype(stored.dtype) if spec.returns_total else None)
+    return RowOutputs(y, known_as(stored, x.astype(stored.dtype)) if spec.returns_total else None)
 
 
 def normalize(
@@ -103,63 +94,3 @@ def normalize(
         return affine(given.recomputed(uses))
 
     return finish(spec, inputs, normalized)
-
-
-# Larger rows are scaled down to this magnitude. Epsilon is negligible beside it, and its cube,
-# which MLX's backward pass divides by, still fits in float32.
-_LARGEST = 2.0**28
-
-
-def _plugin_call(
-    name: str, epsilon: float, results: tuple[jax.Array, ...], *operands: jax.Array
-) -> tuple[jax.Array, ...]:
-    types = [jax.ShapeDtypeStruct(like.shape, like.dtype) for like in results]
-    return tuple(plugin_call(name, {"eps": epsilon}, types, *operands))
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _fused(name: str, epsilon: float, *operands: jax.Array) -> jax.Array:
-    return _plugin_call(name, epsilon, operands[:1], *operands)[0]
-
-
-_fused.defvjp(
-    lambda name, epsilon, *operands: (_fused(name, epsilon, *operands), operands),
-    lambda name, epsilon, operands, dy: _plugin_call(
-        f"{name}_bwd", epsilon, operands, *operands, dy
-    ),
-)
-
-
-def _conditioned(x: jax.Array, centred: bool) -> jax.Array:
-    """Shifts and scales the rows, which leaves their normalised values as they were.
-
-    jax-mps's calls give zeros if a sum of squares overflows, and round the mean of a constant row.
-    A row of ordinary size that has both signs is left exactly as it is.
-    """
-    fixed = lax.stop_gradient(x)
-    least, most = fixed.min(-1, keepdims=True), fixed.max(-1, keepdims=True)
-    pivot = jnp.clip(0, least, most) if centred else 0
-    size = jnp.maximum(most - pivot, pivot - least)
-    return (x - pivot) * (_LARGEST / jnp.maximum(size, _LARGEST))
-
-
-def fused_norm(
-    x: jax.Array, gamma: jax.Array | None, beta: jax.Array | None, centred: bool, epsilon: float
-) -> jax.Array:
-    """Takes float32 arrays, since the calls would sum a 16-bit parameter's gradient in 16 bits."""
-
-    def is_one_row(parameter: jax.Array) -> bool:
-        return parameter.size == x.shape[-1]
-
-    x = _conditioned(x, centred)
-    weight, bias = jnp.ones(x.shape[-1], x.dtype), jnp.zeros(x.shape[-1], x.dtype)
-    if gamma is not None and is_one_row(gamma):
-        weight, gamma = gamma.ravel(), None
-    if beta is not None and is_one_row(beta) and centred and gamma is None:
-        bias, beta = beta.ravel(), None
-    if centred:
-        z = _fused("layer_norm", epsilon, x, weight, bias)
-    else:
-        z = _fused("rms_norm", epsilon, x, weight)
-    z = z if gamma is None else z * gamma
-    return z if beta is None else z + beta
