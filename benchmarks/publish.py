@@ -133,10 +133,12 @@ SECTIONS = {
     "passes": (
         "Memory traffic on jax-mps",
         "These are counts and not times. Each cell has the reads and writes of an array as large "
-        "as x, with an upper bound on the launches in brackets. The program is lowered for the "
-        "plugin and compiled by MLX on Linux. *Released plugin* is a call that names no backend, "
-        "and *kernels* is the `mps` backend, where a kernel counts as reading each operand once. "
-        "The plugin's own rewrites, such as its fused `nnx.LayerNorm`, are not counted.",
+        "as x, of whatever type, with an upper bound on the launches in brackets. The program is "
+        "lowered for the plugin, given the plugin's fusions of layer and RMS norm, and compiled by "
+        "MLX on Linux. *nnx.LayerNorm* is that layer as the plugin patches it, with parameters of "
+        "x's type, and the other layers are linen's. *accelerate* and *function*, a direct call, "
+        "are on the released plugin. *Kernels* is the `mps` backend, where a kernel counts as "
+        "reading each operand once.",
     ),
     "first-call": (
         "The first call",
@@ -145,7 +147,7 @@ SECTIONS = {
     ),
     "compile": (
         "Compiling a whole step",
-        "Each step is compiled in a new process. On a GPU, six of them compile at once.",
+        "Each step is compiled in a new process. A GPU compiles only three models, all at once.",
     ),
 }
 

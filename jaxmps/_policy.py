@@ -52,8 +52,8 @@ class Rules(NamedTuple):
     merges_matmuls: bool = False  # whether XLA joins matmuls of one array, and slices the result
     fuses_neighbours: bool = False  # whether XLA fuses elementwise steps into its own norms
     forward_gains: tuple[str, ...] = ()  # the norms and activations that gain without a gradient
-    # Whether a cross entropy gains only with a gradient, and only if its logits have no soft cap.
-    has_plain_losses: bool = False
+    # Whether a replacement is our plain JAX, which beats only some forms of the original.
+    runs_plain_jax: bool = False
 
 
 _ARITHMETIC = frozenset({"add", "subtract", "multiply", "divide"})
@@ -131,7 +131,7 @@ PLUGIN_PLAIN_RULES = PLUGIN_RULES._replace(
     image_norm_elements=2**20,
     pixels=64,
     forward_gains=(),
-    has_plain_losses=True,
+    runs_plain_jax=True,
 )
 DEVICE_RULES = {"cpu": CPU_RULES, "cuda": CUDA_RULES, "metal": METAL_RULES, "mps": PLUGIN_RULES}
 
@@ -305,12 +305,8 @@ def why_resizing_is_slower(
     return None
 
 
-def why_loss_is_slower(
-    rules: Rules, positions: int, classes: int, shards: int, is_capped: bool = False
-) -> str | None:
+def why_loss_is_slower(rules: Rules, positions: int, classes: int, shards: int) -> str | None:
     """For `accelerate`. The classes are split into that many shards."""
-    if is_capped and rules.has_plain_losses:
-        return "with a soft cap, the original reads memory less often on this device"
     if positions * classes < rules.logits:
         return _TOO_SMALL
     if shards > 1 and classes < shards * FEWEST_SLICE_CLASSES:

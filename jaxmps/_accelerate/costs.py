@@ -35,6 +35,7 @@ _FUSIBLE = {*ELEMENTWISE, "reduce_sum"}
 _TRANSPOSED = "its input would have to be transposed"
 _FUSED_BEFORE = "XLA fuses it with the step before"
 _FUSED_AFTER = "XLA fuses it with the step after"
+_FEWER_PASSES = "on this device the original passes over memory less often"
 
 
 def _first_matmul(nodes: Iterable[JaxprNode]) -> str | None:
@@ -92,11 +93,25 @@ def _fuses_with_users(norm: NormSite) -> bool:
     return bool(users) and not norm.result.is_result and all(user.op in fusible for user in users)
 
 
+def _loses_as_plain_jax(norm: NormSite) -> bool:
+    """An image norm would compute an exact GELU twice. An RMS norm has little to gain, and loses it
+    if it is modulated, or if the original multiplies in 16 bits.
+    """
+    if norm.form.kind != "row":
+        return norm.activation == "gelu_exact"
+    products = (node.outputs[0] for node in norm.nodes if node.op in ("mul", "div"))
+    is_wide = any(y.size == norm.result.size and y.dtype.itemsize > 2 for y in products)
+    is_modulated = norm.is_modulated or "second gamma" in norm.arrays
+    return not norm.is_centred and (is_modulated or not is_wide)
+
+
 def _why_norm_is_slower(norm: NormSite, rules: Rules) -> str | None:
     form, x = norm.form, norm.operands["x"].arrangement
     features = math.prod(x.shape[axis] for axis in form.feature_axes)
     if reason := _policy.why_norm_is_slower(rules, form.kind, x.shape, features):
         return reason
+    if rules.runs_plain_jax and _loses_as_plain_jax(norm):
+        return _FEWER_PASSES
     if x.transposes and not _matmuls_around_norm(norm):
         return _TRANSPOSED
     if rules.fuses_neighbours and _fuses_with_producer(norm):
@@ -180,9 +195,11 @@ def _is_capped(logits: JaxprValue) -> bool:
 def _why_loss_is_slower(loss: LossSite, rules: Rules) -> str | None:
     split = loss.source.operand.split_axes() if loss.source else {}
     shards = split.get((loss.reading.classes,), 1)
-    sizes, is_capped = (loss.positions, loss.classes, shards), _is_capped(loss.reading.start.value)
-    if reason := _policy.why_loss_is_slower(rules, *sizes, is_capped):
+    if reason := _policy.why_loss_is_slower(rules, loss.positions, loss.classes, shards):
         return reason
+    # A cap's derivative makes the gradient's chain of arithmetic longer than MLX will fuse.
+    if rules.runs_plain_jax and _is_capped(loss.reading.start.value):
+        return _FEWER_PASSES
     if _has_other_gradient(loss):
         return "another term uses the logits, and their gradient would be stored twice"
     return None
@@ -200,7 +217,7 @@ def needs_gradient(site: Site, rules: Rules) -> bool:
     if isinstance(site, ActivationSite):
         return not site.own_nodes and site.activation not in rules.forward_gains
     if isinstance(site, LossSite) and not isinstance(site, HeadSite):
-        return rules.has_plain_losses
+        return rules.runs_plain_jax
     if not isinstance(site, NormSite) or site.is_own:
         return False
     return site.form.kind not in rules.forward_gains

@@ -286,7 +286,7 @@ class NormSite(Site):
         return f"{name} of {described(self.arrays['x'][-1].value, self.result.shape)}"
 
     @property
-    def _is_modulated(self) -> bool:
+    def is_modulated(self) -> bool:
         """Whether gamma or beta differs from one example to the next."""
         parameters = (self.operands[name] for name in ("gamma", "beta") if name in self.arrays)
         is_batch = 0 not in self.form.feature_axes
@@ -296,7 +296,7 @@ class NormSite(Site):
     def replacement(self) -> str:
         activation = self.activation[0] if isinstance(self.activation, tuple) else self.activation
         fused = [*dict.fromkeys(word for name, word in _FUSED.items() if name in self.arrays)]
-        fused += ["modulation"] * (self._is_modulated and "modulation" not in fused)
+        fused += ["modulation"] * (self.is_modulated and "modulation" not in fused)
         fused += [str(activation)] if activation else []
         condition = ", unless its epsilon is differentiated" if self.constants else ""
         return " + ".join([f"jaxmps.{self.function}", *fused]) + condition

@@ -60,6 +60,17 @@ def test_the_simplification_barrier_keeps_a_small_constant():
     assert_needed(is_right, without_barrier("simplification"))
 
 
+def test_the_widening_barrier_keeps_the_rounding_of_a_total(rng):
+    x, branch = (normal(rng, (8, 256), "bfloat16") for _ in range(2))
+    options = dict(dtype="float32", backend="reference")
+
+    def is_right():
+        y, total = jax.jit(lambda *terms: jaxmps.add_rms_norm(*terms, **options))(x, branch)
+        return np.allclose(y, jaxmps.rms_norm(total, **options), atol=1e-5)
+
+    assert_needed(is_right, without_barrier("widening"))
+
+
 def test_the_fusion_barrier_keeps_a_long_sum_accurate(rng):
     function, arrays, cotangent, _, gradients = LONG_SUMS["instance norm"](rng, 2**20 + 3)
 

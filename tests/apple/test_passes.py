@@ -1,6 +1,7 @@
 """On the released jax-mps, jaxmps passes over memory no more often than flax and optax do."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -95,6 +96,39 @@ def test_the_plugins_norm_saves_passes_for_channels_first_images(operation, dtyp
     plain = dataclasses.replace(workload, backend="reference")
     fused, unfused = (count_workload(w, w.with_jaxmps, False) for w in (workload, plain))
     assert fused.passes < unfused.passes and 2 * fused.launches < unfused.launches
+
+
+def rms(x):
+    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+
+
+def in_float32(norm):
+    return lambda x: norm(x.astype("float32")).astype(x.dtype)
+
+
+batch_norm = in_float32(functools.partial(jax.nn.standardize, axis=(0, 1, 2)))
+instance_norm = in_float32(functools.partial(jax.nn.standardize, axis=(1, 2)))
+# Each takes x, another array like it, and one vector for each example.
+BLOCKS = {
+    "skip connection": lambda x, skip, _: jax.nn.relu(batch_norm(x) + skip),
+    "tanh GELU": lambda x, *_: jax.nn.gelu(batch_norm(x)),
+    "exact GELU": lambda x, *_: jax.nn.gelu(batch_norm(x), approximate=False),
+    "shifted": lambda x, _, shift: jax.nn.silu(instance_norm(x + shift)),
+    "norm after a sum": lambda x, branch, _: in_float32(jax.nn.standardize)(x + branch),
+    "modulated layer norm": lambda x, _, e: in_float32(jax.nn.standardize)(x) * (1 + e) + e,
+    "modulated RMS norm": lambda x, _, e: in_float32(rms)(x) * (1 + e) + e,
+    "RMS norm in x's type": lambda x, *_: rms(x),
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", BLOCKS)
+def test_no_norm_loses_with_its_neighbours(name, dtype):
+    x, each = (jax.ShapeDtypeStruct(shape, dtype) for shape in [(8, 64, 64, 64), (8, 1, 1, 64)])
+    steps = map(forward_and_backward, (BLOCKS[name], jaxmps.accelerate(BLOCKS[name])))
+    with on_plugin():
+        stock, ours = (count(step, (x, x, each), (), x) for step in steps)
+    assert ours.passes <= stock.passes
 
 
 SPELLINGS = WEIGHTED_SUMS | WITH_ARGMAX | OTHERS
