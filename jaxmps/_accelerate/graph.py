@@ -44,7 +44,12 @@ _HIGH_LEVEL = {
 # A custom JVP rule can do anything, so we trust only those of these functions, from these packages.
 # Those of the first dict become single operations, and those of the second are inlined.
 _OPERATIONS = {"relu": "jax", "relu6": "jax"}
-_TRANSPARENT = {"_logsumexp_impl": "jax", "weighted_logsoftmax": "optax", "train": "jaxmps"}
+_TRANSPARENT = {
+    "_logsumexp_impl": "jax",
+    "_softmax": "jax",
+    "weighted_logsoftmax": "optax",
+    "train": "jaxmps",
+}
 _RULE_PARAMETERS = ("jvp_jaxpr_fun", "jvp_fun", "jvp_rule")
 
 

@@ -72,6 +72,18 @@ def test_jaxs_coming_defaults(exact_backend, x, flag):
         assert_becomes(expected, function, x, backend=exact_backend)
 
 
+def test_a_softmax_with_jaxs_own_derivative_rule(exact_backend, x):
+    """That rule is the default from jax 0.12. A softmax that is no part of a loss must keep it."""
+
+    def function(x):
+        probabilities = jax.nn.softmax(x * jax.nn.softmax(x))
+        return -jnp.log(probabilities[jnp.arange(len(x)), jnp.arange(len(x))]).mean()
+
+    with enabled("jax_softmax_custom_jvp"):
+        assert_becomes("cross_entropy", function, x, backend=exact_backend)
+        assert "name=_softmax" in str(jax.make_jaxpr(jaxmps.accelerate(function))(x))
+
+
 def test_jet(x):
     def taylor(function):
         return jet.jet(function, (x,), ((x, -x),))

@@ -57,7 +57,10 @@ def test_the_simplification_barrier_keeps_a_small_constant():
         function = jax.jit(lambda y: jaxmps.add(1 - y, 0.0, bias=1e-8, backend="reference"))
         return (function(np.ones(4, np.float32)) == np.float32(1e-8)).all()
 
-    assert_needed(is_right, without_barrier("simplification"))
+    if jax.__version_info__ >= (0, 12):  # XLA no longer gathers these constants
+        assert is_right()
+    else:
+        assert_needed(is_right, without_barrier("simplification"))
 
 
 def test_the_widening_barrier_keeps_the_rounding_of_a_total(rng):
