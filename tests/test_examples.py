@@ -76,7 +76,8 @@ def test_a_model_is_accelerated_unedited(load, capsys):
     load("accelerate_model").main(["--layers=1", "--vocabulary=8192"])
     output = capsys.readouterr().out
     assert re.search(r"accelerate_model.py:\d+ .* jaxmps.linear_cross_entropy", output)
-    assert "5 of 5 sites replaced" in output
+    # On a GPU the activation is too small to gain.
+    assert f"{5 if jax.default_backend() == 'cpu' else 4} of 5 sites replaced" in output
     before, after = map(float, re.findall(r"loss (\S+),", output))
     assert after == pytest.approx(before, rel=1e-4)
     before, after = map(int, re.findall(r"(\d+) MiB", output))
