@@ -133,7 +133,8 @@ PLUGIN_PLAIN_RULES = PLUGIN_RULES._replace(
     forward_gains=(),
     runs_plain_jax=True,
 )
-DEVICE_RULES = {"cpu": CPU_RULES, "cuda": CUDA_RULES, "metal": METAL_RULES, "mps": PLUGIN_RULES}
+# For `assume_device`, "mps" is the released plugin.
+DEVICE_RULES = dict(cpu=CPU_RULES, cuda=CUDA_RULES, metal=METAL_RULES, mps=PLUGIN_PLAIN_RULES)
 
 # The array sizes at which a Mac times Metal against its CPU. Below the first, the CPU finishes in
 # about the time of one wait for the GPU.

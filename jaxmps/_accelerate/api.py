@@ -209,7 +209,7 @@ def assume_device(device: str) -> Iterator[None]:
     So a laptop can show what a GPU would get. The program still runs where JAX puts it.
 
     Args:
-        device: "cpu", "cuda", "metal" or "mps".
+        device: "cpu", "cuda", "metal" or "mps", which stands for the released jax-mps.
     """
     with _assumed_device(Checker("assume_device").choice("device", device, DEVICE_RULES)):
         yield

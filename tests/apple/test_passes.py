@@ -87,6 +87,8 @@ def test_no_workload_loses(workload):
         assert passes["kernels"] <= passes["accelerate"] <= passes[STOCK]
     if not isinstance(workload, PatchedLayerNorm | Activated):
         assert both["function"] == both["accelerate"] < both[STOCK]
+    if workload.activation == "relu":
+        assert both["function"] <= 23
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -145,6 +145,17 @@ def test_accelerate_leaves_the_plugins_image_layers(install, has_call):
     }
 
 
+def test_assume_device_shows_what_the_released_plugin_gets(install):
+    def block(x):
+        return jax.nn.gelu(2 * jax.nn.standardize(x, axis=0) @ x[:64], approximate=False)
+
+    x = jax.ShapeDtypeStruct((256, 64), "float32")
+    with jaxmps.assume_device("mps"):
+        assumed = outcomes(block, x)
+    install(has_call=False)
+    assert outcomes(block, x) == assumed and len(assumed) == 2
+
+
 def test_what_the_plugins_norms_cannot_do_stays_plain(install, rng):
     plugin, mask = install(has_call=False), rng.random((5, 3, 24)) < 0.7
     masked = (functools.partial(f, mask=mask) for f in (jaxmps.layer_norm, LayerNorm))
