@@ -38,7 +38,7 @@ from .._runtime import native
 from .._runtime.cache import cache_directory, store
 from .cases import Case, Trial, cpu_device, first_use_cases, run_times
 
-# No further size is started after this many seconds, so that each kind of work takes about two.
+# A search for Metal's smallest winning size starts no further size after this many seconds.
 _LAST_START = 1.5
 _SECONDS_PER_TIMING = 0.03
 # Metal must take at most this fraction of the CPU's time: between real calls the GPU goes idle.

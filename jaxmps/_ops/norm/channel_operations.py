@@ -325,8 +325,8 @@ class _PluginImageNorm(NormalizeImage):
         if inputs.mask is not None:
             return y, saved
         z = standardised(x.reshape(len(x) // spec.group_size, -1), spec.epsilon).reshape(x.shape)
-        gamma, beta = (reference.along_channels(spec, required(v), x) for v in inputs[1:3])
-        z = z * gamma + beta
+        z *= reference.along_channels(spec, required(inputs.gamma), x)
+        z += reference.along_channels(spec, required(inputs.beta), x)
         z = z if inputs.residual is None else z + inputs.residual.astype(spec.real)
         return spec.activated(z), saved
 
