@@ -94,7 +94,9 @@ def _fuses_with_users(norm: NormSite) -> bool:
 
 
 def _loses_as_plain_jax(norm: NormSite) -> bool:
-    """An image norm would compute an exact GELU twice. An RMS norm has little to gain, and loses it
+    """Whether our plain JAX may pass over memory more often than the original on jax-mps.
+
+    An image norm would compute an exact GELU twice. An RMS norm has little to gain, and loses it
     if it is modulated, or if the original multiplies in 16 bits.
     """
     if norm.form.kind != "row":
@@ -185,6 +187,8 @@ def _has_other_gradient(loss: LossSite) -> bool:
 
 
 def _is_capped(logits: JaxprValue) -> bool:
+    """Whether the elementwise steps that make the logits include the tanh of a soft cap."""
+
     def steps(values: Iterable[JaxprValue]) -> list[JaxprNode]:
         whole = (source(value) for value in values if value.size >= logits.size)
         return [x.producer for x in whole if x.producer and x.op in ELEMENTWISE]

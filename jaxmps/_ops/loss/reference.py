@@ -304,7 +304,8 @@ def resume(spec: LossSpec, inputs: Inputs, saved: Statistics | None) -> Outputs:
         return outputs
     logits, axis = lax.stop_gradient(inputs.predictions).astype(spec.real), spec.channel_axis
     # XLA's argmax gathers from a mesh's devices, and its maximum drops a NaN on some CPUs. Here a
-    # NaN's index is moved below 0, so that one minimum finds the first NaN, or else the first top.
+    # NaN's index is moved below 0, so that one minimum finds the first NaN, or else the first of
+    # the largest logits.
     largest, count = logits.max(axis), logits.shape[axis]
     classes = lax.broadcasted_iota("int32", logits.shape, axis)
     ranks = jnp.where(logits == jnp.expand_dims(largest, axis), classes, np.iinfo(np.int32).max)
@@ -345,7 +346,8 @@ def over_classes(spec: LossSpec, inputs: Inputs) -> tuple[Outputs, Statistics | 
     one_hot = None
     has_logsumexp = spec.z_loss or spec.returns_logsumexp
     if not has_masses and (spec.rounds_logsumexp or not has_logsumexp):
-        # An index out of range may still need `other_exps`, so it too must subtract a 1.
+        # `other_exps` is the sum of the exponentials minus 1, even for a label out of range.
+        # Clipping the label gives such a position a 1 to subtract.
         last = inputs.predictions.shape[spec.channel_axis] - 1
         one_hot = _one_hot(spec, inputs, inputs.labels.clip(0, last))
     maxima, other_exps = _statistics(spec, _logits(spec, inputs), one_hot)

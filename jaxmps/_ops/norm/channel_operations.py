@@ -284,7 +284,10 @@ class NormalizeImage(Norm[jax.Array, _Saved]):
     def with_plugin_calls(
         self, is_mapped: bool, is_differentiated: bool
     ) -> "NormalizeImage | None":
-        """Channels first, each group is a row. With a gradient, plain JAX makes fewer passes."""
+        """With channels first, each group is one row for the plugin's layer norm.
+
+        With a gradient, plain JAX passes over memory less often than that would.
+        """
         has_rows = self.spec.channel_axis == 0 and self.spec.real == "float32"
         return _PluginImageNorm(self.spec) if has_rows and not is_differentiated else None
 
@@ -327,8 +330,7 @@ class _PluginImageNorm(NormalizeImage):
         z = standardised(x.reshape(len(x) // spec.group_size, -1), spec.epsilon).reshape(x.shape)
         z *= reference.along_channels(spec, required(inputs.gamma), x)
         z += reference.along_channels(spec, required(inputs.beta), x)
-        z = z if inputs.residual is None else z + inputs.residual.astype(spec.real)
-        return spec.activated(z), saved
+        return spec.activated(reference.plus_residual(spec, inputs, z)), saved
 
 
 def _signed_root(value: jax.Array) -> jax.Array:

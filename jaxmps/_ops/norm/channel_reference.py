@@ -73,10 +73,13 @@ def with_statistics(spec: NormSpec, inputs: NormInputs, known: Moments) -> NormI
     return inputs._replace(**jax.tree.map(jnp.ravel, found)._asdict(), count=known.count)
 
 
+def plus_residual(spec: NormSpec, inputs: NormInputs, z: jax.Array) -> jax.Array:
+    return z if inputs.residual is None else z + inputs.residual.astype(spec.real)
+
+
 def normalize(spec: NormSpec, inputs: NormInputs, uses: int = 0) -> tuple[jax.Array, ReluMask]:
     """Normalises by the statistics in `inputs`. For `uses`, see `Affine.recomputed`."""
-    z = affine(_affine_of(spec, inputs).recomputed(uses))
-    z = z if inputs.residual is None else z + inputs.residual.astype(spec.real)
+    z = plus_residual(spec, inputs, affine(_affine_of(spec, inputs).recomputed(uses)))
     y = spec.activated(z)
     shape = spec.relu_mask_shape(z.shape, inputs.residual is not None)
     if shape is None:

@@ -226,6 +226,7 @@ class _PluginRowNorm(RowNorm):
         return self._fused(inputs, reference.total_of(inputs)) or outputs, statistics
 
     def _from_total(self, inputs: RowInputs, saved: RowStatistics) -> RowOutputs:
+        # If the branch has a bias, scale or mask, the saved x is already the total.
         stored = inputs.x if inputs.has_branch_parts else reference.total_of(inputs)
         fused = self._fused(reference.from_total(inputs), stored)
         return fused or super()._from_total(inputs, saved)
